@@ -1,0 +1,58 @@
+# Decides whether the CUDA back end is built and for which GPUs. Sets HALFBYTE_WITH_CUDA and
+# HALFBYTE_CUDA_TARGETS, and says what it decided.
+set(HALFBYTE_WITH_CUDA OFF)
+if(NOT HALFBYTE_CUDA)
+  message(STATUS "halfbyte: building the CPU back end only (HALFBYTE_CUDA is off)")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  find_program(HALFBYTE_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  if(HALFBYTE_NVCC)
+    set(CMAKE_CUDA_COMPILER ${HALFBYTE_NVCC})
+  elseif(HALFBYTE_CUDA STREQUAL "AUTO")
+    message(STATUS "halfbyte: building the CPU back end only (nvcc was not found)")
+    return()
+  else()
+    message(FATAL_ERROR "halfbyte: HALFBYTE_CUDA is on, but nvcc was not found. Put it on PATH or set CUDACXX.")
+  endif()
+endif()
+
+string(REGEX REPLACE "[ ,]+" ";" HALFBYTE_CUDA_TARGETS "${HALFBYTE_CUDA_ARCHITECTURES}")
+if(NOT HALFBYTE_CUDA_TARGETS)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE visible RESULT_VARIABLE failed ERROR_QUIET)
+  if(NOT failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" visible "${visible}")
+    list(TRANSFORM visible REPLACE "\\." "")
+    list(FILTER visible INCLUDE REGEX "^([89].|...)$")
+    list(TRANSFORM visible REPLACE "^90$" "90a")
+    list(REMOVE_DUPLICATES visible)
+    set(HALFBYTE_CUDA_TARGETS ${visible})
+  endif()
+endif()
+if(NOT HALFBYTE_CUDA_TARGETS)
+  set(HALFBYTE_CUDA_TARGETS 80 90a)
+endif()
+
+# Machine code for each target, and PTX for later cards. sm_90a's PTX runs on nothing else, so it is left out.
+set(HALFBYTE_GENCODE "")
+foreach(target IN LISTS HALFBYTE_CUDA_TARGETS)
+  if(NOT target MATCHES "^([89][0-9]|1[0-9][0-9]|90a)$")
+    message(FATAL_ERROR "halfbyte: HALFBYTE_CUDA_ARCHITECTURES: expected targets from 80 on, such as 80;90a, "
+                        "found '${target}'")
+  endif()
+  list(APPEND HALFBYTE_GENCODE -gencode=arch=compute_${target},code=sm_${target})
+  if(NOT target STREQUAL "90a")
+    list(APPEND HALFBYTE_GENCODE -gencode=arch=compute_${target},code=compute_${target})
+  endif()
+endforeach()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.3 REQUIRED)
+set(HALFBYTE_WITH_CUDA ON)
+list(JOIN HALFBYTE_CUDA_TARGETS " " HALFBYTE_CUDA_TARGET_TEXT)
+message(STATUS "halfbyte: building the CPU and CUDA back ends (GPU targets: ${HALFBYTE_CUDA_TARGET_TEXT})")

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "halfbyte/device.h"
+#include "halfbyte/quantized_matrix.h"
+#include "halfbyte/tensor.h"
+
+namespace halfbyte {
+
+namespace ops {
+class PackedLinear;
+}
+
+/// How a layer treats its input.
+enum class Activations {
+  automatic,  ///< The fastest accurate route: `int8` on the CPU, `floating` on a GPU.
+  floating,   ///< Never quantized.
+  int8,       ///< Rounded to int8 in small blocks. CPU only.
+};
+
+struct LinearOptions {
+  Device device;
+  Activations activations = Activations::automatic;
+
+  /// Makes the bits of each output row independent of the other rows of the call, at some cost in speed.
+  bool batch_invariant = false;
+
+  /// A name as `Linear::kernel` returns it, to use instead of the automatic choice.
+  std::string kernel;
+};
+
+/// y = x * W^T + bias, with W packed once for one device. Immutable: copies share the weights, and calls may
+/// come from several threads and streams.
+class Linear {
+ public:
+  /// `bias` is a float host tensor [N], or no tensor.
+  Linear(const QuantizedMatrix& weight, const TensorView& bias, const LinearOptions& options = {});
+
+  /// Multiplies x [M, K] into y [M, N], which have the same float type (16 bits on a GPU), lie on the layer's
+  /// device and may have any row stride. On a GPU it is queued on `stream` and can be captured in a graph.
+  /// A call that needs a workspace and is given none takes one from the stream-ordered allocator.
+  void run(const TensorView& x, const TensorView& y, Stream stream = {}, Workspace workspace = {}) const;
+
+  /// Enough workspace for any call of up to `rows` rows.
+  std::size_t workspace_bytes(std::int64_t rows) const;
+
+  /// Writes the exact weights to a contiguous float32 host tensor [N, K].
+  void dequantize(const TensorView& weight) const;
+
+  /// The kernel that a call of `rows` rows runs.
+  std::string kernel(std::int64_t rows) const;
+
+  std::int64_t in_features() const;
+  std::int64_t out_features() const;
+  Device device() const;
+
+  /// The memory that the packed layer takes.
+  std::size_t bytes() const;
+
+ private:
+  std::shared_ptr<const ops::PackedLinear> packed_;
+};
+
+}  // namespace halfbyte

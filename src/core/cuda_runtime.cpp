@@ -1,0 +1,189 @@
+#include "core/cuda_runtime.h"
+
+#include <deque>
+#include <type_traits>
+
+#include "core/check.h"
+
+namespace halfbyte {
+namespace {
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+Owned<cudaEvent_t> record_event(Stream stream) {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreate(&event), "creating an event");
+  Owned<cudaEvent_t> owned(event, cudaEventDestroy);
+  check_cuda(cudaEventRecord(event, native(stream)), "recording an event");
+  return owned;
+}
+
+void check_allocation(cudaError_t status, std::size_t bytes) {
+  if (status != cudaSuccess) check_cuda(status, concat("allocating ", bytes, " bytes").c_str());
+}
+
+class CudaRuntime final : public Runtime {
+ public:
+  explicit CudaRuntime(int index) : device_(Device::cuda(index)) {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
+    info_.name = properties.name;
+    info_.compute_capability = properties.major * 10 + properties.minor;
+    info_.hopper_kernels =
+        info_.compute_capability == 90 && cuda_architectures().find("90a") != std::string::npos;
+    info_.multiprocessors = properties.multiProcessorCount;
+    info_.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  }
+
+  const GpuInfo& info() const { return info_; }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    const DeviceScope scope(device_);
+    void* data = nullptr;
+    check_allocation(cudaMalloc(&data, bytes), bytes);
+    return {data, cudaFree};
+  }
+
+  std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
+    const DeviceScope scope(device_);
+    void* data = nullptr;
+    check_allocation(cudaMallocHost(&data, bytes), bytes);
+    return {data, cudaFreeHost};
+  }
+
+  std::shared_ptr<void> allocate_on(Stream stream, std::size_t bytes) override {
+    const DeviceScope scope(device_);
+    void* data = nullptr;
+    check_allocation(cudaMallocAsync(&data, bytes, native(stream)), bytes);
+    return {data, [stream, device = device_](void* memory) {
+              const DeviceScope release_scope(device);
+              cudaFreeAsync(memory, native(stream));
+            }};
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copying memory");
+  }
+
+  void fill(void* to, unsigned char byte, std::size_t bytes, Stream stream) override {
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemsetAsync(to, byte, bytes, native(stream)), "filling memory");
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const DeviceScope scope(device_);
+    cudaStream_t stream = nullptr;
+    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    return Owned<cudaStream_t>(stream, cudaStreamDestroy);
+  }
+
+  void synchronize(Stream stream) override {
+    const DeviceScope scope(device_);
+    check_cuda(cudaStreamSynchronize(native(stream)), "waiting for a stream");
+  }
+
+  std::function<void()> capture(Stream stream, std::function<void()> work) override {
+    const DeviceScope scope(device_);
+    check_cuda(cudaStreamBeginCapture(native(stream), cudaStreamCaptureModeThreadLocal),
+               "starting a capture");
+    cudaGraph_t graph = nullptr;
+    try {
+      work();
+    } catch (...) {
+      if (cudaStreamEndCapture(native(stream), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      cudaGetLastError();
+      throw;
+    }
+    check_cuda(cudaStreamEndCapture(native(stream), &graph), "ending a capture");
+    const Owned<cudaGraph_t> owned_graph(graph, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    check_cuda(cudaGraphInstantiate(&executable, graph, 0), "instantiating a graph");
+    return [owned = Owned<cudaGraphExec_t>(executable, cudaGraphExecDestroy), stream, device = device_] {
+      const DeviceScope launch_scope(device);
+      check_cuda(cudaGraphLaunch(owned.get(), native(stream)), "replaying a graph");
+    };
+  }
+
+  double time(Stream stream, const std::function<void()>& work) override {
+    const DeviceScope scope(device_);
+    const auto start = record_event(stream);
+    work();
+    const auto stop = record_event(stream);
+    check_cuda(cudaEventSynchronize(stop.get()), "waiting for an event");
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
+    return milliseconds * 1e-3;
+  }
+
+  std::string name() const override { return info_.name; }
+
+  std::size_t free_bytes() const override {
+    const DeviceScope scope(device_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "reading the free memory");
+    return free;
+  }
+
+ private:
+  Device device_;
+  GpuInfo info_;
+};
+
+CudaRuntime& checked_runtime(int index) {
+  static std::deque<CudaRuntime> runtimes = [] {
+    std::deque<CudaRuntime> all;
+    for (int i = 0; i < cuda_device_count(); ++i) all.emplace_back(i);
+    return all;
+  }();
+  if (index < 0 || index >= std::ssize(runtimes)) {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    fail<DeviceError>("cuda:", index, " is not available: ",
+                      status == cudaSuccess
+                          ? concat("this machine has ", count, " GPU(s)")
+                          : concat("no usable GPU or driver (", cudaGetErrorName(status), ")"));
+  }
+  CudaRuntime& runtime = runtimes[index];
+  if (runtime.info().compute_capability < 80) {
+    fail<DeviceError>("cuda:", index, " (", runtime.name(), ") is sm_", runtime.info().compute_capability,
+                      "; halfbyte needs sm_80 or later");
+  }
+  return runtime;
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Otherwise the next valid call would report this error again.
+  if (status == cudaErrorMemoryAllocation) fail<OutOfMemoryError>("out of GPU memory while ", action);
+  fail<DeviceError>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+}
+
+// cudaSetDevice also binds the device's context to a new thread, which driver calls need.
+DeviceScope::DeviceScope(Device device) : current_(device.index) {
+  check_cuda(cudaGetDevice(&previous_), "reading the current device");
+  check_cuda(cudaSetDevice(current_), "selecting a device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != current_) cudaSetDevice(previous_);
+}
+
+int cuda_device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+std::string cuda_architectures() { return HALFBYTE_CUDA_ARCHITECTURES; }
+
+Runtime& cuda_runtime(int index) { return checked_runtime(index); }
+
+const GpuInfo& gpu_info(Device device) { return checked_runtime(device.index).info(); }
+
+}  // namespace halfbyte

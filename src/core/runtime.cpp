@@ -1,0 +1,119 @@
+// Device names, and the CPU side of core/runtime.h.
+#include "core/runtime.h"
+
+#include <unistd.h>
+
+#include <charconv>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "core/check.h"
+
+#if HALFBYTE_CUDA
+#include "core/cuda_runtime.h"
+#endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace halfbyte {
+namespace {
+
+/// The text after the colon on the first line of a /proc file that starts with `key`.
+std::string proc_value(const char* path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    const std::size_t value = line.find_first_not_of(" \t:", key.size());
+    if (line.starts_with(key) && value != std::string::npos) return line.substr(value);
+  }
+  return {};
+}
+
+class CpuRuntime final : public Runtime {
+ public:
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+    const std::size_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 256;
+    void* data = nullptr;
+    if (posix_memalign(&data, alignment, bytes) != 0) {
+      fail<OutOfMemoryError>("out of memory while allocating ", bytes, " bytes");
+    }
+#ifdef __linux__
+    // Weights are streamed once per token, so TLB misses would cost a good part of the bandwidth.
+    if (bytes >= kHugePageBytes) madvise(data, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
+#endif
+    return {data, [](void* memory) { std::free(memory); }};
+  }
+
+  std::shared_ptr<void> allocate_staging(std::size_t bytes) override { return allocate(bytes); }
+  std::shared_ptr<void> allocate_on(Stream /*stream*/, std::size_t bytes) override { return allocate(bytes); }
+
+  void copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  void fill(void* to, unsigned char byte, std::size_t bytes, Stream /*stream*/) override {
+    if (bytes > 0) std::memset(to, byte, bytes);
+  }
+
+  std::shared_ptr<void> create_stream() override { return nullptr; }
+  void synchronize(Stream /*stream*/) override {}
+  std::function<void()> capture(Stream /*stream*/, std::function<void()> work) override { return work; }
+
+  double time(Stream /*stream*/, const std::function<void()>& work) override {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  std::string name() const override {
+    const std::string model = proc_value("/proc/cpuinfo", "model name");
+    return model.empty() ? "CPU" : model;
+  }
+
+  std::size_t free_bytes() const override {
+    const std::string kibibytes = proc_value("/proc/meminfo", "MemAvailable");
+    return kibibytes.empty() ? sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) : std::stoull(kibibytes) << 10;
+  }
+};
+
+#if !HALFBYTE_CUDA
+[[noreturn]] Runtime& cuda_runtime(int index) {
+  fail<DeviceError>("cuda:", index,
+                    " is not available: this build has no CUDA back end (reinstall with nvcc on PATH)");
+}
+#endif
+
+}  // namespace
+
+#if !HALFBYTE_CUDA
+int cuda_device_count() { return 0; }
+std::string cuda_architectures() { return {}; }
+const GpuInfo& gpu_info(Device device) { cuda_runtime(device.index); }
+#endif
+
+Runtime& Runtime::of(Device device) {
+  static CpuRuntime cpu;
+  return device.kind == DeviceKind::cpu ? cpu : cuda_runtime(device.index);
+}
+
+std::string to_string(Device device) {
+  return device.kind == DeviceKind::cpu ? "cpu" : concat("cuda:", device.index);
+}
+
+Device parse_device(std::string_view text) {
+  if (text == "cpu") return Device::cpu();
+  if (text == "cuda") return Device::cuda();
+  constexpr std::string_view kPrefix = "cuda:";
+  if (text.starts_with(kPrefix)) {
+    int index = -1;
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data() + kPrefix.size(), end, index).ptr == end && index >= 0)
+      return Device::cuda(index);
+  }
+  fail("device: expected cpu, cuda or cuda:N, found '", text, "'");
+}
+
+}  // namespace halfbyte

@@ -1,0 +1,30 @@
+// Checks and rearrangements of the plain description. None changes a weight's value.
+#pragma once
+
+#include <cstdint>
+
+#include "core/operands.h"
+#include "halfbyte/quantized_matrix.h"
+
+namespace halfbyte::layouts {
+
+/// Throws an ArgumentError unless the sizes agree, codes and zeros are in range, scales and offsets are
+/// finite, and the input order holds every input once.
+void validate(const QuantizedMatrix& matrix);
+
+WeightFormat format_of(const QuantizedMatrix& matrix);
+
+/// The format in groups that a kernel can take: a power of two from `smallest` to `largest`.
+///
+/// A group is cut into the largest such pieces that divide it, and a single group into pieces of `largest`.
+/// A group that is no multiple of `smallest` is first padded to one, through the input order. 2 and 3 bits
+/// become 4.
+WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest);
+
+/// The matrix in its `kernel_format`. The last group may still be short.
+QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest);
+
+/// Whether `to_kernel_format` would return a plain copy.
+bool is_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest);
+
+}  // namespace halfbyte::layouts
