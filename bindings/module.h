@@ -1,0 +1,13 @@
+// The parts of the extension halfbyte._core. Each is defined in the file of its name.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace halfbyte::bindings {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_types(nb::module_& module);
+
+}  // namespace halfbyte::bindings

@@ -1,0 +1,84 @@
+// The plain types that the other parts take and return, and device discovery.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <new>
+#include <string>
+#include <utility>
+
+#include "core/operands.h"
+#include "core/runtime.h"
+#include "halfbyte/linear.h"
+#include "layouts/matrix.h"
+#include "module.h"
+
+namespace halfbyte::bindings {
+namespace {
+
+using namespace nb::literals;
+
+void bind_devices(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(
+          "__init__", [](Device* self, std::string_view name) { new (self) Device(parse_device(name)); },
+          "name"_a)
+      .def_prop_ro("is_cuda", [](Device self) { return self.kind == DeviceKind::cuda; })
+      .def_ro("index", &Device::index)
+      .def("__str__", [](Device self) { return to_string(self); });
+
+  module.def("cuda_device_count", cuda_device_count);
+  module.def("cuda_architectures", cuda_architectures);
+  module.def(
+      "device_name", [](Device device) { return Runtime::of(device).name(); }, "device"_a,
+      "The processor's or the card's name. Raises DeviceError if the device cannot be used.");
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  dtypes.value("float32", DType::float32).value("float16", DType::float16).value("bfloat16", DType::bfloat16);
+
+  nb::enum_<ZeroKind>(module, "ZeroKind")
+      .value("symmetric", ZeroKind::symmetric)
+      .value("integer", ZeroKind::integer)
+      .value("offset", ZeroKind::offset);
+
+  nb::class_<WeightFormat>(module, "WeightFormat")
+      .def(nb::init<std::int64_t, std::int64_t, int, std::int64_t, ZeroKind, std::int64_t, DType>(),
+           "out_features"_a, "in_features"_a, "bits"_a, "group_size"_a = 0,
+           "zero_kind"_a = ZeroKind::symmetric, "ordered_columns"_a = 0, "dense_dtype"_a = DType::float16)
+      .def_ro("out_features", &WeightFormat::out_features)
+      .def_ro("in_features", &WeightFormat::in_features)
+      .def_ro("bits", &WeightFormat::bits)
+      .def_ro("group_size", &WeightFormat::group_size)
+      .def_ro("zero_kind", &WeightFormat::zero_kind)
+      .def_ro("ordered_columns", &WeightFormat::ordered_columns)
+      .def_ro("dense_dtype", &WeightFormat::dense_dtype)
+      .def_prop_ro("dense", &WeightFormat::dense);
+
+  nb::class_<QuantizedMatrix>(module, "QuantizedMatrix").def_prop_ro("format", layouts::format_of);
+}
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Activations>(module, "Activations")
+      .value("automatic", Activations::automatic)
+      .value("floating", Activations::floating)
+      .value("int8", Activations::int8);
+
+  nb::class_<LinearOptions>(module, "LinearOptions")
+      .def(nb::init<Device, Activations, bool, std::string>(), "device"_a,
+           "activations"_a = Activations::automatic, "batch_invariant"_a = false, "kernel"_a = "")
+      .def_ro("device", &LinearOptions::device)
+      .def_ro("activations", &LinearOptions::activations)
+      .def_ro("batch_invariant", &LinearOptions::batch_invariant)
+      .def_ro("kernel", &LinearOptions::kernel);
+}
+
+}  // namespace
+
+void bind_types(nb::module_& module) {
+  bind_devices(module);
+  bind_weights(module);
+  bind_options(module);
+}
+
+}  // namespace halfbyte::bindings

@@ -1,0 +1,62 @@
+"""Turns the `device` and `activations` arguments into what the compiled library takes."""
+
+import warnings
+from pathlib import Path
+
+from halfbyte import _core
+from halfbyte.errors import ArgumentError, DeviceError, UnsupportedError
+
+_ACTIVATIONS = {
+    "auto": _core.Activations.automatic,
+    "float": _core.Activations.floating,
+    "int8": _core.Activations.int8,
+}
+
+
+def build_summary() -> str:
+    """The back ends of this build, such as "CPU and CUDA (sm_80, sm_90a)"."""
+    targets = ", ".join(f"sm_{target}" for target in _core.cuda_architectures().split())
+    return f"CPU and CUDA ({targets})" if targets else "CPU only"
+
+
+def resolve_device(device: object) -> _core.Device:
+    """A usable device from "auto", "cpu", "cuda", "cuda:N" or an object that prints so (`torch.device`)."""
+    name = str(device)
+    if name == "auto":
+        return _best_device()
+    try:
+        resolved = _core.Device(name)
+    except ArgumentError:
+        raise ArgumentError(f"device: expected auto, cpu, cuda or cuda:N, found {device!r}") from None
+    if resolved.is_cuda:
+        _core.device_name(resolved)  # Raises if it is missing.
+    return resolved
+
+
+def resolve_activations(activations: str) -> _core.Activations:
+    if activations in ("fp8", "int4"):
+        raise UnsupportedError(f"activations: weight-only layers have no {activations} route")
+    if not isinstance(activations, str) or activations not in _ACTIVATIONS:
+        raise ArgumentError(f"activations: expected auto, float or int8, found {activations!r}")
+    return _ACTIVATIONS[activations]
+
+
+def _best_device() -> _core.Device:
+    if _core.cuda_device_count() > 0:
+        try:
+            return resolve_device("cuda")
+        except DeviceError as error:
+            warnings.warn(f"running on the CPU: {error}", RuntimeWarning, stacklevel=4)
+    elif not _core.cuda_architectures() and _gpu_present():
+        warnings.warn(
+            "running on the CPU: this machine has an NVIDIA GPU, but halfbyte was built without CUDA "
+            "(reinstall with nvcc on PATH)",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return _core.Device("cpu")
+
+
+def _gpu_present() -> bool:
+    """Whether NVIDIA's driver offers a card, natively or under WSL."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()

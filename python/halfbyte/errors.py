@@ -1,0 +1,29 @@
+"""What halfbyte raises. Every message is one line."""
+
+
+class Error(Exception):
+    """The base of every halfbyte error."""
+
+
+class ArgumentError(Error, ValueError):
+    """A wrong argument. The message names it, what was expected and what was found."""
+
+
+class CheckpointError(Error):
+    """A checkpoint that is damaged or contradicts itself."""
+
+
+class UnsupportedError(Error):
+    """A valid format, architecture or option that halfbyte does not run."""
+
+
+class DeviceError(Error):
+    """A device that is missing, or a failure reported by its driver."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation failed. Existing objects stay usable."""
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpoint that loads, but may not hold what its author meant."""

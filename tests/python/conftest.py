@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from halfbyte import _core
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """The folder of checkpoints made by the upstream packers."""
+    folder = os.environ.get("HALFBYTE_FIXTURES")
+    if not folder:
+        pytest.skip("HALFBYTE_FIXTURES is not set")
+    if not Path(folder, "llm").is_dir():
+        pytest.fail(f"HALFBYTE_FIXTURES: {folder} has no llm folder")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    """Runs a test on each device. `parametrize("device", ["cuda"], indirect=True)` picks one."""
+    if request.param == "cuda" and _core.cuda_device_count() == 0:
+        pytest.skip("no GPU" if _core.cuda_architectures() else "built without CUDA")
+    return request.param
