@@ -1,1 +1,1 @@
-target_sources(halfbyte PRIVATE matrix.cpp)
+target_sources(halfbyte PRIVATE join.cpp matrix.cpp)
