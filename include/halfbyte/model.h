@@ -1,0 +1,170 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "halfbyte/device.h"
+#include "halfbyte/linear.h"
+#include "halfbyte/quantized_matrix.h"
+#include "halfbyte/tensor.h"
+
+namespace halfbyte {
+
+namespace engine {
+class Engine;
+struct Job;
+}  // namespace engine
+
+enum class RopeScaling {
+  none,
+  linear,  ///< Every frequency is divided by `factor`.
+  llama3,  ///< Low frequencies are divided by `factor`, high ones kept, and those between blended.
+};
+
+struct RopeConfig {
+  double theta = 10000;
+  RopeScaling scaling = RopeScaling::none;
+  double factor = 1;
+
+  // For `llama3` only.
+  double low_frequency_factor = 1;
+  double high_frequency_factor = 4;
+  std::int64_t original_context = 8192;
+};
+
+/// A Llama-style decoder: RMS norms, rotary grouped-query attention and a SwiGLU MLP.
+struct DecoderConfig {
+  std::int64_t vocabulary_size = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  int layers = 0;
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  std::int64_t max_context = 0;  ///< The longest sequence. It reserves no memory.
+  float norm_epsilon = 1e-6F;
+  RopeConfig rope;
+
+  bool tied_head = false;    ///< The head is the embedding.
+  bool qk_norm = false;      ///< Each query and key head has an RMS norm, as in Qwen3.
+  bool qkv_bias = false;     ///< q_proj, k_proj and v_proj have biases, as in Qwen2.
+  bool output_bias = false;  ///< o_proj has one.
+  bool mlp_bias = false;     ///< gate_proj, up_proj and down_proj have them.
+};
+
+/// A contiguous float host tensor. It must stay valid until `owner` is dropped or, if there is no owner,
+/// until the model is built.
+struct DenseWeight {
+  TensorView tensor;
+  std::shared_ptr<const void> owner;
+};
+
+using Weight = std::variant<DenseWeight, QuantizedMatrix>;
+
+/// Returns the weight with this Transformers name, such as "model.layers.0.mlp.up_proj.weight" or
+/// "model.layers.0.self_attn.q_proj.bias", or nothing if there is none. A model asks for each name once, and
+/// drops one layer's weights before it asks for the next layer's.
+using WeightReader = std::function<std::optional<Weight>(const std::string& name)>;
+
+struct ModelOptions {
+  Device device;
+
+  /// Of the activations and the KV cache. By default float32 on the CPU and float16 on a GPU.
+  std::optional<DType> dtype;
+
+  /// 4 or 8 rounds the dense projections to that many bits. The embedding and the head stay as they are.
+  int weight_bits = 0;
+
+  Activations activations = Activations::automatic;
+
+  /// Makes a request's logits independent of the other requests and of `prefill_chunk`, to the last bit.
+  bool batch_invariant = false;
+
+  /// The most requests that run at once. The others wait.
+  int max_batch = 256;
+
+  /// The most prompt tokens in one step. 0 means 2048 on a GPU and 256 on the CPU.
+  int prefill_chunk = 0;
+
+  /// A limit on the KV cache, in tokens of all running requests. 0 leaves it to the free memory.
+  std::int64_t max_cache_tokens = 0;
+};
+
+struct Request {
+  std::vector<std::int32_t> prompt;
+  std::int64_t max_tokens = 64;  ///< A request also ends when the context is full.
+  float temperature = 0;         ///< 0 is greedy.
+  std::int32_t top_k = 0;        ///< 0 keeps all.
+  float top_p = 1;
+  std::uint64_t seed = 0;
+  std::vector<std::int32_t> stop_tokens;
+};
+
+enum class Finish {
+  none,    ///< More tokens follow.
+  stop,    ///< This is a stop token, and no part of the continuation.
+  length,  ///< This is the last token that `max_tokens` or the context allows.
+};
+
+struct TokenEvent {
+  std::size_t request = 0;  ///< An index into the requests that the generation began with.
+  std::int32_t token = 0;
+  Finish finish = Finish::none;
+};
+
+/// Requests in progress. Dropping it cancels them.
+class Generation {
+ public:
+  /// Returns the tokens made since the last call, first running one step of the model if there are none.
+  /// A step that only reads prompts makes none.
+  std::vector<TokenEvent> step();
+
+  /// Ends one request and frees its cache. `step` returns no more of its tokens.
+  void cancel(std::size_t request);
+  void cancel_all();
+
+  /// Whether `step` has nothing more to return.
+  bool done() const;
+
+ private:
+  friend class engine::Engine;
+  explicit Generation(std::shared_ptr<engine::Job> job) : job_(std::move(job)) {}
+
+  std::shared_ptr<engine::Job> job_;
+};
+
+/// A language model on one device. Copies share it. Calls may come from several threads, whose requests are
+/// then batched together. It stays usable after a wrong argument and after running out of memory.
+class Model {
+ public:
+  Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options = {});
+
+  /// Writes the logits after each token, from a fresh state, to a contiguous float32 host tensor
+  /// [tokens, vocabulary].
+  void logits(std::span<const std::int32_t> tokens, const TensorView& logits) const;
+
+  /// The continuation of each request, without its stop token.
+  std::vector<std::vector<std::int32_t>> generate(std::vector<Request> requests) const;
+
+  /// Queues the requests, for a caller that wants their tokens as they come.
+  Generation start(std::vector<Request> requests) const;
+
+  std::int64_t vocabulary_size() const;
+  std::int64_t max_context() const;
+  Device device() const;
+
+  /// The memory that the weights, the cache and the buffers take now.
+  std::size_t bytes() const;
+
+ private:
+  std::shared_ptr<engine::Engine> engine_;
+};
+
+}  // namespace halfbyte

@@ -1,0 +1,40 @@
+#include "halfbyte/model.h"
+
+#include "engine/engine.h"
+#include "models/decoder.h"
+
+namespace halfbyte {
+
+Model::Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options) {
+  engine::validate(options);  // Before the weights are read, which may take minutes.
+  engine_ = std::make_shared<engine::Engine>(models::load_decoder(config, options, weights), options);
+}
+
+void Model::logits(std::span<const std::int32_t> tokens, const TensorView& logits) const {
+  Generation generation = engine_->start_logits(tokens, logits);
+  while (!generation.done()) generation.step();
+}
+
+std::vector<std::vector<std::int32_t>> Model::generate(std::vector<Request> requests) const {
+  std::vector<std::vector<std::int32_t>> continuations(requests.size());
+  Generation generation = start(std::move(requests));
+  while (!generation.done()) {
+    for (const TokenEvent& event : generation.step()) {
+      if (event.finish != Finish::stop) continuations[event.request].push_back(event.token);
+    }
+  }
+  return continuations;
+}
+
+Generation Model::start(std::vector<Request> requests) const { return engine_->start(std::move(requests)); }
+
+std::int64_t Model::vocabulary_size() const { return engine_->info().vocabulary_size; }
+std::int64_t Model::max_context() const { return engine_->info().max_context; }
+Device Model::device() const { return engine_->info().device; }
+
+std::size_t Model::bytes() const {
+  const engine::MemoryUse use = engine_->memory_use();
+  return use.weight_bytes + use.cache_bytes + use.buffer_bytes;
+}
+
+}  // namespace halfbyte

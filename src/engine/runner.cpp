@@ -1,0 +1,180 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "core/arithmetic.h"
+#include "models/arena.h"
+#include "ops/decoder_ops.h"
+
+namespace halfbyte::engine {
+namespace {
+
+constexpr std::size_t kMaxGraphs = 64;
+constexpr std::uint64_t kMinTableWidth = 16;
+
+std::int32_t* integers(const TensorView& tensor) { return static_cast<std::int32_t*>(tensor.data); }
+
+}  // namespace
+
+/// The device memory of a step. The staging memory has the same layout, up to the logits.
+struct Runner::Layout {
+  models::Step step;
+  SamplingRow* sampling = nullptr;
+  TensorView sampled;
+
+  std::size_t input_bytes = 0;
+  std::size_t staging_bytes = 0;
+  std::size_t bytes_before_scratch = 0;
+};
+
+Runner::Runner(std::shared_ptr<const models::Network> network)
+    : network_(std::move(network)),
+      runtime_(&Runtime::of(network_->info().device)),
+      stream_(runtime_->create_stream()) {}
+
+Runner::Shape Runner::shape_of(std::span<const Slice> slices, bool every_token) const {
+  models::StepSize size{.sequences = std::ssize(slices)};
+  std::int64_t longest = 0;
+  for (const Slice& slice : slices) {
+    size.tokens += std::ssize(slice.tokens);
+    size.logit_rows += slice.sampling ? 1 : 0;
+    longest = std::max(longest, slice.length);
+  }
+  if (every_token) size.logit_rows = size.tokens;
+  // A graph holds the table's width, so the width changes only when the longest sequence has doubled.
+  const auto pages = static_cast<std::uint64_t>(ceil_div(longest, network_->info().page.tokens));
+  return {size, static_cast<std::int64_t>(std::bit_ceil(std::max(pages, kMinTableWidth)))};
+}
+
+Runner::Layout Runner::lay_out(const Shape& shape, void* memory, Device device) const {
+  const auto [tokens, sequences, logit_rows] = shape.size;
+  models::Arena arena(memory, device);
+  Layout layout;
+  layout.step.tokens = arena.take(DType::int32, {tokens});
+  layout.step.token_starts = arena.take(DType::int32, {sequences + 1});
+  layout.step.lengths = arena.take(DType::int32, {sequences});
+  layout.step.page_table = arena.take(DType::int32, {sequences, shape.table_width});
+  layout.step.logit_rows = arena.take(DType::int32, {logit_rows});
+  layout.sampling = static_cast<SamplingRow*>(arena.take(sequences * sizeof(SamplingRow)));
+  layout.input_bytes = arena.used_bytes();
+  layout.sampled = arena.take(DType::int32, {logit_rows});
+  layout.staging_bytes = arena.used_bytes();
+  if (memory != nullptr && memory == staging_.get()) return layout;
+  layout.step.logits = arena.take(DType::float32, {logit_rows, network_->info().vocabulary_size});
+  layout.step.scratch.data = arena.take(0);
+  layout.bytes_before_scratch = arena.used_bytes();
+  return layout;
+}
+
+void Runner::reserve(const Shape& shape) {
+  const models::StepSize& size = shape.size;
+  const models::StepSize& held = capacity_.size;
+  if (size.tokens <= held.tokens && size.sequences <= held.sequences && size.logit_rows <= held.logit_rows &&
+      shape.table_width <= capacity_.table_width) {
+    return;
+  }
+  // Doubling keeps the reallocations, each of which drops the graphs, few.
+  const auto fit = [](std::int64_t wanted, std::int64_t old) {
+    return std::max(old, static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(wanted))));
+  };
+  const Shape capacity{{fit(size.tokens, held.tokens), fit(size.sequences, held.sequences),
+                        fit(size.logit_rows, held.logit_rows)},
+                       fit(shape.table_width, capacity_.table_width)};
+  release();
+  const Layout layout = lay_out(capacity, nullptr, {});
+  const std::size_t bytes = layout.bytes_before_scratch + network_->scratch_bytes(capacity.size);
+  staging_ = runtime_->allocate_staging(layout.staging_bytes);
+  device_memory_ = runtime_->allocate(bytes);
+  device_bytes_ = bytes;
+  capacity_ = capacity;
+}
+
+void Runner::release() {
+  graphs_.clear();
+  staging_.reset();
+  device_memory_.reset();
+  device_bytes_ = 0;
+  capacity_ = {};
+}
+
+Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache) {
+  reserve(shape);
+  const Layout host = lay_out(shape, staging_.get(), Device::cpu());
+  Layout device = lay_out(shape, device_memory_.get(), network_->info().device);
+
+  std::int32_t start = 0;
+  std::int64_t sampled = 0;
+  for (std::int64_t s = 0; s < std::ssize(slices); ++s) {
+    const Slice& slice = slices[s];
+    const auto count = static_cast<std::int32_t>(slice.tokens.size());
+    std::ranges::copy(slice.tokens, integers(host.step.tokens) + start);
+    integers(host.step.token_starts)[s] = start;
+    integers(host.step.lengths)[s] = static_cast<std::int32_t>(slice.length);
+    start += count;
+
+    std::int32_t* row = integers(host.step.page_table) + s * shape.table_width;
+    const std::int64_t pages = cache.pages_for(slice.length);
+    std::fill(std::copy_n(slice.pages.begin(), pages, row), row + shape.table_width, 0);
+    if (slice.sampling) {
+      integers(host.step.logit_rows)[sampled] = start - 1;
+      host.sampling[sampled++] = *slice.sampling;
+    }
+    device.step.max_new_tokens = std::max(device.step.max_new_tokens, count);
+  }
+  integers(host.step.token_starts)[slices.size()] = start;
+  if (shape.size.logit_rows == start) {
+    std::iota(integers(host.step.logit_rows), integers(host.step.logit_rows) + start, 0);
+  }
+
+  device.step.cache = cache.data();
+  device.step.cache_pages = cache.pages();
+  device.step.scratch.bytes = device_bytes_ - device.bytes_before_scratch;
+  device.step.stream = {stream_.get()};
+  runtime_->copy(device_memory_.get(), staging_.get(), host.input_bytes, device.step.stream);
+  return device;
+}
+
+void Runner::replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work) {
+  const std::pair cache_now(cache.data(), cache.pages());
+  if (std::exchange(captured_cache_, cache_now) != cache_now) graphs_.clear();
+  const std::pair key(shape.size.sequences, shape.table_width);
+  if (const auto graph = graphs_.find(key); graph != graphs_.end()) {
+    graph->second();
+    return;
+  }
+  // The first run is direct, as whatever an operator sets up on first use may not be allowed in a capture.
+  work();
+  if (graphs_.size() == kMaxGraphs) graphs_.clear();
+  graphs_.emplace(key, runtime_->capture({stream_.get()}, work));
+}
+
+std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, const PagePool& cache) {
+  const Shape shape = shape_of(slices, false);
+  const Layout device = upload(slices, shape, cache);
+  const std::int64_t rows = shape.size.logit_rows;
+  const auto work = [network = network_.get(), device, rows] {
+    network->forward(device.step);
+    if (rows > 0) ops::sample({device.step.logits, device.sampling, device.sampled, device.step.stream});
+  };
+  if (rows == shape.size.tokens) {
+    replay(shape, cache, work);
+  } else {
+    work();
+  }
+  std::int32_t* tokens = integers(lay_out(shape, staging_.get(), Device::cpu()).sampled);
+  if (rows > 0) runtime_->copy(tokens, device.sampled.data, rows * sizeof(std::int32_t), device.step.stream);
+  runtime_->synchronize(device.step.stream);
+  return {tokens, static_cast<std::size_t>(rows)};
+}
+
+void Runner::logits(const Slice& slice, const PagePool& cache, float* logits) {
+  const std::span slices(&slice, 1);
+  const models::Step step = upload(slices, shape_of(slices, true), cache).step;
+  network_->forward(step);
+  runtime_->copy(logits, step.logits.data, step.logits.elements() * sizeof(float), step.stream);
+  runtime_->synchronize(step.stream);
+}
+
+}  // namespace halfbyte::engine

@@ -1,0 +1,43 @@
+// The Llama-style decoder.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/decoder_config.h"
+#include "models/network.h"
+#include "ops/packed_linear.h"
+
+namespace halfbyte::models {
+
+/// Where a decoder's weights come from.
+class LayerSource {
+ public:
+  virtual ~LayerSource() = default;
+
+  /// One layer for the whole group, or else one for each part.
+  virtual std::vector<ops::LinearPtr> linears(const ProjectionGroup& group) = 0;
+
+  /// `name` is without ".weight".
+  virtual std::vector<float> norm_weight(const std::string& name, std::int64_t size) = 0;
+};
+
+std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                            LayerSource& source);
+
+/// A decoder of named weights. Defined in decoder_weights.cpp.
+std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                            const WeightReader& weights);
+
+/// A decoder of random weights made on the device, for benchmarks. The blocks take the bits, the group size
+/// and the zero kind of `block_format`, and are in act-order if it has ordered columns. The embedding and
+/// the head have 16 bits.
+std::shared_ptr<const Network> random_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                              const WeightFormat& block_format, std::uint64_t seed);
+
+/// The cache of such a decoder.
+PageFormat page_format(const DecoderConfig& config, const ModelOptions& options);
+
+}  // namespace halfbyte::models

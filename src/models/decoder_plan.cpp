@@ -1,0 +1,91 @@
+#include "models/decoder_plan.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "quantize/rounding.h"
+
+namespace halfbyte::models {
+
+using Role = ProjectionGroup::Role;
+
+void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format) {
+  if (format.out_features != part.out_features || format.in_features != part.in_features) {
+    fail<CheckpointError>(part.name, ".weight: expected shape [", part.out_features, ", ", part.in_features,
+                          "] from the config, found [", format.out_features, ", ", format.in_features, "]");
+  }
+  if (group.role == Role::embedding && !format.dense()) {
+    fail<UnsupportedError>(part.name, ": a quantized embedding is not supported");
+  }
+}
+
+bool is_rounded(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options) {
+  return options.weight_bits != 0 && format.dense() && group.role == Role::block;
+}
+
+std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts) {
+  WeightFormat joined = parts.front();
+  for (const WeightFormat& part : parts.subspan(1)) {
+    const bool same_groups = part.group_size == joined.group_size &&
+                             part.ordered_columns == joined.ordered_columns &&
+                             (part.zero_kind == ZeroKind::offset) == (joined.zero_kind == ZeroKind::offset);
+    if (part.bits != joined.bits || !(part.dense() ? part.dense_dtype == joined.dense_dtype : same_groups)) {
+      return std::nullopt;
+    }
+    joined.out_features += part.out_features;
+    if (part.zero_kind == ZeroKind::integer) joined.zero_kind = ZeroKind::integer;
+  }
+  return joined;
+}
+
+std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                       const std::function<StoredFormat(const std::string&)>& formats,
+                                       std::int64_t prefill_rows) {
+  validate(config, options);
+  std::vector<PlannedLayer> layers;
+
+  const auto add_layer = [&](const ProjectionGroup& group, std::vector<std::string> names,
+                             WeightFormat format) {
+    if (format.dense() && options.device.kind == DeviceKind::cuda) {
+      format.bits = 16;
+      format.dense_dtype = activation_dtype(options);
+    }
+    const auto plan = [&](std::int64_t rows) {
+      return ops::plan_linear(format, rows, linear_options(options));
+    };
+    layers.push_back(
+        {std::move(names), format, plan(1), group.role == Role::block ? plan(prefill_rows).kernel : ""});
+  };
+
+  const auto add_group = [&](const ProjectionGroup& group) {
+    std::vector<std::string> names;
+    std::vector<WeightFormat> parts;
+    std::vector<std::int64_t> orders;
+    for (const Projection& part : group.parts) {
+      auto [format, order_id] = formats(part.name);
+      check_format(group, part, format);
+      if (is_rounded(group, format, options)) {
+        format = quantize::rounded_format(format.out_features, format.in_features, options.weight_bits);
+      }
+      names.push_back(part.name);
+      parts.push_back(format);
+      orders.push_back(format.ordered_columns > 0 ? order_id : 0);
+    }
+    const std::optional<WeightFormat> joined = joined_format(parts);
+    if (joined && std::ranges::count(orders, orders.front()) == std::ssize(orders)) {
+      add_layer(group, names, *joined);
+    } else {
+      for (std::size_t i = 0; i < parts.size(); ++i) add_layer(group, {names[i]}, parts[i]);
+    }
+  };
+
+  add_group(embedding_projection(config));
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const BlockModules block = block_modules(config, layer);
+    for (const ProjectionGroup* group : block.groups()) add_group(*group);
+  }
+  if (!config.tied_head) add_group(head_projection(config));
+  return layers;
+}
+
+}  // namespace halfbyte::models

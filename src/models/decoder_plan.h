@@ -1,0 +1,44 @@
+// What a checkpoint becomes when it is loaded, worked out from the formats of its matrices alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "models/decoder_config.h"
+#include "ops/packed_linear.h"
+
+namespace halfbyte::models {
+
+/// Throws a CheckpointError unless a matrix of this format can stand for `part`.
+void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format);
+
+/// Whether loading rounds this matrix to `options.weight_bits`.
+bool is_rounded(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options);
+
+/// The format of one layer that holds the rows of all parts, if there is one. Parts with an input order must
+/// also have the same one.
+std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts);
+
+struct StoredFormat {
+  WeightFormat format;
+  std::int64_t order_id = 0;  ///< Equal for matrices with the same input order.
+};
+
+struct PlannedLayer {
+  std::vector<std::string> parts;  ///< The projections that it joins.
+  WeightFormat format;
+  ops::LinearPlan decode;      ///< For one row.
+  std::string prefill_kernel;  ///< Empty for the embedding and the head.
+};
+
+/// The layers that `load_decoder` would make. `formats` takes the name of a projection.
+std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                       const std::function<StoredFormat(const std::string&)>& formats,
+                                       std::int64_t prefill_rows);
+
+}  // namespace halfbyte::models

@@ -1,0 +1,70 @@
+// What the engine needs from a model. The engine owns all memory but the weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "halfbyte/tensor.h"
+
+namespace halfbyte::models {
+
+/// A sequence's state lies in pages. The cache is an array [planes, pages, plane_bytes], and a page is one
+/// index along the middle axis. A model whose state has a fixed size asks for one page per `max_context`.
+struct PageFormat {
+  std::int64_t tokens = 0;
+  std::int64_t planes = 0;
+  std::size_t plane_bytes = 0;
+
+  std::size_t bytes() const { return planes * plane_bytes; }
+};
+
+struct NetworkInfo {
+  Device device;
+  std::int64_t vocabulary_size = 0;
+  std::int64_t max_context = 0;
+  PageFormat page;
+  std::size_t weight_bytes = 0;
+};
+
+struct StepSize {
+  std::int64_t tokens = 0;
+  std::int64_t sequences = 0;
+  std::int64_t logit_rows = 0;
+};
+
+/// The new tokens of several sequences, one sequence after another. All of it is on the model's device.
+struct Step {
+  TensorView tokens;  ///< int32 [tokens]
+
+  // As in AttentionCall.
+  TensorView token_starts;
+  TensorView lengths;
+  TensorView page_table;
+  int max_new_tokens = 1;
+
+  TensorView logits;      ///< Output: float32 [logit_rows, vocabulary]. It may have no rows.
+  TensorView logit_rows;  ///< int32 [logit_rows]: the tokens whose logits are wanted, in rising order.
+
+  void* cache = nullptr;
+  std::int64_t cache_pages = 0;
+
+  Workspace scratch;
+  Stream stream;
+};
+
+/// Immutable.
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  virtual const NetworkInfo& info() const = 0;
+
+  /// Enough scratch for any step of up to this size.
+  virtual std::size_t scratch_bytes(const StepSize& size) const = 0;
+
+  /// Queues operators and nothing else, so that a step can be captured and each kernel can start while the
+  /// one before it ends.
+  virtual void forward(const Step& step) const = 0;
+};
+
+}  // namespace halfbyte::models

@@ -1,0 +1,20 @@
+// Rounding a dense matrix to the nearest 4- or 8-bit codes, without calibration data.
+#pragma once
+
+#include <cstdint>
+
+#include "core/operands.h"
+#include "halfbyte/quantized_matrix.h"
+
+namespace halfbyte::quantize {
+
+/// The format that `round_to_nearest` gives. The group is the largest of 128, 64 and 32 that divides K; if
+/// none does it is 32, and the last group is short. 4 bits have integer zeros, and 8 bits are symmetric.
+WeightFormat rounded_format(std::int64_t out_features, std::int64_t in_features, int bits);
+
+/// Rounds a contiguous float host tensor [N, K], on all threads. At 4 bits each group takes, of a few ranges
+/// up to its full one, that with the least squared error. Scales are never 0, and are exact in float16
+/// unless they are too large for it. A weight that is not finite is an ArgumentError.
+QuantizedMatrix round_to_nearest(const TensorView& weight, int bits);
+
+}  // namespace halfbyte::quantize
