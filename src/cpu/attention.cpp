@@ -1,0 +1,48 @@
+// Cuts attention into work for the threads: first the new tokens, then tiles of queries.
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "cpu/decoder_kernels.h"
+#include "cpu/threads.h"
+
+namespace halfbyte::cpu {
+
+void attention(const AttentionCall& call, const Kernels& kernels) {
+  const auto* starts = static_cast<const std::int32_t*>(call.token_starts.data);
+  const auto* lengths = static_cast<const std::int32_t*>(call.lengths.data);
+  const auto sequences = static_cast<int>(call.lengths.shape[0]);
+  parallel_for(call.qkv.shape[0], call.qkv.shape[1], [&](std::int64_t begin, std::int64_t end) {
+    for (auto token = static_cast<int>(begin); token < end; ++token) {
+      const auto sequence = std::upper_bound(starts, starts + sequences, token) - starts - 1;
+      kernels.append(call, static_cast<int>(sequence), token);
+    }
+  });
+
+  // A large tile reads the cache least often, but every thread needs one.
+  const int ratio = call.query_heads / call.kv_heads;
+  const auto tile_queries = static_cast<int>(std::min<std::int64_t>(
+      ceil_div(call.qkv.shape[0] * call.query_heads, thread_count()), kMaxTileQueries));
+  std::vector<QueryTile> tiles;
+  std::int64_t cycles = 0;
+  for (int s = 0; s < sequences; ++s) {
+    const int queries = (starts[s + 1] - starts[s]) * ratio;
+    // Later tokens see more keys, so they go first.
+    for (int end = queries; end > 0; end -= tile_queries) {
+      const int count = std::min(end, tile_queries);
+      for (int h = 0; h < call.kv_heads; ++h) tiles.push_back({s, h, end - count, count});
+      cycles += std::int64_t{lengths[s]} * call.kv_heads * call.head_size * (count + 8) / 16;
+    }
+  }
+
+  // Tiles differ in cost, so each thread takes the next one when it is free.
+  std::atomic<std::size_t> next = 0;
+  parallel_for(std::ssize(tiles), cycles / std::ssize(tiles), [&](std::int64_t, std::int64_t) {
+    thread_local Scratch memory;
+    auto* scratch = memory.get<float>(kAttendScratchFloats);
+    for (std::size_t i = next++; i < tiles.size(); i = next++) kernels.attend(call, tiles[i], scratch);
+  });
+}
+
+}  // namespace halfbyte::cpu

@@ -1,0 +1,47 @@
+#include "cpu/kernels.h"
+
+#include <vector>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace halfbyte::cpu {
+namespace {
+
+#ifdef __x86_64__
+/// Clang's __builtin_cpu_supports does not know this one.
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+#endif
+
+std::vector<const Kernels*> detect() {
+  std::vector<const Kernels*> found;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni")) {
+      found.push_back(&kAvx512Kernels);
+    }
+    found.push_back(&kAvx2Kernels);
+  }
+#endif
+  found.push_back(&kPortableKernels);
+  return found;
+}
+
+}  // namespace
+
+std::span<const Kernels* const> available_kernels() {
+  static const std::vector<const Kernels*> kAvailable = detect();
+  return kAvailable;
+}
+
+}  // namespace halfbyte::cpu

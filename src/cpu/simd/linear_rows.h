@@ -1,0 +1,96 @@
+// The two ends of a linear layer: rows of x into blocks, and products into rows of y.
+#pragma once
+
+#include "cpu/simd/vectors.h"
+
+namespace halfbyte::cpu {
+namespace {
+
+HALFBYTE_INLINE void fill_block(FloatBlock& block, const float* x, int columns) {
+  Floats sums{};
+  for (int c = 0; c < columns; c += kLanes) {
+    store(block.values + c, load<Floats>(x + c));
+    sums += load<Floats>(x + c);
+  }
+  block.sum = sum_of_lanes(sums);
+}
+
+HALFBYTE_INLINE void fill_block(Int8Block& block, const float* x, int columns) {
+  // The floor keeps 127 / largest finite.
+  Floats magnitudes = broadcast(0x1p-119F);
+  Floats invalid{};
+  for (int c = 0; c < columns; c += kLanes) {
+    magnitudes = larger(magnitudes, Floats(load<Words>(x + c) & 0x7FFFFFFF));
+    invalid += load<Floats>(x + c) * 0.0F;
+  }
+  const float largest = largest_lane(magnitudes);
+  const float factor = 127 / largest;
+  // A NaN or an infinity has no integer. It makes the sum NaN, and with it the whole row of y.
+  Floats sums = invalid;
+  for (int c = 0; c < columns; c += kLanes) {
+    const Ints rounded = round_to_ints(load<Floats>(x + c) * factor);
+    store_bytes(block.values + c, rounded);
+    sums += as_floats(rounded);
+  }
+  block.scale = largest * (1.0F / 127);
+  block.sum = sum_of_lanes(sums);
+}
+
+template <class Block>
+void prepare_row(const PackedWeights& weights, const LinearCall& call, const RowTile& tile, int row,
+                 float* scratch) {
+  const PanelLayout& layout = weights.layout;
+  const std::int64_t inputs = layout.format.in_features;
+  const std::int64_t columns = layout.blocks * layout.block_columns;
+  float* x = scratch + kLanes;
+  read_row(call.x, (tile.first_row + row) * call.x.strides[0], inputs, x, columns);
+  if (call.norm_weight) {
+    rms_norm(x, inputs, static_cast<const float*>(call.norm_weight.data), call.norm_epsilon);
+  }
+  if (!weights.input_order.empty()) {
+    x[-1] = 0;  // What a padding column reads.
+    float* ordered = x + columns;
+    for (const std::int32_t input : weights.input_order) *ordered++ = x[input];
+    x += columns;
+    std::fill(ordered, x + columns, 0.0F);
+  }
+  Block* block = static_cast<Block*>(tile.blocks) + row;
+  for (std::int64_t c = 0; c < columns; c += layout.block_columns, block += tile.rows) {
+    if (layout.block_columns == kBlockColumns) {
+      fill_block(*block, x + c, kBlockColumns);
+    } else {
+      fill_block(*block, x + c, kBlockColumns / 2);
+    }
+  }
+}
+
+/// Applies the bias and the ending to one row's products with one panel, and stores them.
+HALFBYTE_INLINE void finish_row(const PackedWeights& weights, const LinearCall& call, std::int64_t row,
+                                std::int64_t panel, float* products) {
+  std::int64_t first = panel * kPanelChannels;
+  std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
+  for (int c = 0; !weights.bias.empty() && c < kPanelChannels; c += kLanes) {
+    store(products + c, load<Floats>(products + c) + load<Floats>(&weights.bias[first + c]));
+  }
+  if (call.ending == Ending::swiglu) {
+    for (int c = 0; c < kPanelChannels; c += 2 * kLanes) {
+      const auto a = load<Floats>(products + c);
+      const auto b = load<Floats>(products + c + kLanes);
+      store(products + c / 2, silu(shuffle<alternate_lane<0>>(a, b)) * shuffle<alternate_lane<1>>(a, b));
+    }
+    first /= 2;
+    count /= 2;
+  } else if (call.ending != Ending::none) {
+    alignas(kLineBytes) float others[kPanelChannels];
+    read_row(call.other, row * call.other.strides[0] + first, count, others, kPanelChannels);
+    for (int c = 0; c < kPanelChannels; c += kLanes) {
+      const auto other = load<Floats>(others + c);
+      const auto product = load<Floats>(products + c);
+      store(products + c, call.ending == Ending::add ? other + product : silu(other) * product);
+    }
+  }
+  write_row(call.y, row * call.y.strides[0] + first, count, products);
+}
+
+}  // namespace
+}  // namespace halfbyte::cpu

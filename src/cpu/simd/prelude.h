@@ -1,0 +1,37 @@
+// Everything that the files of simd/ use from outside.
+//
+// A file of isa/ includes this first, and only then switches to its instruction set. Inline functions and
+// templates that other files share are therefore compiled for the baseline, whichever copy the linker keeps.
+// The kernels themselves have internal linkage. For the same reason simd/ includes nothing else from outside.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/floats.h"
+#include "cpu/kernels.h"
+
+#define HALFBYTE_PRAGMA(text) _Pragma(#text)
+
+// Functions between these two are compiled for the given processor features.
+#ifdef __clang__
+#define HALFBYTE_BEGIN_TARGET(features) \
+  HALFBYTE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define HALFBYTE_END_TARGET HALFBYTE_PRAGMA(clang attribute pop)
+#else
+#define HALFBYTE_BEGIN_TARGET(features) \
+  HALFBYTE_PRAGMA(GCC push_options) HALFBYTE_PRAGMA(GCC target(features))
+#define HALFBYTE_END_TARGET HALFBYTE_PRAGMA(GCC pop_options)
+#endif
+
+// An array of vectors stays in registers only if every loop over it is unrolled and every call inlined.
+#define HALFBYTE_UNROLL HALFBYTE_PRAGMA(GCC unroll 32)
+#define HALFBYTE_INLINE [[gnu::always_inline]] inline

@@ -1,0 +1,42 @@
+// Threads and their scratch memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace halfbyte::cpu {
+
+/// The threads that a large operator uses: OpenMP's setting, so `OMP_NUM_THREADS` changes it.
+int thread_count();
+
+using RangeFunction = void (*)(const void* context, std::int64_t begin, std::int64_t end);
+void run_ranges(std::int64_t count, std::int64_t item_cycles, RangeFunction function, const void* context);
+
+/// Calls `body(begin, end)` on ranges that cover 0 to `count`, from as many threads as the work repays.
+/// `item_cycles` is a rough cost of one item. An exception from `body` is thrown once all threads are done.
+template <class Body>
+void parallel_for(std::int64_t count, std::int64_t item_cycles, const Body& body) {
+  const RangeFunction function = [](const void* context, std::int64_t begin, std::int64_t end) {
+    (*static_cast<const Body*>(context))(begin, end);
+  };
+  run_ranges(count, item_cycles, function, &body);
+}
+
+/// Uninitialized memory that grows as needed. Kept `thread_local`, it spares each call an allocation.
+class Scratch {
+ public:
+  /// Ends the life of what it returned before.
+  template <class T>
+  T* get(std::int64_t count) {
+    return static_cast<T*>(reserve(count * sizeof(T)));
+  }
+
+ private:
+  void* reserve(std::size_t bytes);
+
+  std::shared_ptr<void> memory_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace halfbyte::cpu

@@ -1,0 +1,133 @@
+#include "ops/packed_linear.h"
+
+#include "core/floats.h"
+#include "core/runtime.h"
+#include "layouts/matrix.h"
+#include "ops/linear_backends.h"
+#include "ops/tensor_checks.h"
+
+namespace halfbyte::ops {
+namespace {
+
+const LinearBackend& backend_for(const LinearOptions& options) {
+  if (options.device.kind == DeviceKind::cuda) {
+    if (options.activations == Activations::int8) {
+      fail<UnsupportedError>("activations: int8 runs only on the CPU, not on ", to_string(options.device));
+    }
+    Runtime::of(options.device);  // Throws if the GPU or the back end is missing.
+#if HALFBYTE_CUDA
+    return cuda_linear_backend();
+#endif
+  }
+  return cpu_linear_backend();
+}
+
+void check_size(const char* name, std::int64_t size, std::int64_t least = 1) {
+  constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
+  if (size < least || size > kMaxSize) fail(name, ": expected ", least, " to ", kMaxSize, ", found ", size);
+}
+
+void check_format(const WeightFormat& format) {
+  check_size("out_features", format.out_features);
+  check_size("in_features", format.in_features);
+  if (format.dense()) {
+    if (!is_float(format.dense_dtype) || format.bits != 8 * size_of(format.dense_dtype)) {
+      fail("weight: expected a float type of ", format.bits, " bits, found ", to_string(format.dense_dtype));
+    }
+    return;
+  }
+  if (format.bits != 8 && (format.bits < 2 || format.bits > 4)) {
+    fail("bits: expected 2, 3, 4, 8, 16 or 32, found ", format.bits);
+  }
+  check_size("group_size", format.group_size);
+  if (format.ordered_columns != 0) check_size("ordered_columns", format.ordered_columns, format.in_features);
+}
+
+void check_bias(std::span<const float> bias, std::int64_t outputs) {
+  if (!bias.empty() && std::ssize(bias) != outputs) {
+    fail("bias: expected shape [", outputs, "], found [", bias.size(), "]");
+  }
+}
+
+void check_call(const LinearCall& call, const WeightFormat& format, Device device) {
+  check_matrix("x", call.x, {kAnySize, format.in_features}, call.x.dtype, device);
+  check_activation_dtype("x", call.x, device);
+  if (device.kind == DeviceKind::cuda && format.dense()) check_dtype("x", call.x, {format.dense_dtype});
+
+  const bool halved = call.ending == Ending::swiglu;
+  if (halved && format.out_features % 2 != 0) {
+    fail("out_features: expected an even number for swiglu, found ", format.out_features);
+  }
+  const Shape shape{call.x.shape[0], format.out_features / (halved ? 2 : 1)};
+  check_matrix("y", call.y, shape, call.y.dtype == DType::float32 ? DType::float32 : call.x.dtype, device);
+  check_disjoint("y", call.y, "x", call.x);
+
+  if (call.ending == Ending::add || call.ending == Ending::gate) {
+    check_matrix("other", call.other, shape, call.y.dtype, device);
+    const bool in_place = call.other.data == call.y.data && call.other.strides[0] == call.y.strides[0];
+    if (!in_place) check_disjoint("y", call.y, "other", call.other);
+  } else if (call.other) {
+    fail("other: expected no tensor with this ending, found shape ", shape_text(call.other));
+  }
+  if (call.norm_weight) {
+    check_tensor("norm_weight", call.norm_weight, {format.in_features}, DType::float32, device);
+  }
+  check_workspace(call.workspace);
+}
+
+}  // namespace
+
+void PackedLinear::run(const LinearCall& call, const std::string& kernel) const {
+  check_call(call, format_, options_.device);
+  if (call.x.shape[0] > 0) run_checked(call, kernel.empty() ? options_.kernel : kernel);
+}
+
+void PackedLinear::gather_rows(const GatherCall& call) const {
+  if (!format_.dense()) {
+    fail<UnsupportedError>("rows can be gathered only from dense weights, not from ", format_.bits, " bits");
+  }
+  check_indices(call.indices, format_.out_features, options_.device);
+  check_tensor("out", call.out, {call.indices.shape[0], format_.in_features}, call.out.dtype,
+               options_.device);
+  check_float("out", call.out);
+  if (call.indices.shape[0] > 0) gather_rows_checked(call);
+}
+
+void PackedLinear::dequantize(const TensorView& weight) const {
+  check_tensor("weight", weight, {format_.out_features, format_.in_features}, DType::float32, Device::cpu());
+  dequantize_checked(static_cast<float*>(weight.data));
+}
+
+LinearPtr pack_linear(const QuantizedMatrix& weight, std::span<const float> bias,
+                      const LinearOptions& options) {
+  layouts::validate(weight);
+  check_bias(bias, weight.out_features);
+  return backend_for(options).pack(weight, bias, options);
+}
+
+LinearPtr pack_dense_linear(const TensorView& weight, std::span<const float> bias, DType gpu_dtype,
+                            const LinearOptions& options) {
+  check_tensor("weight", weight, {kAnySize, kAnySize}, weight.dtype, Device::cpu());
+  check_float("weight", weight);
+  check_size("out_features", weight.shape[0]);
+  check_size("in_features", weight.shape[1]);
+  check_bias(bias, weight.shape[0]);
+  if (options.device.kind == DeviceKind::cuda && gpu_dtype != DType::float16 &&
+      gpu_dtype != DType::bfloat16) {
+    fail("dtype: expected float16 or bfloat16 on a GPU, found ", to_string(gpu_dtype));
+  }
+  return backend_for(options).pack_dense(weight, bias, gpu_dtype, options);
+}
+
+LinearPtr random_linear(const WeightFormat& format, std::uint64_t seed, const LinearOptions& options) {
+  check_format(format);
+  return backend_for(options).random(format, seed, options);
+}
+
+LinearPlan plan_linear(const WeightFormat& format, std::int64_t rows, const LinearOptions& options) {
+  check_format(format);
+  if (rows < 0) fail("rows: expected at least 0, found ", rows);
+  return backend_for(options).plan(format, rows, options);
+}
+
+}  // namespace halfbyte::ops
