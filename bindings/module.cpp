@@ -8,4 +8,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   // A type is bound before the functions that take it.
   bind_errors(module);
   bind_types(module);
+  bind_layouts(module);
 }

@@ -8,6 +8,7 @@ namespace halfbyte::bindings {
 namespace nb = nanobind;
 
 void bind_errors(nb::module_& module);
+void bind_layouts(nb::module_& module);
 void bind_types(nb::module_& module);
 
 }  // namespace halfbyte::bindings

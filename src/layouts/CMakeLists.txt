@@ -1,1 +1,2 @@
-target_sources(halfbyte PRIVATE join.cpp matrix.cpp)
+target_sources(halfbyte PRIVATE awq.cpp compressed_tensors.cpp fields.cpp gptq.cpp join.cpp matrix.cpp parsed.cpp
+  stored.cpp)

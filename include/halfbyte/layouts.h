@@ -1,0 +1,70 @@
+// Reading the layers of AWQ, GPTQ and compressed-tensors checkpoints.
+//
+// Each struct holds one layer's tensors under their on-disk names, as contiguous host views, and what the
+// checkpoint's config says about them. A `group_size` of -1 means one group for all inputs.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "halfbyte/quantized_matrix.h"
+#include "halfbyte/tensor.h"
+
+namespace halfbyte {
+
+enum class AwqPacking {
+  gemm,
+  gemv,
+  gemv_fast,  ///< Also the packing of llm-awq.
+};
+
+/// Always 4 bits.
+struct AwqTensors {
+  TensorView qweight;
+  TensorView qzeros;  ///< With `gemv_fast` these are float offsets, which llm-awq names `scaled_zeros`.
+  TensorView scales;
+  std::int64_t group_size = 128;
+  AwqPacking packing = AwqPacking::gemm;
+};
+
+/// How `qzeros` is encoded. Only the config tells: the tensors look alike.
+enum class GptqVersion {
+  v1,              ///< `checkpoint_format` "gptq", the default: each zero minus 1.
+  v1_legacy_3bit,  ///< The same label on a 3-bit layer written by GPTQModel before 7.0.
+  v2,              ///< "gptq_v2": the zeros as they are.
+};
+
+struct GptqTensors {
+  TensorView qweight;  ///< Words of 8, 16, 32 or 64 bits.
+  TensorView qzeros;
+  TensorView scales;
+  TensorView g_idx;  ///< Optional.
+  int bits = 4;
+  std::int64_t group_size = 128;
+  GptqVersion version = GptqVersion::v1;
+  bool symmetric = false;  ///< The config's `sym`. Zeros that contradict it are used, with a warning.
+};
+
+/// The format `pack-quantized`.
+struct CompressedTensors {
+  TensorView weight_packed;
+  TensorView weight_scale;
+  TensorView weight_shape;
+  TensorView weight_zero_point;  ///< Optional. Packed int32 or plain int8.
+  TensorView weight_g_idx;       ///< Optional.
+  int bits = 4;
+  std::int64_t group_size = 128;  ///< -1 for the strategies `channel` and `tensor`.
+
+  /// Written before release 0.18, when no field crossed from one word to the next. Matters at 3 bits only.
+  bool whole_fields = false;
+};
+
+/// The layer's weights, exactly. Throws a CheckpointError if a tensor is missing, has the wrong shape or
+/// type, or holds impossible values, and an UnsupportedError for widths other than 2, 3, 4 and 8 bits.
+/// Signs that the layer may not be what its author meant are appended to `warnings`, one line each.
+QuantizedMatrix unpack(const AwqTensors& layer, std::vector<std::string>* warnings = nullptr);
+QuantizedMatrix unpack(const GptqTensors& layer, std::vector<std::string>* warnings = nullptr);
+QuantizedMatrix unpack(const CompressedTensors& layer, std::vector<std::string>* warnings = nullptr);
+
+}  // namespace halfbyte

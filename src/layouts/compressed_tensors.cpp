@@ -1,0 +1,131 @@
+// compressed-tensors' `pack-quantized`. With N outputs, K inputs, G groups and b bits:
+//
+//     weight_packed     [N, K b / 32]   bit streams along the rows
+//     weight_scale      [N, G], or [1] for the whole matrix
+//     weight_zero_point [N b / 32, G]   bit streams down the columns; or int8, shaped like the scales
+//     weight_g_idx      [K]             the group of each input
+//
+// Its integers are signed. Packed ones are stored plus 2^(b-1), which is just what a QuantizedMatrix holds.
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "layouts/parsed.h"
+#include "layouts/stored.h"
+
+namespace halfbyte::layouts {
+namespace {
+
+/// How fields fill the int32 words.
+struct Packing {
+  int bits = 0;
+  bool spare_bits = false;  ///< Each word holds 32 / bits whole fields, and some bits are left over.
+
+  std::int64_t words_for(std::int64_t fields) const {
+    return spare_bits ? ceil_div(fields, 32 / bits) : ceil_div(fields * bits, 32);
+  }
+
+  /// With `spare_bits`: `count` fields from words that are `stride` apart.
+  void read_spaced(const std::uint32_t* words, std::int64_t stride, std::int64_t count,
+                   std::uint8_t* fields) const {
+    const int word_fields = 32 / bits;
+    for (std::int64_t i = 0; i < count; i += word_fields, words += stride) {
+      read_fields(words, bits, std::min<std::int64_t>(word_fields, count - i), fields + i);
+    }
+  }
+};
+
+bool is_per_tensor(const TensorView& table, const CompressedTensors& layer) {
+  return table.rank == 1 && layer.group_size == -1;
+}
+
+/// The table as [N, G], once checked.
+TensorView checked_table(std::string_view name, TensorView table, DTypes dtypes,
+                         const CompressedTensors& layer, const QuantizedMatrix& matrix) {
+  if (is_per_tensor(table, layer)) {
+    check_stored(name, table, dtypes, {1});
+    table.strides = {0, 0};
+  } else {
+    check_stored(name, table, dtypes, {matrix.out_features, matrix.groups()});
+  }
+  return table;
+}
+
+std::vector<std::uint8_t> read_plain_zeros(const CompressedTensors& layer, const QuantizedMatrix& matrix) {
+  const TensorView table =
+      checked_table("weight_zero_point", layer.weight_zero_point, {DType::int8}, layer, matrix);
+  const auto* values = static_cast<const std::int8_t*>(table.data);
+  const int middle = 1 << (layer.bits - 1);
+  std::vector<std::uint8_t> zeros(matrix.scales.size());
+  for (std::int64_t i = 0; i < std::ssize(zeros); ++i) {
+    const int zero = values[table.rank == 1 ? 0 : i] + middle;
+    if (zero < 0 || zero >= 2 * middle) {
+      fail<CheckpointError>("weight_zero_point: expected ", -middle, " to ", middle - 1, ", found ",
+                            zero - middle);
+    }
+    zeros[i] = zero;
+  }
+  return zeros;
+}
+
+std::vector<std::uint8_t> read_packed_zeros(const TensorView& words, Packing packing,
+                                            const QuantizedMatrix& matrix) {
+  const std::int64_t outputs = matrix.out_features;
+  const std::int64_t groups = matrix.groups();
+  check_stored("weight_zero_point", words, {DType::int32, DType::int8}, {packing.words_for(outputs), groups});
+  std::vector<std::uint8_t> fields(groups * outputs);
+  const ByteRows rows{fields.data(), outputs};
+  if (packing.spare_bits) {
+    for (std::int64_t j = 0; j < groups; ++j) {
+      packing.read_spaced(static_cast<const std::uint32_t*>(words.data) + j, groups, outputs, rows[j]);
+    }
+  } else {
+    read_columns(words, {0, groups}, packing.bits, outputs, rows);
+  }
+  return zeros_by_output(fields, matrix);
+}
+
+}  // namespace
+
+ParsedLayer parse(const CompressedTensors& layer) {
+  const std::vector<std::int64_t> shape = read_integers("weight_shape", layer.weight_shape, 2);
+  ParsedLayer parsed{.packed_name = "weight_packed", .packed = layer.weight_packed};
+  QuantizedMatrix& matrix = parsed.matrix;
+  matrix = empty_matrix(shape[0], shape[1], layer.bits, layer.group_size);
+  const std::int64_t inputs = matrix.in_features;
+  const Packing packing{layer.bits, layer.whole_fields && 32 % layer.bits != 0};
+  check_form("weight_packed", layer.weight_packed, {DType::int32},
+             {matrix.out_features, packing.words_for(inputs)});
+
+  const TensorView scales = checked_table("weight_scale", layer.weight_scale, kFloatTypes, layer, matrix);
+  matrix.scales = read_table("weight_scale", scales, matrix);
+  if (layer.weight_zero_point) {
+    matrix.zeros = layer.weight_zero_point.dtype == DType::int8
+                       ? read_plain_zeros(layer, matrix)
+                       : read_packed_zeros(layer.weight_zero_point, packing, matrix);
+    drop_symmetric_zeros(matrix);
+  }
+  if (layer.weight_g_idx) {
+    // The writer fills this tensor with -1 when it makes it, and may leave it so.
+    const std::vector<std::int64_t> groups = read_integers("weight_g_idx", layer.weight_g_idx, inputs);
+    const std::int64_t unset = std::ranges::count(groups, -1);
+    if (unset == 0) {
+      sort_by_group("weight_g_idx", groups, matrix);
+    } else if (unset < inputs) {
+      parsed.warnings.emplace_back("weight_g_idx is ignored, because some of its entries are -1");
+    }
+  }
+
+  parsed.read_block = [words = layer.weight_packed, packing, inputs](Range block, ByteRows codes) {
+    if (!packing.spare_bits) {
+      read_rows(words, block, packing.bits, inputs, codes);
+      return;
+    }
+    const auto* first = static_cast<const std::uint32_t*>(words.data) + block.first * words.shape[1];
+    for (std::int64_t n = 0; n < block.count; ++n)
+      packing.read_spaced(first + n * words.shape[1], 1, inputs, codes[n]);
+  };
+  return parsed;
+}
+
+}  // namespace halfbyte::layouts
