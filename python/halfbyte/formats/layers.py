@@ -1,15 +1,26 @@
 """One layer's tensors, read as a matrix and a bias."""
 
+import re
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte.errors import CheckpointError
-from halfbyte.formats.tensors import StoredTensor
+from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte.formats.files import naming
+from halfbyte.formats.method import Method, Scheme
+from halfbyte.formats.tensors import KNOWN_DTYPES, StoredTensor
+
+_FLOAT_TYPES = ("float32", "float16", "bfloat16")
+_PACKED_NAMES = ("qweight", "weight_packed")
+
+# Beside a plain `weight`, these mean that its values are not the ones to multiply by.
+_SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scales", "SCB")
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,7 @@ class Weights:
 
     matrix: _core.QuantizedMatrix | NDArray[Any]
     bias: NDArray[Any] | None
+    """None also for a bias of zeros, which old GPTQ files give every layer."""
 
 
 @dataclass(frozen=True)
@@ -30,27 +42,120 @@ class Description:
 
 @dataclass(frozen=True)
 class StoredLayer:
+    """The tensors whose names start with `prefix`. Errors and warnings name their file and `module`."""
+
     tensors: Mapping[str, StoredTensor]
-    module: str
-    folder: Path
+    prefix: str
+    module: str | None
+    method: Method | None
+    folder: Path | None = None
+    warned: set[str] = field(default_factory=set)
+    """Shared by the layers of a checkpoint, so that each cause is reported for its first layer only."""
 
     def exists(self) -> bool:
-        return f"{self.module}.weight" in self.tensors
+        return self._main_name() is not None
 
     def weights(self) -> Weights:
-        bias = self.tensors.get(f"{self.module}.bias")
-        return Weights(self._dense().read(), bias.read() if bias else None)
+        with naming(self._place()):
+            scheme = self._scheme()
+            if scheme is None:
+                dense = self._dense().read()
+                return Weights(dense, self._bias(len(dense)))
+            matrix = self._unpack(scheme, codes=True)
+            return Weights(matrix, self._bias(matrix.format.out_features))
 
     def describe(self) -> Description:
-        weight = self._dense()
-        bits = 32 if weight.dtype == "float32" else 16
-        rows, columns = weight.shape
-        return Description(
-            "dense", _core.WeightFormat(rows, columns, bits, dense_dtype=_core.DType[weight.dtype])
-        )
+        with naming(self._place()):
+            if scheme := self._scheme():
+                return Description(scheme.layout, self._unpack(scheme, codes=False).format)
+            weight = self._dense()
+            bits = 32 if weight.dtype == "float32" else 16
+            rows, columns = weight.shape
+            return Description(
+                "dense", _core.WeightFormat(rows, columns, bits, dense_dtype=_core.DType[weight.dtype])
+            )
+
+    def _scheme(self) -> Scheme | None:
+        """None if the layer is dense. The tensors decide that; a config that disagrees earns a warning."""
+        name = self._main_name()
+        if name is None:
+            raise CheckpointError("no tensor named weight, qweight or weight_packed")
+        expected = self.method.quantizes(self.module) if self.method and self.module else None
+        if name == "weight":
+            # Configs speak of the numbered blocks. They leave embeddings and heads dense without saying so.
+            if expected and re.search(r"\.\d+\.", self.prefix):
+                self._warn("stored dense, though the config does not exclude it from quantization")
+            return None
+        if self.method is None:
+            raise CheckpointError(f"has {name}, but there is no quantization_config")
+        scheme = self.method.scheme(self.module)
+        if name != scheme.packed_name:
+            raise CheckpointError(
+                f"has {name}, but the config says {scheme.layout}, which has {scheme.packed_name}"
+            )
+        if expected is False:
+            self._warn("stored quantized, though the config excludes it from quantization")
+        return scheme
+
+    def _unpack(self, scheme: Scheme, codes: bool) -> _core.QuantizedMatrix:
+        with naming(f"read as {scheme.bits}-bit {scheme.layout}"):
+            arrays = {
+                name: self._array(name, values=codes or name != scheme.packed_name)
+                for name in (scheme.packed_name, *scheme.side_names)
+                if self._has(name)
+            }
+            matrix, messages = scheme.unpack(arrays, codes)
+        for message in messages:
+            self._warn(message)
+        return matrix
+
+    def _array(self, name: str, values: bool = True) -> NDArray[Any]:
+        """Without `values`, an array of the tensor's shape and type that takes no memory."""
+        tensor = self.tensors[self.prefix + name]
+        with naming(name):
+            if tensor.dtype not in KNOWN_DTYPES or tensor.dtype == "float64":
+                raise CheckpointError(f"no layout has a tensor of type {tensor.dtype}")
+            if len(tensor.shape) > 2:
+                raise CheckpointError(f"expected at most 2 axes, found shape {list(tensor.shape)}")
+            array = tensor.read() if values else np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
+        # Packed words are plain bits, whichever sign they are declared with.
+        if array.dtype.kind == "u" and name in (*_PACKED_NAMES, "qzeros"):
+            array = array.view(f"i{array.itemsize}")
+        return np.atleast_1d(array)
 
     def _dense(self) -> StoredTensor:
-        weight = self.tensors.get(f"{self.module}.weight")
-        if weight is None or weight.dtype not in _core.DType.__members__ or len(weight.shape) != 2:
-            raise CheckpointError(f"{self.folder}: no float matrix {self.module}.weight")
+        weight = self.tensors[f"{self.prefix}weight"]
+        scales = "".join(f" with {name}" for name in _SCALE_NAMES if self._has(name))
+        if weight.dtype not in _FLOAT_TYPES or scales:
+            raise UnsupportedError(f"a weight of type {weight.dtype}{scales} is not supported")
+        if len(weight.shape) != 2 or 0 in weight.shape:
+            raise CheckpointError(f"weight: expected a matrix, found shape {list(weight.shape)}")
         return weight
+
+    def _bias(self, outputs: int) -> NDArray[Any] | None:
+        if not self._has("bias"):
+            return None
+        bias = self._array("bias")
+        if bias.dtype.name not in _FLOAT_TYPES or bias.shape != (outputs,):
+            raise CheckpointError(
+                f"bias: expected floats of shape [{outputs}], found {bias.dtype} {list(bias.shape)}"
+            )
+        if not np.isfinite(bias).all():
+            raise CheckpointError("bias: expected finite values, found NaN or infinity")
+        return bias if bias.any() else None
+
+    def _has(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def _main_name(self) -> str | None:
+        return next((name for name in (*_PACKED_NAMES, "weight") if self._has(name)), None)
+
+    def _place(self) -> str:
+        main = self._main_name()
+        file = self.tensors[self.prefix + main].file if main else self.folder
+        return ": ".join(str(part) for part in (file, self.module) if part) or "tensors"
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(f"{self._place()}: {message}", CheckpointWarning, stacklevel=5)

@@ -25,8 +25,12 @@ _DTYPE_NAMES = {
     "I32": "int32",
     "I16": "int16",
     "I8": "int8",
+    "U64": "uint64",
+    "U32": "uint32",
+    "U16": "uint16",
     "U8": "uint8",
 }
+KNOWN_DTYPES = frozenset(_DTYPE_NAMES.values())
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ def open_file(path: Path) -> dict[str, StoredTensor]:
     start = read_bytes(path, limit=64)
     try:
         # Mapped pages would stay resident beside the packed weights until the last layer is loaded.
-        file = safe_open(path, framework="np", backend="pread")  # type: ignore[no-untyped-call]
-        slices = {name: file.get_slice(name) for name in file.keys()}  # type: ignore[no-untyped-call]  # noqa: SIM118
+        file: Any = safe_open(path, framework="np", backend="pread")
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path}: {_damage(path, start) or error}") from None
     return {

@@ -1,0 +1,138 @@
+"""The config of compressed-tensors, which llm-compressor writes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from halfbyte import _core
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
+from halfbyte.formats.settings import Settings, compile_pattern, first
+
+_PRESETS: dict[str, dict[str, Any] | None] = {
+    "W4A16": {"num_bits": 4, "symmetric": True},
+    "W4A16_ASYM": {"num_bits": 4, "symmetric": False},
+    "W8A16": {"num_bits": 8, "symmetric": True},
+    "UNQUANTIZED": None,
+}
+
+
+@dataclass(frozen=True)
+class CompressedScheme(Scheme):
+    packed_name = "weight_packed"
+    side_names = ("weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    act_order: bool
+    release: tuple[int, int]
+    """Of the writer. Early ones did not record it, which gives (0, 0)."""
+
+    @property
+    def layout(self) -> str:
+        return "compressed-tensors"
+
+    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+        group_size = first(
+            self.group_size, default=default_group_size(arrays.get("weight_scale"), group_axis=1)
+        )
+        matrix, warnings = _core.unpack_compressed(
+            {**arrays}, codes, self.bits, group_size, self.release < (0, 18)
+        )
+        if self.act_order and "weight_g_idx" not in arrays and group_size != -1:
+            raise CheckpointError("weight_g_idx: this tensor is missing, though actorder is group")
+        # Releases before 0.10 left out zero points that were all 0.
+        if not self.symmetric and "weight_zero_point" not in arrays and self.release >= (0, 10):
+            raise CheckpointError("weight_zero_point: this tensor is missing, though symmetric is false")
+        if self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric:
+            warnings.append("symmetric is true, but weight_zero_point is not all 0")
+        return matrix, warnings
+
+
+class CompressedTensors(Method):
+    def __init__(self, settings: Settings) -> None:
+        sparsity = settings.section("sparsity_config").word("format")
+        if settings.raw("sparsity_config") and sparsity != "dense":
+            raise UnsupportedError(f"sparse weights (sparsity_config, format {sparsity}) are not supported")
+        if settings.raw("transform_config"):
+            raise UnsupportedError("transforms (transform_config) are not supported")
+        if settings.raw("kv_cache_scheme"):
+            self.warnings = ["kv_cache_scheme is not applied: k_scale and v_scale are ignored"]
+
+        # A scheme of None is a dense module.
+        self._targets: dict[str, Scheme | None] = {}
+        for name, group in settings.table("config_groups").items():
+            own = Settings(
+                {f"config_groups[{name!r}]": _preset(name, group) if isinstance(group, list) else group}
+            )
+            self._targets.update(dict.fromkeys(own.names("targets"), _scheme(own, settings)))
+        self._ignore = settings.names("ignore")
+        self._patterns = {
+            entry: compile_pattern("targets or ignore", entry[3:])
+            for entry in (*self._targets, *self._ignore)
+            if entry.startswith("re:")
+        }
+
+    def scheme(self, module: str | None) -> Scheme:
+        if module and (scheme := self._targeted(module)):
+            return scheme
+        schemes = {scheme for scheme in self._targets.values() if scheme}
+        if len(schemes) == 1:
+            return schemes.pop()
+        if schemes and not module:
+            raise ArgumentError("name: expected the module's name, since config_groups has several schemes")
+        raise CheckpointError("stored quantized, but no entry of config_groups targets it")
+
+    def quantizes(self, module: str) -> bool | None:
+        return self._best_match(self._ignore, module) is None and self._targeted(module) is not None
+
+    def _targeted(self, module: str) -> Scheme | None:
+        target = self._best_match(self._targets, module)
+        return None if target is None else self._targets[target]
+
+    def _best_match(self, entries: Iterable[str], module: str) -> str | None:
+        """A full name beats a regex, which beats a class. Among regexes the alphabetically first wins."""
+        names = set(entries)
+        patterns = sorted(
+            name for name in names & self._patterns.keys() if self._patterns[name].match(module)
+        )
+        class_name = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
+        return next((name for name in (module, *patterns, class_name) if name in names), None)
+
+
+def _preset(name: str, targets: list[Any]) -> dict[str, Any]:
+    if name.upper() not in _PRESETS:
+        raise UnsupportedError(
+            f"the compressed-tensors preset {name!r} is not supported, only W4A16 and W8A16"
+        )
+    return {"targets": targets, "weights": _PRESETS[name.upper()]}
+
+
+def _scheme(group: Settings, config: Settings) -> Scheme | None:
+    layout = group.word("format") or config.word("format") or "pack-quantized"
+    if "weights" in group and layout.replace("_", "-") not in ("pack-quantized", "mixed-precision"):
+        raise UnsupportedError(
+            f"the compressed-tensors format {layout} is not supported, only pack-quantized"
+        )
+    for key in ("input_activations", "output_activations"):
+        if group.raw(key):
+            raise UnsupportedError(f"quantized activations ({key}) are not supported")
+    if "weights" not in group:
+        return None
+
+    weights = group.section("weights")
+    if (number_type := weights.word("type") or "int") != "int":
+        raise UnsupportedError(f"weights of type {number_type} are not supported, only int")
+    strategy = weights.word("strategy") or "group"
+    if strategy not in ("group", "channel", "tensor"):
+        raise UnsupportedError(f"the strategy {strategy} is not supported, only group, channel and tensor")
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", str(config.raw("version")))
+    return CompressedScheme(
+        checked_bits(first(weights.integer("num_bits"), default=8)),
+        weights.integer("group_size") if strategy == "group" else -1,
+        first(weights.flag("symmetric"), default=True),
+        str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"),
+        (int(release[1]), int(release[2])) if release else (0, 0),
+    )

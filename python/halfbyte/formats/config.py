@@ -1,0 +1,59 @@
+"""Finds a checkpoint's quantization config and the method that it belongs to."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from halfbyte.errors import CheckpointError, UnsupportedError
+from halfbyte.formats.autoround import AutoRound
+from halfbyte.formats.awq import Awq
+from halfbyte.formats.compressed import CompressedTensors
+from halfbyte.formats.files import read_json
+from halfbyte.formats.gptq import Gptq
+from halfbyte.formats.method import Method
+from halfbyte.formats.settings import Settings
+
+_METHODS: dict[str, Callable[[Settings], Method]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "auto-round": AutoRound,
+    "compressed-tensors": CompressedTensors,
+}
+
+# Old configs have no `quant_method`. The first entry with a key that is present names theirs.
+_TELLING_KEYS = (
+    ("compressed-tensors", ("config_groups", "sparsity_config")),
+    ("bitsandbytes", ("load_in_4bit", "load_in_8bit")),
+    ("gptq", ("desc_act", "sym", "damp_percent", "checkpoint_format", "wbits")),
+    ("awq", ("zero_point", "version", "w_bit", "q_group_size", "modules_to_not_convert")),
+    ("gptq", ("bits",)),
+)
+
+_SIDE_FILES = ("quantize_config.json", "quant_config.json")
+
+
+def find_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, object]:
+    """The quantization configs of a folder by file name, the most trusted first. A dense one has none."""
+    sources: dict[str, object] = {}
+    if inline := config.get("quantization_config") or config.get("compression_config"):
+        sources["config.json"] = inline
+        # Only AWQ and GPTQ have side files. Beside another method's config they are leftovers.
+        if isinstance(inline, Mapping) and str(inline.get("quant_method", "gptq")).lower() not in (
+            "awq",
+            "gptq",
+        ):
+            return sources
+    sources.update({name: read_json(folder / name) for name in _SIDE_FILES if (folder / name).exists()})
+    return sources
+
+
+def parse_method(settings: Settings) -> Method:
+    name = settings.word("quant_method", "method")
+    if name is None:
+        name = next((method for method, keys in _TELLING_KEYS if any(key in settings for key in keys)), None)
+    if name is None:
+        raise CheckpointError("quant_method is missing")
+    method = _METHODS.get(name.replace("_", "-").removeprefix("intel/"))
+    if method is None:
+        raise UnsupportedError(f"the quantization method {name} is not supported, only {', '.join(_METHODS)}")
+    return method(settings)
