@@ -8,6 +8,8 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
   arrays.cpp
   errors.cpp
   layouts.cpp
+  model.cpp
+  model_config.cpp
   module.cpp
   types.cpp
 )

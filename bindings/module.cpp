@@ -8,5 +8,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   // A type is bound before the functions that take it.
   bind_errors(module);
   bind_types(module);
+  bind_model_config(module);
+  bind_model(module);
   bind_layouts(module);
 }

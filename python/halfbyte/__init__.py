@@ -1,6 +1,8 @@
 """Fast CPU and GPU kernels for low-bit checkpoints."""
 
 from halfbyte import _core
+from halfbyte._generation import Stream
+from halfbyte._model import Model, load
 from halfbyte.errors import (
     ArgumentError,
     CheckpointError,
@@ -19,6 +21,9 @@ __all__ = [
     "CheckpointWarning",
     "DeviceError",
     "Error",
+    "Model",
     "OutOfMemoryError",
+    "Stream",
     "UnsupportedError",
+    "load",
 ]

@@ -69,14 +69,18 @@ void validate(const ModelOptions& options) {
   }
 }
 
+std::int64_t prefill_chunk(const ModelOptions& options) {
+  if (options.prefill_chunk > 0) return options.prefill_chunk;
+  return options.device.kind == DeviceKind::cuda ? 2048 : 256;
+}
+
 Engine::Engine(std::shared_ptr<const models::Network> network, const ModelOptions& options)
     : network_(std::move(network)),
       max_batch_(options.max_batch),
-      prefill_chunk_(options.prefill_chunk),
+      prefill_chunk_(prefill_chunk({.device = info().device, .prefill_chunk = options.prefill_chunk})),
       cache_(info().device, info().page, options.max_cache_tokens),
       runner_(network_) {
   validate(options);
-  if (prefill_chunk_ == 0) prefill_chunk_ = info().device.kind == DeviceKind::cuda ? 2048 : 256;
 }
 
 Generation Engine::start(std::vector<Request> requests) {

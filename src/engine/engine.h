@@ -32,6 +32,13 @@ struct MemoryUse {
 /// Throws unless the options that belong to the engine are in range.
 void validate(const ModelOptions& options);
 
+/// The most prompt tokens in one step.
+std::int64_t prefill_chunk(const ModelOptions& options);
+
+/// An engine for a decoder of named weights.
+std::shared_ptr<Engine> load(const DecoderConfig& config, const WeightReader& weights,
+                             const ModelOptions& options);
+
 /// Must be owned by a shared_ptr. All methods are safe to call from several threads.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:

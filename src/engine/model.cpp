@@ -5,10 +5,14 @@
 
 namespace halfbyte {
 
-Model::Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options) {
+std::shared_ptr<engine::Engine> engine::load(const DecoderConfig& config, const WeightReader& weights,
+                                             const ModelOptions& options) {
   engine::validate(options);  // Before the weights are read, which may take minutes.
-  engine_ = std::make_shared<engine::Engine>(models::load_decoder(config, options, weights), options);
+  return std::make_shared<Engine>(models::load_decoder(config, options, weights), options);
 }
+
+Model::Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options)
+    : engine_(engine::load(config, weights, options)) {}
 
 void Model::logits(std::span<const std::int32_t> tokens, const TensorView& logits) const {
   Generation generation = engine_->start_logits(tokens, logits);

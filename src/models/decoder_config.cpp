@@ -44,10 +44,9 @@ void validate(const ModelOptions& options) {
 
 }  // namespace
 
-void validate(const DecoderConfig& config, const ModelOptions& options) {
+void validate(const DecoderConfig& config) {
   constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
   constexpr std::int64_t kMaxCount = 4096;
-  validate(options);
   check_size("vocabulary_size", config.vocabulary_size, kMaxWidth);
   check_size("hidden_size", config.hidden_size, kMaxWidth);
   check_size("intermediate_size", config.intermediate_size, kMaxWidth);
@@ -63,6 +62,11 @@ void validate(const DecoderConfig& config, const ModelOptions& options) {
   if (config.head_size % 2 != 0) fail("head_size: expected an even number, found ", config.head_size);
   check_positive("norm_epsilon", config.norm_epsilon);
   validate(config.rope);
+}
+
+void validate(const DecoderConfig& config, const ModelOptions& options) {
+  validate(config);
+  validate(options);
   ops::check_head_size(options.device, config.head_size);
 }
 

@@ -12,7 +12,8 @@
 
 namespace halfbyte::models {
 
-/// Throws unless the sizes make sense and the device can run them with these options.
+/// Throws unless the sizes make sense and, in the second form, the device can run them with these options.
+void validate(const DecoderConfig& config);
 void validate(const DecoderConfig& config, const ModelOptions& options);
 
 DType activation_dtype(const ModelOptions& options);

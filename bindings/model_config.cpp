@@ -1,0 +1,99 @@
+// A decoder's configuration and options, and what follows from them without any weights.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine/engine.h"
+#include "models/decoder.h"
+#include "models/decoder_plan.h"
+#include "module.h"
+
+namespace halfbyte::bindings {
+namespace {
+
+using namespace nb::literals;
+
+void bind_config(nb::module_& module) {
+  nb::enum_<RopeScaling>(module, "RopeScaling")
+      .value("none", RopeScaling::none)
+      .value("linear", RopeScaling::linear)
+      .value("llama3", RopeScaling::llama3);
+
+  nb::class_<RopeConfig>(module, "RopeConfig")
+      .def(nb::init<>())
+      .def_rw("theta", &RopeConfig::theta)
+      .def_rw("scaling", &RopeConfig::scaling)
+      .def_rw("factor", &RopeConfig::factor)
+      .def_rw("low_frequency_factor", &RopeConfig::low_frequency_factor)
+      .def_rw("high_frequency_factor", &RopeConfig::high_frequency_factor)
+      .def_rw("original_context", &RopeConfig::original_context);
+
+  nb::class_<DecoderConfig>(module, "DecoderConfig")
+      .def(nb::init<>())
+      .def_rw("vocabulary_size", &DecoderConfig::vocabulary_size)
+      .def_rw("hidden_size", &DecoderConfig::hidden_size)
+      .def_rw("intermediate_size", &DecoderConfig::intermediate_size)
+      .def_rw("layers", &DecoderConfig::layers)
+      .def_rw("query_heads", &DecoderConfig::query_heads)
+      .def_rw("kv_heads", &DecoderConfig::kv_heads)
+      .def_rw("head_size", &DecoderConfig::head_size)
+      .def_rw("max_context", &DecoderConfig::max_context)
+      .def_rw("norm_epsilon", &DecoderConfig::norm_epsilon)
+      .def_rw("rope", &DecoderConfig::rope)
+      .def_rw("tied_head", &DecoderConfig::tied_head)
+      .def_rw("qk_norm", &DecoderConfig::qk_norm)
+      .def_rw("qkv_bias", &DecoderConfig::qkv_bias)
+      .def_rw("output_bias", &DecoderConfig::output_bias)
+      .def_rw("mlp_bias", &DecoderConfig::mlp_bias)
+      .def("validate", nb::overload_cast<const DecoderConfig&>(&models::validate));
+
+  nb::class_<ModelOptions>(module, "ModelOptions")
+      .def(nb::init<>())
+      .def_rw("device", &ModelOptions::device)
+      .def_rw("dtype", &ModelOptions::dtype)
+      .def_rw("weight_bits", &ModelOptions::weight_bits)
+      .def_rw("activations", &ModelOptions::activations)
+      .def_rw("batch_invariant", &ModelOptions::batch_invariant)
+      .def_rw("max_batch", &ModelOptions::max_batch)
+      .def_rw("prefill_chunk", &ModelOptions::prefill_chunk)
+      .def_rw("max_cache_tokens", &ModelOptions::max_cache_tokens);
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<models::ModuleNames>(module, "ModuleNames")
+      .def_ro("matrices", &models::ModuleNames::matrices)
+      .def_ro("norms", &models::ModuleNames::norms);
+  module.def("module_names", models::module_names, "config"_a);
+
+  nb::class_<models::StoredFormat>(module, "StoredFormat")
+      .def(nb::init<WeightFormat, std::int64_t>(), "format"_a, "order_id"_a);
+
+  using models::PlannedLayer;
+  nb::class_<PlannedLayer>(module, "PlannedLayer")
+      .def_ro("parts", &PlannedLayer::parts)
+      .def_ro("format", &PlannedLayer::format)
+      .def_prop_ro("bytes", [](const PlannedLayer& self) { return self.decode.bytes; })
+      .def_prop_ro("stored_bits", [](const PlannedLayer& self) { return self.decode.stored_bits; })
+      .def_prop_ro("decode_kernel", [](const PlannedLayer& self) { return self.decode.kernel; })
+      .def_ro("prefill_kernel", &PlannedLayer::prefill_kernel);
+  module.def("plan_decoder", models::plan_decoder, "config"_a, "options"_a, "formats"_a, "prefill_rows"_a);
+
+  module.def("prefill_chunk", engine::prefill_chunk, "options"_a);
+  module.def(
+      "cache_bytes_per_token",
+      [](const DecoderConfig& config, const ModelOptions& options) {
+        const models::PageFormat page = models::page_format(config, options);
+        return page.bytes() / page.tokens;
+      },
+      "config"_a, "options"_a);
+}
+
+}  // namespace
+
+void bind_model_config(nb::module_& module) {
+  bind_config(module);
+  bind_plan(module);
+}
+
+}  // namespace halfbyte::bindings

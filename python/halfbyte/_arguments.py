@@ -1,0 +1,43 @@
+"""Checks of plain arguments, so that a wrong one is an ArgumentError that names it."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+
+from halfbyte.errors import ArgumentError
+
+INT32_MAX = 2**31 - 1
+
+
+def whole_number(name: str, value: object, lowest: int, highest: int = INT32_MAX) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not lowest <= int(value) <= highest
+    ):
+        raise ArgumentError(f"{name}: expected a whole number from {lowest} to {highest}, found {value!r}")
+    return int(value)
+
+
+def real_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{name}: expected a number, found {value!r}")
+    return float(value)
+
+
+def as_list(name: str, values: object, expected: str) -> list[object]:
+    """The items of a sequence, or of an array of any framework as Python values."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise ArgumentError(f"{name}: expected {expected}, found {type(values).__name__}")
+    return list(values)
+
+
+def token_ids(name: str, values: object, vocabulary_size: int) -> list[int]:
+    label = f"{name}: token id"
+    return [
+        value
+        if type(value) is int and 0 <= value < vocabulary_size
+        else whole_number(label, value, 0, vocabulary_size - 1)
+        for value in as_list(name, values, "a list of token ids")
+    ]

@@ -1,0 +1,280 @@
+"""Loading a language model and generating from it."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte import _arguments, _core
+from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
+from halfbyte._models.source import DecoderSource, Progress, model_options
+from halfbyte._text.tokenizer import Messages, Tokenizer, end_tokens
+from halfbyte.errors import ArgumentError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    device: str = "auto",
+    dtype: object = None,
+    weights: str | None = None,
+    kv_cache: str | None = None,
+    activations: str = "auto",
+    max_context: int | None = None,
+    revision: str | None = None,
+    *,
+    batch_invariant: bool = False,
+    max_batch: int = 256,
+    prefill_chunk: int | None = None,
+    max_cache_tokens: int | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, dense or quantized.
+
+    Args:
+        path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        dtype: Of the activations and the cache. By default float32 on the CPU. On a GPU it is bfloat16 if
+            the checkpoint was saved in that or float32, and otherwise float16.
+        weights: "int8" or "int4" rounds a dense checkpoint while loading.
+        kv_cache: Must be None.
+        activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
+        max_context: Lowers the limit on the length of a sequence.
+        revision: A branch, tag or commit on the Hub.
+        batch_invariant: Makes each request's bits independent of the others, at some cost in speed.
+        max_batch: The most requests that run at once.
+        prefill_chunk: The most prompt tokens in one step. By default 2048 on a GPU and 256 on the CPU.
+        max_cache_tokens: Limits the cache of all running requests. By default the free memory does.
+        progress: Is called with the number of weights loaded so far, and their total.
+    """
+    options = model_options(device, dtype, weights, kv_cache, activations)
+    options.batch_invariant = bool(batch_invariant)
+    options.max_batch = _arguments.whole_number("max_batch", max_batch, 1)
+    if prefill_chunk is not None:
+        options.prefill_chunk = _arguments.whole_number("prefill_chunk", prefill_chunk, 1)
+    if max_cache_tokens is not None:
+        options.max_cache_tokens = _arguments.whole_number("max_cache_tokens", max_cache_tokens, 1)
+    return Model(DecoderSource(path_or_hub_id, revision, options, max_context), progress)
+
+
+class Model:
+    """A language model on one device, made by `load`. Calls from several threads are batched together."""
+
+    def __init__(self, source: DecoderSource, progress: Progress | None) -> None:
+        self._folder = source.checkpoint.folder
+        self._config = source.config
+        self._device = str(source.options.device)
+        self._dtype = source.dtype.name
+        self._tokenizer = Tokenizer(self._folder) if (self._folder / "tokenizer.json").exists() else None
+        ends = end_tokens(self._folder, source.checkpoint.config, self._tokenizer)
+        self._end_tokens = sorted(token for token in ends if 0 <= token < self.vocabulary_size)
+        self._engine = source.load(progress)
+
+    def __repr__(self) -> str:
+        return f"<halfbyte.Model {str(self._folder)!r} on {self.device}, {self.dtype}>"
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def dtype(self) -> str:
+        """Of the activations and the cache."""
+        return self._dtype
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._config.vocabulary_size
+
+    @property
+    def max_context(self) -> int:
+        return self._config.max_context
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weights, the cache and the buffers take now."""
+        use = self._engine.memory_use()
+        return use.weight_bytes + use.cache_bytes + use.buffer_bytes
+
+    def encode(self, text: str) -> list[int]:
+        """The token ids of a prompt."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"text: expected a string, found {type(text).__name__}")
+        return self._require_tokenizer().encode(text)
+
+    def decode(self, token_ids: _TokenIds) -> str:
+        """The text of token ids, without the special tokens."""
+        return self._require_tokenizer().decode(self._ids("token_ids", token_ids))
+
+    def logits(self, token_ids: _TokenIds) -> NDArray[np.float32]:
+        """The logits after each token, from a fresh state: float32 [tokens, vocabulary]."""
+        ids = self._ids("token_ids", token_ids)
+        if not 1 <= len(ids) <= self.max_context:
+            raise ArgumentError(f"token_ids: expected 1 to {self.max_context} tokens, found {len(ids)}")
+        try:
+            logits = np.empty((len(ids), self.vocabulary_size), np.float32)
+        except MemoryError:
+            raise OutOfMemoryError(f"out of host memory for the logits of {len(ids)} tokens") from None
+        self._engine.logits(ids, logits)
+        return logits
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # A string is also a sequence of strings.
+        self,
+        prompts: str,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        **options: Unpack[SamplingOptions],
+    ) -> str: ...
+    @overload
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_tokens: int = ...,
+        temperature: float = ...,
+        **options: Unpack[SamplingOptions],
+    ) -> list[str]: ...
+    @overload
+    def generate(
+        self,
+        prompts: Sequence[int],
+        max_tokens: int = ...,
+        temperature: float = ...,
+        **options: Unpack[SamplingOptions],
+    ) -> list[int]: ...
+    @overload
+    def generate(
+        self,
+        prompts: Sequence[str | _TokenIds] | _TokenIds,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        **options: Unpack[SamplingOptions],
+    ) -> list[Any]: ...
+
+    def generate(
+        self,
+        prompts: object,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        **options: Unpack[SamplingOptions],
+    ) -> Any:
+        """The continuation of a prompt, or of each in a list. Text gives text, and token ids give token ids.
+
+        Args:
+            prompts: A string or a list of token ids, or a list of those.
+            max_tokens: The most new tokens. A continuation also ends when the context is full.
+            temperature: 0 is greedy.
+            top_k: Samples from this many likeliest tokens. 0, the default, keeps all.
+            top_p: Samples from the fewest likeliest tokens that have this much probability.
+            seed: Prompt i draws with `seed + i`. By default it is random.
+            stop: Text that ends a continuation, and is left out of it.
+            stop_tokens: Token ids that do so, beside the checkpoint's end-of-sequence tokens.
+            ignore_eos: Goes on past the checkpoint's end-of-sequence tokens.
+        """
+        sampling = Sampling(max_tokens, temperature, **options)
+        if isinstance(prompts, str):
+            return self._complete([self._continuation(prompts, sampling)], sampling)[0]
+        items = _arguments.as_list("prompts", prompts, "a string, token ids or a list of those")
+        if items and isinstance(items[0], numbers.Number):
+            return self._complete([self._continuation(items, sampling)], sampling)[0]
+        return self._complete([self._continuation(item, sampling) for item in items], sampling)
+
+    @overload
+    def stream(
+        self, prompt: str, max_tokens: int = ..., temperature: float = ..., **options: Unpack[SamplingOptions]
+    ) -> Stream[str]: ...
+    @overload
+    def stream(
+        self,
+        prompt: _TokenIds,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream[int]: ...
+
+    def stream(
+        self,
+        prompt: object,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream[Any]:
+        """`generate` for one prompt, piece by piece. No piece splits a character or shows a stop string."""
+        sampling = Sampling(max_tokens, temperature, **options)
+        continuation = self._continuation(prompt, sampling)
+        return Stream(self._start([continuation], sampling), continuation)
+
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int = 512,
+        temperature: float = 0.0,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> str:
+        """The reply to messages such as `[{"role": "user", "content": "Hi"}]`. Options are as in `generate`.
+
+        `template_variables` go to the checkpoint's chat template, such as `{"enable_thinking": False}`.
+        """
+        return "".join(
+            self.stream_chat(
+                messages, max_tokens, temperature, template_variables=template_variables, **options
+            )
+        )
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        max_tokens: int = 512,
+        temperature: float = 0.0,
+        *,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream[str]:
+        """`chat`, piece by piece."""
+        sampling = Sampling(max_tokens, temperature, **options)
+        tokenizer = self._require_tokenizer()
+        prompt = tokenizer.encode_chat(messages, template_variables)
+        continuation = TextContinuation(prompt, tokenizer.decode, sampling.stop_strings(), reply=True)
+        return Stream(self._start([continuation], sampling), continuation)
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ArgumentError(
+                f"{self._folder} has no tokenizer.json, so this model takes token ids, not text"
+            )
+        return self._tokenizer
+
+    def _ids(self, name: str, values: object) -> list[int]:
+        return _arguments.token_ids(name, values, self.vocabulary_size)
+
+    def _continuation(self, prompt: object, sampling: Sampling) -> Continuation:
+        stops = sampling.stop_strings()
+        if isinstance(prompt, str):
+            tokenizer = self._require_tokenizer()
+            return TextContinuation(tokenizer.encode(prompt), tokenizer.decode, stops, reply=False)
+        if stops:
+            raise ArgumentError("stop: stop strings need text prompts; with token ids use stop_tokens")
+        return Continuation(self._ids("prompt", prompt))
+
+    def _start(self, continuations: list[Continuation], sampling: Sampling) -> _core.Generation:
+        prompts = [continuation.prompt for continuation in continuations]
+        return self._engine.start(sampling.requests(prompts, self._end_tokens, self.vocabulary_size))
+
+    def _complete(self, continuations: list[Continuation], sampling: Sampling) -> list[Any]:
+        pieces: list[list[Any]] = [[] for _ in continuations]
+        with closing(run(self._start(continuations, sampling), continuations)) as results:
+            for index, piece in results:
+                pieces[index].append(piece)
+        return [continuation.join(made) for continuation, made in zip(continuations, pieces, strict=True)]

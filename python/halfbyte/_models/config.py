@@ -1,0 +1,203 @@
+"""A Transformers `config.json`, version 4 or 5, as a decoder's configuration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from halfbyte import _core
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class _Family:
+    """`defaults` holds what Transformers assumes for a key that is absent."""
+
+    architecture: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+_FAMILIES = {
+    "llama": _Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "mistral": _Family(
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    ),
+    "qwen2": _Family("Qwen2ForCausalLM", {"max_position_embeddings": 32768, "sliding_window": 4096}),
+    "qwen3": _Family(
+        "Qwen3ForCausalLM", {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128}
+    ),
+}
+
+# Keys with which relatives of these families change the arithmetic, and the values, beside null, that don't.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "alibi": (False,),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (),
+    "clip_qkv": (),
+    "dual_chunk_attention_config": (),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (),
+    "hidden_act": ("silu", "swish"),
+    "hidden_activation": ("silu", "swish"),
+    "is_causal": (True,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layers": ([],),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "partial_rotary_factor": (1,),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "rope_traditional": (False,),
+    "rotary_pct": (1,),
+    "scale_depth": (),
+    "scale_emb": (1,),
+    "use_bidirectional_attention": (False,),
+}
+
+_ROPE_SCALINGS = {
+    "default": _core.RopeScaling.none,
+    "linear": _core.RopeScaling.linear,
+    "llama3": _core.RopeScaling.llama3,
+}
+_ROPE_KEYS = {
+    "rope_type",
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+}
+
+
+class _Keys:
+    """Typed access to a JSON object. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def _get(self, key: str, default: object, types: tuple[type, ...], expected: str) -> Any:
+        value = self.values.get(key, default)
+        if type(value) not in types:
+            found = "nothing" if value is None else repr(value)
+            raise CheckpointError(f"{key}: expected {expected}, found {found}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default, (int, float), "a number")
+        if not 0 < value < 1e38:
+            raise CheckpointError(f"{key}: expected a positive number, found {value}")
+        return float(value)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default, (int, float), "a whole number")
+        if not 0 < value < 2**31 or value != int(value):
+            raise CheckpointError(f"{key}: expected a whole number from 1 to {2**31 - 1}, found {value}")
+        return int(value)
+
+    def flag(self, key: str) -> bool:
+        return bool(self._get(key, False, (bool,), "true or false"))
+
+    def word(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, (str,), "a name")).lower()
+
+    def names(self, key: str) -> list[str]:
+        return [str(name) for name in self._get(key, [], (list,), "a list")]
+
+    def table(self, key: str) -> "_Keys":
+        return _Keys(self._get(key, {}, (dict,), "an object"))
+
+
+def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
+    """Refuses by name whatever the decoder would compute differently from Transformers."""
+    model_type = _model_type(_Keys(config))
+    keys = _Keys({**_FAMILIES[model_type].defaults, **config})
+    _refuse_other_arithmetic(keys)
+
+    decoder = _core.DecoderConfig()
+    decoder.vocabulary_size = keys.size("vocab_size")
+    decoder.hidden_size = keys.size("hidden_size")
+    decoder.intermediate_size = keys.size("intermediate_size")
+    decoder.layers = keys.size("num_hidden_layers")
+    decoder.query_heads = keys.size("num_attention_heads")
+    decoder.kv_heads = keys.size("num_key_value_heads", decoder.query_heads)
+    decoder.head_size = keys.size("head_dim", decoder.hidden_size // decoder.query_heads)
+    decoder.max_context = _context(model_type, keys)
+    decoder.norm_epsilon = keys.number("rms_norm_eps", 1e-6)
+    decoder.rope = _rope(keys)
+    decoder.tied_head = keys.flag("tie_word_embeddings")
+    decoder.qk_norm = model_type == "qwen3"
+    decoder.output_bias = model_type in ("llama", "qwen3") and keys.flag("attention_bias")
+    decoder.qkv_bias = decoder.output_bias or model_type == "qwen2"
+    decoder.mlp_bias = model_type == "llama" and keys.flag("mlp_bias")
+    try:
+        decoder.validate()
+    except ArgumentError as error:
+        raise CheckpointError(str(error)) from None
+    return decoder
+
+
+def gpu_dtype(config: Mapping[str, Any]) -> _core.DType:
+    """float16, unless the model was saved in a type with a wider range."""
+    saved = str(config.get("dtype") or config.get("torch_dtype")).lower()
+    return _core.DType.bfloat16 if saved in ("bfloat16", "float32") else _core.DType.float16
+
+
+def _model_type(keys: _Keys) -> str:
+    model_type = keys.word("model_type")
+    if model_type not in _FAMILIES:
+        raise UnsupportedError(f"model type {model_type!r} is not supported, only {', '.join(_FAMILIES)}")
+    expected = _FAMILIES[model_type].architecture
+    for architecture in keys.names("architectures"):
+        if architecture.lower() != expected.lower():
+            raise UnsupportedError(f"architecture {architecture!r} is not supported, only {expected}")
+    return model_type
+
+
+def _refuse_other_arithmetic(keys: _Keys) -> None:
+    for key, value in keys.values.items():
+        if (
+            key in _NEUTRAL_VALUES
+            and (value.lower() if isinstance(value, str) else value) not in _NEUTRAL_VALUES[key]
+        ):
+            raise UnsupportedError(f"{key} = {value!r} is not supported")
+
+
+def _context(model_type: str, keys: _Keys) -> int:
+    """Within its window, sliding attention is full attention."""
+    layer_types = set(keys.names("layer_types"))
+    for other in sorted(layer_types - {"full_attention", "sliding_attention"}):
+        raise UnsupportedError(f"layer type {other!r} is not supported")
+    context = min(keys.size("max_position_embeddings"), 2**24)
+    sliding = model_type == "mistral" or keys.flag("use_sliding_window") or "sliding_attention" in layer_types
+    return min(context, keys.size("sliding_window", context)) if sliding else context
+
+
+def _rope(config: _Keys) -> _core.RopeConfig:
+    merged = {"rope_theta": config.values.get("rope_theta")}
+    for key in ("rope_parameters", "rope_scaling"):
+        values = config.table(key).values
+        if "type" in values:
+            values.setdefault("rope_type", values.pop("type"))
+        merged.update(values)
+    keys = _Keys(merged)
+    rope_type = keys.word("rope_type", None if "factor" in merged else "default")
+    if rope_type not in _ROPE_SCALINGS:
+        raise UnsupportedError(f"rope type {rope_type!r} is not supported, only {', '.join(_ROPE_SCALINGS)}")
+    for key in sorted(keys.values.keys() - _ROPE_KEYS):
+        raise UnsupportedError(f"the rope parameter {key!r} is not supported")
+    _refuse_other_arithmetic(keys)
+
+    rope = _core.RopeConfig()
+    rope.theta = keys.number("rope_theta", 10000)
+    rope.scaling = _ROPE_SCALINGS[rope_type]
+    if rope_type != "default":
+        rope.factor = keys.number("factor")
+    if rope_type == "llama3":
+        rope.low_frequency_factor = keys.number("low_freq_factor")
+        rope.high_frequency_factor = keys.number("high_freq_factor")
+        rope.original_context = keys.size("original_max_position_embeddings")
+    return rope

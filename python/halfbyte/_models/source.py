@@ -1,0 +1,166 @@
+"""A checkpoint together with the options that it is to be loaded with."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte import _core
+from halfbyte._arguments import whole_number
+from halfbyte._devices import resolve_activations, resolve_device
+from halfbyte._models.config import decoder_config, gpu_dtype
+from halfbyte._models.hub import find_folder
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.formats import Checkpoint, read_json
+from halfbyte.formats.files import naming
+
+_WEIGHT_BITS = {None: 0, "int4": 4, "int8": 8}
+_EMBEDDING = "model.embed_tokens"
+_HEAD = "lm_head"
+
+Progress = Callable[[int, int], None]
+
+
+def model_options(
+    device: object, dtype: object, weights: str | None, kv_cache: str | None, activations: str
+) -> _core.ModelOptions:
+    if kv_cache in ("int8", "int4"):
+        raise UnsupportedError(f"kv_cache: a quantized cache ({kv_cache}) is not supported yet")
+    if kv_cache is not None:
+        raise ArgumentError(f"kv_cache: expected None, found {kv_cache!r}")
+    if not isinstance(weights, str | None) or weights not in _WEIGHT_BITS:
+        raise ArgumentError(f"weights: expected None, int8 or int4, found {weights!r}")
+    options = _core.ModelOptions()
+    options.device = resolve_device(device)
+    options.weight_bits = _WEIGHT_BITS[weights]
+    options.activations = resolve_activations(activations)
+    if dtype is not None:
+        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        if name not in _core.DType.__members__:
+            raise ArgumentError(f"dtype: expected float32, float16 or bfloat16, found {dtype!r}")
+        options.dtype = _core.DType[name]
+    return options
+
+
+class DecoderSource:
+    """Opening it checks that the config, the names of the tensors and the options agree."""
+
+    def __init__(
+        self,
+        path_or_hub_id: str | os.PathLike[str],
+        revision: str | None,
+        options: _core.ModelOptions,
+        max_context: int | None,
+    ) -> None:
+        folder = find_folder(path_or_hub_id, revision, check=_read_config)
+        if folder.is_dir():
+            _read_config(folder / "config.json")  # An unknown architecture matters more than its tensors.
+        self.checkpoint = Checkpoint(folder)
+        self.config = decoder_config(self.checkpoint.config)
+        if max_context is not None:
+            self.config.max_context = whole_number("max_context", max_context, 1, self.config.max_context)
+
+        self.options = options
+        self.dtype = options.dtype or (
+            gpu_dtype(self.checkpoint.config) if options.device.is_cuda else _core.DType.float32
+        )
+        options.dtype = self.dtype
+
+        # A quantized head cannot be the embedding, whatever the config says.
+        if self.checkpoint.has_module(_HEAD) and not self.checkpoint.describe(_HEAD).format.dense:
+            self.config.tied_head = False
+        names = _core.module_names(self.config)
+        self._matrices = names.matrices
+        self._check_tensor_names(names.norms)
+        if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
+            raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
+
+    def load(self, progress: Progress | None) -> _core.Engine:
+        self._check_tied_head()
+        sizes = {name: self._elements(name) for name in self._matrices}
+        total = sum(sizes.values())
+        done = 0
+        biases: dict[str, NDArray[Any] | None] = {}
+
+        def read(name: str) -> object:
+            nonlocal done
+            module, _, kind = name.rpartition(".")
+            if module not in sizes:
+                return self.checkpoint.tensor(name)
+            if kind == "bias":
+                return biases.pop(module)
+            if progress:
+                progress(done, total)
+            done += sizes[module]
+            weights = self.checkpoint.weights(module)
+            biases[module] = weights.bias
+            return weights.matrix
+
+        try:
+            engine = _core.load_decoder(self.config, read, self.options)
+        except CheckpointError as error:
+            if str(error).startswith(str(self.checkpoint.folder)):
+                raise
+            raise CheckpointError(f"{self.checkpoint.folder}: {error}") from None
+        if progress:
+            progress(total, total)
+        return engine
+
+    def plan(self) -> list[_core.PlannedLayer]:
+        """The layers that `load` makes. Of the tensors' values it reads only the group indices."""
+        orders: dict[bytes, int] = {}
+        formats = {}
+        for module in self._matrices:
+            names = {f"{module}.g_idx", f"{module}.weight_g_idx"} & self.checkpoint.tensors.keys()
+            groups = b"".join(self.checkpoint.tensor(name).astype(np.int64).tobytes() for name in names)
+            order_id = orders.setdefault(groups, len(orders))
+            formats[module] = _core.StoredFormat(self.checkpoint.describe(module).format, order_id)
+        with naming(self.checkpoint.folder):
+            rows = _core.prefill_chunk(self.options)
+            return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)
+
+    def _elements(self, module: str) -> int:
+        stored = self.checkpoint.describe(module).format
+        return stored.out_features * stored.in_features
+
+    def _check_tensor_names(self, norms: list[str]) -> None:
+        folder, tensors = self.checkpoint.folder, self.checkpoint.tensors
+        vectors = [f"{norm}.weight" for norm in norms]
+        missing = [module for module in self._matrices if not self.checkpoint.has_module(module)]
+        missing += [name for name in vectors if name not in tensors]
+        if missing:
+            raise CheckpointError(f"{folder}: no weights for {_first_of(missing)}")
+
+        # Older checkpoints store the rotary tables, which follow from the config.
+        known = {*self._matrices, *vectors, f"{_HEAD}.weight"}
+        unused = [
+            name
+            for name in sorted(tensors)
+            if name not in known and name.rpartition(".")[0] not in known and ".rotary_emb." not in name
+        ]
+        if unused:
+            raise CheckpointError(f"{folder}: the model in config.json has no place for {_first_of(unused)}")
+
+    def _check_tied_head(self) -> None:
+        """Some writers store a tied head once more."""
+        if not self.config.tied_head or not self.checkpoint.has_module(_HEAD):
+            return
+        head, embedding = (self.checkpoint.tensor(f"{module}.weight") for module in (_HEAD, _EMBEDDING))
+        if not np.array_equal(head, embedding):
+            raise CheckpointError(
+                f"{self.checkpoint.folder}: tie_word_embeddings is true, but {_HEAD}.weight differs from "
+                "the embedding; set it to false to use that head"
+            )
+
+
+def _read_config(path: Path) -> _core.DecoderConfig:
+    config = read_json(path)
+    with naming(path):
+        return decoder_config(config)
+
+
+def _first_of(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

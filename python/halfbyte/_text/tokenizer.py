@@ -1,0 +1,105 @@
+"""A model folder's tokenizer, special tokens and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from halfbyte._text.chat import ChatTemplate
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.formats import read_json, read_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer:
+    """Encodes as Transformers does from the same files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        path = folder / "tokenizer.json"
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises no narrower class.
+            raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._config = _optional_json(folder / "tokenizer_config.json")
+        self._special = {
+            **_special_tokens(_optional_json(folder / "special_tokens_map.json")),
+            **_special_tokens(self._config),
+        }
+        self._template: ChatTemplate | None = None
+
+    def special_id(self, role: str) -> int | None:
+        """The id of "bos_token", "eos_token" or the like."""
+        token: int | None = (
+            self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
+        )
+        return token
+
+    def encode(self, text: str) -> list[int]:
+        """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
+        bos = self.special_id("bos_token")
+        wanted = self._config.get("add_bos_token")
+        encoding = self._encode(text)
+        ids: list[int] = encoding.ids
+        if bos is not None and (ids[:1] == [bos] or wanted is False):
+            return ids
+        completed: list[int] = self._tokenizer.post_process(encoding).ids
+        return [bos, *completed] if bos is not None and wanted and completed[:1] != [bos] else completed
+
+    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] | None) -> list[int]:
+        """The conversation up to the start of the reply. Special tokens come from the template alone."""
+        self._template = self._template or self._read_template()
+        ids: list[int] = self._encode(
+            self._template.render(messages, {**self._special, **(variables or {})})
+        ).ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without the special tokens."""
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _encode(self, text: str) -> tokenizers.Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"prompt: character {error.start} is not valid Unicode") from None
+        encoding: tokenizers.Encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoding
+
+    def _read_template(self) -> ChatTemplate:
+        path = self._folder / "chat_template.jinja"
+        if path.exists():
+            return ChatTemplate(read_text(path), path)
+        source = self._config.get("chat_template")
+        if isinstance(source, list):
+            named = [entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default"]
+            source = named[0].get("template") if named else None
+        if not isinstance(source, str):
+            raise UnsupportedError(f"{self._folder}: this model has no chat template; give it a plain prompt")
+        return ChatTemplate(source, self._folder / "tokenizer_config.json")
+
+
+def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> set[int]:
+    """Every token that one of the folder's files calls the end of a text."""
+    found = [tokenizer.special_id("eos_token")] if tokenizer else []
+    for settings in (config, _optional_json(folder / "generation_config.json")):
+        ids = settings.get("eos_token_id")
+        found += ids if isinstance(ids, list) else [ids]
+    return {token for token in found if isinstance(token, int)}
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    entries = {key: value for key, value in config.items() if key.endswith("_token")}
+    texts = {
+        key: value.get("content") if isinstance(value, dict) else value for key, value in entries.items()
+    }
+    return {key: text for key, text in texts.items() if isinstance(text, str)}

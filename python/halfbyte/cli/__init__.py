@@ -1,0 +1,64 @@
+"""The `halfbyte` command."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import halfbyte
+from halfbyte._devices import build_summary
+from halfbyte.cli import _terminal
+
+# Each module has `add_arguments(parser)` and `run(arguments)`, which returns the exit status. The first line
+# of its docstring is its help.
+_SUBCOMMANDS = {
+    "generate": "halfbyte.cli._generate",
+    "chat": "halfbyte.cli._chat",
+    "inspect": "halfbyte.cli._inspect",
+}
+
+__all__ = ["main"]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _terminal.report("error", f"{message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="halfbyte", description=halfbyte.__doc__)
+    version = f"halfbyte {halfbyte.__version__}, built for {build_summary()}"
+    parser.add_argument("--version", action="version", version=version, help="show what was built, and exit")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module_name in _SUBCOMMANDS.items():
+        module = importlib.import_module(module_name)
+        summary = (module.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, and returns its exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _terminal.report("warning", str(message))
+            status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes once more when it exits, and would complain about the pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (halfbyte.Error, OSError, MemoryError) as error:
+        _terminal.report("error", str(error) or "out of memory")
+        return 1
+    return status

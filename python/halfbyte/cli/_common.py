@@ -1,0 +1,100 @@
+"""What the commands that take a model share: their options, loading, and showing an answer."""
+
+import argparse
+import time
+from collections.abc import Sequence
+
+import halfbyte
+from halfbyte._generation import SamplingOptions
+from halfbyte.cli import _terminal
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
+    add = parser.add_argument_group("loading").add_argument
+    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="of the activations and the cache")
+    add("--weights", choices=["int8", "int4"], help="round a dense checkpoint while loading")
+    add("--activations", choices=["auto", "float", "int8"], default="auto", help="float never quantizes them")
+    add("--max-context", type=int, metavar="N", help="lower the limit on the length of a sequence")
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--batch-invariant", action="store_true", help="use kernels whose bits do not depend on the batch")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add = parser.add_argument_group("generating").add_argument
+    add("--max-tokens", type=int, default=max_tokens, metavar="N", help="new tokens (default: %(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
+    add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that reach P")
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
+    add("--system", metavar="TEXT", help="the system message of the conversation")
+
+
+def sampling_options(arguments: argparse.Namespace) -> SamplingOptions:
+    return SamplingOptions(
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+        stop=arguments.stop,
+        ignore_eos=arguments.ignore_eos,
+    )
+
+
+def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
+    started = time.perf_counter()
+    with _terminal.progress_bar("Loading") as progress:
+        model = halfbyte.load(
+            arguments.model,
+            device=arguments.device,
+            dtype=arguments.dtype,
+            weights=arguments.weights,
+            activations=arguments.activations,
+            max_context=arguments.max_context,
+            revision=arguments.revision,
+            batch_invariant=arguments.batch_invariant,
+            progress=progress,
+        )
+    seconds = time.perf_counter() - started
+    _terminal.note(
+        f"Loaded {arguments.model} on {model.device}: {_terminal.size_text(model.nbytes)} in {seconds:.1f} s"
+    )
+    return model
+
+
+def start_reply(
+    model: halfbyte.Model, turns: Sequence[dict[str, str]], arguments: argparse.Namespace
+) -> halfbyte.Stream[str]:
+    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    return model.stream_chat(
+        [*system, *turns], arguments.max_tokens, arguments.temperature, **sampling_options(arguments)
+    )
+
+
+def show(stream: halfbyte.Stream[str]) -> str:
+    """Prints the text as it comes and then the speed, and returns the text."""
+    started = time.perf_counter()
+    first: tuple[float, int] | None = None
+    pieces = []
+    try:
+        for piece in stream:
+            first = first or (time.perf_counter(), stream.generated_tokens)
+            pieces.append(piece)
+            _terminal.write(piece)
+    finally:
+        ended = time.perf_counter()
+        stream.close()
+        if pieces or stream.finish_reason:
+            _terminal.write("\n")
+
+    first_time, first_tokens = first or (ended, stream.generated_tokens)
+    summary = f"{stream.prompt_tokens} prompt tokens in {first_time - started:.2f} s"
+    summary += f", {stream.generated_tokens} new tokens"
+    if stream.generated_tokens > first_tokens:
+        summary += f" at {(stream.generated_tokens - first_tokens) / (ended - first_time):.1f} tokens/s"
+    if stream.finish_reason == "length":
+        summary += " (cut short by --max-tokens or the context)"
+    _terminal.note(summary)
+    return "".join(pieces)

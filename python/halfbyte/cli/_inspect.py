@@ -1,0 +1,106 @@
+"""Show a checkpoint's formats, memory and kernels, without loading it."""
+
+import argparse
+import re
+from collections import defaultdict
+
+from rich.table import Table
+
+from halfbyte import _core
+from halfbyte._models.source import DecoderSource, model_options
+from halfbyte.cli import _common, _terminal
+
+_IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.\w+\.")
+_ZEROS = {
+    _core.ZeroKind.symmetric: "symmetric",
+    _core.ZeroKind.integer: "zeros",
+    _core.ZeroKind.offset: "offsets",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _common.add_model_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = model_options(arguments.device, arguments.dtype, arguments.weights, None, arguments.activations)
+    options.batch_invariant = arguments.batch_invariant
+    source = DecoderSource(arguments.model, arguments.revision, options, arguments.max_context)
+    layers = source.plan()
+    for label, text in _summary(arguments.model, source, layers).items():
+        _terminal.write(f"{label:<9}{_terminal.printable(text)}\n")
+    _terminal.write("\n")
+    console = _terminal.console()
+    with console.capture() as table:
+        console.print(_table(source, layers))
+    print("\n".join(line.rstrip() for line in table.get().splitlines()))
+    return 0
+
+
+def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
+    config, options = source.config, source.options
+    weights = sum(layer.format.out_features * layer.format.in_features for layer in layers)
+    size = sum(layer.bytes for layer in layers)
+    per_token = _core.cache_bytes_per_token(config, options)
+    whole = _terminal.size_text(per_token * config.max_context)
+    return {
+        "Model": f"{name} ({str(source.checkpoint.config['model_type']).lower()})",
+        "Shape": f"{config.layers} blocks of width {config.hidden_size}, {config.query_heads} query and "
+        f"{config.kv_heads} KV heads of {config.head_size}, vocabulary {config.vocabulary_size}",
+        "Device": f"{options.device} ({_core.device_name(options.device)}), {source.dtype.name}",
+        "Weights": f"{weights:,} in {_terminal.size_text(size)}, {8 * size / weights:.2f} bits each",
+        "Cache": f"{_terminal.size_text(per_token)} a token, "
+        f"{whole} for the whole context of {config.max_context}",
+    }
+
+
+def _table(source: DecoderSource, layers: list[_core.PlannedLayer]) -> Table:
+    """Layers that differ only in their block share a row."""
+    blocks: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    sizes: dict[tuple[str, ...], int] = defaultdict(int)
+    for layer in layers:
+        row = _describe(source, layer)
+        sizes[row] += layer.bytes
+        if block := _IN_BLOCK.match(layer.parts[0]):
+            blocks[row].append(int(block[1]))
+
+    table = Table(box=None, pad_edge=False)
+    chunk = _core.prefill_chunk(source.options)
+    for title in ("Layer", "Blocks", "N x K", "Format", "Bits", "Memory", "Kernel, 1 row", f"{chunk} rows"):
+        table.add_column(title, justify="right" if title == "Memory" else "left", overflow="fold")
+    for row, size in sizes.items():
+        name, shape, layout, bits, *kernels = row
+        table.add_row(name, _ranges(blocks[row]), shape, layout, bits, _terminal.size_text(size), *kernels)
+    return table
+
+
+def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ...]:
+    """The name, the shape, the format, the bits and the two kernels."""
+    matrix = layer.format
+    name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
+    decode_kernel = layer.decode_kernel
+    if name == "embed_tokens":
+        name, decode_kernel = (
+            ("embedding = head", decode_kernel) if source.config.tied_head else ("embedding", "lookup")
+        )
+
+    layout = source.checkpoint.describe(layer.parts[0]).layout
+    if matrix.dense:
+        details = [layout, matrix.dense_dtype.name]
+    else:
+        details = [
+            "rounded at load" if layout == "dense" else layout,
+            "per channel" if matrix.group_size >= matrix.in_features else f"group {matrix.group_size}",
+            _ZEROS[matrix.zero_kind],
+            *(["act-order"] if matrix.ordered_columns else []),
+        ]
+    bits = str(matrix.bits) + (f", widened to {layer.stored_bits}" if layer.stored_bits > matrix.bits else "")
+    shape = f"{matrix.out_features} x {matrix.in_features}"
+    return name, shape, ", ".join(details), bits, decode_kernel, layer.prefill_kernel
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as "0-3, 7"."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

@@ -1,0 +1,74 @@
+"""Results go to stdout, and all else to stderr. Text from a model or a file is only ever shown as text."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+# All control characters but tab and line feed.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Reads no markup. Lines are cut to a width only on a terminal."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would take as commands."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def write(text: str) -> None:
+    """To stdout, at once. A pipe or a file gets the text unchanged."""
+    _write(sys.stdout, printable(text.replace("\r", "")) if sys.stdout.isatty() else text)
+
+
+def note(text: str, end: str = "\n") -> None:
+    _write(sys.stderr, printable(text) + end)
+
+
+def report(kind: str, message: str) -> None:
+    """An error or a warning, on one line."""
+    note(f"halfbyte: {kind}: {' '.join(message.splitlines())}")
+
+
+def size_text(size_bytes: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size_bytes >= factor:
+            return f"{size_bytes / factor:.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Appears at the first call, so that it does not share its line with a download's bar."""
+    columns = (TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    task = bar.add_task(label)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _write(file: TextIO, text: str) -> None:
+    encoding = file.encoding or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()
