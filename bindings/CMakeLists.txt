@@ -8,6 +8,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
   arrays.cpp
   errors.cpp
   layouts.cpp
+  linear.cpp
   model.cpp
   model_config.cpp
   module.cpp

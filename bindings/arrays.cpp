@@ -1,5 +1,6 @@
 #include "arrays.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -92,6 +93,21 @@ Array::Array(std::string_view name, nb::handle object, Access access) {
   for (int axis = 0; axis < view_.rank; ++axis) {
     if (view_.shape[axis] > 1 && view_.elements() > 0) view_.strides[axis] = owner_.stride(axis);
   }
+}
+
+nb::object export_array(const TensorView& view, std::shared_ptr<void> memory) {
+  using Memory = std::shared_ptr<void>;
+  const nb::capsule owner(new Memory(std::move(memory)),
+                          [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  const Code code = std::ranges::find(kDTypes, view.dtype, &std::pair<Code, DType>::second)->first;
+  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(code),
+                                static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
+  const int device_type =
+      view.device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::cpu::value;
+  std::array<std::size_t, TensorView::kMaxRank> shape{};
+  std::ranges::copy(view.shape, shape.begin());
+  return nb::cast(nb::ndarray<nb::array_api>(view.data, view.rank, shape.data(), owner, nullptr, dtype,
+                                             device_type, view.device.index));
 }
 
 }  // namespace halfbyte::bindings

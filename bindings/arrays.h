@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <memory>
 #include <string_view>
 
 #include "halfbyte/tensor.h"
@@ -28,5 +29,8 @@ class Array {
   nb::ndarray<nb::ro> owner_;
   TensorView view_;
 };
+
+/// A DLPack array of a contiguous view, which keeps `memory` alive.
+nb::object export_array(const TensorView& view, std::shared_ptr<void> memory);
 
 }  // namespace halfbyte::bindings

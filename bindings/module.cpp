@@ -1,7 +1,9 @@
 #include "module.h"
 
-NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
-  using namespace halfbyte::bindings;
+namespace halfbyte::bindings {
+namespace {
+
+void bind_all(nb::module_& module) {
   module.doc() = "The compiled part of halfbyte. Private: use the halfbyte package.";
   module.attr("VERSION") = HALFBYTE_VERSION;
 
@@ -11,4 +13,10 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   bind_model_config(module);
   bind_model(module);
   bind_layouts(module);
+  bind_linear(module);
 }
+
+}  // namespace
+}  // namespace halfbyte::bindings
+
+NB_MODULE(_core, module) { halfbyte::bindings::bind_all(module); }  // NOLINT: the macro fixes the signature.

@@ -12,6 +12,7 @@ from halfbyte.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from halfbyte.linear import Linear
 
 __version__: str = _core.VERSION
 
@@ -21,6 +22,7 @@ __all__ = [
     "CheckpointWarning",
     "DeviceError",
     "Error",
+    "Linear",
     "Model",
     "OutOfMemoryError",
     "Stream",

@@ -1,0 +1,132 @@
+// halfbyte::Linear. A stream is passed as the integer value of its handle.
+#include "halfbyte/linear.h"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "arrays.h"
+#include "core/check.h"
+#include "core/runtime.h"
+#include "module.h"
+
+namespace halfbyte::bindings {
+namespace {
+
+using namespace nb::literals;
+
+Stream stream_of(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
+
+/// The bytes from the first element of a matrix to the end of its last.
+std::size_t extent_bytes(const TensorView& matrix) {
+  if (matrix.elements() == 0) return 0;
+  return ((matrix.shape[0] - 1) * matrix.strides[0] + matrix.shape[1]) * size_of(matrix.dtype);
+}
+
+/// Runs a GPU layer on host matrices, by way of copies. Has finished when it returns.
+void run_from_host(const Linear& layer, const TensorView& x, const TensorView& y, Stream stream) {
+  if (x.strides[1] != 1 || x.strides[0] < x.shape[1]) check_contiguous("x", x);
+  check_contiguous("y", y);
+  check_device("y", y, Device::cpu());
+  Runtime& gpu = Runtime::of(layer.device());
+  const auto x_memory = gpu.allocate_on(stream, std::max<std::size_t>(extent_bytes(x), 1));
+  const auto y_memory = gpu.allocate_on(stream, std::max<std::size_t>(extent_bytes(y), 1));
+  const auto moved_to = [&](TensorView view, void* data) {
+    view.data = data;
+    view.device = layer.device();
+    return view;
+  };
+  const bool empty = x.elements() == 0;
+  if (!empty) gpu.copy(x_memory.get(), x.data, extent_bytes(x), stream);
+  layer.run(moved_to(x, x_memory.get()), moved_to(y, y_memory.get()), stream);
+  if (!empty) gpu.copy(y.data, y_memory.get(), extent_bytes(y), stream);
+  gpu.synchronize(stream);
+}
+
+void run_anywhere(const Linear& layer, const TensorView& x, const TensorView& y, Stream stream,
+                  Workspace workspace) {
+  check_shape("x", x, {kAnySize, layer.in_features()});
+  check_shape("y", y, {x.shape[0], layer.out_features()});
+  if (x.device.kind == DeviceKind::cpu && layer.device().kind == DeviceKind::cuda) {
+    run_from_host(layer, x, y, stream);
+  } else {
+    layer.run(x, y, stream, workspace);
+  }
+}
+
+void run(const Linear& layer, nb::handle x, nb::handle y, std::uintptr_t stream, nb::handle workspace) {
+  const Array input("x", x);
+  const Array output("y", y, Access::write);
+  const Array scratch("workspace", workspace, Access::write);
+  const TensorView& bytes = scratch.view();
+  const nb::gil_scoped_release release;
+  run_anywhere(layer, input.view(), output.view(), stream_of(stream),
+               {bytes.data, static_cast<std::size_t>(bytes.elements())});
+}
+
+/// [..., K] as [M, K], without a copy.
+TensorView as_rows(const TensorView& x) {
+  if (x.rank <= 1) return x.rank == 0 ? x : TensorView(x.data, x.dtype, {1, x.shape[0]}, x.device);
+  std::int64_t rows = 1;
+  for (int axis = 0; axis < x.rank - 1; ++axis) rows *= x.shape[axis];
+  return {x.data, x.dtype, {rows, x.shape[x.rank - 1]}, x.device};
+}
+
+/// For arrays whose library offers no allocator and no stream.
+nb::object apply(const Linear& layer, nb::handle x, std::uintptr_t stream) {
+  const Array input("x", x);
+  const TensorView& view = input.view();
+  if (view.rank != 2) check_contiguous("x", view);
+  const TensorView rows = view.rank == 2 ? view : as_rows(view);
+  check_shape("x", rows, {kAnySize, layer.in_features()});
+
+  auto shape = view.shape;
+  shape[view.rank - 1] = layer.out_features();
+  TensorView y(nullptr, view.dtype, std::span(shape).first(view.rank), view.device);
+  std::shared_ptr<void> memory;
+  {
+    const nb::gil_scoped_release release;
+    Runtime& runtime = Runtime::of(view.device);
+    memory = runtime.allocate(std::max<std::int64_t>(y.elements(), 1) * size_of(y.dtype));
+    y.data = memory.get();
+    run_anywhere(layer, rows, as_rows(y), stream_of(stream), {});
+    runtime.synchronize(stream_of(stream));
+  }
+  return export_array(y, std::move(memory));
+}
+
+void construct(Linear* self, const QuantizedMatrix& weight, nb::handle bias, const LinearOptions& options) {
+  const Array values("bias", bias);
+  const nb::gil_scoped_release release;
+  new (self) Linear(weight, values.view(), options);
+}
+
+void dequantize(const Linear& layer, nb::handle weight) {
+  const Array output("weight", weight, Access::write);
+  const nb::gil_scoped_release release;
+  layer.dequantize(output.view());
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& module) {
+  nb::class_<Linear>(module, "Linear")
+      .def("__init__", construct, "weight"_a, "bias"_a.none(), "options"_a)
+      .def("run", run, "x"_a, "y"_a, "stream"_a, "workspace"_a.none(),
+           "Multiplies x [M, K] into y [M, N]. A GPU layer copies host arrays there and back.")
+      .def("apply", apply, "x"_a, "stream"_a, "The product of x [..., K], finished, as a new DLPack array.")
+      .def("dequantize", dequantize, "weight"_a)
+      .def("workspace_bytes", &Linear::workspace_bytes, "rows"_a)
+      .def("kernel", &Linear::kernel, "rows"_a)
+      .def_prop_ro("in_features", &Linear::in_features)
+      .def_prop_ro("out_features", &Linear::out_features)
+      .def_prop_ro("device", &Linear::device)
+      .def_prop_ro("bytes", &Linear::bytes);
+}
+
+}  // namespace halfbyte::bindings

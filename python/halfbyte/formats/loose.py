@@ -1,0 +1,46 @@
+"""A single layer, from arrays and a config that the caller holds."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from halfbyte._arrays import to_numpy
+from halfbyte.errors import ArgumentError
+from halfbyte.formats.config import parse_method
+from halfbyte.formats.files import naming
+from halfbyte.formats.layers import StoredLayer, Weights
+from halfbyte.formats.settings import Settings
+from halfbyte.formats.tensors import StoredTensor
+
+
+def read_layer(tensors: Mapping[str, Any], config: Any, module: str | None) -> Weights:
+    """`config` is a `quantization_config`: a mapping, or an object with `to_dict` as in Transformers."""
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    for name, value in (("tensors", tensors), ("quantization_config", config)):
+        if not isinstance(value, Mapping):
+            raise ArgumentError(f"{name}: expected a mapping, found {type(value).__name__}")
+    with naming("quantization_config"):
+        method = parse_method(Settings({"the config": config}))
+    return StoredLayer(_Converted(tensors), "", module, method).weights()
+
+
+class _Converted(Mapping[str, StoredTensor]):
+    """Converts only the entries that are asked for, so the others may be anything. None counts as absent."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
+        self._converted: dict[str, StoredTensor] = {}
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self._converted:
+            if (value := self._arrays.get(name)) is None:
+                raise KeyError(name)
+            array = to_numpy(name, value)
+            self._converted[name] = StoredTensor(array.dtype.name, array.shape, lambda: array)
+        return self._converted[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, value in self._arrays.items() if value is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
