@@ -16,15 +16,17 @@ HALFBYTE_INLINE void fill_block(FloatBlock& block, const float* x, int columns) 
 }
 
 HALFBYTE_INLINE void fill_block(Int8Block& block, const float* x, int columns) {
-  // The floor keeps 127 / largest finite.
+  // The floor keeps 1 / scale finite.
   Floats magnitudes = broadcast(0x1p-119F);
   Floats invalid{};
   for (int c = 0; c < columns; c += kLanes) {
     magnitudes = larger(magnitudes, Floats(load<Words>(x + c) & 0x7FFFFFFF));
     invalid += load<Floats>(x + c) * 0.0F;
   }
-  const float largest = largest_lane(magnitudes);
-  const float factor = 127 / largest;
+  // Rounded up to 11 bits, the scale has an exact product with a 16-bit scale of the weights.
+  const float ideal = largest_lane(magnitudes) * (1.0F / 127);
+  const auto scale = std::bit_cast<float>((std::bit_cast<std::uint32_t>(ideal) + 0x1FFFU) & ~0x1FFFU);
+  const float factor = 1 / scale;
   // A NaN or an infinity has no integer. It makes the sum NaN, and with it the whole row of y.
   Floats sums = invalid;
   for (int c = 0; c < columns; c += kLanes) {
@@ -32,7 +34,7 @@ HALFBYTE_INLINE void fill_block(Int8Block& block, const float* x, int columns) {
     store_bytes(block.values + c, rounded);
     sums += as_floats(rounded);
   }
-  block.scale = largest * (1.0F / 127);
+  block.scale = scale;
   block.sum = sum_of_lanes(sums);
 }
 

@@ -200,14 +200,14 @@ WeightFormat LinearTest::dense(std::int64_t outputs, std::int64_t inputs) {
       .out_features = outputs, .in_features = inputs, .bits = 8 * size_of(dtype()), .dense_dtype = dtype()};
 }
 
-Layer LinearTest::make_layer(const QuantizedMatrix& matrix, bool with_bias) {
+Layer LinearTest::layer_of(const QuantizedMatrix& matrix, bool with_bias) {
   const std::vector<float> bias = make_bias(matrix.out_features, with_bias);
   return {ops::pack_linear(matrix, bias, options()), reference::dequantize(matrix), bias};
 }
 
 Layer LinearTest::make_layer(const WeightFormat& format, bool with_bias) {
   const std::uint64_t seed = format.out_features + format.in_features;
-  if (!format.dense()) return make_layer(reference::random_matrix(format, seed), with_bias);
+  if (!format.dense()) return layer_of(reference::random_matrix(format, seed), with_bias);
   const std::vector<std::byte> memory = reference::random_dense_matrix(format, seed);
   const TensorView weight(memory.data(), format.dense_dtype, {format.out_features, format.in_features});
   const std::vector<float> bias = make_bias(format.out_features, with_bias);

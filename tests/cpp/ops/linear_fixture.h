@@ -68,7 +68,7 @@ class LinearTest : public BackendTest {
   /// Dense weights of the back end's type.
   static WeightFormat dense(std::int64_t outputs, std::int64_t inputs);
 
-  static Layer make_layer(const QuantizedMatrix& matrix, bool with_bias = false);
+  static Layer layer_of(const QuantizedMatrix& matrix, bool with_bias = false);
   static Layer make_layer(const WeightFormat& format, bool with_bias = false);
 
   /// All that a GPU lists; on the CPU each kernel is a back end of its own.

@@ -80,7 +80,7 @@ TEST_P(LinearTest, NegativeAndZeroScales) {
         matrix.scales[i] *= factor;
         if (kind == offset) matrix.offsets[i] *= factor;
       }
-      check(make_layer(matrix), {}, {2, 20});
+      check(layer_of(matrix), {}, {2, 20});
     }
   }
 }
@@ -95,7 +95,7 @@ TEST_P(LinearTest, ScalesOfEveryFloatType) {
       store_float(&stored, type, 0, scale * factor);
       scale = load_float(&stored, type, 0);
     }
-    const Layer layer = make_layer(matrix);
+    const Layer layer = layer_of(matrix);
     check(layer, {.float32_y = type != DType::float16}, {1, 20});
     std::vector<float> weight(layer.weight.size());
     layer.packed->dequantize({weight.data(), DType::float32, {256, 256}});
@@ -191,7 +191,7 @@ TEST_P(LinearTest, PartialSumsAreWiderThanFloat16) {
   QuantizedMatrix matrix{64, 256, 4, 128};
   for (int i = 0; i < 64 * 256; ++i) matrix.codes.push_back(i % 256 < 128 ? 9 : 7);
   matrix.scales.assign(64 * 2, 1);
-  const Layer layer = make_layer(matrix);
+  const Layer layer = layer_of(matrix);
   for (const std::int64_t rows : {1, 8, 64}) {
     Problem problem(layer, {.rows = rows}, place(), dtype());
     problem.x.fill(std::vector<float>(rows * 256, 1024));
@@ -207,7 +207,7 @@ TEST_P(LinearTest, ExtremeCodesDoNotSaturate) {
     matrix.codes.assign(64 * 128, (1 << bits) - 1);
     matrix.scales.assign(64, 0x1p-6F);
     matrix.zeros.assign(64, 0);
-    const Layer layer = make_layer(matrix);
+    const Layer layer = layer_of(matrix);
     for (const float value : {1.0F, -1.0F}) {
       Problem problem(layer, {.rows = 3}, place(), dtype());
       problem.x.fill(std::vector<float>(3 * 128, value));

@@ -105,7 +105,7 @@ TEST_P(LinearTest, PlanAgreesWithTheLayer) {
 TEST_P(LinearTest, PublicLayer) {
   const QuantizedMatrix matrix = reference::random_matrix({136, 256, 4, 64, integer, 256}, 9);
   const DeviceTensor bias({}, DType::float16, {136}, random_floats(136, 2));
-  Layer twin = make_layer(matrix);
+  Layer twin = layer_of(matrix);
   twin.bias = bias.initial();
   LinearOptions named = options();
   named.kernel = kernels(twin, 30).back();
