@@ -1,0 +1,157 @@
+"""`halfbyte generate`, `chat` and `inspect`."""
+
+import contextlib
+import io
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from tiny_models import write_reciting_model
+
+import halfbyte
+from halfbyte.cli import main
+
+COMMAND = [sys.executable, "-m", "halfbyte"]
+TEXT = "[b]é\x1bc:x"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "[red]model"
+    return str(write_reciting_model(folder, TEXT, max_position_embeddings=100000))
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        try:
+            status = main(arguments)
+        except SystemExit as error:
+            status = error.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_version(run):
+    status, out, _ = run("--version")
+    assert status == 0
+    assert out.startswith(f"halfbyte {halfbyte.__version__}, built for CPU")
+
+
+def test_generate(run, folder, device):
+    status, out, err = run("generate", folder, "?", "--device", device, "--weights", "int4")
+    assert (status, out) == (0, TEXT + "\n")
+    loaded, speed = err.splitlines()
+    assert loaded.startswith(f"Loaded {folder} on {device}")
+    assert re.fullmatch(r"2 prompt tokens in [\d.]+ s, 10 new tokens at [\d.]+ tokens/s", speed)
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "note"),
+    [
+        (["--max-tokens", "2"], "[b", "cut short"),
+        (["--max-tokens", "0"], "", "0 new tokens"),
+        (["--stop", "zz", "--stop", "é"], "[b]", "5 new tokens"),
+        (["--temperature", "50", "--top-k", "1", "--seed", "3"], TEXT, "10 new tokens"),
+        (["--chat"], TEXT[3:], "20 prompt tokens"),  # The template ends in "]".
+        (["--chat", "--system", "ab"], TEXT[3:], "31 prompt tokens"),
+    ],
+)
+def test_generate_options(run, folder, options, text, note):
+    status, out, err = run("generate", folder, "?", "--device", "cpu", *options)
+    assert (status, out) == (0, text + "\n")
+    assert note in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_from_standard_input(run, folder, encoding):
+    status, out, err = run("generate", folder, "-", "--device", "cpu", stdin="1\r\nc\r\n".encode(encoding))
+    assert (status, out) == (0, ":x\n")
+    assert "4 prompt tokens" in err
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(run, folder):
+    status, out, err = run("chat", folder, "--device", "cpu", stdin=b"?\n\n?\n/clear\n?\n/exit\n?\n")
+    assert (status, out) == (0, (TEXT[3:] + "\n") * 3)
+    assert re.findall(r"(\d+) prompt tokens", err) == ["20", "46", "20"]
+
+
+def test_inspect(run, folder, device):
+    status, out, err = run("inspect", folder, "--device", device, "--weights", "int4")
+    assert (status, err) == (0, "")
+    assert f"{folder} (llama)" in out
+    assert re.search(
+        r"^q \+ k \+ v +0 +512 x 320 +rounded at load, group 64, zeros +4 +[\d.]+ kB +\w", out, re.M
+    )
+    assert re.search(r"^lm_head +272 x 320 +dense, float16 +16 ", out, re.M)
+
+
+def test_inspect_shows_layers_that_run_apart(run, fixtures):
+    status, out, _ = run("inspect", str(fixtures / "llm/models/llama-gptq-dynamic"), "--device", "cpu")
+    assert status == 0
+    for row in (r"q \+ k \+ v +0-1 .*gptq", r"gate \+ up +0 .* 8 ", r"gate +1 .* 8 ", "up +1 .*dense"):
+        assert re.search(f"^{row}", out, re.M)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected_status", "message"),
+    [
+        ([], 2, "COMMAND"),
+        (["generate", "MODEL"], 2, "PROMPT"),
+        (["generate", "MODEL", "?", "--weights", "int3"], 2, "--weights"),
+        (["generate", "MODEL", "?", "--system", "x"], 1, "add --chat"),
+        (["generate", "MODEL", "?", "--top-p", "2"], 1, "top_p"),
+        (["generate", "MODEL", "long", "--max-context", "2"], 1, "context of 2 tokens"),
+        (["chat", "MODEL", "--device", "cuda:99"], 1, "cuda:99 is not available"),
+        (["inspect", "./[bold]no\x1b[2J\nsuch"], 1, r"[bold]no\x1b[2J such: no such folder"),
+    ],
+)
+def test_an_error_is_one_line(run, folder, arguments, expected_status, message):
+    status, out, err = run(*(folder if argument == "MODEL" else argument for argument in arguments))
+    assert (status, out) == (expected_status, "")
+    (line,) = (line for line in err.splitlines() if not line.startswith(("Loaded", "halfbyte: warning")))
+    assert line.startswith("halfbyte: error: ")
+    assert message in line
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed-pipe"])
+def test_leaving_early_is_quiet(folder, how):
+    arguments = ["generate", folder, "?", "--device", "cpu", "--ignore-eos", "--max-tokens", "90000"]
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs with Ctrl-C ignored, which their children inherit.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.read(3) == b"[b]"
+        if how == signal.SIGINT:
+            process.send_signal(how)
+        else:
+            process.stdout.close()
+        assert process.wait(60) == 128 + how
+        assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
+
+
+def test_a_terminal_shows_progress_and_gets_no_commands_from_the_model(folder):
+    screen, terminal = pty.openpty()
+    arguments = [*COMMAND, "generate", folder, "?", "--device", "cpu"]
+    environment = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+    with subprocess.Popen(arguments, stdout=terminal, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        with (
+            os.fdopen(screen, "rb", 0) as file,
+            contextlib.suppress(OSError),
+        ):  # Reading fails once it has exited.
+            while chunk := file.read(4096):
+                shown += chunk
+    assert process.returncode == 0
+    assert b"Loading" in shown
+    assert "[b]é\\x1bc:x\r\n".encode() in shown

@@ -1,0 +1,141 @@
+"""Tokenizers, chat templates and streamed text."""
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import BOS, EOS, write_reciting_model, write_tokenizer
+from tokenizers import decoders, models, normalizers
+
+import halfbyte
+from halfbyte._text.streaming import CharacterStream, StopFilter
+from halfbyte._text.tokenizer import Tokenizer
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: a marker for spaces, one of which is dropped in front, and bytes for the rest."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁▁"]
+    merges = [("▁", "a"), ("▁", "▁")]
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return tokenizer
+
+
+SENTENCEPIECE = sentencepiece_tokenizer()
+
+
+def streamed(decode, prompt, tokens):
+    stream = CharacterStream(decode, prompt)
+    return [*map(stream.push, tokens), stream.flush()]
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.text("ab 녕é😀\n", min_size=1), st.text("ab 녕é😀\n"))
+def test_streamed_pieces_carry_on_the_prompt(prompt, text):
+    ids = SENTENCEPIECE.encode(prompt + "b").ids
+    whole = SENTENCEPIECE.encode(prompt + "b" + text).ids
+    assert "".join(streamed(SENTENCEPIECE.decode, ids, whole[len(ids) :])) == text
+    ids = SENTENCEPIECE.encode(prompt + "😀").ids
+    whole = SENTENCEPIECE.encode(prompt + "😀" + text).ids
+    assert "".join(streamed(SENTENCEPIECE.decode, ids, whole[len(ids) :])) == text
+
+
+def test_a_character_appears_once_it_is_whole(tmp_path):
+    write_tokenizer(tmp_path)
+    for decode in (Tokenizer(tmp_path).decode, SENTENCEPIECE.decode):
+        assert streamed(decode, [], [0xEB, 0x85, 0x95]) == ["", "", "\ub155", ""]
+        assert streamed(decode, [], [0xEB, 0x85, 0x95, 0xEB, 0x85]) == ["", "", "\ub155", "", "", ""]
+    assert "".join(streamed(SENTENCEPIECE.decode, [], [0xC3, 0xA9, 0xFF, 257])) == "é\ufffda"
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_the_stop_filter_cuts_at_the_first_whole_stop(pieces, stops):
+    text = "".join(pieces)
+    ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
+    end = next(ends, None)
+    expected = text if end is None else text[: end - max(len(s) for s in stops if text[:end].endswith(s))]
+
+    stop_filter = StopFilter(stops)
+    shown = ""
+    for piece in pieces:
+        shown += stop_filter.push(piece)
+        if stop_filter.stopped:
+            break
+    assert shown + stop_filter.flush() == expected
+    assert stop_filter.stopped == (end is not None)
+
+
+def test_one_bos_token(tmp_path):
+    write_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("a") == tokenizer.encode("<s>a") == [BOS, 97]
+    assert tokenizer.encode_chat(HELLO, None) == [BOS, *b"[user]hi", EOS, *b"[assistant]"]
+    write_tokenizer(tmp_path, add_bos_token=False)
+    assert Tokenizer(tmp_path).encode("a") == [97]
+
+
+def render(folder, template, **variables):
+    write_tokenizer(folder, chat_template=template)
+    return bytes(Tokenizer(folder).encode_chat(HELLO, variables)).decode()
+
+
+def test_where_templates_are_kept(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    assert render(tmp_path, named) == "plain"
+    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
+    assert render(tmp_path, named) == "a\nb"
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ {'a': '<é>'} | tojson }}", '{"a": "<é>"}'),
+        ("  {% if tools is none %}\nx{% endif %}", "x"),
+        ("{% for i in range(9) %}{{ i }}{% break %}{% endfor %}", "0"),
+        ("{% generation %}{{ messages[0].content }}{% endgeneration %}", "hi"),
+        ("{{ strftime_now('%Y') | length }}", "4"),
+        ("{{ enable_thinking }}", "False"),
+    ],
+)
+def test_what_templates_may_use(tmp_path, template, text):
+    assert render(tmp_path, template, enable_thinking=False) == text
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", halfbyte.CheckpointError, "unsafe"),
+        ("{{ messages.append(1) }}", halfbyte.CheckpointError, "unsafe"),
+        ("{% if %}", halfbyte.CheckpointError, "tokenizer_config.json: the chat template failed"),
+        ("{{ 1 / 0 }}", halfbyte.CheckpointError, "division by zero"),
+        ("{{ raise_exception('roles must\nalternate') }}", halfbyte.ArgumentError, "roles must alternate"),
+        (None, halfbyte.UnsupportedError, "no chat template"),
+    ],
+)
+def test_templates_that_fail(tmp_path, template, error, message):
+    with pytest.raises(error, match=message):
+        render(tmp_path, template)
+
+
+def test_chat(tmp_path, device):
+    model = halfbyte.load(write_reciting_model(tmp_path, "Yes."), device)
+    assert model.chat(HELLO) == "Yes."
+    assert list(model.stream_chat(HELLO, stop="s")) == ["Y", "e"]
+    assert model.decode(model.encode("né")) == "né"
+    for wrong in ("hi", [], [{"role": "user"}], ["hi"], [{"role": "user", "content": "\ud800"}]):
+        with pytest.raises(halfbyte.ArgumentError, match=r"messages|Unicode"):
+            model.chat(wrong)
+
+
+def test_a_damaged_tokenizer(tmp_path):
+    (write_reciting_model(tmp_path, "a") / "tokenizer.json").write_text("{")
+    with pytest.raises(halfbyte.CheckpointError, match=r"tokenizer\.json: not a valid tokenizer"):
+        halfbyte.load(tmp_path, "cpu")
