@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
   arrays.cpp
+  bench.cpp
   errors.cpp
   layouts.cpp
   linear.cpp

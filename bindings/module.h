@@ -7,6 +7,7 @@ namespace halfbyte::bindings {
 
 namespace nb = nanobind;
 
+void bind_bench(nb::module_& module);
 void bind_errors(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_linear(nb::module_& module);

@@ -19,6 +19,7 @@ _SUBCOMMANDS = {
     "generate": "halfbyte.cli._generate",
     "chat": "halfbyte.cli._chat",
     "inspect": "halfbyte.cli._inspect",
+    "bench": "halfbyte.bench.command",
 }
 
 __all__ = ["main"]

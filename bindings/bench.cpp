@@ -1,0 +1,86 @@
+// What halfbyte/bench measures with.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "bench/environment.h"
+#include "bench/linear_bench.h"
+#include "bench/model_bench.h"
+#include "bench/timing.h"
+#include "core/runtime.h"
+#include "module.h"
+
+namespace halfbyte::bindings {
+namespace {
+
+using namespace nb::literals;
+using bench::LinearBench;
+
+void bind_timing(nb::module_& module) {
+  module.attr("REPLAYS") = bench::kReplays;
+  module.def("bench_environment", bench::environment);
+  module.def("copies_to_pass", bench::copies_to_pass, "size"_a, "rotation_bytes"_a);
+  module.def("streaming_read_seconds", bench::streaming_read_seconds, "device"_a, "size"_a,
+             "rotation_bytes"_a);
+  module.def(
+      "median_seconds",
+      [](Device device, std::uintptr_t stream, const std::function<void()>& replay) {
+        return bench::median_seconds(device, {reinterpret_cast<void*>(stream)}, replay);
+      },
+      "device"_a, "stream"_a, "replay"_a);
+  module.def(
+      "synchronize", [](Device device) { Runtime::of(device).synchronize({}); }, "device"_a);
+}
+
+void bind_linear_bench(nb::module_& module) {
+  nb::class_<LinearBench>(module, "LinearBench")
+      .def(nb::init<const WeightFormat&, const LinearOptions&, std::size_t>(), "format"_a, "options"_a,
+           "rotation_bytes"_a)
+      .def_prop_ro("copies", &LinearBench::copies)
+      .def_prop_ro("bytes", [](const LinearBench& self) { return self.layer().bytes(); })
+      .def(
+          "kernel", [](const LinearBench& self, std::int64_t rows) { return self.layer().kernel(rows); },
+          "rows"_a)
+      .def(
+          "kernels", [](const LinearBench& self, std::int64_t rows) { return self.layer().kernels(rows); },
+          "rows"_a)
+      .def(
+          "measure",
+          [](LinearBench& self, std::int64_t rows, DType dtype, const std::string& kernel) {
+            const auto [seconds, error] = self.measure(rows, dtype, kernel);
+            return std::pair(seconds, error);
+          },
+          "rows"_a, "dtype"_a, "kernel"_a, "The seconds per call and the relative error.");
+}
+
+void bind_model_bench(nb::module_& module) {
+  using bench::ModelMeasurement;
+  nb::class_<ModelMeasurement>(module, "ModelMeasurement")
+      .def_ro("seconds", &ModelMeasurement::seconds)
+      .def_ro("taken_bytes", &ModelMeasurement::taken_bytes)
+      .def_prop_ro("weight_bytes", [](const ModelMeasurement& self) { return self.memory.weight_bytes; })
+      .def_prop_ro("buffer_bytes", [](const ModelMeasurement& self) { return self.memory.buffer_bytes; })
+      .def_prop_ro("cache_bytes", [](const ModelMeasurement& self) { return self.memory.cache_bytes; });
+  module.def(
+      "measure_decoder",
+      [](const DecoderConfig& config, const ModelOptions& options, const WeightFormat& block_format,
+         int sequences, std::int64_t context, bool prefill) {
+        return bench::measure_decoder(config, options, block_format, {sequences, context, prefill});
+      },
+      "config"_a, "options"_a, "block_format"_a, "sequences"_a, "context"_a, "prefill"_a);
+}
+
+}  // namespace
+
+void bind_bench(nb::module_& module) {
+  bind_timing(module);
+  bind_linear_bench(module);
+  bind_model_bench(module);
+}
+
+}  // namespace halfbyte::bindings

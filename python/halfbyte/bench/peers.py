@@ -1,0 +1,57 @@
+"""The other libraries that are timed. Only the functions that run in a peer's worker import them."""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from halfbyte.bench.cases import LinearCase, Matrix
+from halfbyte.bench.own import Target
+
+
+@dataclass(frozen=True)
+class Peer:
+    label: str
+    module: str
+    package: str
+
+
+PEERS = {
+    "cublas": Peer("cuBLAS fp16", "torch", "torch"),
+    "torch-int4": Peer("PyTorch int4", "torch", "torch"),
+    "humming": Peer("Humming", "humming", "humming-kernels"),
+}
+
+# Large and square, so that its time gives the rate of the tensor cores.
+PEAK = LinearCase("peak", (Matrix("square", 8192, 8192),), rows=8192, dtype="bfloat16")
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(PEERS[name].module) is not None
+
+
+def load(name: str) -> dict[str, str] | None:
+    """Imports a peer, without touching the GPU. Returns its versions, or None if PyTorch has no GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    module = importlib.import_module(PEERS[name].module)
+    return {
+        "torch": str(torch.__version__),
+        "torch_cuda": str(torch.version.cuda),
+        PEERS[name].package: str(module.__version__),
+    }
+
+
+def prepare(name: str, target: Target, cases: Sequence[LinearCase]) -> None:
+    from halfbyte.bench import peer_layers
+
+    peer_layers.prepare(name, target, cases)
+
+
+def time_product(name: str, target: Target, matrix: Matrix, rows: int, dtype: str) -> float:
+    """Microseconds."""
+    from halfbyte.bench import peer_layers
+
+    return 1e6 * peer_layers.checked_seconds(name, target, matrix, rows, dtype)

@@ -1,0 +1,44 @@
+// Holds a large product against the reference in a few milliseconds, by looking at a sample of it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "halfbyte/linear.h"
+#include "halfbyte/quantized_matrix.h"
+#include "halfbyte/tensor.h"
+
+namespace halfbyte::bench {
+
+/// Up to `count` (at least 2) rising indices below `size`: the first, the last, and one at a random place in
+/// each equal stretch between them, so that they do not share a position within a kernel's tiles.
+std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count);
+
+/// The exact weights of some output channels of a matrix.
+struct ChannelSample {
+  explicit ChannelSample(const QuantizedMatrix& matrix);
+
+  std::vector<std::int64_t> channels;
+  std::vector<float> weights;  ///< [channels, K]
+};
+
+/// What x * W^T must be, at some of its rows and channels.
+class ProductCheck {
+ public:
+  /// `x` is a contiguous float host tensor [M, K].
+  ProductCheck(const ChannelSample& sample, const TensorView& x);
+
+  /// The relative L2 error of the sample of `y`, which is contiguous and on any device. It is infinite if a
+  /// sampled row holds a value that is not finite, in any channel.
+  double error(const TensorView& y) const;
+
+ private:
+  std::vector<std::int64_t> rows_;
+  std::vector<std::int64_t> channels_;
+  std::vector<double> expected_;  ///< [rows, channels]
+};
+
+/// The largest `ProductCheck::error` of a right answer.
+double tolerance(DType dtype, const LinearOptions& options);
+
+}  // namespace halfbyte::bench
