@@ -1,0 +1,100 @@
+# Everything here works on a fresh clone with a C++20 compiler and Python. It stays in .venv/ and build/make/.
+#
+#   make run        a short checked benchmark, then an answer from a small real model
+#   make test       the C++ and Python tests (needs GoogleTest)
+#   make lint       clang-format, ruff, mypy and clang-tidy
+#   make sanitize   the small GPU tests under compute-sanitizer
+#   make build      only the package, for .venv/bin/halfbyte and .venv/bin/python
+#   make clean
+
+PYTHON ?= python3
+HALFBYTE_CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo AUTO || echo OFF)
+HALFBYTE_CUDA_ARCHITECTURES ?=
+HALFBYTE_WERROR ?= OFF
+JOBS ?= $(shell nproc)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+BUILD := build/make
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/pip" install --quiet --disable-pip-version-check
+CPP_TESTS := $(BUILD)/tests/cpp/halfbyte_tests
+CPP_FILES = $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# The build whose host files clang-tidy reads. Only a CUDA build lists all of them.
+TIDY_BUILD ?= $(BUILD)
+
+.PHONY: run test lint lint-style lint-types lint-tidy sanitize build build-tests clean
+.NOTPARALLEL:
+
+# A download that fails is said in one line, and is no failure of the build.
+define FETCH_MODEL
+import sys
+from halfbyte import Error
+from halfbyte._models.hub import find_folder
+try:
+    find_folder(sys.argv[1], None, check=lambda config: None)
+except Error as error:
+    sys.exit(f"No text was generated: {error}")
+endef
+export FETCH_MODEL MODEL PROMPT
+
+run: build
+	@"$(BIN)/halfbyte" bench --quick
+	@echo
+	@if "$(BIN)/python" -c "$$FETCH_MODEL" "$$MODEL"; then \
+	  echo "> $$PROMPT"; \
+	  "$(BIN)/halfbyte" generate "$$MODEL" "$$PROMPT" --chat --weights int4 --max-tokens 96; \
+	fi
+
+test: build-tests .venv/extra-test
+	$(CPP_TESTS) --gtest_brief=1
+	"$(BIN)/python" -m pytest -q
+
+lint: lint-style lint-types lint-tidy
+
+lint-style: .venv/extra-lint
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+
+# The build writes the extension's type stub.
+lint-types: build .venv/extra-lint
+	"$(BIN)/mypy"
+
+lint-tidy: $(if $(filter $(BUILD),$(TIDY_BUILD)),build-tests)
+	.ci/tidy $(TIDY_BUILD) $(JOBS)
+
+sanitize: build-tests
+	@nvidia-smi -L 2>/dev/null | grep -q ^GPU || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*'
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*'
+
+# One build folder serves both, so the library is compiled once.
+build build-tests: .venv/ready
+	@"$(BIN)/cmake" -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
+	  -DHALFBYTE_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python" \
+	  -DHALFBYTE_TESTS=$(if $(filter build-tests,$@),ON,OFF) -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) \
+	  -DHALFBYTE_CUDA=$(HALFBYTE_CUDA) -DHALFBYTE_CUDA_ARCHITECTURES="$(HALFBYTE_CUDA_ARCHITECTURES)" \
+	  > .venv/configure.log
+	@sed -n 's/^-- halfbyte: //p' .venv/configure.log
+	@"$(BIN)/cmake" --build $(BUILD) --parallel $(JOBS)
+
+# pip installs the dependencies and the command, and links to python/. It compiles nothing.
+EDITABLE := $(PIP) -C wheel.cmake=false -C wheel.py-api=py3 -C editable.mode=inplace --editable
+
+.venv/ready: pyproject.toml
+	@echo "Preparing .venv"
+	@$(PYTHON) -m venv .venv
+	@$(PIP) 'pip>=23.1' cmake ninja $(shell grep -o '"nanobind[^"]*"' pyproject.toml)
+	@$(EDITABLE) .
+	@touch $@
+
+# Any optional dependencies of pyproject.toml, such as `make .venv/extra-plot`.
+.venv/extra-%: .venv/ready
+	@echo "Installing the $* extra"
+	@$(EDITABLE) '.[$*]'
+	@touch $@
+
+clean:
+	rm -rf $(BUILD) .venv python/halfbyte/_core*.so python/halfbyte/_core.pyi
