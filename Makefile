@@ -65,10 +65,12 @@ lint-types: build .venv/extra-lint
 lint-tidy: $(if $(filter $(BUILD),$(TIDY_BUILD)),build-tests)
 	.ci/tidy $(TIDY_BUILD) $(JOBS)
 
+# The tests would skip, and so pass, in a build that cannot use a GPU.
+SANITIZED := --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*cuda*'
 sanitize: build-tests
-	@nvidia-smi -L 2>/dev/null | grep -q ^GPU || { echo "make sanitize needs an NVIDIA GPU" >&2; exit 1; }
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*'
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*'
+	@"$(BIN)/halfbyte" bench --device cuda --list > /dev/null
+	compute-sanitizer --tool memcheck $(SANITIZED)
+	compute-sanitizer --tool racecheck $(SANITIZED)
 
 # One build folder serves both, so the library is compiled once.
 build build-tests: .venv/ready

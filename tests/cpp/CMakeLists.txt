@@ -1,4 +1,8 @@
-find_package(GTest REQUIRED)
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "halfbyte: the C++ tests need GoogleTest. Install it with `apt install libgtest-dev` or "
+                      "`dnf install gtest-devel`, or add the folder it is installed in to CMAKE_PREFIX_PATH.")
+endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(halfbyte_tests ${test_sources})

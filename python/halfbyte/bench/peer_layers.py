@@ -103,7 +103,7 @@ _LAYERS: dict[str, Callable[[_Weights], Layer]] = {
 
 def prepare(name: str, target: Target, cases: Sequence[LinearCase]) -> None:
     """Everything after this runs on a stream that can be captured."""
-    torch.cuda.set_device(target.device)
+    torch.cuda.set_device(_core.Device(target.device).index)
     torch.cuda.set_stream(_stream())
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
