@@ -12,6 +12,15 @@
 namespace halfbyte::layouts {
 namespace {
 
+QuantizedMatrix empty_awq_matrix(std::int64_t outputs, std::int64_t inputs, const AwqTensors& layer) {
+  QuantizedMatrix matrix = empty_matrix(outputs, inputs, 4, layer.group_size);
+  if (inputs % matrix.group_size != 0) {
+    fail<CheckpointError>("qweight: expected whole groups of ", matrix.group_size, ", found ", inputs,
+                          " inputs");
+  }
+  return matrix;
+}
+
 /// Reads a `gemm` matrix of words [count, N / 8] as [N, count]. A word holds 8 outputs, the even ones first.
 void read_shuffled(const TensorView& words, Range outputs, ByteRows fields) {
   constexpr std::int64_t kTileRows = 256;
@@ -36,7 +45,7 @@ void read_shuffled(const TensorView& words, Range outputs, ByteRows fields) {
 void parse_gemm(const AwqTensors& layer, ParsedLayer& parsed) {
   check_form("qweight", layer.qweight, {DType::int32}, {kAnySize, kAnySize});
   QuantizedMatrix& matrix = parsed.matrix;
-  matrix = empty_matrix(layer.qweight.shape[1] * 8, layer.qweight.shape[0], 4, layer.group_size);
+  matrix = empty_awq_matrix(layer.qweight.shape[1] * 8, layer.qweight.shape[0], layer);
   const std::int64_t outputs = matrix.out_features;
   const std::int64_t groups = matrix.groups();
   check_stored("scales", layer.scales, kFloatTypes, {groups, outputs});
@@ -84,7 +93,7 @@ void read_padded_scales(const TensorView& scales, ParsedLayer& parsed) {
 void parse_gemv(const AwqTensors& layer, ParsedLayer& parsed) {
   check_form("qweight", layer.qweight, {DType::int32}, {kAnySize, kAnySize});
   QuantizedMatrix& matrix = parsed.matrix;
-  matrix = empty_matrix(layer.qweight.shape[0], layer.qweight.shape[1] * 8, 4, layer.group_size);
+  matrix = empty_awq_matrix(layer.qweight.shape[0], layer.qweight.shape[1] * 8, layer);
   const std::int64_t padded = padded_groups(layer, matrix);
   check_stored("scales", layer.scales, kFloatTypes, {matrix.out_features, padded});
   check_stored("qzeros", layer.qzeros, {DType::int32}, {matrix.out_features, padded / 8});
@@ -120,7 +129,7 @@ void read_tiles(const TensorView& words, Range outputs, ByteRows codes) {
 void parse_gemv_fast(const AwqTensors& layer, ParsedLayer& parsed) {
   check_form("qweight", layer.qweight, {DType::int16}, {kAnySize, kAnySize});
   QuantizedMatrix& matrix = parsed.matrix;
-  matrix = empty_matrix(layer.qweight.shape[0] * 4, layer.qweight.shape[1], 4, layer.group_size);
+  matrix = empty_awq_matrix(layer.qweight.shape[0] * 4, layer.qweight.shape[1], layer);
   if (matrix.in_features % 64 != 0) {
     fail<CheckpointError>("qweight: expected a multiple of 64 columns, found ", matrix.in_features);
   }

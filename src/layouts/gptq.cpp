@@ -90,19 +90,18 @@ ParsedLayer parse(const GptqTensors& layer) {
   if (layer.version == GptqVersion::v1_legacy_3bit && layer.bits != 3) {
     fail("bits: expected 3 for GptqVersion::v1_legacy_3bit, found ", layer.bits);
   }
-
-  // The last word of a column may have spare fields. Only the length of g_idx can tell.
-  const auto words_for = [&](std::int64_t fields) { return ceil_div(fields * layer.bits, word_bits); };
-  std::int64_t inputs = layer.qweight.shape[0] * word_bits / layer.bits;
-  if (layer.g_idx && words_for(layer.g_idx.elements()) == layer.qweight.shape[0])
-    inputs = layer.g_idx.elements();
+  if (layer.bits == 3 && layer.qweight.shape[0] % 3 != 0) {
+    fail<CheckpointError>("qweight: expected a multiple of 3 rows at 3 bits, found ", layer.qweight.shape[0]);
+  }
+  const std::int64_t inputs = layer.qweight.shape[0] * word_bits / layer.bits;
 
   ParsedLayer parsed{.packed_name = "qweight", .packed = layer.qweight};
   QuantizedMatrix& matrix = parsed.matrix;
   matrix = empty_matrix(layer.qweight.shape[1], inputs, layer.bits, layer.group_size);
   if (layer.g_idx) check_form("g_idx", layer.g_idx, {DType::int32, DType::int64}, {inputs});
   check_stored("scales", layer.scales, kFloatTypes, {matrix.groups(), matrix.out_features});
-  check_stored("qzeros", layer.qzeros, {word}, {matrix.groups(), words_for(matrix.out_features)});
+  check_stored("qzeros", layer.qzeros, {word},
+               {matrix.groups(), ceil_div(matrix.out_features * layer.bits, word_bits)});
 
   matrix.scales = read_table("scales", transposed(layer.scales), matrix);
   read_zeros(layer, parsed);
