@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "layouts/stored.h"
 
 namespace halfbyte::layouts {
 namespace {
@@ -23,7 +24,7 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
   }
   QuantizedMatrix joined{0, first.in_features, first.bits, first.group_size};
   joined.input_order = first.input_order;
-  joined.codes.reserve(rows * joined.columns());
+  reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
 }

@@ -15,6 +15,7 @@ void read_codes(ParsedLayer& layer) {
   const std::int64_t inputs = matrix.in_features;
   const std::int64_t columns = matrix.columns();
   const std::int64_t blocks = ceil_div(matrix.out_features, kBlockRows);
+  reserve_codes(matrix, matrix.out_features);
   matrix.codes.resize(matrix.out_features * columns);
 
   // To reorder a row, its block copies it to a spare row. That has a zero in front, for the columns of -1.

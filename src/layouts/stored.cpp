@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace halfbyte::layouts {
 namespace {
@@ -73,6 +78,18 @@ QuantizedMatrix empty_matrix(std::int64_t out_features, std::int64_t in_features
   }
   return {out_features, in_features, bits,
           group_size == -1 ? in_features : std::min(group_size, in_features)};
+}
+
+void reserve_codes(QuantizedMatrix& matrix, std::int64_t rows) {
+  matrix.codes.reserve(rows * matrix.columns());
+#ifdef __linux__
+  constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+  void* first_page = matrix.codes.data();
+  std::size_t bytes = matrix.codes.capacity();
+  if (std::align(kHugePageBytes, kHugePageBytes, first_page, bytes) != nullptr) {
+    madvise(first_page, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
+  }
+#endif
 }
 
 std::vector<std::int64_t> read_integers(std::string_view name, const TensorView& tensor, std::int64_t count) {

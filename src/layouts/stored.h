@@ -33,6 +33,10 @@ void check_bits(int bits);
 QuantizedMatrix empty_matrix(std::int64_t out_features, std::int64_t in_features, int bits,
                              std::int64_t group_size);
 
+/// Makes room for the codes of `rows` rows, in huge pages if there are any: faulting in small ones would take
+/// longer than unpacking does.
+void reserve_codes(QuantizedMatrix& matrix, std::int64_t rows);
+
 /// The values of an int32 or int64 vector, once checked.
 std::vector<std::int64_t> read_integers(std::string_view name, const TensorView& tensor, std::int64_t count);
 
