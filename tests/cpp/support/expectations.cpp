@@ -69,6 +69,8 @@ std::string error_of(const std::function<void()>& action) {
     action();
   } catch (const ArgumentError& error) {
     return concat("ArgumentError: ", error.what());
+  } catch (const CheckpointError& error) {
+    return concat("CheckpointError: ", error.what());
   } catch (const UnsupportedError& error) {
     return concat("UnsupportedError: ", error.what());
   } catch (const DeviceError& error) {
