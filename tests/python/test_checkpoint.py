@@ -176,7 +176,9 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ("model.safetensors", lambda data: LFS_POINTER, "a Git LFS pointer"),
         ("config.json", lambda data: LFS_POINTER, "a Git LFS pointer"),
         ("config.json", lambda data: data[:-3], "not valid JSON at line"),
-        ("config.json", lambda data: b"", "not valid JSON"),
+        ("config.json", lambda data: b"", "not valid JSON .the file is empty"),
+        ("config.json", lambda data: b"// mine\n" + data, "not valid JSON at line 1, column 1: comments"),
+        ("config.json", lambda data: b'{"a": 1,}', "not valid JSON .*comma"),
         ("config.json", lambda data: b"[" * 100_000, "not valid JSON"),
         ("config.json", lambda data: b"[]", "expected a JSON object"),
         ("config.json", lambda data: b'{"a": "\xe9"}', "byte 7 is not valid UTF-8"),
@@ -198,6 +200,7 @@ def test_a_file_that_shrinks_after_opening(folder):
 def test_missing_files(folder):
     assert_refused(folder / "nothing", "no such folder")
     assert_refused(folder / "config.json", "not a folder")
+    assert_refused(folder / ("x" * 300), "too long")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert_refused(folder, r"\.bin weights are not supported", UnsupportedError)
     (folder / "pytorch_model.bin").unlink()
@@ -210,7 +213,7 @@ def test_missing_files(folder):
     ("shard", "message"),
     [
         ("part-2.safetensors", "part-2.safetensors: this shard is listed in .* but is missing"),
-        ("part-1.safetensors", f"part-1.safetensors: no tensor {UP}.qweight"),
+        ("part-1.safetensors", f"part-1.safetensors: no tensor '{UP}.qweight'"),
         ("../part-0.safetensors", "not a file inside the folder"),
         ("{folder}/part-0.safetensors", "not a file inside the folder"),
         ("part\0", "not a file inside the folder"),
@@ -256,9 +259,9 @@ from halfbyte.formats import Checkpoint
 def kibibytes(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-options = _core.LinearOptions(_core.Device(sys.argv[2]))
+options = _core.LinearOptions(_core.Device("cpu"))
 pack = lambda checkpoint, i: _core.Linear(checkpoint.weights(f"layers.{i}").matrix, None, options)
-_core.Linear(Checkpoint(sys.argv[1]).weights("small").matrix, None, options)  # Starts threads and drivers.
+_core.Linear(Checkpoint(sys.argv[1]).weights("small").matrix, None, options)  # Starts the threads.
 before = kibibytes("VmRSS")
 checkpoint = Checkpoint(sys.argv[1])
 layers = [pack(checkpoint, i) for i in range(32)]
@@ -276,7 +279,7 @@ def test_peak_memory_is_the_final_size_plus_one_layer(tmp_path):
         "scales": np.ones((size // 32, size), np.float16),
     }
     write_folder(tmp_path, {"small": TENSORS, **{f"layers.{i}": large for i in range(32)}}, CONFIG)
-    output = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, tmp_path, "cpu"])
+    output = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, tmp_path])
     (tmp_path / "model.safetensors").unlink()
     peak, final = json.loads(output)
     # A layer in flight: its stored tensors, one byte for each code, and the tables of scales and zeros.

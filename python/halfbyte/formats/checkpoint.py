@@ -24,8 +24,7 @@ class Checkpoint:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        if not self.folder.is_dir():
-            raise CheckpointError(f"{self.folder}: {'not a' if self.folder.exists() else 'no such'} folder")
+        _check_folder(self.folder)
         self.config: dict[str, Any] = read_json(self.folder / "config.json")
         self._method: Method | None = None
         self._warned: set[str] = set()
@@ -69,6 +68,14 @@ class Checkpoint:
             module, _, last = name.rpartition(".")
             if last == "scales" and len(tensor.shape) == 1 and not self.has_module(module):
                 raise UnsupportedError(f"{tensor.file}: {name}: AWQ activation scales are not supported")
+
+
+def _check_folder(folder: Path) -> None:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        causes: dict[type, str] = {FileNotFoundError: "no such folder", NotADirectoryError: "not a folder"}
+        raise CheckpointError(f"{folder}: {causes.get(type(error), str(error.strerror).lower())}") from None
 
 
 def _weight_file_stems(settings: Settings) -> list[str]:

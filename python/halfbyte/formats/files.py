@@ -50,10 +50,22 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise CheckpointError(f"{path}: not valid JSON at {place}: {error.msg}") from None
+        raise CheckpointError(f"{path}: not valid JSON {_json_mistake(error)}") from None
     except (RecursionError, ValueError) as error:
         raise CheckpointError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path}: expected a JSON object, found {type(value).__name__}")
     return value
+
+
+def _json_mistake(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "(the file is empty)"
+    if rest.startswith(("//", "/*", "#")):
+        cause = "comments are not allowed"
+    elif before.endswith(",") and rest.startswith(("}", "]")):
+        cause = "a comma may not follow the last entry"
+    else:
+        cause = f"{error.msg}, found {rest[:20]!r}" if rest else "the file ends too early"
+    return f"at line {error.lineno}, column {error.colno}: {cause}"

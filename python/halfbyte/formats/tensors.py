@@ -121,7 +121,7 @@ def _open_shards(index: Path) -> dict[str, StoredTensor]:
         tensors.update(shards[shard])
     for name, shard in weight_map.items():
         if name not in shards[shard]:
-            raise CheckpointError(f"{paths[shard]}: no tensor {name}, which {index.name} places here")
+            raise CheckpointError(f"{paths[shard]}: no tensor {name!r}, which {index.name} places here")
         tensors[name] = shards[shard][name]
     return tensors
 
