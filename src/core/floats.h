@@ -42,19 +42,26 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::float32 || dtype == DType::float16 || dtype == DType::bfloat16;
 }
 
+/// `dtype` is float16 or bfloat16.
+constexpr float from_16_bits(std::uint16_t bits, DType dtype) {
+  return dtype == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
+}
+
+constexpr std::uint16_t to_16_bits(float value, DType dtype) {
+  return dtype == DType::float16 ? to_float16(value) : to_bfloat16(value);
+}
+
 /// Element `index` of an array of any float type.
 inline float load_float(const void* data, DType dtype, std::int64_t index) {
   if (dtype == DType::float32) return static_cast<const float*>(data)[index];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
-  return dtype == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
+  return from_16_bits(static_cast<const std::uint16_t*>(data)[index], dtype);
 }
 
 inline void store_float(void* data, DType dtype, std::int64_t index, float value) {
   if (dtype == DType::float32) {
     static_cast<float*>(data)[index] = value;
   } else {
-    static_cast<std::uint16_t*>(data)[index] =
-        dtype == DType::float16 ? to_float16(value) : to_bfloat16(value);
+    static_cast<std::uint16_t*>(data)[index] = to_16_bits(value, dtype);
   }
 }
 

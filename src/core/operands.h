@@ -20,7 +20,7 @@ struct WeightFormat {
   std::int64_t ordered_columns = 0;    ///< The length of the input order; 0 if there is none.
   DType dense_dtype = DType::float16;  ///< Unused if quantized.
 
-  bool dense() const { return bits >= 16; }
+  constexpr bool dense() const { return bits >= 16; }
 };
 
 /// What happens to the product p = x * W^T + bias, in float32, before it is stored.

@@ -1,0 +1,22 @@
+// Descriptions of global memory for the bulk copy engine. Boxes that reach past an edge are filled with
+// zeros.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+#include "halfbyte/tensor.h"
+
+namespace halfbyte::cuda {
+
+/// A matrix with 16-byte aligned rows, copied in boxes of `box_rows` rows by 128 bytes, swizzled for wgmma.
+CUtensorMap swizzled_matrix_map(const TensorView& matrix, int box_rows);
+
+/// A contiguous array of 8-byte words. `sizes` and `box` list the fastest axis first; a box side is at most
+/// 256.
+CUtensorMap word_array_map(Device device, const void* data, std::array<std::uint64_t, 3> sizes,
+                           std::array<std::uint32_t, 3> box);
+
+}  // namespace halfbyte::cuda

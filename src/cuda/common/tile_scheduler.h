@@ -1,0 +1,38 @@
+// Which output tiles, and which part of K, each block of a persistent product works on.
+#pragma once
+
+#include "core/arithmetic.h"
+
+namespace halfbyte::cuda {
+
+struct OutputTile {
+  int channel_tile;
+  int token_tile;
+};
+
+/// Clusters of `splits` blocks take tiles in turn, and the blocks of a cluster divide K.
+///
+/// Tiles are numbered through bands of tokens, tokens fastest. The tiles in flight then share one band of
+/// activations, which stays in L2 while the much smaller weights stream past it.
+struct TileScheduler {
+  int channel_tiles;
+  int token_tiles;
+  int band_tiles;  ///< Token tiles in a band.
+  int k_blocks;
+  int splits;  ///< At most `k_blocks`.
+
+  HALFBYTE_HOST_DEVICE constexpr int tiles() const { return channel_tiles * token_tiles; }
+
+  HALFBYTE_HOST_DEVICE constexpr OutputTile tile(int index) const {
+    const int first_token_tile = index / (band_tiles * channel_tiles) * band_tiles;
+    const int remaining = token_tiles - first_token_tile;
+    const int width = remaining < band_tiles ? remaining : band_tiles;
+    const int within_band = index - first_token_tile * channel_tiles;
+    return {within_band / width, first_token_tile + within_band % width};
+  }
+
+  /// Split s covers the blocks from `first_k_block(s)` up to `first_k_block(s + 1)`.
+  HALFBYTE_HOST_DEVICE constexpr int first_k_block(int split) const { return split * k_blocks / splits; }
+};
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,115 @@
+// The linear kernels that exist and the shared memory that they take. Kernel choice and the launchers both
+// read this, so it needs no CUDA.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "cuda/linear/tile_layout.h"
+
+namespace halfbyte::cuda {
+
+enum class Family {
+  gemv,   ///< sm_90a, a few tokens: each block takes whole rows of weights.
+  wgmma,  ///< sm_90a, any number of tokens.
+  mma,    ///< sm_80 and later, any number of tokens.
+};
+
+/// The output tile of one block.
+struct TileShape {
+  int channels = 0;
+  int tokens = 0;
+  friend constexpr bool operator==(const TileShape&, const TileShape&) = default;
+};
+
+struct KernelConfig {
+  Family family = Family::mma;
+  TileShape tile;
+  int splits = 1;  ///< Blocks of a cluster that divide K.
+
+  /// 2 leaves half of each multiprocessor to the next kernel, which fetches its weights meanwhile.
+  int blocks_per_sm = 1;
+
+  friend constexpr bool operator==(const KernelConfig&, const KernelConfig&) = default;
+};
+
+inline constexpr std::array<TileShape, 3> kMmaTiles{{{32, 16}, {64, 32}, {128, 64}}};
+inline constexpr std::array<TileShape, 10> kWgmmaTiles{{{128, 8},
+                                                        {128, 16},
+                                                        {128, 32},
+                                                        {128, 64},
+                                                        {128, 96},
+                                                        {128, 128},
+                                                        {128, 192},
+                                                        {128, 256},
+                                                        {256, 64},
+                                                        {256, 128}}};
+
+/// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
+template <const auto& kTiles, std::size_t kIndex = 0, class Function>
+void with_tile(TileShape tile, Function function) {
+  if constexpr (kIndex < kTiles.size()) {
+    if (tile != kTiles[kIndex]) return with_tile<kTiles, kIndex + 1>(tile, function);
+    function.template operator()<kTiles[kIndex].channels, kTiles[kIndex].tokens>();
+  }
+}
+
+inline constexpr int kMaxRingStages = 16;
+inline constexpr int kConsumerWarps = 8;
+
+/// A block's dynamic shared memory on Hopper: its share of 228 KiB, less 1 KiB that the system keeps and 1
+/// KiB for barriers.
+constexpr int hopper_shared_bytes(int blocks_per_sm) { return (228 / blocks_per_sm - 2) * 1024; }
+
+/// Whether two blocks of this wgmma tile fit a multiprocessor's registers.
+HALFBYTE_HOST_DEVICE constexpr bool is_light(TileShape tile) {
+  return tile.channels == 128 && tile.tokens <= 64;
+}
+
+/// The wgmma kernel's shared memory: `stages` blocks of activations, then as many of weights.
+struct WgmmaMemory {
+  int activation_bytes;  ///< In a stage.
+  int weight_bytes;      ///< In a stage.
+  int stages;
+  int inbox_bytes;  ///< For the cluster's sum, which reuses the stages.
+
+  constexpr WgmmaMemory(const KernelConfig& config, const TileLayout& layout)
+      : activation_bytes(config.tile.tokens * kTileColumns * 2),
+        weight_bytes(config.tile.channels / kTileChannels * layout.tile_bytes()),
+        stages(std::min(hopper_shared_bytes(config.blocks_per_sm) / (activation_bytes + weight_bytes),
+                        kMaxRingStages)),
+        inbox_bytes(ceil_div(kConsumerWarps, config.splits) * (config.splits - 1) * kTileChannels *
+                    config.tile.tokens * 4) {}
+
+  constexpr int bytes() const { return stages * (activation_bytes + weight_bytes); }
+  constexpr bool fits() const { return stages >= 2 && inbox_bytes <= bytes(); }
+};
+
+/// The gemv kernel's shared memory: `stages` runs of tiles, the activations, then slots of partial sums.
+struct GemvMemory {
+  static constexpr int kMaxTokens = 8;
+  static constexpr int kSumSlots = 2;
+
+  static HALFBYTE_HOST_DEVICE constexpr int tiles_per_warp(int bits) { return bits == 4 ? 2 : 1; }
+
+  int stage_bytes;
+  int row_bytes;  ///< One token's activations, padded so that the rows start in different banks.
+  int slot_bytes;
+  int other_bytes;
+  int stages;
+
+  constexpr GemvMemory(const KernelConfig& config, const TileLayout& layout, int tokens)
+      : stage_bytes(std::min(tiles_per_warp(layout.bits) * kConsumerWarps, layout.k_blocks) *
+                    layout.tile_bytes()),
+        row_bytes(layout.columns() * 2 + 16),
+        slot_bytes(kConsumerWarps * tokens * kTileChannels * 4),
+        other_bytes(tokens * row_bytes + kSumSlots * slot_bytes),
+        stages(std::min((hopper_shared_bytes(config.blocks_per_sm) - other_bytes) / stage_bytes,
+                        kMaxRingStages)) {}
+
+  constexpr int bytes() const { return stages * stage_bytes + other_bytes; }
+  constexpr bool fits() const { return stages >= 2; }
+};
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,43 @@
+// Host code that writes and reads the tile layout. It is built and tested without CUDA.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "cuda/common/output.h"
+#include "cuda/linear/tile_layout.h"
+#include "halfbyte/quantized_matrix.h"
+
+namespace halfbyte::cuda {
+
+/// A layer as it is uploaded.
+struct PackedImage {
+  std::vector<std::byte> tiles;
+  std::vector<ChannelAffine> affine;  ///< For whole tiles of channels.
+
+  /// The column of each input, padded to a multiple of 8 inputs; empty if input k is column k.
+  std::vector<std::int32_t> input_columns;
+};
+
+/// The original [N, groups] values, where the tiles' 16 bits do not give them back. They stay on the host.
+struct ExactParameters {
+  std::vector<float> scales;
+  std::vector<float> offsets;
+};
+
+/// An image of the right size, with zeros for weights. `format` is in kernel groups.
+PackedImage blank_image(const WeightFormat& format);
+
+/// `matrix` is in kernel groups.
+PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
+                           ExactParameters& exact);
+
+/// Throws an ArgumentError if a finite weight overflows `dtype`.
+PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DType dtype);
+
+/// Writes the float32 weights [N, K]. `format` is in kernel groups.
+void unpack_weights(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,
+                    float* weight);
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,148 @@
+// From a tile in shared memory to tensor core fragments.
+//
+// An integer below 256, read as a 16-bit float, is itself times the smallest subnormal: 2^-24 in float16,
+// 2^-133 in bfloat16. So masking a code converts it, with no bias to take out again, and one fused
+// multiply-add gives q * s - 8 * s. The product 8 * s is exact, so the weight is rounded only once. With
+// other zeros z * s is not exact, so there q - z comes first, which is exact, at one more instruction for
+// each pair of weights.
+//
+// To make up for the 2^-24, packing multiplies each channel's scales by a power of two that brings the
+// largest to the top of float16's range, and the epilogue takes that out in float32. Scales of any magnitude
+// fit this way. Weights within 2^-5 of the channel's largest scale have float16's full precision; smaller
+// ones have an absolute error of at most 2^-15 of that scale.
+#pragma once
+
+#include "cuda/common/numeric.cuh"
+#include "cuda/linear/tile_layout.h"
+
+namespace halfbyte::cuda {
+
+/// Every kernel holds the code for each of these.
+enum class Unpacking {
+  symmetric,    ///< No zeros, and groups of 64 or 128. Also dense weights.
+  with_zeros,   ///< Groups of 64 or 128.
+  small_groups  ///< Groups of 16 or 32.
+};
+
+/// Calls `function.operator()<kUnpacking>()`.
+template <int kBits, class Function>
+__device__ __forceinline__ void with_unpacking(const TileLayout& layout, Function function) {
+  if constexpr (kBits == 16) {
+    function.template operator()<Unpacking::symmetric>();
+  } else if (layout.groups > 2) {
+    function.template operator()<Unpacking::small_groups>();
+  } else if (layout.has(Plane::zeros)) {
+    function.template operator()<Unpacking::with_zeros>();
+  } else {
+    function.template operator()<Unpacking::symmetric>();
+  }
+}
+
+inline constexpr int kHalfTileSteps = 4;
+static_assert(2 * kHalfTileSteps * kStepColumns == kTileColumns);
+
+/// The A operands of 64 columns.
+using Fragments = std::uint32_t[kHalfTileSteps][4];
+
+/// One lane's share of half a tile. Constructing it starts the loads, so that other work can hide them.
+template <class T, int kBits>
+class HalfTile {
+ public:
+  __device__ HalfTile(const std::byte* tile, int half, const TileLayout& layout) {
+    const auto* vectors =
+        reinterpret_cast<const uint4*>(tile) + half * kVectors * kWarpThreads + lane_index();
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) codes_[i] = vectors[i * kWarpThreads];
+    if constexpr (kBits < 16) {
+      parameters_ = tile + code_bytes(kBits) + half * (layout.groups >> 1) * layout.group_bytes() +
+                    lane_index() / 4 * 4;
+      scales_ = load(parameters_, Plane::scales);
+    }
+  }
+
+  template <Unpacking kUnpacking>
+  __device__ void unpack(Fragments& fragments, const TileLayout& layout) const {
+    Group group{scales_, kMiddleCodes, 0};
+#pragma unroll
+    for (int step = 0; step < kHalfTileSteps; ++step) {
+      if (kUnpacking == Unpacking::small_groups || (kUnpacking == Unpacking::with_zeros && step == 0)) {
+        const std::byte* parameters = parameters_ + (step * layout.groups >> 3) * layout.group_bytes();
+        if (step > 0) group.scales = load(parameters, Plane::scales);
+        if (kUnpacking == Unpacking::with_zeros || layout.has(Plane::zeros))
+          group.zeros = load(parameters, Plane::zeros);
+        if (layout.has(Plane::offsets)) group.offsets = load(parameters, Plane::offsets);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        fragments[step][i] = isolate(step, i);
+        if constexpr (kBits < 16)
+          fragments[step][i] = dequantize<kUnpacking>(fragments[step][i], group, i % 2);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kBits / 4;
+  static constexpr std::uint32_t kMiddleCodes = (1U + (code_unit(kBits, 1) << 16)) << (kBits - 1);
+
+  /// Each word holds the lane's even channel, then its odd one.
+  struct Group {
+    std::uint32_t scales;
+    std::uint32_t zeros;
+    std::uint32_t offsets;
+  };
+
+  static __device__ std::uint32_t load(const std::byte* parameters, Plane plane) {
+    return *reinterpret_cast<const std::uint32_t*>(parameters + static_cast<int>(plane) * kPlaneBytes);
+  }
+
+  /// The two codes of one fragment register, each alone in its half.
+  __device__ std::uint32_t isolate(int step, int fragment_register) const {
+    const int index = (step * 4 + fragment_register) / (16 / kBits);
+    const uint4& vector = codes_[index / 4];
+    const std::uint32_t word = index % 4 == 0   ? vector.x
+                               : index % 4 == 1 ? vector.y
+                               : index % 4 == 2 ? vector.z
+                                                : vector.w;
+    if constexpr (kBits == 4) {
+      return (word >> fragment_register / 2 * 8) & (fragment_register % 2 == 0 ? 0x000F000FU : 0x00F000F0U);
+    } else if constexpr (kBits == 8) {
+      return __byte_perm(word, 0, fragment_register % 2 == 0 ? 0x4240 : 0x4341);
+    } else {
+      return word;
+    }
+  }
+
+  /// Parameters are stored in float16. `factor` applies to bfloat16 only.
+  static __device__ Pair<T> convert(std::uint32_t halves, float factor) {
+    if constexpr (std::is_same_v<T, half>) {
+      return bit_cast<half2>(halves);
+    } else {
+      const float2 values = unpack_pair<half>(halves);
+      return __floats2bfloat162_rn(values.x * factor, values.y * factor);
+    }
+  }
+
+  /// The compiler computes what depends only on the group once.
+  template <Unpacking kUnpacking>
+  static __device__ std::uint32_t dequantize(std::uint32_t codes, const Group& group, bool odd_channel) {
+    const auto own = [&](Pair<T> both) {
+      return odd_channel ? Pair<T>(both.y, both.y) : Pair<T>(both.x, both.x);
+    };
+    const auto q = bit_cast<Pair<T>>(codes);
+    const auto zeros = bit_cast<Pair<T>>(group.zeros);
+    const Pair<T> scales = convert(group.scales, 0x1p109F);  // 2^109 * 2^-133 is float16's 2^-24.
+    if constexpr (kUnpacking == Unpacking::symmetric) {
+      return bit_cast<std::uint32_t>(__hfma2(q, own(scales), own(__hmul2(scales, __hneg2(zeros)))));
+    } else {
+      return bit_cast<std::uint32_t>(
+          __hfma2(__hsub2(q, own(zeros)), own(scales), own(convert(group.offsets, 1.0F))));
+    }
+  }
+
+  uint4 codes_[kVectors];
+  const std::byte* parameters_ = nullptr;  ///< Of the half tile's first group.
+  std::uint32_t scales_ = 0;
+};
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,259 @@
+// The product for any number of tokens on Hopper.
+//
+// wgmma takes only its A operand from registers, so the product is transposed: unpacked weights are A, and
+// tokens run along the instruction's N, which can be fitted to M. One producer thread feeds a ring with the
+// copy engine; a stage is 128 columns of weights and of activations. Two consumer warpgroups unpack and
+// multiply, one hiding the other's unpacking.
+//
+// With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
+#pragma once
+
+#include "cuda/common/cluster_sum.cuh"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/ring.cuh"
+#include "cuda/common/tensor_map.h"
+#include "cuda/common/tile_scheduler.h"
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/unpack.cuh"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace halfbyte::cuda {
+
+struct WgmmaArguments {
+  CUtensorMap activations;
+  CUtensorMap weights;
+  int pieces_per_tile;  ///< A side of a box has at most 2 KiB, so the map cuts larger tiles.
+  TileLayout layout;
+  TileScheduler scheduler;
+  WgmmaMemory memory;
+  Output output;
+};
+
+struct WgmmaBarriers {
+  RingBarriers<kMaxRingStages> ring;
+  ClusterSum<kConsumerWarps> cluster_sum;
+};
+
+template <class T, int kBits, int kChannels, int kTokens>
+class WgmmaBlock {
+ public:
+  static constexpr bool kLight = is_light({kChannels, kTokens});
+
+  /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
+  static constexpr int kThreads = (kConsumerWarps + (kLight ? 1 : 4)) * kWarpThreads;
+
+  __device__ WgmmaBlock(const WgmmaArguments& arguments, std::byte* shared, WgmmaBarriers& barriers)
+      : arguments_(arguments),
+        scheduler_(arguments.scheduler),
+        shared_(shared),
+        cluster_sum_(barriers.cluster_sum),
+        ring_(barriers.ring, arguments.memory.stages),
+        first_k_block_(scheduler_.first_k_block(blockIdx.x)),
+        end_k_block_(scheduler_.first_k_block(blockIdx.x + 1)) {}
+
+  __device__ void produce() {
+    ptx::prefetch_tensormap(arguments_.activations);
+    const ptx::CachePolicy policy =
+        scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
+
+    // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
+    int early_stages = min(arguments_.memory.stages, end_k_block_ - first_k_block_);
+    RingCursor early = ring_;
+    for (int i = 0; i < early_stages; ++i, early.advance()) {
+      load_weights(early, scheduler_.tile(blockIdx.y), first_k_block_ + i, policy);
+    }
+    ptx::griddepcontrol_wait();
+
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const OutputTile tile = scheduler_.tile(index);
+      for (int k_block = first_k_block_; k_block < end_k_block_; ++k_block, ring_.advance()) {
+        if (early_stages > 0) {
+          --early_stages;
+        } else {
+          ring_.wait_until_empty();
+          load_weights(ring_, tile, k_block, policy);
+        }
+        load_activations(tile, k_block);
+      }
+    }
+  }
+
+  __device__ void consume(int warp) {
+    const Output& out = arguments_.output;
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const OutputTile tile = scheduler_.tile(index);
+      const auto origin = [&](int strip) {
+        return first_place(tile.token_tile * kTokens,
+                           tile.channel_tile * kChannels + (warp * kStrips + strip) * kTileChannels);
+      };
+      ScaleAndBias affine[kStrips];
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) affine[i] = ScaleAndBias(out, origin(i).channel);
+      ptx::griddepcontrol_wait();
+
+      float accumulators[kStrips][kTokens / 2] = {};
+      multiply(accumulators, warp);
+
+      if constexpr (kStrips == 1) {
+        auto* inbox = reinterpret_cast<float4*>(shared_);
+        if (scheduler_.splits > 1 &&
+            !cluster_sum_.add(accumulators[0], inbox, blockIdx.x, scheduler_.splits, warp))
+          return;
+      }
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) finish_linear<T>(out, affine[i], accumulators[i], origin(i));
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kStrips = kChannels / kTileChannels / kConsumerWarps;  ///< For each warp.
+  static constexpr int kHalfBytes = kTokens * kTileColumns;                   ///< 64 columns of activations.
+
+  __device__ std::byte* activations(int stage) const { return shared_ + stage * 2 * kHalfBytes; }
+  __device__ std::byte* weights(int stage) const {
+    return activations(arguments_.memory.stages) + stage * arguments_.memory.weight_bytes;
+  }
+
+  __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_block,
+                               ptx::CachePolicy policy) const {
+    at.expect_bytes(2 * kHalfBytes + arguments_.memory.weight_bytes);
+    const int3 corner{0, k_block * arguments_.pieces_per_tile,
+                      tile.channel_tile * (kChannels / kTileChannels)};
+    ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
+  }
+
+  __device__ void load_activations(OutputTile tile, int k_block) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int2 corner{k_block * kTileColumns + half * (kTileColumns / 2), tile.token_tile * kTokens};
+      ptx::cp_async_bulk_tensor_2d(activations(ring_.stage()) + half * kHalfBytes, arguments_.activations,
+                                   corner, ring_.full_barrier());
+    }
+  }
+
+  /// Works through half tiles. Each is unpacked while the one before it is multiplied, so two sets of
+  /// fragments alternate, and a stage is released only once the next has begun.
+  __device__ void multiply(float (&accumulators)[kStrips][kTokens / 2], int warp) {
+    const TileLayout& layout = arguments_.layout;
+    const int tile_bytes = layout.tile_bytes();
+    Fragments fragments[2];
+    RingCursor previous = ring_;
+#pragma unroll
+    for (auto& strip : accumulators) ptx::pin_registers(strip);
+
+#pragma unroll 1
+    for (int k_block = first_k_block_; k_block < end_k_block_; ++k_block) {
+      const std::byte* tiles = weights(ring_.stage()) + warp * kStrips * tile_bytes;
+      const std::uint64_t descriptor =
+          ptx::swizzled_descriptor(ptx::shared_address(activations(ring_.stage())));
+      const auto load = [&](int turn) {
+        return HalfTile<T, kBits>(tiles + turn % kStrips * tile_bytes, turn / kStrips, layout);
+      };
+      ring_.wait_until_full();
+      auto codes = load(0);
+#pragma unroll
+      for (int turn = 0; turn < 2 * kStrips; ++turn) {
+        // Branching out here instead of around the loop saves registers: ptxas would give each copy of the
+        // loop its own fragments.
+        with_unpacking<kBits>(layout, [&]<Unpacking kUnpacking>() {
+          codes.template unpack<kUnpacking>(fragments[turn % 2], layout);
+        });
+        if (turn + 1 < 2 * kStrips) codes = load(turn + 1);
+        ptx::pin_registers(fragments[turn % 2]);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < kHalfTileSteps; ++step) {
+          ptx::wgmma<T>(
+              accumulators[turn % kStrips], fragments[turn % 2][step],
+              ptx::advance_descriptor(descriptor, turn / kStrips * kHalfBytes + step * kStepColumns * 2));
+        }
+        ptx::wgmma_commit_group();
+        ptx::wgmma_wait_group<1>();  // Directly after the commit, or ptxas serializes the instructions
+                                     // (C7513).
+        if (turn == 0) previous.release_if(k_block > first_k_block_);
+      }
+      previous = ring_;
+      ring_.advance();
+    }
+    ptx::wgmma_wait_group<0>();
+#pragma unroll
+    for (auto& strip : accumulators) ptx::pin_registers(strip);
+    previous.release();
+  }
+
+  const WgmmaArguments& arguments_;
+  const TileScheduler& scheduler_;
+  std::byte* shared_;
+  ClusterSum<kConsumerWarps>& cluster_sum_;
+  RingCursor ring_;
+  int first_k_block_;
+  int end_k_block_;
+};
+
+/// The grid is (splits, clusters).
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads, Block::kLight ? 2 : 1)
+    wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
+  extern __shared__ __align__(1024) std::byte swizzled_shared[];
+  __shared__ WgmmaBarriers barriers;
+  const int warp = warp_index();
+  ptx::griddepcontrol_launch_dependents();
+  if (warp == 0) barriers.ring.init(1, kConsumerWarps);
+  if (warp == 1) barriers.cluster_sum.init();
+  if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
+  __syncthreads();
+
+  Block block(arguments, ptx::computed_once(swizzled_shared), barriers);
+  if (warp >= kConsumerWarps) {
+    if constexpr (!Block::kLight) ptx::setmaxnreg_dec<40>();
+    if (warp == kConsumerWarps && ptx::elect_one()) block.produce();
+    __syncwarp();
+    if (arguments.scheduler.splits > 1) barriers.cluster_sum.stand_by();
+  } else {
+    if constexpr (!Block::kLight) ptx::setmaxnreg_inc<232>();
+    block.consume(warp);
+  }
+}
+
+inline WgmmaArguments wgmma_arguments(Device device, const Product& product, const KernelConfig& config) {
+  constexpr int kBandTokens = 1024;
+  const Input& input = product.input;
+  const TileLayout& layout = product.layout;
+  TensorView x(input.x, product.dtype, {input.tokens, input.features}, device);
+  x.strides[0] = input.stride;
+
+  const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
+  const unsigned piece_words = layout.tile_bytes() / pieces / 8;
+  const unsigned strips = config.tile.channels / kTileChannels;
+  return {
+      swizzled_matrix_map(x, config.tile.tokens),
+      word_array_map(device, product.tiles,
+                     {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
+                     {piece_words, pieces, strips}),
+      static_cast<int>(pieces),
+      layout,
+      {static_cast<int>(ceil_div(layout.channel_tiles, strips)), ceil_div(input.tokens, config.tile.tokens),
+       kBandTokens / config.tile.tokens, layout.k_blocks, config.splits},
+      WgmmaMemory(config, layout),
+      product.output};
+}
+
+template <int kBits>
+void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config) {
+  const WgmmaArguments arguments = wgmma_arguments(queue.device, product, config);
+  const int tiles = arguments.scheduler.tiles();
+  const int resident = gpu_info(queue.device).multiprocessors * config.blocks_per_sm;
+  const dim3 blocks(config.splits, config.splits > 1 ? tiles : std::min(tiles, resident));
+  with_type(product.dtype, [&]<class T>() {
+    with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
+      using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;
+      launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), config.splits},
+                                  arguments);
+    });
+  });
+}
+
+}  // namespace halfbyte::cuda

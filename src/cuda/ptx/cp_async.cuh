@@ -1,0 +1,26 @@
+// Per-thread asynchronous copies and prefetches (sm_80).
+#pragma once
+
+#include "cuda/ptx/shared_address.cuh"
+
+namespace halfbyte::cuda::ptx {
+
+/// Copies `bytes` (0 to 16) past L1 and fills the rest of the 16 with zeros.
+__device__ inline void cp_async(void* to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ inline void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace halfbyte::cuda::ptx
