@@ -60,6 +60,13 @@ class HalfTile {
     }
   }
 
+  /// Keeps the compiler from unpacking before this point.
+  __device__ void pin() {
+#pragma unroll
+    for (uint4& vector : codes_)
+      asm volatile("" : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w));
+  }
+
   template <Unpacking kUnpacking>
   __device__ void unpack(Fragments& fragments, const TileLayout& layout) const {
     Group group{scales_, kMiddleCodes, 0};

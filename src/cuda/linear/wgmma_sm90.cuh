@@ -156,12 +156,17 @@ class WgmmaBlock {
       auto codes = load(0);
 #pragma unroll
       for (int turn = 0; turn < 2 * kStrips; ++turn) {
+        // A set of fragments must not be written before the wait that frees it, and the compiler does not
+        // know. Dense weights are loaded straight into them, so they cannot be loaded a turn ahead as codes
+        // are.
+        if (kBits == 16 && turn > 0) codes = load(turn);
+        codes.pin();
         // Branching out here instead of around the loop saves registers: ptxas would give each copy of the
         // loop its own fragments.
         with_unpacking<kBits>(layout, [&]<Unpacking kUnpacking>() {
           codes.template unpack<kUnpacking>(fragments[turn % 2], layout);
         });
-        if (turn + 1 < 2 * kStrips) codes = load(turn + 1);
+        if (kBits < 16 && turn + 1 < 2 * kStrips) codes = load(turn + 1);
         ptx::pin_registers(fragments[turn % 2]);
         ptx::wgmma_fence();
 #pragma unroll
