@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 
 #include "core/runtime.h"
@@ -19,17 +20,22 @@ void run_ranges(std::int64_t count, std::int64_t item_cycles, RangeFunction func
     function(context, 0, count);
     return;
   }
+  // Cores are not equally fast or equally free, so long work is cut finer, and threads come back for more.
+  constexpr std::int64_t kRangeCycles = 100000;
+  const std::int64_t threads = thread_count();
+  const std::int64_t ranges = std::min(
+      count, threads * std::clamp<std::int64_t>(count * item_cycles / threads / kRangeCycles, 1, 16));
+  std::atomic<std::int64_t> taken = 0;
   std::exception_ptr error;
-#pragma omp parallel default(none) shared(error) firstprivate(count, function, context)
-  {
-    const std::int64_t begin = count * omp_get_thread_num() / omp_get_num_threads();
-    const std::int64_t end = count * (omp_get_thread_num() + 1) / omp_get_num_threads();
-    try {
-      if (begin < end) function(context, begin, end);
-    } catch (...) {
-#pragma omp critical(halfbyte_error)
-      error = std::current_exception();
+#pragma omp parallel default(none) shared(taken, error) firstprivate(count, ranges, function, context)
+  try {
+    const int team = omp_get_num_threads();
+    for (std::int64_t i = omp_get_thread_num(); i<ranges; i = ranges> team ? team + taken++ : ranges) {
+      function(context, count * i / ranges, count * (i + 1) / ranges);
     }
+  } catch (...) {
+#pragma omp critical(halfbyte_error)
+    error = std::current_exception();
   }
   if (error) std::rethrow_exception(error);
 }

@@ -76,13 +76,33 @@ struct Rows {
   std::int64_t stride;
 };
 
+/// A page of the cache that is needed next. Pages are too short for the processor's own prefetching, and
+/// asking for one all at once would stall, so the loops that work on the present page ask line by line.
+struct Upcoming {
+  Upcoming() = default;
+  Upcoming(const TensorView& pages, std::int64_t first, std::int64_t count)
+      : next(static_cast<const std::byte*>(pages.data) + first * size_of(pages.dtype)),
+        end(next + count * size_of(pages.dtype)) {}
+
+  HALFBYTE_INLINE void fetch(int lines) {
+    if (next >= end) return;
+    HALFBYTE_UNROLL
+    for (int i = 0; i < lines; ++i, next += kLineBytes) __builtin_prefetch(next, 0, 2);
+  }
+
+  const std::byte* next = nullptr;
+  const std::byte* end = nullptr;
+};
+
 /// c[rows, width] += a[rows, depth] * b[depth, width]. `width` is rounded up to whole strips.
 template <int kRows = kFloatTileRows>
-void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width) {
+void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width, Upcoming& shared) {
+  Upcoming upcoming = shared;  // A copy can live in registers.
   for (; rows >= kRows; rows -= kRows, a.data = a[kRows], c.data = c[kRows]) {
     for (std::int64_t j = 0; j < width; j += kStripFloats) {
       Floats sums[kRows][kStripVectors] = {};
       for (int k = 0; k < depth; ++k) {
+        upcoming.fetch(ceil_div(kStripFloats, 32));
         HALFBYTE_UNROLL
         for (int i = 0; i < kRows * kStripVectors; ++i) {
           const int r = i / kStripVectors;
@@ -98,7 +118,8 @@ void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width) {
       }
     }
   }
-  if constexpr (kRows > 1) add_product<kRows - 1>(c, a, b, rows, depth, width);
+  shared = upcoming;
+  if constexpr (kRows > 1) add_product<kRows - 1>(c, a, b, rows, depth, width, shared);
 }
 
 /// Each round moves one bit of the lane number into the vector number.
@@ -117,7 +138,8 @@ HALFBYTE_INLINE void transpose(Floats (&square)[kLanes]) {
 }
 
 /// Writes keys [head_size, kPageTokens]. Slots past a sequence's end come along; their scores are masked.
-inline void transpose_keys(const AttentionCall& call, std::int64_t first, int tokens, Rows keys) {
+inline void transpose_keys(const AttentionCall& call, std::int64_t first, int tokens, Rows keys,
+                           Upcoming upcoming) {
   const std::int64_t size = call.head_size;
   const void* pages = call.key_pages.data;
   const DType dtype = call.key_pages.dtype;
@@ -127,6 +149,7 @@ inline void transpose_keys(const AttentionCall& call, std::int64_t first, int to
       Floats square[kLanes];
       HALFBYTE_UNROLL
       for (int i = 0; i < kLanes; ++i) square[i] = load_floats(pages, dtype, first + (t + i) * size + d);
+      upcoming.fetch(sizeof square / kLineBytes);
       transpose(square);
       HALFBYTE_UNROLL
       for (int i = 0; i < kLanes; ++i) store(keys[d + i] + t, square[i]);
@@ -193,9 +216,14 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     const int tokens = std::min(kPageTokens, length - start);
     const std::int64_t first = cache_slot(call, tile.sequence, tile.kv_head, start);
     const Rows keys{staged, kPageTokens};
-    transpose_keys(call, first, tokens, keys);
+    transpose_keys(call, first, tokens, keys, {call.value_pages, first, tokens * size});
+    Upcoming next_keys;
+    if (start + kPageTokens < length) {
+      next_keys = {call.key_pages, cache_slot(call, tile.sequence, tile.kv_head, start + kPageTokens),
+                   kPageTokens * size};
+    }
     std::fill(scores[0], scores[tile.count], 0.0F);
-    add_product(scores, queries, keys, tile.count, size, tokens);
+    add_product(scores, queries, keys, tile.count, size, tokens, next_keys);
     for (int q = 0; q < tile.count; ++q) {
       scale_row(outputs[q], width, softmax[q].add(scores[q], lengths[q] - start));
     }
@@ -208,7 +236,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
         read_row(call.value_pages, first + t * size, size, values[t], width);
       }
     }
-    add_product(outputs, scores, values, tile.count, tokens, width);
+    add_product(outputs, scores, values, tile.count, tokens, width, next_keys);
   }
 
   for (int q = 0; q < tile.count; ++q) {

@@ -83,8 +83,8 @@ HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* 
   return sums;
 }
 
-HALFBYTE_INLINE float scale_of(const FloatBlock& /*block*/) { return 1; }
-HALFBYTE_INLINE float scale_of(const Int8Block& block) { return block.scale; }
+HALFBYTE_INLINE Floats scale_of(const FloatBlock& /*block*/) { return broadcast(1); }
+HALFBYTE_INLINE Floats scale_of(const Int8Block& block) { return broadcast(block.scale); }
 
 template <int kBits, class Activations>
 struct Quantized {
@@ -119,7 +119,7 @@ struct Quantized {
           const Floats offsets =
               load_floats(header, layout.scale_dtype, kPanelChannels + channel + v * kLanes);
           HALFBYTE_FOR_ROWS {
-            totals.at[r][v] = multiply_add(offsets, broadcast(x[r].sum * scale_of(x[r])), totals.at[r][v]);
+            totals.at[r][v] = multiply_add(offsets, broadcast(x[r].sum) * scale_of(x[r]), totals.at[r][v]);
           }
         }
       }

@@ -30,11 +30,11 @@ AssertionResult matches(std::span<const float> found, const Expected& expected) 
   double squared_norm = 0;
   for (std::int64_t i = 0; i < std::ssize(found); ++i) {
     const double value = expected.values[i];
-    if (std::isnan(value) && std::isnan(found[i])) continue;
+    if (std::isnan(value) ? std::isnan(found[i]) : std::isinf(value) && found[i] == value) continue;
     const double error = std::abs(found[i] - value);
     squared_error += error * error;
     squared_norm += value * value;
-    if (error <= expected.tolerances[i]) continue;
+    if (std::isfinite(error) && error <= expected.tolerances[i]) continue;
     last = i;
     if (++wrong <= 3) {
       examples +=
