@@ -11,8 +11,8 @@ namespace halfbyte::cpu {
 namespace {
 
 /// The width of the small product. Heads are padded to it.
-constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
-constexpr int kStripFloats = kStripVectors * kLanes;
+inline constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
+inline constexpr int kStripFloats = kStripVectors * kLanes;
 static_assert(kPageTokens % kStripFloats == 0 && kMaxHeadSize % kStripFloats == 0);
 
 HALFBYTE_INLINE std::int32_t int_at(const TensorView& tensor, std::int64_t index) {

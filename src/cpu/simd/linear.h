@@ -10,7 +10,7 @@
 namespace halfbyte::cpu {
 namespace {
 
-constexpr int kPanelVectors = kPanelChannels / kLanes;
+inline constexpr int kPanelVectors = kPanelChannels / kLanes;
 
 /// The sums that are kept in registers: a few rows by a strip of a panel.
 template <int kTileRows, class Vector = Floats>

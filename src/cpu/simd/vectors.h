@@ -6,8 +6,8 @@
 namespace halfbyte::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr int kLineBytes = 64;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr int kLineBytes = 64;
 
 template <class Vector>
 HALFBYTE_INLINE Vector load(const void* from) {
@@ -107,7 +107,7 @@ HALFBYTE_INLINE float largest_lane(Floats values) {
 }
 
 /// Adding this to a float below 2^22 rounds it to an integer, which the low bits of the sum then hold.
-constexpr float kRounder = 0x1.8p23F;
+inline constexpr float kRounder = 0x1.8p23F;
 
 HALFBYTE_INLINE Ints round_to_ints(Floats values) {
   return Ints(Words(values + kRounder) - Words(broadcast(kRounder)));
