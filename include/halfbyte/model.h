@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "halfbyte/device.h"
+#include "halfbyte/error.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/tensor.h"

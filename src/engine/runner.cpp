@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "models/arena.h"
 #include "ops/decoder_ops.h"
 
 namespace halfbyte::engine {
@@ -48,9 +47,8 @@ Runner::Shape Runner::shape_of(std::span<const Slice> slices, bool every_token) 
   return {size, static_cast<std::int64_t>(std::bit_ceil(std::max(pages, kMinTableWidth)))};
 }
 
-Runner::Layout Runner::lay_out(const Shape& shape, void* memory, Device device) const {
+Runner::Layout Runner::lay_out_transfers(const Shape& shape, models::Arena& arena) {
   const auto [tokens, sequences, logit_rows] = shape.size;
-  models::Arena arena(memory, device);
   Layout layout;
   layout.step.tokens = arena.take(DType::int32, {tokens});
   layout.step.token_starts = arena.take(DType::int32, {sequences + 1});
@@ -61,8 +59,18 @@ Runner::Layout Runner::lay_out(const Shape& shape, void* memory, Device device) 
   layout.input_bytes = arena.used_bytes();
   layout.sampled = arena.take(DType::int32, {logit_rows});
   layout.staging_bytes = arena.used_bytes();
-  if (memory != nullptr && memory == staging_.get()) return layout;
-  layout.step.logits = arena.take(DType::float32, {logit_rows, network_->info().vocabulary_size});
+  return layout;
+}
+
+Runner::Layout Runner::staging_layout(const Shape& shape) const {
+  models::Arena arena(staging_.get(), Device::cpu());
+  return lay_out_transfers(shape, arena);
+}
+
+Runner::Layout Runner::device_layout(const Shape& shape) const {
+  models::Arena arena(device_memory_.get(), network_->info().device);
+  Layout layout = lay_out_transfers(shape, arena);
+  layout.step.logits = arena.take(DType::float32, {shape.size.logit_rows, network_->info().vocabulary_size});
   layout.step.scratch.data = arena.take(0);
   layout.bytes_before_scratch = arena.used_bytes();
   return layout;
@@ -83,7 +91,7 @@ void Runner::reserve(const Shape& shape) {
                         fit(size.logit_rows, held.logit_rows)},
                        fit(shape.table_width, capacity_.table_width)};
   release();
-  const Layout layout = lay_out(capacity, nullptr, {});
+  const Layout layout = device_layout(capacity);  // Without memory, it gives the sizes.
   const std::size_t bytes = layout.bytes_before_scratch + network_->scratch_bytes(capacity.size);
   staging_ = runtime_->allocate_staging(layout.staging_bytes);
   device_memory_ = runtime_->allocate(bytes);
@@ -101,8 +109,8 @@ void Runner::release() {
 
 Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache) {
   reserve(shape);
-  const Layout host = lay_out(shape, staging_.get(), Device::cpu());
-  Layout device = lay_out(shape, device_memory_.get(), network_->info().device);
+  const Layout host = staging_layout(shape);
+  Layout device = device_layout(shape);
 
   std::int32_t start = 0;
   std::int64_t sampled = 0;
@@ -163,7 +171,7 @@ std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, cons
   } else {
     work();
   }
-  std::int32_t* tokens = integers(lay_out(shape, staging_.get(), Device::cpu()).sampled);
+  std::int32_t* tokens = integers(staging_layout(shape).sampled);
   if (rows > 0) runtime_->copy(tokens, device.sampled.data, rows * sizeof(std::int32_t), device.step.stream);
   runtime_->synchronize(device.step.stream);
   return {tokens, static_cast<std::size_t>(rows)};

@@ -13,6 +13,7 @@
 #include "core/operands.h"
 #include "core/runtime.h"
 #include "engine/page_pool.h"
+#include "models/arena.h"
 #include "models/network.h"
 
 namespace halfbyte::engine {
@@ -51,7 +52,9 @@ class Runner {
 
   Shape shape_of(std::span<const Slice> slices, bool every_token) const;
   void reserve(const Shape& shape);
-  Layout lay_out(const Shape& shape, void* memory, Device device) const;
+  static Layout lay_out_transfers(const Shape& shape, models::Arena& arena);
+  Layout staging_layout(const Shape& shape) const;
+  Layout device_layout(const Shape& shape) const;
   Layout upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache);
   void replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work);
 

@@ -65,24 +65,25 @@ def _table(source: DecoderSource, layers: list[_core.PlannedLayer]) -> Table:
             blocks[row].append(int(block[1]))
 
     table = Table(box=None, pad_edge=False)
-    chunk = _core.prefill_chunk(source.options)
-    for title in ("Layer", "Blocks", "N x K", "Format", "Bits", "Memory", "Kernel, 1 row", f"{chunk} rows"):
-        table.add_column(title, justify="right" if title == "Memory" else "left", overflow="fold")
+    for title in ("Layer", "Blocks", "N x K", "Format", "Bits"):
+        table.add_column(title, overflow="fold")
+    table.add_column("Memory", justify="right", no_wrap=True)
+    table.add_column("Kernel", no_wrap=True)
     for row, size in sizes.items():
-        name, shape, layout, bits, *kernels = row
-        table.add_row(name, _ranges(blocks[row]), shape, layout, bits, _terminal.size_text(size), *kernels)
+        name, shape, layout, bits, kernel = row
+        table.add_row(name, _ranges(blocks[row]), shape, layout, bits, _terminal.size_text(size), kernel)
     return table
 
 
 def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ...]:
-    """The name, the shape, the format, the bits and the two kernels."""
+    """The name, the shape, the format, the bits and the kernel."""
     matrix = layer.format
     name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
-    decode_kernel = layer.decode_kernel
+    kernel = layer.decode_kernel
+    if layer.prefill_kernel not in ("", kernel):
+        kernel += f"\n{layer.prefill_kernel} ({_core.prefill_chunk(source.options)} rows)"
     if name == "embed_tokens":
-        name, decode_kernel = (
-            ("embedding = head", decode_kernel) if source.config.tied_head else ("embedding", "lookup")
-        )
+        name, kernel = ("embedding = head", kernel) if source.config.tied_head else ("embedding", "lookup")
 
     layout = source.checkpoint.describe(layer.parts[0]).layout
     if matrix.dense:
@@ -96,7 +97,7 @@ def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ..
         ]
     bits = str(matrix.bits) + (f", widened to {layer.stored_bits}" if layer.stored_bits > matrix.bits else "")
     shape = f"{matrix.out_features} x {matrix.in_features}"
-    return name, shape, ", ".join(details), bits, decode_kernel, layer.prefill_kernel
+    return name, shape, ", ".join(details), bits, kernel
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -9,8 +9,9 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from tiny_models import write_reciting_model
+from tiny_models import random_tensors, tiny_config, write_model, write_reciting_model
 
 import halfbyte
 from halfbyte.cli import main
@@ -90,6 +91,24 @@ def test_inspect(run, folder, device):
         r"^q \+ k \+ v +0 +512 x 320 +rounded at load, group 64, zeros +4 +[\d.]+ kB +\w", out, re.M
     )
     assert re.search(r"^lm_head +272 x 320 +dense, float16 +16 ", out, re.M)
+
+
+def test_inspect_states_widening_and_joins_equal_input_orders(run, tmp_path, device):
+    settings = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 2, "group_size": 64}
+    config = tiny_config(quantization_config={**settings, "sym": False, "desc_act": True})
+    tensors = random_tensors(config)
+    for module in [name.removesuffix(".weight") for name in tensors if name.endswith("proj.weight")]:
+        rows, columns = tensors.pop(f"{module}.weight").shape
+        groups = np.arange(columns, dtype=np.int32) % (columns // 64)
+        tensors[f"{module}.qweight"] = np.ones((columns // 16, rows), np.int32)
+        tensors[f"{module}.qzeros"] = np.ones((columns // 64, rows // 16), np.int32)
+        tensors[f"{module}.scales"] = np.ones((columns // 64, rows), np.float16)
+        tensors[f"{module}.g_idx"] = np.roll(groups, module.endswith("up_proj"))
+    write_model(tmp_path, config, tensors)
+    status, out, _ = run("inspect", str(tmp_path), "--device", device)
+    assert status == 0
+    for layer in (r"q \+ k \+ v", "gate", "up"):
+        assert re.search(f"^{layer} +0-1 .*group 64, zeros, act-order +2, widened to 4 ", out, re.M)
 
 
 def test_inspect_shows_layers_that_run_apart(run, fixtures):

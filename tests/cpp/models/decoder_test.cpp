@@ -1,0 +1,159 @@
+#include "models/decoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "engine/engine.h"
+#include "models/decoder_plan.h"
+#include "models/tiny_decoder.h"
+#include "quantize/rounding.h"
+#include "support/expectations.h"
+
+namespace halfbyte::test {
+namespace {
+
+class Decoder : public ModelTest {
+ protected:
+  /// Against the float32 logits of `expected` on the CPU.
+  static void expect_logits(const TinyDecoder& found, const TinyDecoder& expected) {
+    const std::vector<std::int32_t> tokens = random_tokens(70, 1);
+    const std::vector<float> ours = logits_of(found.load(options()), tokens);
+    const std::vector<float> exact = logits_of(expected.load({.activations = Activations::floating}), tokens);
+    double error = 0;
+    double norm = 0;
+    for (std::size_t i = 0; i < exact.size(); ++i) {
+      error += std::pow(ours[i] - exact[i], 2);
+      norm += std::pow(exact[i], 2);
+    }
+    const double tolerance = dtype() == DType::float32 ? 1e-5 : dtype() == DType::float16 ? 5e-3 : 3e-2;
+    EXPECT_LT(std::sqrt(error / norm), tolerance);
+  }
+
+  /// Quantizes the projections with the bits and the rotation of the input order that `choose` gives for
+  /// each name, and compares with a dense decoder of the same values.
+  static void expect_like_dense(const std::function<std::pair<int, int>(const std::string&)>& choose) {
+    TinyDecoder quantized;
+    TinyDecoder dense;
+    for (auto& [name, weight] : quantized.weights) {
+      if (!name.ends_with("proj.weight")) continue;
+      const auto [bits, rotation] = choose(name);
+      QuantizedMatrix matrix = quantize::round_to_nearest(std::get<DenseWeight>(weight).tensor, bits);
+      if (rotation > 0) {
+        matrix.input_order.resize(matrix.in_features);
+        std::iota(matrix.input_order.begin(), matrix.input_order.end(), 0);
+        std::ranges::rotate(matrix.input_order, matrix.input_order.begin() + rotation);
+      }
+      Linear(matrix, {}).dequantize(std::get<DenseWeight>(dense.weights[name]).tensor);
+      weight = std::move(matrix);
+    }
+    expect_logits(quantized, dense);
+  }
+};
+
+TEST_P(Decoder, JoinsQuantizedProjections) {
+  expect_like_dense([](const std::string&) { return std::pair(4, 0); });
+}
+
+TEST_P(Decoder, JoinsProjectionsWithTheSameInputOrder) {
+  expect_like_dense([](const std::string&) { return std::pair(4, 37); });
+}
+
+TEST_P(Decoder, RunsProjectionsWithDifferentInputOrdersApart) {
+  int rotation = 0;
+  expect_like_dense([&](const std::string&) { return std::pair(4, ++rotation); });
+}
+
+TEST_P(Decoder, RunsProjectionsWithDifferentBitsApart) {
+  expect_like_dense([](const std::string& name) {
+    return std::pair(name.ends_with("k_proj.weight") || name.ends_with("up_proj.weight") ? 8 : 4, 0);
+  });
+}
+
+TEST_P(Decoder, SharesATiedHeadWithTheEmbedding) {
+  TinyDecoder untied;
+  untied.weights["lm_head.weight"] = untied.weights["model.embed_tokens.weight"];
+  TinyDecoder tied = untied;
+  tied.config.tied_head = true;
+  tied.weights.erase("lm_head.weight");
+  expect_logits(tied, untied);
+  EXPECT_LT(tied.load(options()).bytes(), untied.load(options()).bytes());
+}
+
+TEST_P(Decoder, HoldsOneLayersWeightsAtATime) {
+  const TinyDecoder tiny;
+  const auto lease = std::make_shared<int>();
+  long most_held = 0;
+  const auto read = [&](const std::string& name) {
+    std::optional<Weight> weight = tiny.reader()(name);
+    if (name.ends_with(".weight")) std::get<DenseWeight>(weight.value()).owner = lease;
+    most_held = std::max(most_held, lease.use_count() - 1);
+    return weight;
+  };
+  const Model model(tiny.config, read, options());
+  EXPECT_EQ(most_held, 3);
+  EXPECT_EQ(lease.use_count(), 1);
+}
+
+TEST_P(Decoder, OfRandomLayersGivesLogitsOfOrdinarySize) {
+  const auto network =
+      models::random_decoder(TinyDecoder().config, options(), {.bits = 4, .group_size = 64}, 7);
+  std::vector<float> logits(9 * network->info().vocabulary_size, NAN);
+  Generation generation =
+      std::make_shared<engine::Engine>(network, options())
+          ->start_logits(random_tokens(9, 1),
+                         {logits.data(), DType::float32, {9, network->info().vocabulary_size}});
+  while (!generation.done()) generation.step();
+  EXPECT_NEAR(std::inner_product(logits.begin(), logits.end(), logits.begin(), 0.0) / logits.size(), 1, 0.5);
+}
+
+HALFBYTE_INSTANTIATE(Decoder, model_backends());
+
+TEST(DecoderErrors, NameTheWeight) {
+  const std::string name = "model.layers.1.mlp.up_proj.weight";
+  TinyDecoder tiny;
+  const auto load = [&] { tiny.load({}); };
+  QuantizedMatrix matrix = quantize::round_to_nearest(std::get<DenseWeight>(tiny.weights[name]).tensor, 4);
+  matrix.scales.pop_back();
+  tiny.weights[name] = matrix;
+  EXPECT_EQ(error_of(load), "CheckpointError: " + name + ": scales: expected 192 x 1 values, found 191");
+  tiny.weights[name] = dense_weight(std::vector<float>(6), {2, 3});
+  EXPECT_EQ(error_of(load),
+            "CheckpointError: " + name + ": expected shape [192, 128] from the config, found [2, 3]");
+  tiny.weights.erase(name);
+  EXPECT_EQ(error_of(load), "CheckpointError: " + name + ": this weight is missing");
+
+  Weight& embedding = tiny.weights["model.embed_tokens.weight"];
+  embedding = quantize::round_to_nearest(std::get<DenseWeight>(embedding).tensor, 8);
+  EXPECT_EQ(error_of(load), "UnsupportedError: model.embed_tokens: a quantized embedding is not supported");
+}
+
+TEST(DecoderErrors, NameTheOption) {
+  const TinyDecoder tiny;
+  EXPECT_EQ(error_of([&] { tiny.load({.weight_bits = 3}); }),
+            "ArgumentError: weight_bits: expected 0, 4 or 8, found 3");
+  EXPECT_EQ(error_of([&] { tiny.load({.max_batch = 0}); }),
+            "ArgumentError: max_batch: expected at least 1, found 0");
+  EXPECT_THROW(Model({}, tiny.reader()), ArgumentError);
+  EXPECT_THROW(Model(tiny.config, nullptr), ArgumentError);
+}
+
+TEST(DecoderPlan, JoinsOnlyEqualInputOrdersAndStatesWidening) {
+  const TinyDecoder tiny;
+  const auto formats = [&](const std::string& name) -> models::StoredFormat {
+    const TensorView& weight = std::get<DenseWeight>(tiny.weights.at(name + ".weight")).tensor;
+    if (!name.ends_with("proj")) return {{weight.shape[0], weight.shape[1], 16}};
+    return {{weight.shape[0], weight.shape[1], 3, 64, ZeroKind::integer, weight.shape[1]},
+            name == "model.layers.1.self_attn.v_proj" ? 2 : 1};
+  };
+  const std::vector<models::PlannedLayer> layers = models::plan_decoder(tiny.config, {}, formats, 64);
+  std::vector<std::int64_t> rows;
+  rows.reserve(layers.size());
+  for (const models::PlannedLayer& layer : layers) rows.push_back(layer.format.out_features);
+  EXPECT_EQ(rows, (std::vector<std::int64_t>{200, 512, 128, 384, 128, 256, 128, 128, 128, 384, 128, 200}));
+  EXPECT_EQ(layers[1].format.bits, 3);
+  EXPECT_EQ(layers[1].decode.stored_bits, 4);
+}
+
+}  // namespace
+}  // namespace halfbyte::test
