@@ -42,7 +42,8 @@ class Decoder : public ModelTest {
       if (rotation > 0) {
         matrix.input_order.resize(matrix.in_features);
         std::iota(matrix.input_order.begin(), matrix.input_order.end(), 0);
-        std::ranges::rotate(matrix.input_order, matrix.input_order.begin() + rotation);
+        std::rotate(matrix.input_order.begin(), matrix.input_order.begin() + rotation,
+                    matrix.input_order.end());
       }
       Linear(matrix, {}).dequantize(std::get<DenseWeight>(dense.weights[name]).tensor);
       weight = std::move(matrix);
