@@ -31,19 +31,37 @@ std::string proc_value(const char* path, std::string_view key) {
   return {};
 }
 
+[[noreturn]] void out_of_memory(std::size_t bytes) {
+  fail<OutOfMemoryError>("out of memory while allocating ", bytes, " bytes");
+}
+
+#ifdef __linux__
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// Weights are streamed once per token, so TLB misses would cost a good part of the bandwidth. They get a
+/// mapping of their own: aligned within the heap, each would strand the resident pages of earlier
+/// temporaries.
+std::shared_ptr<void> map_huge_pages(std::size_t bytes) {
+  const std::size_t mapped = bytes + kHugePageBytes;
+  if (mapped < bytes) out_of_memory(bytes);
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) out_of_memory(bytes);
+  void* data = start;
+  std::size_t space = mapped;
+  std::align(kHugePageBytes, bytes, data, space);
+  madvise(data, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
+  return {data, [start, mapped](void* /*data*/) { munmap(start, mapped); }};
+}
+#endif
+
 class CpuRuntime final : public Runtime {
  public:
   std::shared_ptr<void> allocate(std::size_t bytes) override {
-    constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
-    const std::size_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 256;
-    void* data = nullptr;
-    if (posix_memalign(&data, alignment, bytes) != 0) {
-      fail<OutOfMemoryError>("out of memory while allocating ", bytes, " bytes");
-    }
 #ifdef __linux__
-    // Weights are streamed once per token, so TLB misses would cost a good part of the bandwidth.
-    if (bytes >= kHugePageBytes) madvise(data, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
+    if (bytes >= kHugePageBytes) return map_huge_pages(bytes);
 #endif
+    void* data = nullptr;
+    if (posix_memalign(&data, 256, bytes) != 0) out_of_memory(bytes);
     return {data, [](void* memory) { std::free(memory); }};
   }
 
