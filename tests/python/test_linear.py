@@ -93,15 +93,10 @@ def test_scales_and_inputs_of_different_types(device, scales, dtype):
 
 
 @pytest.mark.parametrize("scale", [2.0**20, 2.0**-30])
-def test_scales_beyond_float16_are_kept_or_refused_at_load(device, scale):
+def test_scales_beyond_float16_are_kept(device, scale):
     source = random_layer(dtype=ml_dtypes.bfloat16)
     source.scales[3, 1] = scale
-    try:
-        layer = Linear.from_checkpoint(*gptq(source), device)
-    except halfbyte.UnsupportedError as error:
-        assert "scale" in str(error)  # noqa: PT017
-    else:
-        np.testing.assert_array_equal(layer.dequantize(), source.weight())
+    np.testing.assert_array_equal(Linear.from_checkpoint(*gptq(source), device).dequantize(), source.weight())
 
 
 def test_batch_invariance(device):
