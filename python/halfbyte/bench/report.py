@@ -55,6 +55,7 @@ def check_writable(path: Path) -> None:
 
 def save(report: Record, path: Path) -> None:
     """A run that is killed leaves the last whole version."""
+    path = path.resolve()  # A link stays a link.
     draft = path.with_name(path.name + ".part")
     try:
         draft.write_text(json.dumps(_rounded(report), indent=1) + "\n")
