@@ -1,5 +1,6 @@
 #include "core/cuda_runtime.h"
 
+#include <algorithm>
 #include <deque>
 #include <type_traits>
 
@@ -23,6 +24,19 @@ void check_allocation(cudaError_t status, std::size_t bytes) {
   if (status != cudaSuccess) check_cuda(status, concat("allocating ", bytes, " bytes").c_str());
 }
 
+/// For deleters, which must not throw: after a fault or at exit, CUDA refuses every call and owns nothing
+/// more.
+template <class Release>
+void release_on(Device device, Release release) noexcept {
+  try {
+    const DeviceScope scope(device);
+    release();
+    check_cuda(cudaPeekAtLastError(), "releasing memory");
+  } catch (const Error&) {
+    return;
+  }
+}
+
 class CudaRuntime final : public Runtime {
  public:
   explicit CudaRuntime(int index) : device_(Device::cuda(index)) {
@@ -34,15 +48,29 @@ class CudaRuntime final : public Runtime {
         info_.compute_capability == 90 && cuda_architectures().find("90a") != std::string::npos;
     info_.multiprocessors = properties.multiProcessorCount;
     info_.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+    int kilohertz = 0;
+    check_cuda(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index),
+               "reading the memory clock");
+    // Two transfers a cycle. Integrated GPUs may report no clock.
+    info_.memory_bytes_per_second = std::max(2e3 * kilohertz * properties.memoryBusWidth / 8, 1e11);
   }
 
   const GpuInfo& info() const { return info_; }
 
+  /// From the stream-ordered pool, which packs allocations. cudaMalloc would round each layer up to 2 MiB.
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     const DeviceScope scope(device_);
     void* data = nullptr;
-    check_allocation(cudaMalloc(&data, bytes), bytes);
-    return {data, cudaFree};
+    check_allocation(cudaMallocAsync(&data, bytes, cudaStreamPerThread), bytes);
+    std::shared_ptr<void> memory(data, [device = device_](void* released) {
+      release_on(device, [&] {
+        cudaDeviceSynchronize();  // Work on any stream may still use it.
+        cudaFreeAsync(released, cudaStreamPerThread);
+        cudaStreamSynchronize(cudaStreamPerThread);  // The pool gives memory back to the driver at a wait.
+      });
+    });
+    synchronize({cudaStreamPerThread});
+    return memory;
   }
 
   std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
@@ -57,8 +85,7 @@ class CudaRuntime final : public Runtime {
     void* data = nullptr;
     check_allocation(cudaMallocAsync(&data, bytes, native(stream)), bytes);
     return {data, [stream, device = device_](void* memory) {
-              const DeviceScope release_scope(device);
-              cudaFreeAsync(memory, native(stream));
+              release_on(device, [&] { cudaFreeAsync(memory, native(stream)); });
             }};
   }
 

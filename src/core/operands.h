@@ -21,6 +21,7 @@ struct WeightFormat {
   DType dense_dtype = DType::float16;  ///< Unused if quantized.
 
   constexpr bool dense() const { return bits >= 16; }
+  constexpr std::int64_t columns() const { return ordered_columns > 0 ? ordered_columns : in_features; }
 };
 
 /// What happens to the product p = x * W^T + bias, in float32, before it is stored.
@@ -38,6 +39,7 @@ struct LinearCall {
 
   /// float32 [K]. If given, each row of x is first replaced by x * norm_weight / sqrt(mean(x^2) +
   /// norm_epsilon).
+  /// Like the weights, it may be read before earlier work on the stream has finished.
   TensorView norm_weight;
   float norm_epsilon = 0;
 

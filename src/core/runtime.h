@@ -17,6 +17,7 @@ struct GpuInfo {
   bool hopper_kernels = false;  ///< The card is sm_90 and this build holds sm_90a code.
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
+  double memory_bytes_per_second = 0;
 };
 
 /// One device. Its methods leave the thread's current CUDA device as they found it.
@@ -56,7 +57,7 @@ class Runtime {
   virtual std::string name() const = 0;
   virtual std::size_t free_bytes() const = 0;
 
-  /// A copy that has finished when it returns. It does not wait for other streams.
+  /// A copy that has finished when it returns. It does not wait for streams from `create_stream`.
   void copy_now(void* to, const void* from, std::size_t bytes) {
     copy(to, from, bytes, {});
     synchronize({});

@@ -18,10 +18,6 @@ static_assert(std::endian::native == std::endian::little);
 constexpr int kSmallestGroup = 16;
 constexpr int kLargestGroup = 256;
 
-std::int64_t stored_columns(const WeightFormat& format) {
-  return format.ordered_columns > 0 ? format.ordered_columns : format.in_features;
-}
-
 /// The narrowest type that holds every scale and offset exactly. Zeros are exact in all three.
 DType narrowest_dtype(const QuantizedMatrix& matrix) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
@@ -58,7 +54,7 @@ struct GroupSlot {
     header = start + channel % kPanelChannels * size_of(layout.scale_dtype);
     words = start + layout.header_bytes + channel % kPanelChannels * 4;
     first_column = group * layout.format.group_size;
-    columns = std::min(layout.format.group_size, stored_columns(layout.format) - first_column);
+    columns = std::min(layout.format.group_size, layout.format.columns() - first_column);
   }
 
   std::byte* header;  ///< Element 0 is the scale, element kPanelChannels the zero or offset.
@@ -88,7 +84,7 @@ int code_at(const std::byte* words, std::int64_t column, int bits) {
 
 void dequantize_channel(const PackedWeights& weights, std::int64_t channel, float* out) {
   const WeightFormat& format = weights.layout.format;
-  for (std::int64_t group = 0; group * format.group_size < stored_columns(format); ++group) {
+  for (std::int64_t group = 0; group * format.group_size < format.columns(); ++group) {
     const GroupSlot slot(weights, channel, group);
     const auto header = [&](int index) { return load_float(slot.header, weights.layout.scale_dtype, index); };
     const double scale = header(0);
@@ -132,7 +128,7 @@ PanelLayout::PanelLayout(const WeightFormat& source, DType scale_dtype)
     header_bytes = kPanelChannels * size_of(scale_dtype) * (format.zero_kind == ZeroKind::symmetric ? 1 : 2);
   }
   block_bytes = kPanelChannels * block_columns * format.bits / 8;
-  blocks = ceil_div(stored_columns(format), block_columns);
+  blocks = ceil_div(format.columns(), block_columns);
   panels = ceil_div(format.out_features, kPanelChannels);
   panel_bytes = blocks * block_bytes + ceil_div(blocks, group_blocks) * header_bytes;
 }

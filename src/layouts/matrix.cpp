@@ -43,13 +43,9 @@ void check_order(const QuantizedMatrix& matrix) {
     fail("input_order: expected every input once, found no ", missing - seen.begin());
 }
 
-std::int64_t columns_of(const WeightFormat& format) {
-  return format.ordered_columns > 0 ? format.ordered_columns : format.in_features;
-}
-
 /// The columns from the start of one source group to the next, once each is padded.
 std::int64_t group_pitch(const WeightFormat& format, int smallest, int largest) {
-  const std::int64_t columns = columns_of(format);
+  const std::int64_t columns = format.columns();
   return format.group_size >= columns ? round_up(columns, largest) : round_up(format.group_size, smallest);
 }
 
@@ -91,7 +87,7 @@ WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest
   result.bits = std::max(format.bits, 4);
   const std::int64_t pitch = group_pitch(format, smallest, largest);
   result.group_size = std::gcd(pitch, largest);
-  const std::int64_t columns = columns_of(format);
+  const std::int64_t columns = format.columns();
   const std::int64_t padding = (ceil_div(columns, format.group_size) - 1) * (pitch - format.group_size);
   if (padding > 0) result.ordered_columns = columns + padding;
   return result;

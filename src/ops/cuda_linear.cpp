@@ -32,7 +32,7 @@ struct Storage {
         affine_offset(layout.bytes()),
         order_offset(affine_offset +
                      sizeof(cuda::ChannelAffine) * layout.channel_tiles * cuda::kTileChannels),
-        bytes(order_offset + (reordered() ? sizeof(std::int32_t) * round_up(format.in_features, 8) : 0)) {}
+        bytes(order_offset + sizeof(std::uint16_t) * cuda::InputOrder::size(format)) {}
 
   bool reordered() const { return format.ordered_columns > 0; }
 
@@ -85,13 +85,13 @@ class CudaLinear final : public PackedLinear {
                             deviation, seed);
     runtime_.synchronize({});
     if (!storage_.reordered()) return;
-    std::vector<std::int32_t> columns(storage_.format.ordered_columns);
-    for (std::size_t i = 0; i < columns.size(); ++i) {
-      columns[i] = static_cast<std::int32_t>(i);
-      std::swap(columns[i], columns[random_bits(~seed, i) % (i + 1)]);
+    std::vector<std::int32_t> inputs(storage_.format.ordered_columns);
+    for (std::int32_t i = 0; i < std::ssize(inputs); ++i) {
+      inputs[i] = i < format().in_features ? i : -1;
+      std::swap(inputs[i], inputs[random_bits(~seed, i) % (i + 1)]);
     }
-    runtime_.copy_now(part(storage_.order_offset), columns.data(),
-                      format().in_features * sizeof(std::int32_t));
+    runtime_.copy_now(part(storage_.order_offset), cuda::pack_order(storage_.format, inputs).data(),
+                      storage_.bytes - storage_.order_offset);
   }
 
   std::size_t workspace_bytes(std::int64_t rows, bool normed) const override {
@@ -124,13 +124,10 @@ class CudaLinear final : public PackedLinear {
     function(part(storage_.affine_offset), image.affine.data(),
              storage_.order_offset - storage_.affine_offset);
     if (storage_.reordered())
-      function(part(storage_.order_offset), image.input_columns.data(),
-               storage_.bytes - storage_.order_offset);
+      function(part(storage_.order_offset), image.order.data(), storage_.bytes - storage_.order_offset);
   }
 
-  int prepared_columns() const {
-    return static_cast<int>(round_up(std::max(storage_.format.ordered_columns, format().in_features), 8));
-  }
+  int prepared_columns() const { return static_cast<int>(round_up(storage_.format.columns(), 8)); }
   std::size_t prepared_bytes(std::int64_t rows) const {
     return std::min(rows, kMaxTokensPerLaunch) * prepared_columns() * 2;
   }
@@ -163,7 +160,8 @@ class CudaLinear final : public PackedLinear {
         tokens,
         static_cast<int>(format().in_features),
         aligned,
-        storage_.reordered() ? reinterpret_cast<const std::int32_t*>(part(storage_.order_offset)) : nullptr,
+        cuda::InputOrder::at(reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset)),
+                             storage_.format),
         static_cast<const float*>(call.norm_weight.data),
         call.norm_epsilon};
 

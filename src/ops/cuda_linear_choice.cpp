@@ -17,7 +17,7 @@ const std::vector<KernelConfig>& all_kernels() {
     std::vector<KernelConfig> list{{Family::gemv, {}, 1, 2}, {Family::gemv, {}, 1, 1}};
     for (const cuda::TileShape tile : cuda::kWgmmaTiles) {
       for (const int splits : {1, 2, 3, 4, 8}) {
-        if (splits > 1 && tile.channels > 128) break;
+        if (splits * cuda::warps_along_k(tile) > 8) break;
         if (cuda::is_light(tile)) list.push_back({Family::wgmma, tile, splits, 2});
         list.push_back({Family::wgmma, tile, splits, 1});
       }
@@ -32,7 +32,8 @@ const std::vector<KernelConfig>& all_kernels() {
 bool keeps_summation_order(const KernelConfig& config, const cuda::TileLayout& layout, const GpuInfo& gpu) {
   if (!gpu.hopper_kernels) return config.tile == cuda::kMmaTiles[1];
   const bool few_tiles = 2 * ceil_div(layout.channel_tiles, cuda::kConsumerWarps) <= gpu.multiprocessors;
-  return config.family == Family::wgmma && config.splits == (few_tiles && layout.k_blocks >= 8 ? 2 : 1);
+  return config.family == Family::wgmma && cuda::warps_along_k(config.tile) == 1 &&
+         config.splits == (few_tiles && layout.k_blocks >= 8 ? 2 : 1);
 }
 
 bool is_candidate(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
@@ -76,8 +77,10 @@ bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuIn
            cuda::GemvMemory(config, problem.layout, problem.tokens).fits();
   }
   constexpr int kMaxClusters = 65535;
-  return config.splits <= problem.layout.k_blocks && cuda::WgmmaMemory(config, problem.layout).fits() &&
-         (config.splits == 1 || output_tiles(config, problem) <= kMaxClusters);
+  return config.splits <= ceil_div(problem.layout.k_blocks, cuda::warps_along_k(config.tile)) &&
+         cuda::WgmmaMemory(config, problem.layout).fits() &&
+         (config.splits * cuda::warps_along_k(config.tile) == 1 ||
+          output_tiles(config, problem) <= kMaxClusters);
 }
 
 std::vector<KernelConfig> candidate_kernels(const CudaProblem& problem, const GpuInfo& gpu) {

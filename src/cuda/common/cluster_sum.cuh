@@ -1,7 +1,8 @@
-// Adds the accumulators of the blocks of a cluster that divided K, without atomics or global memory.
+// Adds the accumulators of warps that divided K, within a block and across a cluster, without atomics or
+// global memory.
 //
-// Warp w of block w % splits owns the sum of all warps w. The others push their registers into its block's
-// shared memory, and it adds them in a fixed order.
+// The sum of strip s is owned by a warp of block s % splits. The other warps that hold a part of it push
+// their registers into that block's shared memory, and the owner adds them in a fixed order.
 #pragma once
 
 #include "cuda/common/numeric.cuh"
@@ -9,13 +10,13 @@
 
 namespace halfbyte::cuda {
 
-template <int kWarps>
-struct ClusterSum {
-  ptx::Mbarrier delivered[kWarps];
-
+/// In each block, warp w of `kWarps` holds a part of strip w % kStrips.
+template <int kWarps, int kStrips>
+class ClusterSum {
+ public:
   /// Called by a whole warp, before a block-wide barrier.
   __device__ void init() {
-    if (lane_index() < kWarps) ptx::mbarrier_init(&delivered[lane_index()], 1);
+    if (lane_index() < kStrips) ptx::mbarrier_init(&delivered_[lane_index()], kPartsPerBlock);
     ptx::fence_mbarrier_init();
   }
 
@@ -23,39 +24,66 @@ struct ClusterSum {
   static __device__ void stand_by() { ptx::barrier_cluster_relaxed(); }
 
   /// Returns whether this warp now holds the sum. It can be called once. `inbox` may be memory that the block
-  /// used until now, with room for ceil(kWarps / splits) * (splits - 1) warps' accumulators.
+  /// used until now, with room for the parts that it is sent.
   template <int kCount>
   __device__ bool add(float (&values)[kCount], float4* inbox, int split, int splits, int warp) {
     constexpr int kMessageVectors = kCount / 4 * kWarpThreads;
-    const int owner = warp % splits;
-    float4* messages = inbox + warp / splits * (splits - 1) * kMessageVectors + lane_index();
-    if (split == owner && lane_index() == 0) {
-      ptx::mbarrier_arrive_expect_tx(&delivered[warp], (splits - 1) * kMessageVectors * sizeof(float4));
+    const int strip = warp % kStrips;
+    const int owner = strip % splits;
+    const int part = split * kPartsPerBlock + warp / kStrips;
+    const int owner_part = owner * kPartsPerBlock;
+    const int count = splits * kPartsPerBlock - 1;
+    float4* messages = inbox + strip / splits * count * kMessageVectors + lane_index();
+    if (part == owner_part && lane_index() == 0) {
+      ptx::mbarrier_arrive_expect_tx(&delivered_[strip],
+                                     (splits - 1) * kPartsPerBlock * kMessageVectors * sizeof(float4));
     }
     ptx::barrier_cluster_relaxed();  // Every inbox is free from here on.
 
-    if (split != owner) {
-      const std::uint32_t to = ptx::mapa(messages + (split - (split > owner)) * kMessageVectors, owner);
-      const std::uint32_t barrier = ptx::mapa(&delivered[warp], owner);
-#pragma unroll
-      for (int i = 0; i < kCount / 4; ++i)
-        ptx::st_async(to + i * kWarpThreads * sizeof(float4), values + 4 * i, barrier);
+    if (part != owner_part) {
+      float4* message = messages + (part - (part > owner_part)) * kMessageVectors;
+      if (split != owner) {
+        send_remote(values, ptx::mapa(message, owner), ptx::mapa(&delivered_[strip], owner));
+      } else if constexpr (kPartsPerBlock > 1) {
+        send_local(values, message, &delivered_[strip]);  // st.async is illegal in a launch without clusters.
+      }
       return false;
     }
-    ptx::mbarrier_wait(&delivered[warp], 0);
+    ptx::mbarrier_wait(&delivered_[strip], 0);
 #pragma unroll 1
-    for (int message = 0; message < splits - 1; ++message) {
+    for (int message = 0; message < count; ++message) {
 #pragma unroll
       for (int i = 0; i < kCount / 4; ++i) {
-        const float4 part = messages[message * kMessageVectors + i * kWarpThreads];
-        values[4 * i] += part.x;
-        values[4 * i + 1] += part.y;
-        values[4 * i + 2] += part.z;
-        values[4 * i + 3] += part.w;
+        const float4 four = messages[message * kMessageVectors + i * kWarpThreads];
+        values[4 * i] += four.x;
+        values[4 * i + 1] += four.y;
+        values[4 * i + 2] += four.z;
+        values[4 * i + 3] += four.w;
       }
     }
     return true;
   }
+
+ private:
+  static constexpr int kPartsPerBlock = kWarps / kStrips;
+
+  template <int kCount>
+  static __device__ void send_remote(const float (&values)[kCount], std::uint32_t to, std::uint32_t barrier) {
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i)
+      ptx::st_async(to + i * kWarpThreads * sizeof(float4), values + 4 * i, barrier);
+  }
+
+  template <int kCount>
+  static __device__ void send_local(const float (&values)[kCount], float4* to, ptx::Mbarrier* barrier) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      to[i / 4 * kWarpThreads] = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    __syncwarp();
+    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+  }
+
+  ptx::Mbarrier delivered_[kStrips];
 };
 
 }  // namespace halfbyte::cuda

@@ -18,8 +18,8 @@ struct TileScheduler {
   int channel_tiles;
   int token_tiles;
   int band_tiles;  ///< Token tiles in a band.
-  int k_blocks;
-  int splits;  ///< At most `k_blocks`.
+  int stages;      ///< The pipeline stages that cover K.
+  int splits;      ///< At most `stages`.
 
   HALFBYTE_HOST_DEVICE constexpr int tiles() const { return channel_tiles * token_tiles; }
 
@@ -31,8 +31,8 @@ struct TileScheduler {
     return {within_band / width, first_token_tile + within_band % width};
   }
 
-  /// Split s covers the blocks from `first_k_block(s)` up to `first_k_block(s + 1)`.
-  HALFBYTE_HOST_DEVICE constexpr int first_k_block(int split) const { return split * k_blocks / splits; }
+  /// Split s covers the stages from `first_stage(s)` up to `first_stage(s + 1)`.
+  HALFBYTE_HOST_DEVICE constexpr int first_stage(int split) const { return split * stages / splits; }
 };
 
 }  // namespace halfbyte::cuda

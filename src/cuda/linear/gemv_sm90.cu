@@ -20,6 +20,9 @@ constexpr int kLoaderWarp = kConsumerWarps;
 constexpr int kFinisherWarp = kConsumerWarps + 1;
 constexpr int kThreads = (kConsumerWarps + 2) * kWarpThreads;
 constexpr int kPairsPerTile = kTileChannels / 2;
+constexpr int kSlotPairs = GemvMemory::kSlotBytes / sizeof(float2);
+static_assert(GemvMemory::kMaxTokens * kPairsPerTile == kWarpThreads,
+              "Each lane of the finisher has one pair");
 
 struct Arguments {
   Product product;
@@ -59,9 +62,24 @@ class GemvBlock {
   }
 
   __device__ void multiply(int warp) {
+    const int tokens = product_.input.tokens;
+    const TileAddress<kBits> address(shared_ + warp * layout_.tile_bytes(), layout_);
+    // The tensor core's spare columns repeat the last token.
+    const T* x = ptx::computed_once_per_lane(activations(min(lane_index() % 8, tokens - 1)) +
+                                             lane_index() / 8 * 8 + warp * kTileColumns);
+    const int first_token = lane_index() % 4 * 2;
+    float2* first_sum = ptx::computed_once_per_lane(partial_sum(warp, first_token, lane_index() / 4));
     stage_activations();
+
     with_unpacking<kBits>(layout_, [&]<Unpacking kUnpacking>() {
-      for (int strip = first_strip_; strip < end_strip_; ++strip) multiply_strip<kUnpacking>(warp);
+      for (int strip = first_strip_; strip < end_strip_; ++strip, sums_.advance()) {
+        const float4 sums = multiply_strip<kUnpacking>(address, x, warp);
+        sums_.wait_until_empty();
+        float2* sum = first_sum + sums_.stage() * kSlotPairs;
+        if (first_token < tokens) sum[0] = make_float2(sums.x, sums.z);
+        if (first_token + 1 < tokens) sum[kConsumerWarps * kPairsPerTile] = make_float2(sums.y, sums.w);
+        sums_.publish();
+      }
     });
   }
 
@@ -79,14 +97,12 @@ class GemvBlock {
       const int channel = strip * kTileChannels + 2 * pair;
       const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.ending);
       affine = ScaleAndBias(out, channel + kTileChannels);
-      for (int first_token = 0; first_token < out.tokens; first_token += kWarpThreads / kPairsPerTile) {
-        const Place at{first_token + lane_index() / kPairsPerTile, channel};
-        const bool inside = at.token < out.tokens && channel < out.channels;
-        typename decltype(epilogue)::Operands operands{};
-        if (inside) operands = epilogue.fetch(at);
-        sums_.wait_until_full();
-        if (inside) epilogue.finish(at, total(at.token, pair), operands);
-      }
+      const Place at{lane_index() / kPairsPerTile, channel};
+      const bool inside = at.token < out.tokens && channel < out.channels;
+      typename decltype(epilogue)::Operands operands{};
+      if (inside) operands = epilogue.fetch(at);
+      sums_.wait_until_full();
+      if (inside) epilogue.finish(at, total(at.token, pair), operands);
       sums_.release();
     }
   }
@@ -94,7 +110,6 @@ class GemvBlock {
  private:
   static constexpr int kTilesPerWarp = GemvMemory::tiles_per_warp(kBits);
   static constexpr int kStageTiles = kTilesPerWarp * kConsumerWarps;
-  using Stager = InputStager<T, kConsumerWarps * kWarpThreads>;
 
   __device__ std::byte* stage() const { return shared_ + tiles_.stage() * memory_.stage_bytes; }
 
@@ -102,57 +117,71 @@ class GemvBlock {
     return reinterpret_cast<T*>(shared_ + memory_.stages * memory_.stage_bytes + token * memory_.row_bytes);
   }
 
-  __device__ float2& partial_sum(int warp, int token, int pair) const {
-    const int tokens = product_.input.tokens;
-    auto* slots = reinterpret_cast<float2*>(activations(tokens));
-    return slots[((sums_.stage() * tokens + token) * kConsumerWarps + warp) * kPairsPerTile + pair];
+  /// In the first slot.
+  __device__ float2* partial_sum(int warp, int token, int pair) const {
+    return reinterpret_cast<float2*>(activations(product_.input.tokens)) +
+           (token * kConsumerWarps + warp) * kPairsPerTile + pair;
   }
 
   __device__ float2 total(int token, int pair) const {
     float2 sum{};
 #pragma unroll
     for (int warp = 0; warp < kConsumerWarps; ++warp) {
-      const float2 part = partial_sum(warp, token, pair);
+      const float2 part = partial_sum(warp, token, pair)[sums_.stage() * kSlotPairs];
       sum = make_float2(sum.x + part.x, sum.y + part.y);
     }
     return sum;
   }
 
   __device__ void stage_activations() const {
+    static_assert(kStagingThreads == kConsumerWarps * kWarpThreads);
     const Input& input = product_.input;
-    const Stager stager(input);
-    stager.prefetch();
     for (int token = 0; token < input.tokens; ++token)
-      stager.clear_padding(activations(token), layout_.columns());
-    Stager::synchronize();
-    ptx::griddepcontrol_wait();
+      clear_padding(input, activations(token), layout_.columns());
+    synchronize_staging();
+    if (input.norm_weight != nullptr) {
+      transform_activations<true>();
+    } else if (!input.plain() || input.features % 8 != 0) {
+      transform_activations<false>();
+    } else {
+      copy_activations();
+    }
+    synchronize_staging();
+  }
 
+  template <bool kNormed>
+  __device__ void transform_activations() const {
+    InputStager<T, kNormed> stager(product_.input);
+    ptx::griddepcontrol_wait();
+#pragma unroll 1
+    for (int token = 0; token < product_.input.tokens; ++token) stager.stage(token, activations(token));
+  }
+
+  __device__ void copy_activations() const {
+    const Input& input = product_.input;
+    ptx::griddepcontrol_wait();
+#pragma unroll 1
     for (int token = 0; token < input.tokens; ++token) {
-      if (!input.plain()) {
-        stager.stage(token, activations(token));
-        continue;
-      }
       const T* x = static_cast<const T*>(input.x) + token * input.stride;
-      for (int i = threadIdx.x * 8; i < input.features; i += kConsumerWarps * kWarpThreads * 8) {
-        ptx::cp_async(activations(token) + i, x + i, min(input.features - i, 8) * 2);
-      }
+#pragma unroll 1
+      for (int i = threadIdx.x * 8; i < input.features; i += kStagingThreads * 8)
+        ptx::cp_async(activations(token) + i, x + i);
     }
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
-    Stager::synchronize();
   }
 
   /// Multiplies `kTiles` tiles that lie a warp count apart, each into its own accumulator.
   template <Unpacking kUnpacking, int kTiles>
-  __device__ void multiply_tiles(float (&accumulators)[kTilesPerWarp][4], const std::byte* tile,
+  __device__ void multiply_tiles(float (&accumulators)[kTilesPerWarp][4], const TileAddress<kBits>& address,
                                  const T* x) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         Fragments weights;
-        HalfTile<T, kBits>(tile + i * kConsumerWarps * layout_.tile_bytes(), half, layout_)
-            .template unpack<kUnpacking>(weights, layout_);
+        const int offset = tiles_.stage() * memory_.stage_bytes + i * memory_.round_bytes;
+        HalfTile<T, kBits, kUnpacking>(address, offset, half, layout_).unpack(weights, layout_);
 #pragma unroll
         for (int step = 0; step < kHalfTileSteps; step += 2) {
           std::uint32_t b[4];
@@ -166,34 +195,23 @@ class GemvBlock {
   }
 
   template <Unpacking kUnpacking>
-  __device__ void multiply_strip(int warp) {
-    const int tokens = product_.input.tokens;
-    // The tensor core's spare columns repeat the last token.
-    const T* x = activations(min(lane_index() % 8, tokens - 1)) + lane_index() / 8 * 8;
+  __device__ float4 multiply_strip(const TileAddress<kBits>& address, const T* x, int warp) {
     float accumulators[kTilesPerWarp][4] = {};
-    for (int k_block = warp; k_block - warp < layout_.k_blocks; k_block += kStageTiles, tiles_.advance()) {
+    for (int remaining = layout_.k_blocks; remaining > 0;
+         remaining -= kStageTiles, x += kStageTiles * kTileColumns) {
       tiles_.wait_until_full();
-      const std::byte* tile = stage() + warp * layout_.tile_bytes();
-      if (k_block + kStageTiles - kConsumerWarps < layout_.k_blocks) {
-        multiply_tiles<kUnpacking, kTilesPerWarp>(accumulators, tile, x + k_block * kTileColumns);
-      } else if (kTilesPerWarp > 1 && k_block < layout_.k_blocks) {
-        multiply_tiles<kUnpacking, 1>(accumulators, tile, x + k_block * kTileColumns);
+      if (warp + kStageTiles - kConsumerWarps < remaining) {
+        multiply_tiles<kUnpacking, kTilesPerWarp>(accumulators, address, x);
+      } else if (kTilesPerWarp > 1 && warp < remaining) {
+        multiply_tiles<kUnpacking, 1>(accumulators, address, x);
       }
       tiles_.release();
+      tiles_.advance();
     }
-
-    sums_.wait_until_empty();
+    float* sums = accumulators[0];
 #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      float2 pair{};
-#pragma unroll
-      for (const auto& part : accumulators)
-        pair = make_float2(pair.x + part[column], pair.y + part[column + 2]);
-      const int token = lane_index() % 4 * 2 + column;
-      if (token < tokens) partial_sum(warp, token, lane_index() / 4) = pair;
-    }
-    sums_.publish();
-    sums_.advance();
+    for (int i = 4; i < kTilesPerWarp * 4; ++i) sums[i % 4] += accumulators[i / 4][i % 4];
+    return make_float4(sums[0], sums[1], sums[2], sums[3]);
   }
 
   const Product& product_;
@@ -216,7 +234,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps, 1);
   __syncthreads();
 
-  GemvBlock<T, kBits> block(arguments, ptx::computed_once(shared), barriers);
+  GemvBlock<T, kBits> block(arguments, ptx::computed_once(shared), *ptx::computed_once(&barriers));
   if (warp < kConsumerWarps) {
     block.multiply(warp);
   } else if (warp == kFinisherWarp) {

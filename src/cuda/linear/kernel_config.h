@@ -35,16 +35,17 @@ struct KernelConfig {
 };
 
 inline constexpr std::array<TileShape, 3> kMmaTiles{{{32, 16}, {64, 32}, {128, 64}}};
-inline constexpr std::array<TileShape, 10> kWgmmaTiles{{{128, 8},
+inline constexpr std::array<TileShape, 11> kWgmmaTiles{{{64, 8},
+                                                        {64, 16},
+                                                        {64, 32},
+                                                        {128, 8},
                                                         {128, 16},
                                                         {128, 32},
                                                         {128, 64},
                                                         {128, 96},
                                                         {128, 128},
                                                         {128, 192},
-                                                        {128, 256},
-                                                        {256, 64},
-                                                        {256, 128}}};
+                                                        {128, 256}}};
 
 /// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
 template <const auto& kTiles, std::size_t kIndex = 0, class Function>
@@ -62,10 +63,14 @@ inline constexpr int kConsumerWarps = 8;
 /// KiB for barriers.
 constexpr int hopper_shared_bytes(int blocks_per_sm) { return (228 / blocks_per_sm - 2) * 1024; }
 
-/// Whether two blocks of this wgmma tile fit a multiprocessor's registers.
-HALFBYTE_HOST_DEVICE constexpr bool is_light(TileShape tile) {
-  return tile.channels == 128 && tile.tokens <= 64;
+/// Each consumer warp takes one weight tile of a stage, so with fewer than 128 channels the warps also divide
+/// K.
+HALFBYTE_HOST_DEVICE constexpr int warps_along_k(TileShape tile) {
+  return kConsumerWarps * kTileChannels / tile.channels;
 }
+
+/// Whether two blocks of this wgmma tile fit a multiprocessor's registers.
+HALFBYTE_HOST_DEVICE constexpr bool is_light(TileShape tile) { return tile.tokens <= 64; }
 
 /// The wgmma kernel's shared memory: `stages` blocks of activations, then as many of weights.
 struct WgmmaMemory {
@@ -75,12 +80,13 @@ struct WgmmaMemory {
   int inbox_bytes;  ///< For the cluster's sum, which reuses the stages.
 
   constexpr WgmmaMemory(const KernelConfig& config, const TileLayout& layout)
-      : activation_bytes(config.tile.tokens * kTileColumns * 2),
-        weight_bytes(config.tile.channels / kTileChannels * layout.tile_bytes()),
+      : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns * 2),
+        weight_bytes(kConsumerWarps * layout.tile_bytes()),
         stages(std::min(hopper_shared_bytes(config.blocks_per_sm) / (activation_bytes + weight_bytes),
                         kMaxRingStages)),
-        inbox_bytes(ceil_div(kConsumerWarps, config.splits) * (config.splits - 1) * kTileChannels *
-                    config.tile.tokens * 4) {}
+        inbox_bytes(ceil_div(config.tile.channels / kTileChannels, config.splits) *
+                    (config.splits * warps_along_k(config.tile) - 1) * kTileChannels * config.tile.tokens *
+                    4) {}
 
   constexpr int bytes() const { return stages * (activation_bytes + weight_bytes); }
   constexpr bool fits() const { return stages >= 2 && inbox_bytes <= bytes(); }
@@ -88,23 +94,26 @@ struct WgmmaMemory {
 
 /// The gemv kernel's shared memory: `stages` runs of tiles, the activations, then slots of partial sums.
 struct GemvMemory {
-  static constexpr int kMaxTokens = 8;
+  static constexpr int kMaxTokens = 4;
   static constexpr int kSumSlots = 2;
+  static constexpr int kSlotBytes = kMaxTokens * kConsumerWarps * kTileChannels * 4;
 
   static HALFBYTE_HOST_DEVICE constexpr int tiles_per_warp(int bits) { return bits == 4 ? 2 : 1; }
 
+  int round_bytes;  ///< One tile for each warp.
   int stage_bytes;
   int row_bytes;  ///< One token's activations, padded so that the rows start in different banks.
-  int slot_bytes;
+
   int other_bytes;
   int stages;
 
   constexpr GemvMemory(const KernelConfig& config, const TileLayout& layout, int tokens)
-      : stage_bytes(std::min(tiles_per_warp(layout.bits) * kConsumerWarps, layout.k_blocks) *
+      : round_bytes(kConsumerWarps * layout.tile_bytes()),
+        stage_bytes(std::min(tiles_per_warp(layout.bits) * kConsumerWarps, layout.k_blocks) *
                     layout.tile_bytes()),
         row_bytes(layout.columns() * 2 + 16),
-        slot_bytes(kConsumerWarps * tokens * kTileChannels * 4),
-        other_bytes(tokens * row_bytes + kSumSlots * slot_bytes),
+
+        other_bytes(tokens * row_bytes + kSumSlots * kSlotBytes),
         stages(std::min((hopper_shared_bytes(config.blocks_per_sm) - other_bytes) / stage_bytes,
                         kMaxRingStages)) {}
 

@@ -6,6 +6,7 @@
 
 #include "cuda/common/launch.h"
 #include "cuda/common/output.h"
+#include "cuda/linear/input_order.h"
 #include "cuda/linear/kernel_config.h"
 
 namespace halfbyte::cuda {
@@ -16,14 +17,14 @@ struct Input {
   std::int64_t stride;
   int tokens;
   int features;
-  bool aligned;                       ///< Every row starts on a multiple of 16 bytes.
-  const std::int32_t* input_columns;  ///< Null if input k is column k.
-  const float* norm_weight;           ///< Null without a norm.
+  bool aligned;  ///< Every row starts on a multiple of 16 bytes.
+  InputOrder order;
+  const float* norm_weight;  ///< Null without a norm.
   float norm_epsilon;
 
   /// Whether a copy engine can take x as it is.
   HALFBYTE_HOST_DEVICE bool plain() const {
-    return aligned && input_columns == nullptr && norm_weight == nullptr;
+    return aligned && order.low == nullptr && norm_weight == nullptr;
   }
 };
 

@@ -35,14 +35,15 @@ class MmaBlock {
   __device__ void run() {
     const int rounds = ceil_div(layout_.k_blocks, kWarpsAlongK);
     for (int round = 0; round < kStages - 1; ++round) load(round);
+    const TileAddress<kBits> address(tile(0), layout_);
     float accumulators[kTokens / 2] = {};
     for (int round = 0; round < rounds; ++round) {
       ptx::cp_async_wait_group<kStages - 2>();
       __syncthreads();  // This round's stage is complete, and the last round's is free.
       load(round + kStages - 1);
       if (!has_tile(round)) continue;
-      with_unpacking<kBits>(layout_,
-                            [&]<Unpacking kUnpacking>() { multiply<kUnpacking>(accumulators, round); });
+      with_unpacking<kBits>(
+          layout_, [&]<Unpacking kUnpacking>() { multiply<kUnpacking>(accumulators, address, round); });
     }
     if constexpr (kWarpsAlongK > 1) add_warps(accumulators);
     if (warp_ >= kStrips) return;
@@ -91,13 +92,15 @@ class MmaBlock {
   }
 
   template <Unpacking kUnpacking>
-  __device__ void multiply(float (&accumulators)[kTokens / 2], int round) const {
+  __device__ void multiply(float (&accumulators)[kTokens / 2], const TileAddress<kBits>& address,
+                           int round) const {
     const T* x = activations(round) + lane_index() % 8 * kRowPitch + warp_ / kStrips * kTileColumns +
                  lane_index() / 8 * 8;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Fragments weights;
-      HalfTile<T, kBits>(tile(round), half, layout_).template unpack<kUnpacking>(weights, layout_);
+      HalfTile<T, kBits, kUnpacking>(address, round % kStages * stage_bytes(layout_), half, layout_)
+          .unpack(weights, layout_);
 #pragma unroll
       for (int step = 0; step < kHalfTileSteps; step += 2) {
 #pragma unroll

@@ -124,7 +124,19 @@ PackedImage blank_image(const WeightFormat& format) {
   const TileLayout layout = TileLayout::of(format);
   return {std::vector<std::byte>(layout.bytes()),
           std::vector<ChannelAffine>(std::int64_t{layout.channel_tiles} * kTileChannels, {1, 0}),
-          std::vector<std::int32_t>(format.ordered_columns > 0 ? round_up(format.in_features, 8) : 0)};
+          std::vector<std::uint16_t>(InputOrder::size(format))};
+}
+
+std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<const std::int32_t> input_order) {
+  std::vector<std::uint16_t> order(InputOrder::size(format));
+  for (std::size_t column = 0; column < input_order.size(); ++column) {
+    const std::int32_t input = input_order[column];
+    if (input < 0) continue;
+    order[input] = static_cast<std::uint16_t>(column);
+    if (InputOrder::has_high(format))
+      order[InputOrder::pitch(format) + input] = static_cast<std::uint16_t>(column >> 16);
+  }
+  return order;
 }
 
 PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
@@ -145,9 +157,7 @@ PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float>
     fail("scales: expected magnitudes below 2^118 on a GPU, found ", *scale);
   }
 
-  for (std::int32_t column = 0; column < std::ssize(matrix.input_order); ++column) {
-    if (matrix.input_order[column] >= 0) image.input_columns[matrix.input_order[column]] = column;
-  }
+  image.order = pack_order(format, matrix.input_order);
   return image;
 }
 
@@ -176,7 +186,8 @@ PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DT
 void unpack_weights(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,
                     float* weight) {
   const TileLayout layout = TileLayout::of(format);
-  const std::int64_t columns = format.ordered_columns > 0 ? format.ordered_columns : format.in_features;
+  const std::int64_t columns = format.columns();
+  const InputOrder order = InputOrder::at(image.order.data(), format);
 #pragma omp parallel for
   for (std::int64_t channel = 0; channel < format.out_features; ++channel) {
     const ChannelView view(layout, image.tiles.data(), channel);
@@ -195,8 +206,7 @@ void unpack_weights(const WeightFormat& format, const PackedImage& image, const 
       return (code - zero) * scale;
     };
     for (std::int64_t input = 0; input < format.in_features; ++input) {
-      weight[channel * format.in_features + input] =
-          static_cast<float>(value(image.input_columns.empty() ? input : image.input_columns[input]));
+      weight[channel * format.in_features + input] = static_cast<float>(value(order[input]));
     }
   }
 }

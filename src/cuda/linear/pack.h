@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/common/output.h"
+#include "cuda/linear/input_order.h"
 #include "cuda/linear/tile_layout.h"
 #include "halfbyte/quantized_matrix.h"
 
@@ -16,8 +17,7 @@ struct PackedImage {
   std::vector<std::byte> tiles;
   std::vector<ChannelAffine> affine;  ///< For whole tiles of channels.
 
-  /// The column of each input, padded to a multiple of 8 inputs; empty if input k is column k.
-  std::vector<std::int32_t> input_columns;
+  std::vector<std::uint16_t> order;  ///< The arrays of an InputOrder.
 };
 
 /// The original [N, groups] values, where the tiles' 16 bits do not give them back. They stay on the host.
@@ -28,6 +28,9 @@ struct ExactParameters {
 
 /// An image of the right size, with zeros for weights. `format` is in kernel groups.
 PackedImage blank_image(const WeightFormat& format);
+
+/// The arrays of an InputOrder, from the input of each column (-1 for padding).
+std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<const std::int32_t> input_order);
 
 /// `matrix` is in kernel groups.
 PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,

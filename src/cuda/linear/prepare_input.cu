@@ -5,7 +5,6 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kMaxSharedBytes = 96 * 1024;
 
 struct Arguments {
@@ -16,33 +15,37 @@ struct Arguments {
                         ///< vectors.
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads)
+template <class T, bool kNormed>
+__global__ void __launch_bounds__(kStagingThreads, kNormed ? 4 : 3)
     prepare_input_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ uint4 scattered[];
-  const InputStager<T, kThreads> stager(arguments.input);
   T* prepared = static_cast<T*>(arguments.prepared) + std::int64_t{blockIdx.x} * arguments.columns;
-  T* row = arguments.through_shared ? reinterpret_cast<T*>(scattered) : prepared;
 
   ptx::griddepcontrol_launch_dependents();
-  stager.prefetch();
-  ptx::griddepcontrol_wait();
-  stager.clear_padding(row, arguments.columns);
-  stager.synchronize();
-  stager.stage(blockIdx.x, row);
-  if (!arguments.through_shared) return;
-  stager.synchronize();
-  for (int i = threadIdx.x; i < arguments.columns / 8; i += kThreads)
+  InputStager<T, kNormed> stager(arguments.input);
+  const auto stage_into = [&](T* row) {
+    ptx::griddepcontrol_wait();
+    clear_padding(arguments.input, row, arguments.columns);
+    synchronize_staging();
+    stager.stage(blockIdx.x, row);
+  };
+  if (!arguments.through_shared) return stage_into(prepared);
+
+  stage_into(reinterpret_cast<T*>(scattered));
+  synchronize_staging();
+  for (int i = threadIdx.x; i < arguments.columns / 8; i += kStagingThreads)
     reinterpret_cast<uint4*>(prepared)[i] = scattered[i];
 }
 
 }  // namespace
 
 void prepare_input(const Queue& queue, const Input& input, DType dtype, int columns, void* prepared) {
-  const bool through_shared = input.input_columns != nullptr && columns * 2 <= kMaxSharedBytes;
+  const bool through_shared = input.order.low != nullptr && columns * 2 <= kMaxSharedBytes;
+  const Grid grid{dim3(input.tokens), kStagingThreads, through_shared ? columns * 2 : 0};
+  const Arguments arguments{input, prepared, columns, through_shared};
   with_type(dtype, [&]<class T>() {
-    launch<prepare_input_kernel<T>>(queue, {dim3(input.tokens), kThreads, through_shared ? columns * 2 : 0},
-                                    Arguments{input, prepared, columns, through_shared});
+    if (input.norm_weight != nullptr) return launch<prepare_input_kernel<T, true>>(queue, grid, arguments);
+    launch<prepare_input_kernel<T, false>>(queue, grid, arguments);
   });
 }
 

@@ -11,81 +11,86 @@
 
 namespace halfbyte::cuda {
 
-/// The first `kThreads` threads of a block work together. They take vectors of 8 inputs in turn.
-template <class T, int kThreads>
+/// The first threads of a block, which work together. They take vectors of 8 inputs in turn.
+inline constexpr int kStagingThreads = 256;
+
+__device__ inline void synchronize_staging() { ptx::bar_sync<1, kStagingThreads>(); }
+
+/// Zeroes the columns of `row` that staging will not write. Synchronize between the two.
+__device__ inline void clear_padding(const Input& input, void* row, int columns) {
+  if (columns == input.features) return;
+  const int first = input.order.low != nullptr ? 0 : ceil_div(input.features, 8);
+  for (int i = first + threadIdx.x; i < columns / 8; i += kStagingThreads) static_cast<uint4*>(row)[i] = {};
+}
+
+template <class T, bool kNormed>
 class InputStager {
  public:
-  __device__ explicit InputStager(const Input& input)
-      : input_(input), vectors_(ceil_div(input.features, 8)) {}
-
-  static __device__ void synchronize() { ptx::bar_sync<1, kThreads>(); }
-
-  /// Asks L2 for the layer's own constants, which does not have to wait for the previous kernel. The blocks
-  /// of the grid share the work.
-  __device__ void prefetch() const {
-    for (int i = (blockIdx.x * kThreads + threadIdx.x) * 16; i < input_.features;
-         i += gridDim.x * kThreads * 16) {
-      if (input_.norm_weight != nullptr) ptx::prefetch_l2(input_.norm_weight + i);
-      if (input_.input_columns != nullptr) ptx::prefetch_l2(input_.input_columns + i);
+  /// Fetches the layer's own constants, so it belongs before the wait for the previous kernel. If one batch
+  /// covers a row they stay in registers, and staging costs a single round trip to L2.
+  __device__ explicit InputStager(const Input& input) : input_(input), vectors_(ceil_div(input.features, 8)) {
+    if (one_batch()) {
+      load_constants(threadIdx.x);
+      return;
+    }
+    for (int i = (blockIdx.x * kStagingThreads + threadIdx.x) * 16; i < input.features;
+         i += gridDim.x * kStagingThreads * 16) {
+      if (kNormed) ptx::prefetch_l2(input.norm_weight + i);
+      if (ordered()) ptx::prefetch_l2(input.order.low + i);
     }
   }
 
-  /// Zeroes the columns of `row` that `stage` will not write. Synchronize between the two.
-  __device__ void clear_padding(T* row, int columns) const {
-    if (columns == input_.features) return;
-    const int first = input_.input_columns != nullptr ? 0 : vectors_;
-    for (int i = first + threadIdx.x; i < columns / 8; i += kThreads) reinterpret_cast<uint4*>(row)[i] = {};
-  }
-
-  __device__ void stage(int token, T* row) const {
-    const T* x = static_cast<const T*>(input_.x) + token * input_.stride;
-    const bool normed = input_.norm_weight != nullptr;
-    const bool ordered = input_.input_columns != nullptr;
-
-    // A row that one batch covers stays in registers between the two passes of a norm.
-    Vector batch[kBatch];
-    const bool one_batch = vectors_ <= kBatch * kThreads;
-    if (one_batch) load_batch(batch, x, threadIdx.x, true);
+  __device__ void stage(int token, T* row) {
+    const auto* x = static_cast<const std::uint16_t*>(input_.x) + token * input_.stride;
     float factor = 1;
-    if (normed) {
+    if constexpr (kNormed) {
       float squares = 0;
-      for (int first = threadIdx.x; first < vectors_; first += kBatch * kThreads) {
-        if (!one_batch) load_batch(batch, x, first, false);
-#pragma unroll
-        for (const Vector& vector : batch) squares += sum_of_squares(vector);
+      for (int first = threadIdx.x; first < vectors_; first += kBatch * kStagingThreads) {
+        load_values(x, first);
+        for_each_vector(first, [&](Vector& vector, int) { squares += sum_of_squares(vector); });
       }
       factor = rsqrtf(block_sum(squares) / static_cast<float>(input_.features) + input_.norm_epsilon);
     }
 
-    for (int first = threadIdx.x; first < vectors_; first += kBatch * kThreads) {
-      if (!one_batch) load_batch(batch, x, first, true);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int index = first + i * kThreads;
-        if (index >= vectors_) break;
-        if (normed) normalize(batch[i], factor);
-        if (ordered) {
-          scatter(batch[i], input_.features - index * 8, row);
+    for (int first = threadIdx.x; first < vectors_; first += kBatch * kStagingThreads) {
+      if (!one_batch()) load_constants(first);
+      if (!one_batch() || !kNormed) load_values(x, first);
+      for_each_vector(first, [&](Vector& vector, int index) {
+        if constexpr (kNormed) normalize(vector, factor);
+        if (ordered()) {
+          scatter(vector, index, reinterpret_cast<std::uint16_t*>(row));
         } else {
-          reinterpret_cast<uint4*>(row)[index] = bit_cast<uint4>(batch[i].pairs);
+          reinterpret_cast<uint4*>(row)[index] = bit_cast<uint4>(vector.values);
         }
-      }
+      });
     }
   }
 
  private:
-  /// Vectors whose loads are in flight together.
-  static constexpr int kBatch = 2;
+  /// Vectors whose loads are in flight together: what fits the registers beside a product's block.
+  static constexpr int kBatch = kNormed ? 2 : 7;
 
+  /// Values and columns are pairs of 16 bits.
   struct Vector {
-    std::uint32_t pairs[4];
+    std::uint32_t values[4];
+    std::uint32_t columns[4];
     float weights[8];
-    std::int32_t columns[8];
   };
+
+  __device__ bool one_batch() const { return vectors_ <= kBatch * kStagingThreads; }
+  __device__ bool ordered() const { return input_.order.low != nullptr; }
+
+  template <class Function>
+  __device__ void for_each_vector(int first, Function function) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kStagingThreads < vectors_) function(batch_[i], first + i * kStagingThreads);
+    }
+  }
 
   /// Eight values, as zeros beyond the last input.
   template <class Value>
-  __device__ void load_eight(Value (&to)[8], const Value* row, int index, bool aligned) const {
+  __device__ void load_eight(void* to, const Value* row, int index, bool aligned) const {
     const int remaining = input_.features - index * 8;
     if (aligned && remaining >= 8) {
       uint4 vectors[sizeof(Value) / 2];
@@ -94,33 +99,34 @@ class InputStager {
         vectors[i] = reinterpret_cast<const uint4*>(row + index * 8)[i];
       memcpy(to, vectors, sizeof vectors);
     } else {
+      Value values[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) to[i] = i < remaining ? row[index * 8 + i] : Value{};
+      for (int i = 0; i < 8; ++i) values[i] = i < remaining ? row[index * 8 + i] : Value{};
+      memcpy(to, values, sizeof values);
     }
   }
 
-  __device__ void load_batch(Vector (&batch)[kBatch], const T* x, int first, bool with_constants) const {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kThreads;
-      std::uint16_t values[8] = {};
-      if (index < vectors_) {
-        if (with_constants && input_.norm_weight != nullptr) {
-          load_eight(batch[i].weights, input_.norm_weight, index,
-                     reinterpret_cast<std::uintptr_t>(input_.norm_weight) % 16 == 0);
-        }
-        if (with_constants && input_.input_columns != nullptr)
-          load_eight(batch[i].columns, input_.input_columns, index, true);
-        load_eight(values, reinterpret_cast<const std::uint16_t*>(x), index, input_.aligned);
+  __device__ void load_values(const std::uint16_t* x, int first) {
+    for_each_vector(first,
+                    [&](Vector& vector, int index) { load_eight(vector.values, x, index, input_.aligned); });
+  }
+
+  __device__ void load_constants(int first) {
+    for_each_vector(first, [&](Vector& vector, int index) {
+      if constexpr (kNormed) {
+        load_eight(vector.weights, input_.norm_weight, index,
+                   reinterpret_cast<std::uintptr_t>(input_.norm_weight) % 16 == 0);
       }
-      memcpy(batch[i].pairs, values, sizeof values);
-    }
+      if (!ordered()) return;
+      const uint4 columns = reinterpret_cast<const uint4*>(input_.order.low)[index];
+      memcpy(vector.columns, &columns, sizeof columns);
+    });
   }
 
   static __device__ float sum_of_squares(const Vector& vector) {
     float sum = 0;
 #pragma unroll
-    for (const std::uint32_t pair : vector.pairs) {
+    for (const std::uint32_t pair : vector.values) {
       const float2 values = unpack_pair<T>(pair);
       sum = fmaf(values.x, values.x, fmaf(values.y, values.y, sum));
     }
@@ -130,34 +136,43 @@ class InputStager {
   static __device__ void normalize(Vector& vector, float factor) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 values = unpack_pair<T>(vector.pairs[i]);
-      vector.pairs[i] = pack_pair<T>(values.x * factor * vector.weights[2 * i],
-                                     values.y * factor * vector.weights[2 * i + 1]);
+      const float2 values = unpack_pair<T>(vector.values[i]);
+      vector.values[i] = pack_pair<T>(values.x * factor * vector.weights[2 * i],
+                                      values.y * factor * vector.weights[2 * i + 1]);
     }
   }
 
-  static __device__ void scatter(const Vector& vector, int remaining, T* row) {
+  __device__ void scatter(const Vector& vector, int index, std::uint16_t* row) const {
+    const auto element = [](const std::uint32_t(&pairs)[4], int i) {
+      return static_cast<std::uint16_t>(pairs[i / 2] >> i % 2 * 16);
+    };
+    const int remaining = input_.features - index * 8;
+    if (remaining >= 8 && input_.order.high == nullptr) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) row[element(vector.columns, i)] = element(vector.values, i);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (i < remaining)
-        reinterpret_cast<std::uint16_t*>(row)[vector.columns[i]] = vector.pairs[i / 2] >> i % 2 * 16;
+      if (i < remaining) row[input_.order[index * 8 + i]] = element(vector.values, i);
     }
   }
 
   static __device__ float block_sum(float value) {
-    __shared__ float warp_sums[kThreads / kWarpThreads];
+    __shared__ float warp_sums[kStagingThreads / kWarpThreads];
     value = warp_sum(value);
     if (lane_index() == 0) warp_sums[threadIdx.x / kWarpThreads] = value;
-    synchronize();
+    synchronize_staging();
     float sum = 0;
 #pragma unroll
     for (const float part : warp_sums) sum += part;
-    synchronize();
+    synchronize_staging();
     return sum;
   }
 
   const Input& input_;
   int vectors_;
+  Vector batch_[kBatch];
 };
 
 }  // namespace halfbyte::cuda

@@ -60,8 +60,8 @@ struct TileLayout {
   /// `format` is in kernel groups, from `kStepColumns` to `kTileColumns`.
   static constexpr TileLayout of(const WeightFormat& format) {
     const auto channel_tiles = static_cast<int>(ceil_div(format.out_features, kTileChannels));
-    const std::int64_t columns = format.ordered_columns > 0 ? format.ordered_columns : format.in_features;
-    const auto k_blocks = static_cast<int>(ceil_div(columns, kTileColumns));
+
+    const auto k_blocks = static_cast<int>(ceil_div(format.columns(), kTileColumns));
     if (format.dense()) return {16, 1, 0, channel_tiles, k_blocks};
     const int planes = format.zero_kind == ZeroKind::symmetric ? 1
                        : format.zero_kind == ZeroKind::integer ? 2

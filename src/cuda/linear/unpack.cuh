@@ -14,14 +14,15 @@
 
 #include "cuda/common/numeric.cuh"
 #include "cuda/linear/tile_layout.h"
+#include "cuda/ptx/shared_address.cuh"
 
 namespace halfbyte::cuda {
 
 /// Every kernel holds the code for each of these.
 enum class Unpacking {
-  symmetric,    ///< No zeros, and groups of 64 or 128. Also dense weights.
-  with_zeros,   ///< Groups of 64 or 128.
-  small_groups  ///< Groups of 16 or 32.
+  symmetric,   ///< No zeros, and groups of 64 or 128. Also dense weights.
+  with_zeros,  ///< Integer zeros, and groups of 64 or 128.
+  general      ///< Also smaller groups and offsets.
 };
 
 /// Calls `function.operator()<kUnpacking>()`.
@@ -29,8 +30,8 @@ template <int kBits, class Function>
 __device__ __forceinline__ void with_unpacking(const TileLayout& layout, Function function) {
   if constexpr (kBits == 16) {
     function.template operator()<Unpacking::symmetric>();
-  } else if (layout.groups > 2) {
-    function.template operator()<Unpacking::small_groups>();
+  } else if (layout.groups > 2 || layout.has(Plane::offsets)) {
+    function.template operator()<Unpacking::general>();
   } else if (layout.has(Plane::zeros)) {
     function.template operator()<Unpacking::with_zeros>();
   } else {
@@ -44,19 +45,37 @@ static_assert(2 * kHalfTileSteps * kStepColumns == kTileColumns);
 /// The A operands of 64 columns.
 using Fragments = std::uint32_t[kHalfTileSteps][4];
 
+/// Where a lane's share of a tile lies in shared memory. Other tiles are reached by an offset.
+template <int kBits>
+struct TileAddress {
+  const std::byte* codes;
+  const std::byte* parameters[2] = {};  ///< Of each half's first group.
+
+  /// Called by a whole warp, outside the main loop.
+  __device__ TileAddress(const std::byte* tile, const TileLayout& layout)
+      : codes(ptx::computed_once_per_lane(tile + lane_index() * sizeof(uint4))) {
+    if constexpr (kBits < 16) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        parameters[half] = ptx::computed_once_per_lane(
+            tile + layout.parameter_byte(Plane::scales, half * layout.groups / 2, lane_index() / 4 * 2));
+      }
+    }
+  }
+};
+
 /// One lane's share of half a tile. Constructing it starts the loads, so that other work can hide them.
-template <class T, int kBits>
+template <class T, int kBits, Unpacking kUnpacking>
 class HalfTile {
  public:
-  __device__ HalfTile(const std::byte* tile, int half, const TileLayout& layout) {
+  __device__ HalfTile(const TileAddress<kBits>& address, int offset, int half, const TileLayout& layout) {
     const auto* vectors =
-        reinterpret_cast<const uint4*>(tile) + half * kVectors * kWarpThreads + lane_index();
+        reinterpret_cast<const uint4*>(address.codes + offset) + half * kVectors * kWarpThreads;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) codes_[i] = vectors[i * kWarpThreads];
     if constexpr (kBits < 16) {
-      parameters_ = tile + code_bytes(kBits) + half * (layout.groups >> 1) * layout.group_bytes() +
-                    lane_index() / 4 * 4;
-      scales_ = load(parameters_, Plane::scales);
+      parameters_ = address.parameters[half] + offset;
+      first_group_ = load_group(parameters_, layout);
     }
   }
 
@@ -67,23 +86,17 @@ class HalfTile {
       asm volatile("" : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w));
   }
 
-  template <Unpacking kUnpacking>
   __device__ void unpack(Fragments& fragments, const TileLayout& layout) const {
-    Group group{scales_, kMiddleCodes, 0};
 #pragma unroll
     for (int step = 0; step < kHalfTileSteps; ++step) {
-      if (kUnpacking == Unpacking::small_groups || (kUnpacking == Unpacking::with_zeros && step == 0)) {
-        const std::byte* parameters = parameters_ + (step * layout.groups >> 3) * layout.group_bytes();
-        if (step > 0) group.scales = load(parameters, Plane::scales);
-        if (kUnpacking == Unpacking::with_zeros || layout.has(Plane::zeros))
-          group.zeros = load(parameters, Plane::zeros);
-        if (layout.has(Plane::offsets)) group.offsets = load(parameters, Plane::offsets);
-      }
+      const Group group =
+          kUnpacking == Unpacking::general && step > 0
+              ? load_group(parameters_ + (step * layout.groups >> 3) * layout.group_bytes(), layout)
+              : first_group_;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         fragments[step][i] = isolate(step, i);
-        if constexpr (kBits < 16)
-          fragments[step][i] = dequantize<kUnpacking>(fragments[step][i], group, i % 2);
+        if constexpr (kBits < 16) fragments[step][i] = dequantize(fragments[step][i], group, i % 2);
       }
     }
   }
@@ -99,8 +112,14 @@ class HalfTile {
     std::uint32_t offsets;
   };
 
-  static __device__ std::uint32_t load(const std::byte* parameters, Plane plane) {
-    return *reinterpret_cast<const std::uint32_t*>(parameters + static_cast<int>(plane) * kPlaneBytes);
+  static __device__ Group load_group(const std::byte* parameters, const TileLayout& layout) {
+    const auto load = [&](Plane plane) {
+      return *reinterpret_cast<const std::uint32_t*>(parameters + static_cast<int>(plane) * kPlaneBytes);
+    };
+    constexpr bool kGeneral = kUnpacking == Unpacking::general;
+    const bool has_zeros = kUnpacking == Unpacking::with_zeros || (kGeneral && layout.has(Plane::zeros));
+    return {load(Plane::scales), has_zeros ? load(Plane::zeros) : kMiddleCodes,
+            kGeneral && layout.has(Plane::offsets) ? load(Plane::offsets) : 0};
   }
 
   /// The two codes of one fragment register, each alone in its half.
@@ -131,7 +150,6 @@ class HalfTile {
   }
 
   /// The compiler computes what depends only on the group once.
-  template <Unpacking kUnpacking>
   static __device__ std::uint32_t dequantize(std::uint32_t codes, const Group& group, bool odd_channel) {
     const auto own = [&](Pair<T> both) {
       return odd_channel ? Pair<T>(both.y, both.y) : Pair<T>(both.x, both.x);
@@ -141,6 +159,8 @@ class HalfTile {
     const Pair<T> scales = convert(group.scales, 0x1p109F);  // 2^109 * 2^-133 is float16's 2^-24.
     if constexpr (kUnpacking == Unpacking::symmetric) {
       return bit_cast<std::uint32_t>(__hfma2(q, own(scales), own(__hmul2(scales, __hneg2(zeros)))));
+    } else if constexpr (kUnpacking == Unpacking::with_zeros) {
+      return bit_cast<std::uint32_t>(__hmul2(__hsub2(q, own(zeros)), own(scales)));
     } else {
       return bit_cast<std::uint32_t>(
           __hfma2(__hsub2(q, own(zeros)), own(scales), own(convert(group.offsets, 1.0F))));
@@ -149,7 +169,7 @@ class HalfTile {
 
   uint4 codes_[kVectors];
   const std::byte* parameters_ = nullptr;  ///< Of the half tile's first group.
-  std::uint32_t scales_ = 0;
+  Group first_group_{};
 };
 
 }  // namespace halfbyte::cuda

@@ -31,27 +31,30 @@ struct WgmmaArguments {
   Output output;
 };
 
-struct WgmmaBarriers {
-  RingBarriers<kMaxRingStages> ring;
-  ClusterSum<kConsumerWarps> cluster_sum;
-};
-
 template <class T, int kBits, int kChannels, int kTokens>
 class WgmmaBlock {
  public:
+  static constexpr int kCodeBits = kBits;
   static constexpr bool kLight = is_light({kChannels, kTokens});
 
   /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
   static constexpr int kThreads = (kConsumerWarps + (kLight ? 1 : 4)) * kWarpThreads;
 
-  __device__ WgmmaBlock(const WgmmaArguments& arguments, std::byte* shared, WgmmaBarriers& barriers)
+  static constexpr int kStrips = kChannels / kTileChannels;
+
+  struct Barriers {
+    RingBarriers<kMaxRingStages> ring;
+    ClusterSum<kConsumerWarps, kStrips> cluster_sum;
+  };
+
+  __device__ WgmmaBlock(const WgmmaArguments& arguments, std::byte* shared, Barriers& barriers)
       : arguments_(arguments),
         scheduler_(arguments.scheduler),
         shared_(shared),
         cluster_sum_(barriers.cluster_sum),
         ring_(barriers.ring, arguments.memory.stages),
-        first_k_block_(scheduler_.first_k_block(blockIdx.x)),
-        end_k_block_(scheduler_.first_k_block(blockIdx.x + 1)) {}
+        first_stage_(scheduler_.first_stage(blockIdx.x)),
+        end_stage_(scheduler_.first_stage(blockIdx.x + 1)) {}
 
   __device__ void produce() {
     ptx::prefetch_tensormap(arguments_.activations);
@@ -59,76 +62,77 @@ class WgmmaBlock {
         scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
 
     // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
-    int early_stages = min(arguments_.memory.stages, end_k_block_ - first_k_block_);
+    int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
     RingCursor early = ring_;
     for (int i = 0; i < early_stages; ++i, early.advance()) {
-      load_weights(early, scheduler_.tile(blockIdx.y), first_k_block_ + i, policy);
+      load_weights(early, scheduler_.tile(blockIdx.y), first_stage_ + i, policy);
     }
     ptx::griddepcontrol_wait();
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       const OutputTile tile = scheduler_.tile(index);
-      for (int k_block = first_k_block_; k_block < end_k_block_; ++k_block, ring_.advance()) {
+      for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
         if (early_stages > 0) {
           --early_stages;
         } else {
           ring_.wait_until_empty();
-          load_weights(ring_, tile, k_block, policy);
+          load_weights(ring_, tile, k_stage, policy);
         }
-        load_activations(tile, k_block);
+        load_activations(tile, k_stage);
       }
     }
   }
 
+  /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
+  __device__ bool divides_k() const { return kWarpsAlongK > 1 || scheduler_.splits > 1; }
+
+  template <Unpacking kUnpacking>
   __device__ void consume(int warp) {
     const Output& out = arguments_.output;
+    const TileLayout& layout = arguments_.layout;
+    const int strip = warp % kStrips;
+    const TileAddress<kBits> address(
+        weights(0) + (strip * kWarpsAlongK + warp / kStrips) * layout.tile_bytes(), layout);
+    const std::uint64_t descriptor = ptx::swizzled_descriptor(
+        ptx::shared_address(ptx::computed_once(activations(0) + warp / kStrips * 2 * kHalfBytes)));
+
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       const OutputTile tile = scheduler_.tile(index);
-      const auto origin = [&](int strip) {
-        return first_place(tile.token_tile * kTokens,
-                           tile.channel_tile * kChannels + (warp * kStrips + strip) * kTileChannels);
-      };
-      ScaleAndBias affine[kStrips];
-#pragma unroll
-      for (int i = 0; i < kStrips; ++i) affine[i] = ScaleAndBias(out, origin(i).channel);
+      const Place origin =
+          first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + strip * kTileChannels);
+      const ScaleAndBias affine(out, origin.channel);
       ptx::griddepcontrol_wait();
 
-      float accumulators[kStrips][kTokens / 2] = {};
-      multiply(accumulators, warp);
-
-      if constexpr (kStrips == 1) {
-        auto* inbox = reinterpret_cast<float4*>(shared_);
-        if (scheduler_.splits > 1 &&
-            !cluster_sum_.add(accumulators[0], inbox, blockIdx.x, scheduler_.splits, warp))
-          return;
-      }
-#pragma unroll
-      for (int i = 0; i < kStrips; ++i) finish_linear<T>(out, affine[i], accumulators[i], origin(i));
+      float accumulators[kTokens / 2] = {};
+      multiply<kUnpacking>(accumulators, address, descriptor);
+      auto* inbox = reinterpret_cast<float4*>(shared_);
+      if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
+      finish_linear<T>(out, affine, accumulators, origin);
       __syncwarp();
     }
   }
 
  private:
-  static constexpr int kStrips = kChannels / kTileChannels / kConsumerWarps;  ///< For each warp.
-  static constexpr int kHalfBytes = kTokens * kTileColumns;                   ///< 64 columns of activations.
+  static constexpr int kWarpsAlongK = warps_along_k({kChannels, kTokens});
+  static constexpr int kHalfBytes = kTokens * kTileColumns;  ///< 64 columns of activations.
+  static constexpr int kActivationBytes = kWarpsAlongK * 2 * kHalfBytes;
 
-  __device__ std::byte* activations(int stage) const { return shared_ + stage * 2 * kHalfBytes; }
+  __device__ std::byte* activations(int stage) const { return shared_ + stage * kActivationBytes; }
   __device__ std::byte* weights(int stage) const {
     return activations(arguments_.memory.stages) + stage * arguments_.memory.weight_bytes;
   }
 
-  __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_block,
+  __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_stage,
                                ptx::CachePolicy policy) const {
-    at.expect_bytes(2 * kHalfBytes + arguments_.memory.weight_bytes);
-    const int3 corner{0, k_block * arguments_.pieces_per_tile,
-                      tile.channel_tile * (kChannels / kTileChannels)};
+    at.expect_bytes(kActivationBytes + arguments_.memory.weight_bytes);
+    const int3 corner{0, k_stage * kWarpsAlongK * arguments_.pieces_per_tile, tile.channel_tile * kStrips};
     ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
   }
 
-  __device__ void load_activations(OutputTile tile, int k_block) const {
+  __device__ void load_activations(OutputTile tile, int k_stage) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int2 corner{k_block * kTileColumns + half * (kTileColumns / 2), tile.token_tile * kTokens};
+    for (int half = 0; half < 2 * kWarpsAlongK; ++half) {
+      const int2 corner{(k_stage * 2 * kWarpsAlongK + half) * (kTileColumns / 2), tile.token_tile * kTokens};
       ptx::cp_async_bulk_tensor_2d(activations(ring_.stage()) + half * kHalfBytes, arguments_.activations,
                                    corner, ring_.full_barrier());
     }
@@ -136,66 +140,59 @@ class WgmmaBlock {
 
   /// Works through half tiles. Each is unpacked while the one before it is multiplied, so two sets of
   /// fragments alternate, and a stage is released only once the next has begun.
-  __device__ void multiply(float (&accumulators)[kStrips][kTokens / 2], int warp) {
+  template <Unpacking kUnpacking>
+  __device__ void multiply(float (&accumulators)[kTokens / 2], const TileAddress<kBits>& address,
+                           std::uint64_t first_descriptor) {
     const TileLayout& layout = arguments_.layout;
-    const int tile_bytes = layout.tile_bytes();
+    const auto load = [&](int half) {
+      return HalfTile<T, kBits, kUnpacking>(address, ring_.stage() * arguments_.memory.weight_bytes, half,
+                                            layout);
+    };
     Fragments fragments[2];
     RingCursor previous = ring_;
-#pragma unroll
-    for (auto& strip : accumulators) ptx::pin_registers(strip);
+    ptx::pin_registers(accumulators);
 
 #pragma unroll 1
-    for (int k_block = first_k_block_; k_block < end_k_block_; ++k_block) {
-      const std::byte* tiles = weights(ring_.stage()) + warp * kStrips * tile_bytes;
+    for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage) {
       const std::uint64_t descriptor =
-          ptx::swizzled_descriptor(ptx::shared_address(activations(ring_.stage())));
-      const auto load = [&](int turn) {
-        return HalfTile<T, kBits>(tiles + turn % kStrips * tile_bytes, turn / kStrips, layout);
-      };
+          ptx::advance_descriptor(first_descriptor, ring_.stage() * kActivationBytes);
       ring_.wait_until_full();
       auto codes = load(0);
 #pragma unroll
-      for (int turn = 0; turn < 2 * kStrips; ++turn) {
+      for (int half = 0; half < 2; ++half) {
         // A set of fragments must not be written before the wait that frees it, and the compiler does not
-        // know. Dense weights are loaded straight into them, so they cannot be loaded a turn ahead as codes
-        // are.
-        if (kBits == 16 && turn > 0) codes = load(turn);
+        // know that. Dense weights are loaded straight into it, so they cannot be loaded ahead as codes are.
+        if (half == 1 && kBits == 16) codes = load(1);
         codes.pin();
-        // Branching out here instead of around the loop saves registers: ptxas would give each copy of the
-        // loop its own fragments.
-        with_unpacking<kBits>(layout, [&]<Unpacking kUnpacking>() {
-          codes.template unpack<kUnpacking>(fragments[turn % 2], layout);
-        });
-        if (kBits < 16 && turn + 1 < 2 * kStrips) codes = load(turn + 1);
-        ptx::pin_registers(fragments[turn % 2]);
+        codes.unpack(fragments[half], layout);
+        if (half == 0 && kBits < 16) codes = load(1);
+        ptx::pin_registers(fragments[half]);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kHalfTileSteps; ++step) {
-          ptx::wgmma<T>(
-              accumulators[turn % kStrips], fragments[turn % 2][step],
-              ptx::advance_descriptor(descriptor, turn / kStrips * kHalfBytes + step * kStepColumns * 2));
+          ptx::wgmma<T>(accumulators, fragments[half][step],
+                        ptx::advance_descriptor(descriptor, half * kHalfBytes + step * kStepColumns * 2));
         }
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<1>();  // Directly after the commit, or ptxas serializes the instructions
                                      // (C7513).
-        if (turn == 0) previous.release_if(k_block > first_k_block_);
+        if (half == 0) previous.release_if(k_stage > first_stage_);
       }
       previous = ring_;
       ring_.advance();
     }
     ptx::wgmma_wait_group<0>();
-#pragma unroll
-    for (auto& strip : accumulators) ptx::pin_registers(strip);
+    ptx::pin_registers(accumulators);
     previous.release();
   }
 
   const WgmmaArguments& arguments_;
   const TileScheduler& scheduler_;
   std::byte* shared_;
-  ClusterSum<kConsumerWarps>& cluster_sum_;
+  ClusterSum<kConsumerWarps, kStrips>& cluster_sum_;
   RingCursor ring_;
-  int first_k_block_;
-  int end_k_block_;
+  int first_stage_;
+  int end_stage_;
 };
 
 /// The grid is (splits, clusters).
@@ -203,7 +200,7 @@ template <class Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kLight ? 2 : 1)
     wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
-  __shared__ WgmmaBarriers barriers;
+  __shared__ typename Block::Barriers barriers;
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
   if (warp == 0) barriers.ring.init(1, kConsumerWarps);
@@ -211,15 +208,16 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kLight ? 2 : 1)
   if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
   __syncthreads();
 
-  Block block(arguments, ptx::computed_once(swizzled_shared), barriers);
+  Block block(arguments, ptx::computed_once(swizzled_shared), *ptx::computed_once(&barriers));
   if (warp >= kConsumerWarps) {
     if constexpr (!Block::kLight) ptx::setmaxnreg_dec<40>();
     if (warp == kConsumerWarps && ptx::elect_one()) block.produce();
     __syncwarp();
-    if (arguments.scheduler.splits > 1) barriers.cluster_sum.stand_by();
+    if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
     if constexpr (!Block::kLight) ptx::setmaxnreg_inc<232>();
-    block.consume(warp);
+    with_unpacking<Block::kCodeBits>(
+        arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
   }
 }
 
@@ -233,17 +231,17 @@ inline WgmmaArguments wgmma_arguments(Device device, const Product& product, con
   const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
   const unsigned piece_words = layout.tile_bytes() / pieces / 8;
   const unsigned strips = config.tile.channels / kTileChannels;
-  return {
-      swizzled_matrix_map(x, config.tile.tokens),
-      word_array_map(device, product.tiles,
-                     {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
-                     {piece_words, pieces, strips}),
-      static_cast<int>(pieces),
-      layout,
-      {static_cast<int>(ceil_div(layout.channel_tiles, strips)), ceil_div(input.tokens, config.tile.tokens),
-       kBandTokens / config.tile.tokens, layout.k_blocks, config.splits},
-      WgmmaMemory(config, layout),
-      product.output};
+  return {swizzled_matrix_map(x, config.tile.tokens),
+          word_array_map(device, product.tiles,
+                         {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
+                         {piece_words, pieces * warps_along_k(config.tile), strips}),
+          static_cast<int>(pieces),
+          layout,
+          {static_cast<int>(ceil_div(layout.channel_tiles, strips)),
+           ceil_div(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
+           ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
+          WgmmaMemory(config, layout),
+          product.output};
 }
 
 template <int kBits>
@@ -251,7 +249,8 @@ void wgmma_product(const Queue& queue, const Product& product, const KernelConfi
   const WgmmaArguments arguments = wgmma_arguments(queue.device, product, config);
   const int tiles = arguments.scheduler.tiles();
   const int resident = gpu_info(queue.device).multiprocessors * config.blocks_per_sm;
-  const dim3 blocks(config.splits, config.splits > 1 ? tiles : std::min(tiles, resident));
+  const dim3 blocks(config.splits,
+                    config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
   with_type(product.dtype, [&]<class T>() {
     with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
       using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;

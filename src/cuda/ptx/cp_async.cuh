@@ -5,8 +5,13 @@
 
 namespace halfbyte::cuda::ptx {
 
+/// Copies 16 bytes past L1.
+__device__ inline void cp_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 /// Copies `bytes` (0 to 16) past L1 and fills the rest of the 16 with zeros.
-__device__ inline void cp_async(void* to, const void* from, int bytes = 16) {
+__device__ inline void cp_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(bytes)
                : "memory");

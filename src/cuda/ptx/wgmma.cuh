@@ -53,9 +53,8 @@ __device__ inline std::uint64_t swizzled_descriptor(std::uint32_t address) {
   return kSwizzle128 | kEightColumnStride | (address & 0x3FFFF) >> 4;
 }
 
-__device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, int bytes) {
-  // The sum cannot carry, so the upper word stays a constant.
-  return (descriptor & 0xFFFFFFFF00000000ULL) | (static_cast<std::uint32_t>(descriptor) + (bytes >> 4));
+__device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, unsigned bytes) {
+  return descriptor + (bytes >> 4);
 }
 
 // An instruction must spell out its N / 2 accumulator registers.

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <set>
 
+#include "core/arithmetic.h"
 #include "core/floats.h"
 #include "ops/linear_fixture.h"
 #include "reference/random_matrix.h"
@@ -19,10 +20,19 @@ TEST_P(LinearTest, SmallEveryKernel) {
        Formats{{264, 1064, 4, 128, integer}, {264, 1064, 8, 32}, dense(264, 1064)}) {
     const Layer layer = make_layer(format, true);
     std::set<std::string> seen;
-    for (const std::int64_t rows : {5, 40, 260}) {
+    for (const std::int64_t rows : {3, 40, 260}) {
       std::vector<std::string> fresh = kernels(layer, rows);
       std::erase_if(fresh, [&](const std::string& kernel) { return !seen.insert(kernel).second; });
       if (!fresh.empty()) Problem(layer, {.rows = rows}, place(), dtype()).check(fresh);
+    }
+  }
+}
+
+// Each GPU kernel has a main loop for symmetric weights, one for zeros, and one for everything else.
+TEST_P(LinearTest, EveryMainLoopOfEveryKernel) {
+  for (const int bits : {4, 8}) {
+    for (const auto& [group, kind] : {std::pair{128, symmetric}, {64, integer}, {16, offset}}) {
+      check(make_layer({136, 4500, bits, group, kind}), {}, {3, on_gpu() ? 60 : 7});
     }
   }
 }
@@ -68,6 +78,11 @@ TEST_P(LinearTest, InputOrders) {
     const Layer layer = make_layer(format);
     check(layer, {}, {1, 8, 33});
     check(layer, {.norm = true, .workspace = true}, {2, 33});
+  }
+  for (const std::int64_t inputs : {14336, 20001, 70001}) {
+    const Layer layer = make_layer({16, inputs, 4, 128, symmetric, round_up(inputs, 128)});
+    check(layer, {}, {1, 5});
+    check(layer, {.rows = 2, .norm = true});
   }
 }
 
