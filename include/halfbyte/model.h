@@ -77,7 +77,7 @@ using WeightReader = std::function<std::optional<Weight>(const std::string& name
 struct ModelOptions {
   Device device;
 
-  /// Of the activations and the KV cache. By default float32 on the CPU and float16 on a GPU.
+  /// Of the activations and an unquantized KV cache. By default float32 on the CPU and float16 on a GPU.
   std::optional<DType> dtype;
 
   /// 4 or 8 rounds the dense projections to that many bits. The embedding and the head stay as they are.
@@ -96,6 +96,9 @@ struct ModelOptions {
 
   /// A limit on the KV cache, in tokens of all running requests. 0 leaves it to the free memory.
   std::int64_t max_cache_tokens = 0;
+
+  /// 4 or 8 stores keys and values in that many bits. 0 keeps them in `dtype`.
+  int kv_cache_bits = 0;
 };
 
 struct Request {

@@ -8,22 +8,36 @@
 #include "cpu/threads.h"
 
 namespace halfbyte::cpu {
+namespace {
 
-void attention(const AttentionCall& call, const Kernels& kernels) {
+/// A page's first key decides how the others are stored, so one thread fills a page.
+void append(const AttentionCall& call, const Kernels& kernels) {
+  const auto* starts = static_cast<const std::int32_t*>(call.token_starts.data);
+  const auto* lengths = static_cast<const std::int32_t*>(call.lengths.data);
+  std::vector<TokenRun> runs;
+  for (int s = 0; s < call.lengths.shape[0]; ++s) {
+    for (int token = starts[s]; token < starts[s + 1];) {
+      const int left = starts[s + 1] - token;
+      const int count = std::min(left, kPageTokens - (lengths[s] - left) % kPageTokens);
+      for (int h = 0; h < call.kv_heads; ++h) runs.push_back({s, h, token, count});
+      token += count;
+    }
+  }
+  const std::int64_t cycles = 8 * call.keys.elements() / std::ssize(runs);
+  parallel_for(std::ssize(runs), cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) kernels.append(call, runs[i]);
+  });
+}
+
+void attend(const AttentionCall& call, const Kernels& kernels) {
   const auto* starts = static_cast<const std::int32_t*>(call.token_starts.data);
   const auto* lengths = static_cast<const std::int32_t*>(call.lengths.data);
   const auto sequences = static_cast<int>(call.lengths.shape[0]);
-  parallel_for(call.qkv.shape[0], call.qkv.shape[1], [&](std::int64_t begin, std::int64_t end) {
-    for (auto token = static_cast<int>(begin); token < end; ++token) {
-      const auto sequence = std::upper_bound(starts, starts + sequences, token) - starts - 1;
-      kernels.append(call, static_cast<int>(sequence), token);
-    }
-  });
 
   // A large tile reads the cache least often, but every thread needs one.
   const int ratio = call.query_heads / call.kv_heads;
   const auto tile_queries = static_cast<int>(std::min<std::int64_t>(
-      ceil_div(call.qkv.shape[0] * call.query_heads, thread_count()), kMaxTileQueries));
+      ceil_div(call.queries.shape[0] * call.query_heads, thread_count()), kMaxTileQueries));
   std::vector<QueryTile> tiles;
   std::int64_t cycles = 0;
   for (int s = 0; s < sequences; ++s) {
@@ -43,6 +57,13 @@ void attention(const AttentionCall& call, const Kernels& kernels) {
     auto* scratch = memory.get<float>(kAttendScratchFloats);
     for (std::size_t i = next++; i < tiles.size(); i = next++) kernels.attend(call, tiles[i], scratch);
   });
+}
+
+}  // namespace
+
+void attention(const AttentionCall& call, const Kernels& kernels) {
+  if (call.keys) append(call, kernels);
+  if (call.queries) attend(call, kernels);
 }
 
 }  // namespace halfbyte::cpu

@@ -52,6 +52,14 @@ inline std::int64_t prepare_scratch_floats(const PanelLayout& layout) {
 inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kMaxTileQueries = 48;
 
+/// One KV head of consecutive new tokens that share a page. `first` is a row of the call.
+struct TokenRun {
+  int sequence;
+  int kv_head;
+  int first;
+  int count;
+};
+
 /// Consecutive queries of one sequence that share a KV head, counted by token and then by query head.
 struct QueryTile {
   int sequence;
@@ -60,15 +68,14 @@ struct QueryTile {
   int count;
 };
 
-inline constexpr int kAttendScratchFloats = (kPageTokens + 2 * kMaxTileQueries) * kMaxHeadSize;
+inline constexpr int kAttendScratchFloats = (kPageTokens + 3 * kMaxTileQueries) * kMaxHeadSize;
 
 struct Kernels {
   const char* name;
   LinearKernels floating;
   LinearKernels int8;
 
-  /// Normalizes and rotates one token's queries in place, and appends its keys and values.
-  void (*append)(const AttentionCall&, int sequence, int token);
+  void (*append)(const AttentionCall&, const TokenRun&);
 
   /// Writes the tile's part of `out`. `scratch` holds `kAttendScratchFloats`.
   void (*attend)(const AttentionCall&, const QueryTile&, float* scratch);

@@ -39,11 +39,16 @@ struct Buffers {
   Workspace workspace;
 };
 
+int cache_bits(const ModelOptions& options) {
+  return options.kv_cache_bits != 0 ? options.kv_cache_bits : 8 * size_of(activation_dtype(options));
+}
+
 class Decoder final : public Network {
  public:
   Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source)
       : config_(config),
         dtype_(activation_dtype(options)),
+        cache_bits_(cache_bits(options)),
         batch_invariant_(options.batch_invariant),
         info_{options.device, config.vocabulary_size, config.max_context, page_format(config, options)} {
     rope_frequencies_ = upload(rope_frequencies(config.rope, config.head_size));
@@ -156,11 +161,15 @@ class Decoder final : public Network {
             .workspace = buffers.workspace};
   }
 
-  TensorView cache_plane(const Step& step, int plane) const {
-    return {static_cast<char*>(step.cache) + plane * step.cache_pages * info_.page.plane_bytes,
-            dtype_,
-            {step.cache_pages, config_.kv_heads, kPageTokens, config_.head_size},
-            info_.device};
+  /// A layer has one plane, in which a page holds the keys of all heads and then their values.
+  CachePages cache_pages(const Step& step, int layer, bool keys) const {
+    const PageLayout layout{config_.head_size, cache_bits_, keys};
+    const auto plane_bytes = static_cast<std::int64_t>(info_.page.plane_bytes);
+    const std::int64_t skipped = keys ? 0 : plane_bytes - std::int64_t{config_.kv_heads} * layout.bytes();
+    TensorView memory(static_cast<char*>(step.cache) + layer * step.cache_pages * plane_bytes + skipped,
+                      DType::uint8, {step.cache_pages, config_.kv_heads, layout.bytes()}, info_.device);
+    memory.strides[0] = plane_bytes;
+    return {memory, cache_bits_};
   }
 
   void attend(int layer, const Step& step, const Buffers& buffers) const {
@@ -171,17 +180,21 @@ class Decoder final : public Network {
       part->run(normed_call(buffers.hidden, block.attention_norm, y, step, buffers));
       column += y.shape[1];
     }
+    const std::int64_t query_columns = buffers.heads.shape[1];
+    const std::int64_t kv_columns = std::int64_t{config_.kv_heads} * config_.head_size;
     ops::attention({.query_heads = config_.query_heads,
                     .kv_heads = config_.kv_heads,
                     .head_size = config_.head_size,
-                    .qkv = buffers.qkv,
+                    .queries = buffers.qkv.slice(1, 0, query_columns),
+                    .keys = buffers.qkv.slice(1, query_columns, kv_columns),
+                    .values = buffers.qkv.slice(1, query_columns + kv_columns, kv_columns),
                     .out = buffers.heads,
                     .rope_frequencies = rope_frequencies_,
                     .query_norm_weight = block.query_norm,
                     .key_norm_weight = block.key_norm,
                     .norm_epsilon = config_.norm_epsilon,
-                    .key_pages = cache_plane(step, 2 * layer),
-                    .value_pages = cache_plane(step, 2 * layer + 1),
+                    .key_pages = cache_pages(step, layer, true),
+                    .value_pages = cache_pages(step, layer, false),
                     .page_table = step.page_table,
                     .token_starts = step.token_starts,
                     .lengths = step.lengths,
@@ -207,6 +220,7 @@ class Decoder final : public Network {
 
   DecoderConfig config_;
   DType dtype_;
+  int cache_bits_;
   bool batch_invariant_;
   NetworkInfo info_;
 
@@ -221,11 +235,10 @@ class Decoder final : public Network {
 }  // namespace
 
 PageFormat page_format(const DecoderConfig& config, const ModelOptions& options) {
-  const std::size_t token_bytes =
-      static_cast<std::size_t>(config.kv_heads) * config.head_size * size_of(activation_dtype(options));
-  return {.tokens = kPageTokens,
-          .planes = std::int64_t{2} * config.layers,
-          .plane_bytes = kPageTokens * token_bytes};
+  const int bits = cache_bits(options);
+  const std::size_t head_bytes =
+      PageLayout{config.head_size, bits, true}.bytes() + PageLayout{config.head_size, bits, false}.bytes();
+  return {.tokens = kPageTokens, .planes = config.layers, .plane_bytes = config.kv_heads * head_bytes};
 }
 
 std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,

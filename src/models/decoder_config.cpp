@@ -40,6 +40,9 @@ void validate(const ModelOptions& options) {
   if (options.weight_bits != 0 && options.weight_bits != 4 && options.weight_bits != 8) {
     fail("weight_bits: expected 0, 4 or 8, found ", options.weight_bits);
   }
+  if (options.kv_cache_bits != 0 && options.kv_cache_bits != 4 && options.kv_cache_bits != 8) {
+    fail("kv_cache_bits: expected 0, 4 or 8, found ", options.kv_cache_bits);
+  }
 }
 
 }  // namespace

@@ -19,35 +19,85 @@ bool on_cpu(Device device) {
   return device.kind == DeviceKind::cpu;
 }
 
+/// The matrix that sets the number of tokens, their type and the device.
+const TensorView& leading(const AttentionCall& call) { return call.queries ? call.queries : call.keys; }
+
+void check_multiple(std::string_view name, std::int64_t bytes, int multiple) {
+  if (bytes % multiple == 0) return;
+  fail(name, ": expected an address and strides that are multiples of ", multiple,
+       " bytes, found a remainder of ", bytes % multiple);
+}
+
+void check_heads(std::string_view name, const TensorView& matrix, const AttentionCall& call,
+                 std::int64_t heads) {
+  const TensorView& first = leading(call);
+  check_matrix(name, matrix, {&matrix == &first ? kAnySize : first.shape[0], heads * call.head_size},
+               first.dtype, first.device);
+  check_activation_dtype(name, matrix, first.device);
+  if (first.device.kind != DeviceKind::cpu) {
+    check_multiple(name, reinterpret_cast<std::intptr_t>(matrix.data), 4);
+    if (matrix.shape[0] > 1) check_multiple(name, matrix.strides[0] * size_of(matrix.dtype), 4);
+  }
+  if (call.queries) {
+    if (&matrix == &first)
+      check_tensor("out", call.out, {first.shape[0], first.shape[1]}, first.dtype, first.device);
+    check_disjoint("out", call.out, name, matrix);
+  }
+}
+
+void check_pages(std::string_view name, const CachePages& pages, const AttentionCall& call) {
+  const int float_bits = 8 * size_of(call.dtype());
+  if (pages.bits != 4 && pages.bits != 8 && pages.bits != float_bits) {
+    fail(name, ": expected 4, 8 or ", float_bits, " bits, found ", pages.bits);
+  }
+  const bool keys = &pages == &call.key_pages;
+  const TensorView& memory = pages.memory;
+  check_shape(name, memory,
+              {keys ? kAnySize : call.key_pages.memory.shape[0], call.kv_heads,
+               PageLayout{call.head_size, pages.bits, keys}.bytes()});
+  check_dtype(name, memory, {DType::uint8});
+  check_device(name, memory, leading(call).device);
+  if (memory.strides[2] != 1)
+    fail(name, ": expected contiguous pages, found a stride of ", memory.strides[2]);
+  check_multiple(name, reinterpret_cast<std::intptr_t>(memory.data), 16);
+  for (const int axis : {0, 1}) {
+    check_multiple(name, memory.strides[axis], 16);
+    if (memory.shape[axis] > 1 && memory.strides[axis] < memory.shape[2]) {
+      fail(name, ": expected strides of at least ", memory.shape[2], ", found ", memory.strides[axis]);
+    }
+  }
+}
+
 void check_tensors(const AttentionCall& call) {
-  const Device device = call.qkv.device;
-  const DType dtype = call.qkv.dtype;
+  if (!leading(call)) fail("queries: expected queries, or keys and values, found neither");
+  const Device device = leading(call).device;
   if (call.kv_heads < 1 || call.query_heads < 1 || call.query_heads % call.kv_heads != 0) {
     fail("heads: expected query heads that are a multiple of the KV heads, found ", call.query_heads, " and ",
          call.kv_heads);
   }
   check_head_size(device, call.head_size);
   const std::int64_t size = call.head_size;
-  check_tensor("qkv", call.qkv, {kAnySize, call.query_heads * size + call.kv_heads * size * 2}, dtype,
-               device);
-  check_activation_dtype("qkv", call.qkv, device);
-  check_tensor("out", call.out, {call.qkv.shape[0], call.query_heads * size}, dtype, device);
-  check_disjoint("out", call.out, "qkv", call.qkv);
-  check_tensor("rope_frequencies", call.rope_frequencies, {size / 2}, DType::float32, device);
+  if (call.queries || call.out) check_heads("queries", call.queries, call, call.query_heads);
+  if (call.keys || call.values) {
+    check_heads("keys", call.keys, call, call.kv_heads);
+    check_heads("values", call.values, call, call.kv_heads);
+  }
+  if (call.rope_frequencies) {
+    check_tensor("rope_frequencies", call.rope_frequencies, {size / 2}, DType::float32, device);
+  }
   if (call.query_norm_weight || call.key_norm_weight) {
     check_tensor("query_norm_weight", call.query_norm_weight, {size}, DType::float32, device);
     check_tensor("key_norm_weight", call.key_norm_weight, {size}, DType::float32, device);
   }
-  check_tensor("key_pages", call.key_pages, {kAnySize, call.kv_heads, kPageTokens, size}, dtype, device);
-  check_tensor("value_pages", call.value_pages, {call.key_pages.shape[0], call.kv_heads, kPageTokens, size},
-               dtype, device);
+  check_pages("key_pages", call.key_pages, call);
+  check_pages("value_pages", call.value_pages, call);
   check_tensor("lengths", call.lengths, {kAnySize}, DType::int32, device);
   const std::int64_t sequences = call.lengths.shape[0];
   check_tensor("token_starts", call.token_starts, {sequences + 1}, DType::int32, device);
   check_tensor("page_table", call.page_table, {sequences, kAnySize}, DType::int32, device);
-  if (call.qkv.shape[0] < sequences || call.qkv.shape[0] > sequences * call.max_new_tokens) {
-    fail("qkv: expected 1 to ", call.max_new_tokens, " rows for each of ", sequences, " sequences, found ",
-         call.qkv.shape[0]);
+  if (leading(call).shape[0] < sequences || leading(call).shape[0] > sequences * call.max_new_tokens) {
+    fail(call.queries ? "queries" : "keys", ": expected 1 to ", call.max_new_tokens, " rows for each of ",
+         sequences, " sequences, found ", leading(call).shape[0]);
   }
   check_workspace(call.workspace);
 }
@@ -58,8 +108,9 @@ void check_sequences(const AttentionCall& call) {
   const auto* lengths = static_cast<const std::int32_t*>(call.lengths.data);
   const std::int64_t sequences = call.lengths.shape[0];
   const std::int64_t width = call.page_table.shape[1];
-  if (starts[0] != 0 || starts[sequences] != call.qkv.shape[0]) {
-    fail("token_starts: expected 0 to ", call.qkv.shape[0], ", found ", starts[0], " to ", starts[sequences]);
+  if (starts[0] != 0 || starts[sequences] != leading(call).shape[0]) {
+    fail("token_starts: expected 0 to ", leading(call).shape[0], ", found ", starts[0], " to ",
+         starts[sequences]);
   }
   for (std::int64_t s = 0; s < sequences; ++s) {
     const std::int64_t count = std::int64_t{starts[s + 1]} - starts[s];
@@ -71,8 +122,8 @@ void check_sequences(const AttentionCall& call) {
     }
     const auto* pages = static_cast<const std::int32_t*>(call.page_table.data) + s * width;
     for (const std::int32_t page : std::span(pages, ceil_div(lengths[s], kPageTokens))) {
-      if (page < 0 || page >= call.key_pages.shape[0]) {
-        fail("page_table: expected 0 to ", call.key_pages.shape[0] - 1, ", found ", page);
+      if (page < 0 || page >= call.key_pages.memory.shape[0]) {
+        fail("page_table: expected 0 to ", call.key_pages.memory.shape[0] - 1, ", found ", page);
       }
     }
   }
@@ -90,9 +141,11 @@ void check_sampling(const SamplingRow& row) {
 
 #if HALFBYTE_CUDA
 void gpu_attention(AttentionCall call) {
-  const Device device = call.qkv.device;
-  const std::size_t bytes = cuda::attention_workspace_bytes(device, call.query_heads, call.head_size,
-                                                            static_cast<int>(call.lengths.shape[0]));
+  const Device device = leading(call).device;
+  const std::size_t bytes = !call.queries
+                                ? 0
+                                : cuda::attention_workspace_bytes(device, call.query_heads, call.head_size,
+                                                                  static_cast<int>(call.lengths.shape[0]));
   std::shared_ptr<void> memory;
   if (call.workspace.data == nullptr && bytes > 0) {
     memory = Runtime::of(device).allocate_on(call.stream, bytes);
@@ -132,8 +185,8 @@ std::size_t attention_workspace_bytes(Device device, [[maybe_unused]] int query_
 
 void attention(const AttentionCall& call) {
   check_tensors(call);
-  if (call.qkv.shape[0] == 0) return;
-  if (on_cpu(call.qkv.device)) {
+  if (leading(call).shape[0] == 0) return;
+  if (on_cpu(leading(call).device)) {
     check_sequences(call);
     cpu::attention(call, cpu::best_kernels());
 #if HALFBYTE_CUDA

@@ -21,8 +21,17 @@ std::vector<float> dequantize(const QuantizedMatrix& matrix);
 std::vector<double> linear(const LinearCall& call, std::span<const float> weight,
                            std::span<const float> bias = {});
 
-/// Appends to the cache, where the keys are rounded to its type. Leaves `qkv` as it is.
+/// Appends to the cache, if the call has keys. Returns nothing if it has no queries.
 std::vector<double> attention(const AttentionCall& call);
+
+/// The numbers that one head's pages stand for, each [length, head_size]. The keys are rotated.
+struct StoredHead {
+  std::vector<double> keys;
+  std::vector<double> values;
+};
+
+/// Uses only the call's head size, pages, table and lengths. `dtype` is that of unquantized pages.
+StoredHead stored_head(const AttentionCall& call, DType dtype, std::int64_t sequence, int kv_head);
 
 std::vector<std::int32_t> sample(const SampleCall& call);
 std::vector<double> gather_rows(const GatherCall& call);

@@ -5,7 +5,7 @@
 // and changes nothing, so a query's bits do not depend on its tile.
 #pragma once
 
-#include "cpu/simd/vectors.h"
+#include "cpu/simd/heads.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -14,59 +14,6 @@ namespace {
 inline constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
 inline constexpr int kStripFloats = kStripVectors * kLanes;
 static_assert(kPageTokens % kStripFloats == 0 && kMaxHeadSize % kStripFloats == 0);
-
-HALFBYTE_INLINE std::int32_t int_at(const TensorView& tensor, std::int64_t index) {
-  return static_cast<const std::int32_t*>(tensor.data)[index];
-}
-
-HALFBYTE_INLINE int position_of(const AttentionCall& call, int sequence, int token) {
-  return int_at(call.lengths, sequence) - (int_at(call.token_starts, sequence + 1) - token);
-}
-
-/// The first element of a token's key or value in the cache.
-HALFBYTE_INLINE std::int64_t cache_slot(const AttentionCall& call, int sequence, int kv_head, int position) {
-  const std::int64_t page =
-      int_at(call.page_table, sequence * call.page_table.shape[1] + position / kPageTokens);
-  return ((page * call.kv_heads + kv_head) * kPageTokens + position % kPageTokens) * call.head_size;
-}
-
-inline void append_token(const AttentionCall& call, int sequence, int token) {
-  const int size = call.head_size;
-  const int half = size / 2;
-  const int position = position_of(call, sequence, token);
-  float cosines[kMaxHeadSize / 2];
-  float sines[kMaxHeadSize / 2];
-  for (int i = 0; i < half; ++i) {
-    const float turn =
-        static_cast<float>(position) * static_cast<const float*>(call.rope_frequencies.data)[i];
-    cosines[i] = std::cos(turn);
-    sines[i] = std::sin(turn);
-  }
-
-  alignas(kLineBytes) float head[kMaxHeadSize];
-  for (std::int64_t h = 0; h < call.query_heads + 2 * call.kv_heads; ++h) {
-    const std::int64_t first = token * call.qkv.shape[1] + h * size;
-    const bool is_query = h < call.query_heads;
-    const bool is_value = h >= call.query_heads + call.kv_heads;
-    read_row(call.qkv, first, size, head, round_up(size, kLanes));
-    if (!is_value) {
-      const TensorView& weight = is_query ? call.query_norm_weight : call.key_norm_weight;
-      if (weight) rms_norm(head, size, static_cast<const float*>(weight.data), call.norm_epsilon);
-      for (int i = 0; i < half; ++i) {
-        const float low = head[i];
-        head[i] = low * cosines[i] - head[i + half] * sines[i];
-        head[i + half] = head[i + half] * cosines[i] + low * sines[i];
-      }
-    }
-    if (is_query) {
-      write_row(call.qkv, first, size, head);
-    } else {
-      const auto kv_head = static_cast<int>((h - call.query_heads) % call.kv_heads);
-      write_row(is_value ? call.value_pages : call.key_pages, cache_slot(call, sequence, kv_head, position),
-                size, head);
-    }
-  }
-}
 
 /// A float32 matrix in scratch memory or in the cache.
 struct Rows {
@@ -80,9 +27,7 @@ struct Rows {
 /// asking for one all at once would stall, so the loops that work on the present page ask line by line.
 struct Upcoming {
   Upcoming() = default;
-  Upcoming(const TensorView& pages, std::int64_t first, std::int64_t count)
-      : next(static_cast<const std::byte*>(pages.data) + first * size_of(pages.dtype)),
-        end(next + count * size_of(pages.dtype)) {}
+  Upcoming(const HeadPages& pages, int position) : next(pages.page_of(position)), end(next + pages.bytes()) {}
 
   HALFBYTE_INLINE void fetch(int lines) {
     if (next >= end) return;
@@ -90,8 +35,8 @@ struct Upcoming {
     for (int i = 0; i < lines; ++i, next += kLineBytes) __builtin_prefetch(next, 0, 2);
   }
 
-  const std::byte* next = nullptr;
-  const std::byte* end = nullptr;
+  const std::uint8_t* next = nullptr;
+  const std::uint8_t* end = nullptr;
 };
 
 /// c[rows, width] += a[rows, depth] * b[depth, width]. `width` is rounded up to whole strips.
@@ -138,24 +83,21 @@ HALFBYTE_INLINE void transpose(Floats (&square)[kLanes]) {
 }
 
 /// Writes keys [head_size, kPageTokens]. Slots past a sequence's end come along; their scores are masked.
-inline void transpose_keys(const AttentionCall& call, std::int64_t first, int tokens, Rows keys,
+inline void transpose_keys(const void* pages, DType dtype, std::int64_t size, int tokens, Rows keys,
                            Upcoming upcoming) {
-  const std::int64_t size = call.head_size;
-  const void* pages = call.key_pages.data;
-  const DType dtype = call.key_pages.dtype;
   for (int t = 0; t < round_up(tokens, kStripFloats); t += kLanes) {
     int d = 0;
     for (; d + kLanes <= size; d += kLanes) {
       Floats square[kLanes];
       HALFBYTE_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load_floats(pages, dtype, first + (t + i) * size + d);
+      for (int i = 0; i < kLanes; ++i) square[i] = load_floats(pages, dtype, (t + i) * size + d);
       upcoming.fetch(sizeof square / kLineBytes);
       transpose(square);
       HALFBYTE_UNROLL
       for (int i = 0; i < kLanes; ++i) store(keys[d + i] + t, square[i]);
     }
     for (; d < size; ++d) {
-      for (int i = t; i < t + kLanes; ++i) keys[d][i] = load_float(pages, dtype, first + i * size + d);
+      for (int i = t; i < t + kLanes; ++i) keys[d][i] = load_float(pages, dtype, i * size + d);
     }
   }
 }
@@ -184,8 +126,24 @@ struct RunningSoftmax {
   float sum = 0;
 };
 
-HALFBYTE_INLINE void scale_row(float* values, int count, float factor) {
-  for (int i = 0; i < count; i += kLanes) store(values + i, load<Floats>(values + i) * factor);
+HALFBYTE_INLINE float code_at(const std::uint8_t* row, int bits, int i) {
+  return static_cast<float>(bits == 8 ? row[i] - 128 : ((row[i / 2] >> (i % 2 * 4)) & 15) - 8);
+}
+
+/// Adds what the page's offsets, turned to each position, contribute to the scores.
+inline void add_offsets(const KeyOffset* offsets, int size, int start, Rows queries, int count, Rows scores) {
+  for (int i = 0; i < used_offsets(offsets, size); ++i) {
+    const auto [pair, frequency, low, high] = offsets[i];
+    for (int t = 0; t < kPageTokens; t += kLanes) {
+      const auto [cosine, sine] = turn_by(as_floats(lane_numbers() + (start + t)) * frequency);
+      const Floats lows = low * cosine - high * sine;
+      const Floats highs = high * cosine + low * sine;
+      for (int q = 0; q < count; ++q) {
+        const Floats sum = multiply_add(broadcast(queries[q][pair]), lows, load<Floats>(scores[q] + t));
+        store(scores[q] + t, multiply_add(broadcast(queries[q][pair + size / 2]), highs, sum));
+      }
+    }
+  }
 }
 
 inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float* scratch) {
@@ -193,7 +151,11 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   const int width = round_up(size, kStripFloats);
   const int ratio = call.query_heads / call.kv_heads;
   const Rows queries{scratch, width};
-  const Rows outputs{queries[tile.count], width};
+  const HeadPages key_pages(call, true, tile.sequence, tile.kv_head);
+  const HeadPages value_pages(call, false, tile.sequence, tile.kv_head);
+  const Rows spread{queries[tile.count], width};
+  const Rows outputs{spread[tile.count], width};
+  Rotation rotation(call);
   float* staged = outputs[tile.count];
   alignas(kLineBytes) float score_memory[kMaxTileQueries * kPageTokens];
   const Rows scores{score_memory, kPageTokens};
@@ -204,37 +166,54 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   int length = 0;
   for (int q = 0; q < tile.count; ++q) {
     const int token = int_at(call.token_starts, tile.sequence) + (tile.first + q) / ratio;
-    const std::int64_t column = std::int64_t{tile.kv_head * ratio + (tile.first + q) % ratio} * size;
-    read_row(call.qkv, token * call.qkv.shape[1] + column, size, queries[q], width);
-    scale_row(queries[q], width, 1 / std::sqrt(static_cast<float>(size)));
+    const std::int64_t head = tile.kv_head * ratio + (tile.first + q) % ratio;
     length = lengths[q] = position_of(call, tile.sequence, token) + 1;
-    destinations[q] = token * call.out.shape[1] + column;
+    read_head(call, call.queries, token, head, call.query_norm_weight, queries[q], width);
+    rotation.apply(queries[q], length - 1);
+    scale_row(queries[q], width, 1 / std::sqrt(static_cast<float>(size)));
+    std::copy_n(queries[q], width, spread[q]);
+    if (key_pages.quantized()) hadamard(spread[q], size);
+    destinations[q] = token * call.out.shape[1] + head * size;
   }
   std::fill(outputs[0], outputs[tile.count], 0.0F);
 
   for (int start = 0; start < length; start += kPageTokens) {
     const int tokens = std::min(kPageTokens, length - start);
-    const std::int64_t first = cache_slot(call, tile.sequence, tile.kv_head, start);
+    std::uint8_t* page = key_pages.page_of(start);
     const Rows keys{staged, kPageTokens};
-    transpose_keys(call, first, tokens, keys, {call.value_pages, first, tokens * size});
-    Upcoming next_keys;
-    if (start + kPageTokens < length) {
-      next_keys = {call.key_pages, cache_slot(call, tile.sequence, tile.kv_head, start + kPageTokens),
-                   kPageTokens * size};
+    if (key_pages.quantized()) {
+      for (std::int64_t t = 0; t < kPageTokens; ++t) {
+        for (int d = 0; d < size; ++d) {
+          keys[d][t] =
+              code_at(page + t * key_pages.row_bytes(), key_pages.bits, d) * key_pages.scales(page)[t];
+        }
+      }
+    } else {
+      transpose_keys(page, key_pages.dtype, size, tokens, keys, {value_pages, start});
     }
+    Upcoming next_keys;
+    if (start + kPageTokens < length) next_keys = {key_pages, start + kPageTokens};
     std::fill(scores[0], scores[tile.count], 0.0F);
-    add_product(scores, queries, keys, tile.count, size, tokens, next_keys);
+    add_product(scores, spread, keys, tile.count, size, tokens, next_keys);
+    if (key_pages.quantized()) add_offsets(key_pages.offsets(page), size, start, queries, tile.count, scores);
     for (int q = 0; q < tile.count; ++q) {
       scale_row(outputs[q], width, softmax[q].add(scores[q], lengths[q] - start));
     }
 
     Rows values{staged, width};
-    if (call.value_pages.dtype == DType::float32 && size == width) {
-      values.data = static_cast<float*>(call.value_pages.data) + first;
-    } else {
+    page = value_pages.page_of(start);
+    if (value_pages.quantized()) {
       for (std::int64_t t = 0; t < tokens; ++t) {
-        read_row(call.value_pages, first + t * size, size, values[t], width);
+        for (int d = 0; d < size; ++d) {
+          values[t][d] =
+              code_at(page + t * value_pages.row_bytes(), value_pages.bits, d) * value_pages.scales(page)[t];
+        }
       }
+    } else if (value_pages.dtype == DType::float32 && size == width) {
+      values.data = reinterpret_cast<float*>(page);
+    } else {
+      for (std::int64_t t = 0; t < tokens; ++t)
+        read_row(page, value_pages.dtype, t * size, size, values[t], width);
     }
     add_product(outputs, scores, values, tile.count, tokens, width, next_keys);
   }

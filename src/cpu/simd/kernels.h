@@ -1,6 +1,7 @@
 // All kernels for the vector layer that the including file has defined.
 #pragma once
 
+#include "cpu/simd/append.h"
 #include "cpu/simd/attention.h"
 #include "cpu/simd/linear.h"
 
@@ -34,7 +35,7 @@ consteval Kernels make_kernels(const char* name) {
                    multiply_panel<FloatBlock, kFloatTileRows>},
       .int8 = {kInt8TileRows, sizeof(Int8Block), prepare_row<Int8Block>,
                multiply_panel<Int8Block, kInt8TileRows>},
-      .append = append_token,
+      .append = append_run,
       .attend = attend_tile,
       .maximum = maximum,
       .read_lines = read_lines,

@@ -47,24 +47,35 @@ HALFBYTE_INLINE void store_floats(void* data, DType dtype, std::int64_t index, F
   }
 }
 
-/// Converts `count` elements of a tensor's memory, from element `first`, and fills up to `padded` with zeros.
-HALFBYTE_INLINE void read_row(const TensorView& tensor, std::int64_t first, std::int64_t count, float* to,
-                              std::int64_t padded) {
-  const void* data = tensor.data;
-  const DType dtype = tensor.dtype;
+/// Converts `count` elements of an array, from element `first`, and fills up to `padded` with zeros.
+HALFBYTE_INLINE void read_row(const void* data, DType dtype, std::int64_t first, std::int64_t count,
+                              float* to, std::int64_t padded) {
   std::int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(to + i, load_floats(data, dtype, first + i));
   for (; i < count; ++i) to[i] = load_float(data, dtype, first + i);
   for (; i < padded; ++i) to[i] = 0;
 }
 
-HALFBYTE_INLINE void write_row(const TensorView& tensor, std::int64_t first, std::int64_t count,
+HALFBYTE_INLINE void read_row(const TensorView& tensor, std::int64_t first, std::int64_t count, float* to,
+                              std::int64_t padded) {
+  read_row(tensor.data, tensor.dtype, first, count, to, padded);
+}
+
+HALFBYTE_INLINE void write_row(void* data, DType dtype, std::int64_t first, std::int64_t count,
                                const float* from) {
-  void* data = tensor.data;
-  const DType dtype = tensor.dtype;
   std::int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store_floats(data, dtype, first + i, load<Floats>(from + i));
   for (; i < count; ++i) store_float(data, dtype, first + i, from[i]);
+}
+
+HALFBYTE_INLINE void write_row(const TensorView& tensor, std::int64_t first, std::int64_t count,
+                               const float* from) {
+  write_row(tensor.data, tensor.dtype, first, count, from);
+}
+
+HALFBYTE_INLINE Ints lane_numbers() {
+  constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
 }
 
 /// Lane i of the result is lane `kSource(i)` of a followed by b.
@@ -127,6 +138,36 @@ HALFBYTE_INLINE Floats exponential(Floats x) {
     series = multiply_add(series, rest, broadcast(1 / factorial));
   }
   return series * Floats(Words(twos + 127) << 23);
+}
+
+struct Turn {
+  Floats cosine;
+  Floats sine;
+};
+
+/// Within 2e-7 for angles up to 1e8. Whole half turns are taken out in double precision.
+HALFBYTE_INLINE Turn turn_by(Floats angles) {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  constexpr double kPi = 3.141592653589793;
+  constexpr double kDoubleRounder = 0x1.8p52;
+  const Doubles wide = __builtin_convertvector(angles, Doubles);
+  const Doubles halves = (wide * (1 / kPi) + kDoubleRounder) - kDoubleRounder;
+  const Floats rest = __builtin_convertvector(wide - halves * kPi, Floats);
+  const Words sign = Words(__builtin_convertvector(halves, Ints)) << 31;
+  const Floats square = rest * -rest;
+  Floats cosine = broadcast(1.0F / 479001600);
+  Floats sine = broadcast(1.0F / 6227020800.0F);
+  HALFBYTE_UNROLL
+  for (const auto& [even, odd] : {std::pair{3628800.0F, 39916800.0F},
+                                  {40320.0F, 362880.0F},
+                                  {720.0F, 5040.0F},
+                                  {24.0F, 120.0F},
+                                  {2.0F, 6.0F},
+                                  {1.0F, 1.0F}}) {
+    cosine = multiply_add(cosine, square, broadcast(1 / even));
+    sine = multiply_add(sine, square, broadcast(1 / odd));
+  }
+  return {Floats(Words(cosine) ^ sign), Floats(Words(sine * rest) ^ sign)};
 }
 
 HALFBYTE_INLINE Floats silu(Floats x) { return x / (1.0F + exponential(-x)); }

@@ -104,18 +104,27 @@ struct Problem {
   }
 
   AttentionCall call(TensorView (DeviceTensor::*view)() const = &DeviceTensor::view) const {
+    const auto pages = [](const TensorView& v) {
+      const int bytes = size_of(v.dtype);
+      return CachePages{
+          {v.data, DType::uint8, {v.shape[0], v.shape[1], v.shape[2] * v.shape[3] * bytes}, v.device},
+          8 * bytes};
+    };
     const Workspace memory{workspace.view().data, static_cast<std::size_t>(workspace.view().shape[0])};
     return {.query_heads = spec.query_heads,
             .kv_heads = spec.kv_heads,
             .head_size = spec.head_size,
-            .qkv = (qkv.*view)(),
+            .queries = (qkv.*view)().slice(1, 0, spec.query_heads * spec.head_size),
+            .keys = (qkv.*view)().slice(1, spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size),
+            .values = (qkv.*view)().slice(1, (spec.query_heads + spec.kv_heads) * spec.head_size,
+                                          spec.kv_heads * spec.head_size),
             .out = (out.*view)(),
             .rope_frequencies = (frequencies.*view)(),
             .query_norm_weight = spec.norm ? (query_norm.*view)() : TensorView(),
             .key_norm_weight = spec.norm ? (key_norm.*view)() : TensorView(),
             .norm_epsilon = 0.01F,
-            .key_pages = (keys.*view)(),
-            .value_pages = (values.*view)(),
+            .key_pages = pages((keys.*view)()),
+            .value_pages = pages((values.*view)()),
             .page_table = (table.*view)(),
             .token_starts = (starts.*view)(),
             .lengths = (lengths.*view)(),
@@ -249,7 +258,7 @@ TEST_P(AttentionTest, BatchInvariantTokensKeepTheirBits) {
     const DeviceTensor starts(place(), {2}, std::vector{0, count});
     const DeviceTensor lengths(place(), {1}, std::vector{700 + done + count});
     AttentionCall piece = call;
-    piece.qkv = call.qkv.slice(0, done, count);
+    for (TensorView* rows : {&piece.queries, &piece.keys, &piece.values}) *rows = rows->slice(0, done, count);
     piece.out = call.out.slice(0, done, count);
     piece.page_table = call.page_table.slice(0, 0, 1);
     piece.token_starts = starts.view();
@@ -297,11 +306,9 @@ TEST_P(AttentionTest, RefusesWrongCalls) {
        "rope_frequencies: expected shape [32], found [64]"},
       {[](AttentionCall& c) { c.key_norm_weight = {}; }, "key_norm_weight: expected shape [64], found []"},
       {[](AttentionCall& c) { c.out.shape[0] = 1; }, "out: expected shape [2, 256], found [1, 256]"},
-      {[](AttentionCall& c) { c.value_pages.shape[0] = 1; },
-       "value_pages: expected shape [4, 2, 64, 64], found [1, 2, 64, 64]"},
       {[](AttentionCall& c) { c.lengths.dtype = DType::int64; }, "lengths: expected int32, found int64"},
       {[](AttentionCall& c) { c.max_new_tokens = 0; },
-       "qkv: expected 1 to 0 rows for each of 2 sequences, found 2"},
+       "queries: expected 1 to 0 rows for each of 2 sequences, found 2"},
   };
   const std::size_t bytes = problem.call().workspace.bytes;
   if (bytes > 1) {

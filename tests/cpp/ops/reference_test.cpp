@@ -51,16 +51,19 @@ TEST(Reference, AttentionTurnsAndWeighs) {
   const DeviceTensor keys({}, DType::float32, {1, 1, kPageTokens, 2});
   const DeviceTensor values({}, DType::float32, {1, 1, kPageTokens, 2});
   const std::array<std::int32_t, 2> span{0, 2};
-  const Doubles out = reference::attention({.query_heads = 1,
-                                            .kv_heads = 1,
-                                            .head_size = 2,
-                                            .qkv = qkv.host(),
-                                            .rope_frequencies = frequencies.host(),
-                                            .key_pages = keys.host(),
-                                            .value_pages = values.host(),
-                                            .page_table = {&span[0], DType::int32, {1, 1}},
-                                            .token_starts = {&span[0], DType::int32, {2}},
-                                            .lengths = {&span[1], DType::int32, {1}}});
+  const Doubles out =
+      reference::attention({.query_heads = 1,
+                            .kv_heads = 1,
+                            .head_size = 2,
+                            .queries = qkv.host().slice(1, 0, 2),
+                            .keys = qkv.host().slice(1, 2, 2),
+                            .values = qkv.host().slice(1, 4, 2),
+                            .rope_frequencies = frequencies.host(),
+                            .key_pages = {{keys.host().data, DType::uint8, {1, 1, kPageTokens * 8}}, 32},
+                            .value_pages = {{values.host().data, DType::uint8, {1, 1, kPageTokens * 8}}, 32},
+                            .page_table = {&span[0], DType::int32, {1, 1}},
+                            .token_starts = {&span[0], DType::int32, {2}},
+                            .lengths = {&span[1], DType::int32, {1}}});
   EXPECT_TRUE(matches(Floats{4, 0, 1, 6}, {out, Doubles(4, 1e-6)}));
   EXPECT_NEAR(keys.initial()[3], 1, 1e-6);
 }
