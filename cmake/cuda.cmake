@@ -56,7 +56,7 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake 3.25.1, which Debian 12 sh
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
-find_package(CUDAToolkit 12.3 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 set(HALFBYTE_WITH_CUDA ON)
 list(JOIN HALFBYTE_CUDA_TARGETS " " HALFBYTE_CUDA_TARGET_TEXT)
 message(STATUS "halfbyte: building the CPU and CUDA back ends (GPU targets: ${HALFBYTE_CUDA_TARGET_TEXT})")

@@ -16,29 +16,30 @@ double memory_time(const CudaProblem& problem, const GpuInfo& gpu) {
 }
 
 double gemv_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
-  constexpr double kEightTiles = 0.1;
-  constexpr double kActivation = 4.6e-5;  // Every block reads all of them.
+  constexpr double kEightTiles = 0.092;
+  constexpr double kActivation = 4.5e-5;  // Every block reads all of them.
   constexpr double kScatteredActivation = 6e-5;
-  constexpr double kShallowRingFactor = 1.28;
+  constexpr double kShallowRingFactor = 1.16;
   constexpr int kDeepRingBytes = 48 * 1024;
 
   const cuda::TileLayout& layout = problem.layout;
   const cuda::GemvMemory memory(config, layout, problem.tokens);
   const bool shallow = memory.stages * memory.stage_bytes < kDeepRingBytes;
-  const double fixed = (config.blocks_per_sm == 2 ? 1.7 : 2.4) + (problem.tokens > 1 ? 0.83 : 0);
+  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (problem.tokens > 1 ? 0.9 : 0);
   const double input =
       (kActivation + (problem.reordered ? kScatteredActivation : 0)) * problem.tokens * layout.columns();
-  const double compute = kEightTiles * ceil_div(layout.channel_tiles, gpu.multiprocessors) *
-                         ceil_div(layout.k_blocks, cuda::kConsumerWarps);
+  const int rounds =
+      ceil_div(layout.channel_tiles, gpu.multiprocessors) * ceil_div(layout.k_blocks, cuda::kConsumerWarps);
+  const double compute = kEightTiles * rounds;
   return fixed + input + std::hypot(memory_time(problem, gpu) * (shallow ? kShallowRingFactor : 1), compute);
 }
 
 double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
-  constexpr double kUnpackStage = 0.12;
-  constexpr double kTokenBesideUnpacking = 0.0041;
-  constexpr double kTokenAtPeak = 0.005;
-  constexpr double kTile = 0.23;
-  constexpr double kExtraWave = 3.9;  // Of blocks that are not persistent.
+  constexpr double kUnpackStage = 0.11;
+  constexpr double kTokenBesideUnpacking = 0.0031;
+  constexpr double kTokenAtPeak = 0.0045;
+  constexpr double kTile = 0.27;
+  constexpr double kExtraWave = 3.2;  // Of blocks that are not persistent.
 
   // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
   const int usable = config.splits <= 2 ? gpu.multiprocessors : std::max(gpu.multiprocessors * 7 / 8, 1);
@@ -47,21 +48,22 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   const int parts = config.splits * cuda::warps_along_k(config.tile);
   const bool halves = config.blocks_per_sm == 2;
 
-  const double unpacking = kUnpackStage * (halves && busiest > 1 ? 0.94 : 1);
   double stage =
-      std::max(unpacking + kTokenBesideUnpacking * config.tile.tokens, kTokenAtPeak * config.tile.tokens);
+      std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens, kTokenAtPeak * config.tile.tokens);
   // Two half-size blocks may land on one multiprocessor while another idles, more often the fuller the grid
   // is.
-  if (halves && busiest == 1) stage *= 1 + 0.62 * static_cast<double>(blocks) / gpu.multiprocessors;
+  if (halves && busiest == 1) stage *= 1 + static_cast<double>(blocks) / gpu.multiprocessors;
 
   double block = ceil_div(problem.layout.k_blocks, parts) * stage + kTile;
   double waves = 0;
   if (parts > 1) {
-    block += 0.19 + 0.0071 * config.tile.tokens * std::log2(parts);
+    block += 0.082 + 0.012 * config.tile.tokens * std::log2(parts);
     waves = kExtraWave * static_cast<double>(ceil_div(busiest, config.blocks_per_sm) - 1);
   }
-  return (halves ? 2.1 : 3.1) +
-         std::hypot(memory_time(problem, gpu), static_cast<double>(busiest) * block + waves);
+  // Further tiles of tokens read the weights again, though more and more of that from L2.
+  const int rereads = std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
+  return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + 0.74 * rereads),
+                                           static_cast<double>(busiest) * block + waves);
 }
 
 /// Not fitted to any card. A round of eight weight tiles costs their unpacking, and more for each token.

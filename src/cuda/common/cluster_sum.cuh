@@ -16,7 +16,10 @@ class ClusterSum {
  public:
   /// Called by a whole warp, before a block-wide barrier.
   __device__ void init() {
-    if (lane_index() < kStrips) ptx::mbarrier_init(&delivered_[lane_index()], kPartsPerBlock);
+    // The owner arrives once, with the bytes that other blocks send. Senders in its own block arrive by
+    // thread.
+    if (lane_index() < kStrips)
+      ptx::mbarrier_init(&delivered_[lane_index()], 1 + (kPartsPerBlock - 1) * kWarpThreads);
     ptx::fence_mbarrier_init();
   }
 
@@ -79,8 +82,7 @@ class ClusterSum {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4)
       to[i / 4 * kWarpThreads] = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
-    __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(barrier);
+    ptx::mbarrier_arrive(barrier);
   }
 
   ptx::Mbarrier delivered_[kStrips];

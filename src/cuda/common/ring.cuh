@@ -13,11 +13,11 @@ struct RingBarriers {
   ptx::Mbarrier empty[kMaxStages];
 
   /// Called by a whole warp, before a block-wide barrier.
-  __device__ void init(int producer_arrivals, int consumer_warps) {
+  __device__ void init(int producer_arrivals, int consumer_arrivals) {
     static_assert(kMaxStages <= kWarpThreads);
     if (lane_index() < kMaxStages) {
       ptx::mbarrier_init(&full[lane_index()], producer_arrivals);
-      ptx::mbarrier_init(&empty[lane_index()], consumer_warps);
+      ptx::mbarrier_init(&empty[lane_index()], consumer_arrivals);
     }
     ptx::fence_mbarrier_init();
   }
@@ -40,22 +40,25 @@ class RingCursor {
     }
   }
 
-  // For producers. One thread announces a stage that copies will fill; a warp publishes one that it wrote.
+  // For producers.
   __device__ void wait_until_empty() const { ptx::mbarrier_wait(empty_ + stage_, lap_parity_ ^ 1); }
-  __device__ void expect_bytes(int bytes) const { ptx::mbarrier_arrive_expect_tx(full_barrier(), bytes); }
-  __device__ void publish() const { arrive_as_warp(full_barrier(), true); }
 
-  // For consumer warps.
+  // For consumers.
   __device__ void wait_until_full() const { ptx::mbarrier_wait(full_barrier(), lap_parity_); }
-  __device__ void release() const { release_if(true); }
-  __device__ void release_if(bool condition) const { arrive_as_warp(empty_ + stage_, condition); }
 
- private:
-  static __device__ void arrive_as_warp(ptx::Mbarrier* barrier, bool condition) {
+  // For stages that the copy engine fills: one thread announces each, and each consumer warp releases it.
+  __device__ void expect_bytes(int bytes) const { ptx::mbarrier_arrive_expect_tx(full_barrier(), bytes); }
+  __device__ void release() const { release_if(true); }
+  __device__ void release_if(bool condition) const {
     __syncwarp();
-    if (condition && lane_index() == 0) ptx::mbarrier_arrive(barrier);
+    if (condition && lane_index() == 0) ptx::mbarrier_arrive(empty_ + stage_);
   }
 
+  // For stages that threads write: every thread arrives for itself, which lets racecheck follow the order.
+  __device__ void publish_as_thread() const { ptx::mbarrier_arrive(full_barrier()); }
+  __device__ void release_as_thread() const { ptx::mbarrier_arrive(empty_ + stage_); }
+
+ private:
   ptx::Mbarrier* full_;
   ptx::Mbarrier* empty_;
   int stages_;

@@ -78,7 +78,7 @@ class GemvBlock {
         float2* sum = first_sum + sums_.stage() * kSlotPairs;
         if (first_token < tokens) sum[0] = make_float2(sums.x, sums.z);
         if (first_token + 1 < tokens) sum[kConsumerWarps * kPairsPerTile] = make_float2(sums.y, sums.w);
-        sums_.publish();
+        sums_.publish_as_thread();
       }
     });
   }
@@ -103,7 +103,7 @@ class GemvBlock {
       if (inside) operands = epilogue.fetch(at);
       sums_.wait_until_full();
       if (inside) epilogue.finish(at, total(at.token, pair), operands);
-      sums_.release();
+      sums_.release_as_thread();
     }
   }
 
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
   if (warp == kLoaderWarp) barriers.tiles.init(1, kConsumerWarps);
-  if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps, 1);
+  if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps * kWarpThreads, kWarpThreads);
   __syncthreads();
 
   GemvBlock<T, kBits> block(arguments, ptx::computed_once(shared), *ptx::computed_once(&barriers));

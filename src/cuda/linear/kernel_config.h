@@ -72,6 +72,16 @@ HALFBYTE_HOST_DEVICE constexpr int warps_along_k(TileShape tile) {
 /// Whether two blocks of this wgmma tile fit a multiprocessor's registers.
 HALFBYTE_HOST_DEVICE constexpr bool is_light(TileShape tile) { return tile.tokens <= 64; }
 
+/// Whether a block of this wgmma tile that has a multiprocessor to itself still leaves room for the small
+/// kernel that prepares activations, so that the two overlap.
+HALFBYTE_HOST_DEVICE constexpr bool leaves_room(TileShape tile) { return tile.tokens <= 128; }
+
+constexpr int wgmma_shared_bytes(const KernelConfig& config) {
+  constexpr int kPreparingBytes = 30 * 1024;
+  return hopper_shared_bytes(config.blocks_per_sm) -
+         (config.blocks_per_sm == 1 && leaves_room(config.tile) ? kPreparingBytes : 0);
+}
+
 /// The wgmma kernel's shared memory: `stages` blocks of activations, then as many of weights.
 struct WgmmaMemory {
   int activation_bytes;  ///< In a stage.
@@ -82,8 +92,7 @@ struct WgmmaMemory {
   constexpr WgmmaMemory(const KernelConfig& config, const TileLayout& layout)
       : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns * 2),
         weight_bytes(kConsumerWarps * layout.tile_bytes()),
-        stages(std::min(hopper_shared_bytes(config.blocks_per_sm) / (activation_bytes + weight_bytes),
-                        kMaxRingStages)),
+        stages(std::min(wgmma_shared_bytes(config) / (activation_bytes + weight_bytes), kMaxRingStages)),
         inbox_bytes(ceil_div(config.tile.channels / kTileChannels, config.splits) *
                     (config.splits * warps_along_k(config.tile) - 1) * kTileChannels * config.tile.tokens *
                     4) {}

@@ -40,6 +40,11 @@ class WgmmaBlock {
   /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
   static constexpr int kThreads = (kConsumerWarps + (kLight ? 1 : 4)) * kWarpThreads;
 
+  /// Registers of a thread at launch, and in a heavy block once the producers have given theirs up.
+  static constexpr int kLaunchRegisters = kLight ? 96 : leaves_room({kChannels, kTokens}) ? 104 : 168;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = (3 * kLaunchRegisters - kProducerRegisters) / 2;
+
   static constexpr int kStrips = kChannels / kTileChannels;
 
   struct Barriers {
@@ -197,7 +202,7 @@ class WgmmaBlock {
 
 /// The grid is (splits, clusters).
 template <class Block>
-__global__ void __launch_bounds__(Block::kThreads, Block::kLight ? 2 : 1)
+__global__ void __maxnreg__(Block::kLaunchRegisters)
     wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ typename Block::Barriers barriers;
@@ -210,12 +215,12 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kLight ? 2 : 1)
 
   Block block(arguments, ptx::computed_once(swizzled_shared), *ptx::computed_once(&barriers));
   if (warp >= kConsumerWarps) {
-    if constexpr (!Block::kLight) ptx::setmaxnreg_dec<40>();
+    if constexpr (!Block::kLight) ptx::setmaxnreg_dec<Block::kProducerRegisters>();
     if (warp == kConsumerWarps && ptx::elect_one()) block.produce();
     __syncwarp();
     if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
-    if constexpr (!Block::kLight) ptx::setmaxnreg_inc<232>();
+    if constexpr (!Block::kLight) ptx::setmaxnreg_inc<Block::kConsumerRegisters>();
     with_unpacking<Block::kCodeBits>(
         arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
   }
