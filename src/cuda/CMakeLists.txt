@@ -5,6 +5,7 @@ if(NOT HALFBYTE_WITH_CUDA)
 endif()
 
 set(portable_kernels
+  attention/append.cu
   attention/decode.cu
   attention/prefill.cu
   linear/gather_weight_rows.cu

@@ -1,9 +1,8 @@
 // An AttentionCall as the kernels take it, and their launchers.
 #pragma once
 
-#include <cmath>
+#include <cstddef>
 #include <cstdint>
-#include <numbers>
 
 #include "core/arithmetic.h"
 #include "cuda/common/launch.h"
@@ -11,17 +10,40 @@
 
 namespace halfbyte::cuda {
 
+/// The queries, keys or values of the new tokens. `data` is null if the call has none.
+struct NewHeads {
+  const void* data;
+  std::int64_t stride;
+  const float* norm_weight;
+
+  template <class T, int kHeadSize>
+  HALFBYTE_HOST_DEVICE const T* at(std::int64_t token, int head) const {
+    return static_cast<const T*>(data) + token * stride + head * kHeadSize;
+  }
+};
+
+struct PagedHeads {
+  std::byte* data;
+  std::int64_t page_stride;
+  std::int64_t head_stride;
+  int bits;
+
+  HALFBYTE_HOST_DEVICE std::byte* at(int page, int head) const {
+    return data + page * page_stride + head * head_stride;
+  }
+};
+
 struct AttentionArguments {
-  void* qkv;
+  NewHeads queries;
+  NewHeads keys;
+  NewHeads values;
   void* out;
-  void* key_pages;
-  void* value_pages;
+  PagedHeads key_pages;
+  PagedHeads value_pages;
   const std::int32_t* page_table;
   const std::int32_t* token_starts;
   const std::int32_t* lengths;
   const float* rope_frequencies;
-  const float* query_norm_weight;
-  const float* key_norm_weight;
   float norm_epsilon;
   float log2_scale;  ///< Takes a score to the exponent of 2 that softmax needs.
   int page_table_width;
@@ -29,35 +51,19 @@ struct AttentionArguments {
   int query_heads;
   int kv_heads;
 
-  explicit AttentionArguments(const AttentionCall& call)
-      : qkv(call.qkv.data),
-        out(call.out.data),
-        key_pages(call.key_pages.data),
-        value_pages(call.value_pages.data),
-        page_table(static_cast<const std::int32_t*>(call.page_table.data)),
-        token_starts(static_cast<const std::int32_t*>(call.token_starts.data)),
-        lengths(static_cast<const std::int32_t*>(call.lengths.data)),
-        rope_frequencies(static_cast<const float*>(call.rope_frequencies.data)),
-        query_norm_weight(static_cast<const float*>(call.query_norm_weight.data)),
-        key_norm_weight(static_cast<const float*>(call.key_norm_weight.data)),
-        norm_epsilon(call.norm_epsilon),
-        log2_scale(static_cast<float>(std::numbers::log2e / std::sqrt(call.head_size))),
-        page_table_width(static_cast<int>(call.page_table.shape[1])),
-        sequences(static_cast<int>(call.lengths.shape[0])),
-        query_heads(call.query_heads),
-        kv_heads(call.kv_heads) {}
-
   /// Query heads that share one key and value head.
   HALFBYTE_HOST_DEVICE int group() const { return query_heads / kv_heads; }
 
-  /// Heads are numbered through the queries, the keys and the values. Offsets are in heads.
-  HALFBYTE_HOST_DEVICE std::int64_t qkv_offset(std::int64_t token, int head) const {
-    return token * (query_heads + 2 * kv_heads) + head;
+  HALFBYTE_HOST_DEVICE const std::int32_t* pages_of(int sequence) const {
+    return page_table + std::int64_t{sequence} * page_table_width;
   }
-  HALFBYTE_HOST_DEVICE std::int64_t cache_offset(int sequence, int kv_head, int position) const {
-    const std::int64_t page = page_table[std::int64_t{sequence} * page_table_width + position / kPageTokens];
-    return (page * kv_heads + kv_head) * kPageTokens + position % kPageTokens;
-  }
+};
+
+struct AttentionLaunch {
+  Queue queue;
+  AttentionArguments arguments;
+  DType dtype;
+  int head_size;
 };
 
 /// Calls `function.operator()<kHeadSize>()`.
@@ -69,10 +75,13 @@ void with_head_size(int head_size, Function function) {
   }
 }
 
-/// For one new token in each sequence.
-void decode_attention(const AttentionCall& call);
+void append_to_cache(const AttentionLaunch& call, std::int64_t tokens);
 
-/// For any number of new tokens. A token's result does not depend on the others in the call.
-void prefill_attention(const AttentionCall& call);
+/// For one query token in each sequence. It also appends, if the call has keys.
+void decode_attention(const AttentionLaunch& call, Workspace workspace);
+
+/// For any number of query tokens, over a cache that already holds their keys. A token's result does not
+/// depend on the others in the call.
+void prefill_attention(const AttentionLaunch& call, int max_new_tokens);
 
 }  // namespace halfbyte::cuda

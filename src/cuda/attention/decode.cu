@@ -5,14 +5,15 @@
 // their results in a fixed order.
 #include <algorithm>
 
-#include "cuda/attention/rotary.cuh"
+#include "cuda/attention/page_stream.cuh"
+#include "cuda/attention/page_writer.cuh"
 #include "cuda/attention/running_attention.cuh"
+#include "cuda/attention/splits.h"
 #include "cuda/ptx/griddepcontrol.cuh"
 
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kMaxSplits = kWarpThreads;
 constexpr int kWarpKeys = kPageTokens / kAttentionWarps;
 
 struct DecodeArguments : AttentionArguments {
@@ -22,99 +23,92 @@ struct DecodeArguments : AttentionArguments {
       split_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
 };
 
-template <class T, int kHeadSize>
-struct DecodeShared {
-  static constexpr int kSlots = kHeadSize > 128 ? 2 : 4;
-  using Stream = PageStream<T, kHeadSize, kSlots>;
-
-  union {
-    typename Stream::Page pages[kSlots];
-    float warp_outputs[kAttentionWarps][kQueryRows][kHeadSize + 8];
-  };
-  SharedHead<T, kHeadSize> queries[kQueryRows];
-  float warp_maxima[kAttentionWarps][kQueryRows];
-  float warp_totals[kAttentionWarps][kQueryRows];
-};
-
 /// The grid is (splits, key heads * blocks of 16 query heads, sequences).
 template <class T, int kHeadSize>
 class DecodeBlock {
  public:
-  using Shared = DecodeShared<T, kHeadSize>;
+  static constexpr int kBufferedPages = kHeadSize > 128 ? 1 : 2;
+  using Stream = PageStream<kHeadSize, kBufferedPages>;
+  using Queries = QueryRows<T, kHeadSize>;
 
-  __device__ DecodeBlock(const DecodeArguments& arguments, Shared& shared)
+  /// The queries, then the pages, whose place the warps' results take at the end.
+  static constexpr int shared_bytes(const AttentionArguments& arguments) {
+    const int results = std::min(arguments.group(), kQueryRows) * kAttentionWarps * sizeof(WarpResult);
+    return Queries::bytes(arguments) + std::max(Stream::bytes(arguments), results);
+  }
+
+  __device__ DecodeBlock(const DecodeArguments& arguments, std::byte* shared)
       : arguments_(arguments),
-        shared_(shared),
+        queries_(arguments, shared),
+        buffers_(shared + Queries::bytes(arguments)),
         warp_(warp_index()),
         sequence_(blockIdx.z),
         kv_head_(blockIdx.y % arguments.kv_heads) {
     const int first_in_group = blockIdx.y / arguments.kv_heads * kQueryRows;
     first_head_ = kv_head_ * arguments.group() + first_in_group;
     rows_ = min(arguments.group() - first_in_group, kQueryRows);
+    for (int row = rows_ + warp_; row < kQueryRows; row += kAttentionWarps) queries_.clear(row);
   }
 
   __device__ void run() {
     // Requested before the length is known, so that the latencies overlap.
-    Slice queries[kQueryRows / kAttentionWarps];
-#pragma unroll
-    for (int i = 0; i < kQueryRows / kAttentionWarps; ++i) {
-      if (query_row(i) < rows_) queries[i].load(new_head(first_head_ + query_row(i)));
+    const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
+    Slice query = load_query(min(warp_, rows_ - 1));
+
+    const int length = arguments_.lengths[sequence_];
+    const int pages = ceil_div(length, kPageTokens);
+    const PageRun run{sequence_, kv_head_, split_start(pages, arguments_.splits, blockIdx.x),
+                      split_start(pages, arguments_.splits, blockIdx.x + 1), length};
+    Stream stream(arguments_, run, buffers_);
+
+    // The new token is appended to the cache and read back with its page. The copies of a long run start
+    // first.
+    const bool appends = arguments_.keys.data != nullptr && run.end_page == pages;
+    const bool starts_early = !appends || run.end_page - run.first_page > kBufferedPages;
+    for (int turn = 0; turn < 2; ++turn) {
+      if (starts_early == (turn == 0)) stream.start();
+      if (appends && turn == 0) append(rotary, length - 1);
     }
-    Slice key;
-    Slice value;
-    key.load(new_head(arguments_.query_heads + kv_head_));
-    value.load(new_head(arguments_.query_heads + arguments_.kv_heads + kv_head_));
-
-    const int position = arguments_.lengths[sequence_] - 1;
-    const int pages = position / kPageTokens + 1;
-    const PageRun run{sequence_, kv_head_, split_start(pages, blockIdx.x), split_start(pages, blockIdx.x + 1),
-                      position};
-    typename Shared::Stream stream(arguments_, run, shared_.pages);
-
-    const Rotation<T, kHeadSize> rotation(arguments_.rope_frequencies, position);
-#pragma unroll
-    for (int i = 0; i < kQueryRows / kAttentionWarps; ++i) {
-      if (query_row(i) < rows_)
-        rotation.apply(queries[i], arguments_.query_norm_weight, arguments_.norm_epsilon);
-      queries[i].store(shared_.queries[query_row(i)].values);
+#pragma unroll 1
+    for (int row = warp_; row < rows_; row += kAttentionWarps) {
+      if (row > warp_) query = load_query(row);
+      queries_.set(arguments_, row, query, rotary, length - 1);
     }
-    // The warp that reads the new token's slot writes it: to the cache, and over the zeros that the stream
-    // gives.
-    const bool appends = run.end_page == pages && position % kPageTokens / kWarpKeys == warp_;
-    if (appends) append(rotation, key, value, position);
 
-    RunningAttention<T, kHeadSize, kWarpKeys> attention;
+    RunningAttention<T, kHeadSize, kWarpKeys> attention(arguments_, queries_, warp_ * kWarpKeys);
     for (int page = run.first_page; page < run.end_page; ++page) {
-      const auto own_rows = [&](Slice& fresh) {
-        auto& rows = stream.next();
-        if (appends && page == pages - 1) fresh.store(rows[position % kPageTokens].values);
-        __syncwarp();
-        return rows + warp_ * kWarpKeys;
-      };
-      const int visible = position + 1 - page * kPageTokens - warp_ * kWarpKeys;
-      attention.add_keys(shared_.queries, own_rows(key), {visible, visible}, arguments_.log2_scale);
-      attention.add_values(own_rows(value));
+      attention.add_keys(stream.keys(page), page, {length, length});
+      attention.add_values(stream.values(page));
     }
     publish(attention);
     merge_warps();
   }
 
  private:
-  using Slice = HeadSlice<T, kHeadSize>;
+  using Slice = HeadSlice<kHeadSize>;
 
-  __device__ int query_row(int i) const { return i * kAttentionWarps + warp_; }
-  __device__ int split_start(int pages, int split) const { return split * pages / arguments_.splits; }
-  __device__ const T* new_head(int head) const {
-    return static_cast<const T*>(arguments_.qkv) + arguments_.qkv_offset(sequence_, head) * kHeadSize;
+  /// One warp's part of one row.
+  struct alignas(8) WarpResult {
+    float outputs[kHeadSize];
+    float maximum;
+    float total;
+  };
+
+  __device__ WarpResult& result(int row, int warp) const {
+    return reinterpret_cast<WarpResult*>(buffers_)[row * kAttentionWarps + warp];
   }
 
-  __device__ void append(const Rotation<T, kHeadSize>& rotation, Slice& key, Slice& value,
-                         int position) const {
-    rotation.apply(key, arguments_.key_norm_weight, arguments_.norm_epsilon);
-    if (blockIdx.y >= arguments_.kv_heads) return;
-    const std::int64_t slot = arguments_.cache_offset(sequence_, kv_head_, position) * kHeadSize;
-    key.store(static_cast<T*>(arguments_.key_pages) + slot);
-    value.store(static_cast<T*>(arguments_.value_pages) + slot);
+  __device__ Slice load_query(int row) const {
+    return Slice::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
+  }
+
+  /// With more than 16 query heads to a key head, several blocks store the same bytes.
+  __device__ void append(const Rotary<kHeadSize>& rotary, int position) const {
+    const PageWriter<T, kHeadSize> writer(arguments_, rotary,
+                                          {sequence_, sequence_, kv_head_, position, position});
+    if (warp_ == 0) writer.write_key();
+    if (warp_ == 1) writer.write_value();
+    __syncthreads();
   }
 
   __device__ void publish(const RunningAttention<T, kHeadSize, kWarpKeys>& attention) const {
@@ -125,11 +119,11 @@ class DecodeBlock {
       const int row = lane_index() / 4 + 8 * i;
       if (row >= rows_) continue;
       if (lane_index() % 4 == 0) {
-        shared_.warp_maxima[warp_][row] = attention.maximum(i);
-        shared_.warp_totals[warp_][row] = total;
+        result(row, warp_).maximum = attention.maximum(i);
+        result(row, warp_).total = total;
       }
       attention.for_each_pair(i, [&](int channel, float2 pair) {
-        *reinterpret_cast<float2*>(&shared_.warp_outputs[warp_][row][channel]) = pair;
+        *reinterpret_cast<float2*>(&result(row, warp_).outputs[channel]) = pair;
       });
     }
     __syncthreads();
@@ -139,13 +133,13 @@ class DecodeBlock {
     for (int row = warp_; row < rows_; row += kAttentionWarps) {
       float maximum = kNoScore;
 #pragma unroll
-      for (const auto& maxima : shared_.warp_maxima) maximum = fmaxf(maximum, maxima[row]);
+      for (int warp = 0; warp < kAttentionWarps; ++warp) maximum = fmaxf(maximum, result(row, warp).maximum);
       float shares[kAttentionWarps];
       float total = 0;
 #pragma unroll
       for (int warp = 0; warp < kAttentionWarps; ++warp) {
-        shares[warp] = ptx::ex2(shared_.warp_maxima[warp][row] - maximum);
-        total += shares[warp] * shared_.warp_totals[warp][row];
+        shares[warp] = ptx::ex2(result(row, warp).maximum - maximum);
+        total += shares[warp] * result(row, warp).total;
       }
       const float inverse = total == 0 ? 0 : 1 / total;  // A split may have no pages.
 
@@ -157,7 +151,7 @@ class DecodeBlock {
         float sum = 0;
 #pragma unroll
         for (int warp = 0; warp < kAttentionWarps; ++warp)
-          sum += shares[warp] * shared_.warp_outputs[warp][row][channel];
+          sum += shares[warp] * result(row, warp).outputs[channel];
         if (arguments_.splits == 1) {
           static_cast<T*>(arguments_.out)[slot * kHeadSize + channel] = T(sum * inverse);
         } else {
@@ -170,7 +164,8 @@ class DecodeBlock {
   }
 
   const DecodeArguments& arguments_;
-  Shared& shared_;
+  Queries queries_;
+  std::byte* buffers_;
   int warp_;
   int sequence_;
   int kv_head_;
@@ -179,11 +174,11 @@ class DecodeBlock {
 };
 
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kAttentionThreads)
+__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 4 : 2)
     decode_kernel(const __grid_constant__ DecodeArguments arguments) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(16) std::byte shared[];
   ptx::griddepcontrol_launch_dependents();
-  DecodeBlock<T, kHeadSize> block(arguments, *reinterpret_cast<DecodeShared<T, kHeadSize>*>(memory));
+  DecodeBlock<T, kHeadSize> block(arguments, ptx::computed_once(shared));
   ptx::griddepcontrol_wait();
   block.run();
 }
@@ -194,57 +189,58 @@ __global__ void merge_splits_kernel(const __grid_constant__ DecodeArguments argu
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const std::int64_t first_slot = std::int64_t{blockIdx.x} * arguments.splits;
+  const float* first_output = arguments.split_outputs + first_slot * blockDim.x + threadIdx.x;
   float outputs[kMaxSplits];
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
-    outputs[split] = split < arguments.splits
-                         ? arguments.split_outputs[(first_slot + split) * blockDim.x + threadIdx.x]
-                         : 0;
+  for (int split = 0; split < kMaxSplits; ++split)
+    outputs[split] = split < arguments.splits ? first_output[split * blockDim.x] : 0;
+
+  float weights[kMaxSplits / kWarpThreads];
+  float largest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kMaxSplits / kWarpThreads; ++i) {
+    const int split = i * kWarpThreads + lane_index();
+    weights[i] = split < arguments.splits ? arguments.split_weights[first_slot + split] : -INFINITY;
+    largest = fmaxf(largest, weights[i]);
   }
-  const float log_weight =
-      lane_index() < arguments.splits ? arguments.split_weights[first_slot + lane_index()] : -INFINITY;
-  const float weight = ptx::ex2(log_weight - warp_max(log_weight));
+  largest = warp_max(largest);
+  float total = 0;
+#pragma unroll
+  for (float& weight : weights) total += weight = ptx::ex2(weight - largest);
   float sum = 0;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split)
-    sum += __shfl_sync(kAllLanes, weight, split) * outputs[split];
+  for (int split = 0; split < kMaxSplits; ++split) {
+    sum += __shfl_sync(kAllLanes, weights[split / kWarpThreads], split % kWarpThreads) * outputs[split];
+  }
   static_cast<T*>(arguments.out)[std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x] =
-      T(sum / warp_sum(weight));
+      T(sum / warp_sum(total));
 }
-
-/// Splitting stops at this many blocks.
-int most_blocks(Device device) { return 2 * gpu_info(device).multiprocessors; }
 
 }  // namespace
 
 std::size_t attention_workspace_bytes(Device device, int query_heads, int head_size, int sequences) {
-  const std::size_t slots = std::min(std::int64_t{kMaxSplits} * sequences, std::int64_t{most_blocks(device)});
-  return slots * query_heads * (head_size + 1) * sizeof(float);
+  return most_split_results(sequences, gpu_info(device).multiprocessors) * query_heads * (head_size + 1) *
+         sizeof(float);
 }
 
-void decode_attention(const AttentionCall& call) {
-  const AttentionArguments shared_arguments(call);
-  const Queue queue{call.qkv.device, call.stream};
-  const int sequences = shared_arguments.sequences;
-  const int head_blocks = call.kv_heads * ceil_div(shared_arguments.group(), kQueryRows);
-  // A small batch takes one block of each multiprocessor, so that the next layer can fetch weights beside it.
-  const int spread = most_blocks(queue.device) / (sequences * head_blocks);
-  const int splits = std::clamp(spread >= 8 ? spread / 2 : spread, 1,
-                                std::min(kMaxSplits, shared_arguments.page_table_width));
+void decode_attention(const AttentionLaunch& call, Workspace workspace) {
+  const AttentionArguments& common = call.arguments;
+  const int head_blocks = common.kv_heads * ceil_div(common.group(), kQueryRows);
+  const bool compact = common.key_pages.bits < 16 && common.value_pages.bits < 16 && call.head_size <= 128;
+  const int splits = choose_splits(common.sequences * head_blocks, common.page_table_width, compact,
+                                   gpu_info(call.queue.device).multiprocessors);
 
-  auto* split_outputs = static_cast<float*>(call.workspace.data);
-  const std::int64_t slots = splits > 1 ? std::int64_t{sequences} * call.query_heads * splits : 0;
-  const DecodeArguments arguments{shared_arguments, splits, split_outputs,
-                                  split_outputs + slots * call.head_size};
-  with_type(call.qkv.dtype, [&]<class T>() {
+  auto* split_outputs = static_cast<float*>(workspace.data);
+  const std::int64_t heads = std::int64_t{common.sequences} * common.query_heads;
+  const DecodeArguments arguments{common, splits, split_outputs,
+                                  split_outputs + (splits > 1 ? heads * splits * call.head_size : 0)};
+  with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      launch<decode_kernel<T, kHeadSize>>(
-          queue,
-          {dim3(splits, head_blocks, sequences), kAttentionThreads, sizeof(DecodeShared<T, kHeadSize>)},
-          arguments);
+      const Grid grid{dim3(splits, head_blocks, common.sequences), kAttentionThreads,
+                      DecodeBlock<T, kHeadSize>::shared_bytes(common)};
+      launch<decode_kernel<T, kHeadSize>>(call.queue, grid, arguments);
     });
-    if (splits > 1)
-      launch<merge_splits_kernel<T>>(queue, {dim3(sequences * call.query_heads), call.head_size}, arguments);
+    if (splits > 1) launch<merge_splits_kernel<T>>(call.queue, {dim3(heads), call.head_size}, arguments);
   });
 }
 

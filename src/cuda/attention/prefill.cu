@@ -1,134 +1,130 @@
-// Attention for many new tokens: one kernel rotates and appends them, a second attends.
+// Attention for many query tokens.
 //
-// The rows of the second are (token, query head) pairs of one key head, so a page that is loaded once serves
-// every head that shares it. Key blocks are whole pages, aligned to positions, and a masked key changes
-// nothing; so a row's bits do not depend on which other rows are in the call.
-#include "cuda/attention/rotary.cuh"
+// The rows are (token, query head) pairs of one key head, so a page that is loaded once serves every head
+// that shares it. Key blocks are whole pages, aligned to positions, and a masked key changes nothing; so a
+// row's bits do not depend on which other rows are in the call.
+#include "cuda/attention/page_stream.cuh"
 #include "cuda/attention/running_attention.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kAppendWarps = 8;
 constexpr int kBlockRows = kAttentionWarps * kQueryRows;
-
-__device__ int sequence_of(const AttentionArguments& arguments, int token) {
-  int low = 0;
-  for (int high = arguments.sequences; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (arguments.token_starts[middle] <= token ? low : high) = middle;
-  }
-  return low;
-}
-
-/// One block takes one token. Queries are rotated in place.
-template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kAppendWarps* kWarpThreads)
-    append_kernel(const __grid_constant__ AttentionArguments arguments) {
-  ptx::griddepcontrol_launch_dependents();
-  ptx::griddepcontrol_wait();
-  const int token = blockIdx.x;
-  const int sequence = sequence_of(arguments, token);
-  const int position = arguments.lengths[sequence] - (arguments.token_starts[sequence + 1] - token);
-  const Rotation<T, kHeadSize> rotation(arguments.rope_frequencies, position);
-  const auto head_at = [&](int head) {
-    return static_cast<T*>(arguments.qkv) + arguments.qkv_offset(token, head) * kHeadSize;
-  };
-
-  for (int head = warp_index(); head < arguments.query_heads; head += kAppendWarps) {
-    HeadSlice<T, kHeadSize> query;
-    query.load(head_at(head));
-    rotation.apply(query, arguments.query_norm_weight, arguments.norm_epsilon);
-    query.store(head_at(head));
-  }
-  for (int head = warp_index(); head < arguments.kv_heads; head += kAppendWarps) {
-    HeadSlice<T, kHeadSize> key;
-    HeadSlice<T, kHeadSize> value;
-    key.load(head_at(arguments.query_heads + head));
-    value.load(head_at(arguments.query_heads + arguments.kv_heads + head));
-    rotation.apply(key, arguments.key_norm_weight, arguments.norm_epsilon);
-    const std::int64_t slot = arguments.cache_offset(sequence, head, position) * kHeadSize;
-    key.store(static_cast<T*>(arguments.key_pages) + slot);
-    value.store(static_cast<T*>(arguments.value_pages) + slot);
-  }
-}
-
-template <class T, int kHeadSize>
-struct PrefillShared {
-  using Stream = PageStream<T, kHeadSize, 2>;
-  typename Stream::Page pages[2];
-  SharedHead<T, kHeadSize> queries[kBlockRows];
-};
 
 /// The grid is (row blocks * key heads, sequences). The last rows, which see the most keys, start first.
 template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kAttentionThreads)
-    prefill_kernel(const __grid_constant__ AttentionArguments arguments) {
-  extern __shared__ uint4 memory[];
-  using Shared = PrefillShared<T, kHeadSize>;
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  ptx::griddepcontrol_launch_dependents();
-  ptx::griddepcontrol_wait();
+class PrefillBlock {
+ public:
+  using Stream = PageStream<kHeadSize, 1>;
+  using Queries = QueryRows<T, kHeadSize>;
 
-  const int sequence = blockIdx.y;
-  const int kv_head = blockIdx.x % arguments.kv_heads;
-  const int group = arguments.group();
-  const int first_token = arguments.token_starts[sequence];
-  const int rows = (arguments.token_starts[sequence + 1] - first_token) * group;
-  const int first_row = (gridDim.x - 1 - blockIdx.x) / arguments.kv_heads * kBlockRows;
-  if (first_row >= rows) return;
-  const int length = arguments.lengths[sequence];
-  const auto keys_seen_by = [&](int row) { return length - rows / group + min(row, rows - 1) / group + 1; };
-
-  for (int element = threadIdx.x * 8; element < kBlockRows * kHeadSize; element += kAttentionThreads * 8) {
-    const int row = min(first_row + element / kHeadSize, rows - 1);
-    const T* query =
-        static_cast<const T*>(arguments.qkv) +
-        arguments.qkv_offset(first_token + row / group, kv_head * group + row % group) * kHeadSize;
-    ptx::cp_async(&shared.queries[element / kHeadSize].values[element % kHeadSize],
-                  query + element % kHeadSize);
+  static constexpr int shared_bytes(const AttentionArguments& arguments) {
+    return Stream::bytes(arguments) + kAttentionWarps * Queries::bytes(arguments);
   }
-  const int pages = ceil_div(keys_seen_by(first_row + kBlockRows - 1), kPageTokens);
-  typename Shared::Stream stream(arguments, {sequence, kv_head, 0, pages, length}, shared.pages);
 
-  const int warp_row = warp_index() * kQueryRows;
-  const int own_row = first_row + warp_row + lane_index() / 4;
-  int visible[2] = {keys_seen_by(own_row), keys_seen_by(own_row + 8)};
-  RunningAttention<T, kHeadSize, kPageTokens> attention;
-  for (int page = 0; page < pages; ++page, visible[0] -= kPageTokens, visible[1] -= kPageTokens) {
-    attention.add_keys(shared.queries + warp_row, stream.next(), visible, arguments.log2_scale);
-    attention.add_values(stream.next());
-  }
+  __device__ explicit PrefillBlock(const AttentionArguments& arguments)
+      : arguments_(arguments),
+        group_(arguments.group()),
+        kv_head_(blockIdx.x % arguments.kv_heads),
+        first_token_(arguments.token_starts[blockIdx.y]),
+        tokens_(arguments.token_starts[blockIdx.y + 1] - first_token_),
+        length_(arguments.lengths[blockIdx.y]) {}
+
+  __device__ void run(std::byte* shared) const {
+    const int first_row = (gridDim.x - 1 - blockIdx.x) / arguments_.kv_heads * kBlockRows;
+    if (first_row >= rows()) return;
+    const int pages = place(first_row + kBlockRows - 1).position / kPageTokens + 1;
+    Stream stream(arguments_, {static_cast<int>(blockIdx.y), kv_head_, 0, pages, length_}, shared);
+    stream.start();
+
+    const int warp = warp_index();
+    const Queries queries(arguments_, shared + Stream::bytes(arguments_) + warp * Queries::bytes(arguments_));
+    stage_queries(queries, first_row + warp * kQueryRows);
+
+    const int own_row = first_row + warp * kQueryRows + lane_index() / 4;
+    const int visible[2] = {place(own_row).position + 1, place(own_row + 8).position + 1};
+    RunningAttention<T, kHeadSize, kPageTokens> attention(arguments_, queries, 0);
+    for (int page = 0; page < pages; ++page) {
+      attention.add_keys(stream.keys(page), page, visible);
+      attention.add_values(stream.values(page));
+    }
 
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float inverse = 1 / attention.total_weight(i);
-    const int row = own_row + 8 * i;
-    if (row >= rows) continue;
-    T* out =
-        static_cast<T*>(arguments.out) +
-        (std::int64_t{first_token + row / group} * arguments.query_heads + kv_head * group + row % group) *
-            kHeadSize;
-    attention.for_each_pair(i, [&](int channel, float2 pair) {
-      *reinterpret_cast<std::uint32_t*>(out + channel) = pack_pair<T>(pair.x * inverse, pair.y * inverse);
-    });
+    for (int i = 0; i < 2; ++i) {
+      const float inverse = 1 / attention.total_weight(i);
+      if (own_row + 8 * i >= rows()) continue;
+      const RowPlace at = place(own_row + 8 * i);
+      T* out = static_cast<T*>(arguments_.out) +
+               (std::int64_t{at.token} * arguments_.query_heads + at.head) * kHeadSize;
+      attention.for_each_pair(i, [&](int channel, float2 pair) {
+        *reinterpret_cast<std::uint32_t*>(out + channel) = pack_pair<T>(pair.x * inverse, pair.y * inverse);
+      });
+    }
   }
+
+ private:
+  struct RowPlace {
+    int token;
+    int head;
+    int position;
+  };
+
+  __device__ int rows() const { return tokens_ * group_; }
+
+  /// Rows beyond the last repeat it.
+  __device__ RowPlace place(int row) const {
+    row = min(row, rows() - 1);
+    return {first_token_ + row / group_, kv_head_ * group_ + row % group_, length_ - tokens_ + row / group_};
+  }
+
+  __device__ void stage_queries(const Queries& queries, int first_row) const {
+    constexpr int kInFlight = 8;
+    const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
+    const RowPlace own = place(first_row + lane_index() % kQueryRows);
+    const auto of_row = [](int value, int row) { return __shfl_sync(kAllLanes, value, row); };
+#pragma unroll 1
+    for (int first = 0; first < kQueryRows; first += kInFlight) {
+      HeadSlice<kHeadSize> heads[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        heads[i] = HeadSlice<kHeadSize>::load(
+            arguments_.queries.at<T, kHeadSize>(of_row(own.token, first + i), of_row(own.head, first + i)));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        queries.set(arguments_, first + i, heads[i], rotary, of_row(own.position, first + i));
+    }
+  }
+
+  const AttentionArguments& arguments_;
+  int group_;
+  int kv_head_;
+  int first_token_;
+  int tokens_;
+  int length_;
+};
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 3 : 1)
+    prefill_kernel(const __grid_constant__ AttentionArguments arguments) {
+  extern __shared__ __align__(16) std::byte shared[];
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  PrefillBlock<T, kHeadSize>(arguments).run(ptx::computed_once(shared));
 }
 
 }  // namespace
 
-void prefill_attention(const AttentionCall& call) {
-  const AttentionArguments arguments(call);
-  const Queue queue{call.qkv.device, call.stream};
-  const dim3 blocks(ceil_div(call.max_new_tokens * arguments.group(), kBlockRows) * call.kv_heads,
+void prefill_attention(const AttentionLaunch& call, int max_new_tokens) {
+  const AttentionArguments& arguments = call.arguments;
+  const dim3 blocks(ceil_div(max_new_tokens * arguments.group(), kBlockRows) * arguments.kv_heads,
                     arguments.sequences);
-  with_type(call.qkv.dtype, [&]<class T>() {
+  with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      launch<append_kernel<T, kHeadSize>>(queue, {dim3(call.qkv.shape[0]), kAppendWarps * kWarpThreads},
-                                          arguments);
       launch<prefill_kernel<T, kHeadSize>>(
-          queue, {blocks, kAttentionThreads, sizeof(PrefillShared<T, kHeadSize>)}, arguments);
+          call.queue, {blocks, kAttentionThreads, PrefillBlock<T, kHeadSize>::shared_bytes(arguments)},
+          arguments);
     });
   });
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/common/launch.h"
 #include "cuda/common/output.h"
+#include "cuda/common/with_bits.h"
 #include "cuda/linear/input_order.h"
 #include "cuda/linear/kernel_config.h"
 

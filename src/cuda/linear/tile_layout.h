@@ -42,14 +42,6 @@ HALFBYTE_HOST_DEVICE constexpr int code_bit(int bits, int channel, int column) {
 
 HALFBYTE_HOST_DEVICE constexpr int code_bytes(int bits) { return kTileChannels * kTileColumns * bits / 8; }
 
-/// Calls `function.operator()<kBits>()`.
-template <class Function>
-void with_bits(int bits, Function function) {
-  if (bits == 4) return function.template operator()<4>();
-  if (bits == 8) return function.template operator()<8>();
-  function.template operator()<16>();
-}
-
 struct TileLayout {
   int bits;    ///< 4, 8, or 16 for dense weights.
   int groups;  ///< In a tile: 1, 2, 4 or 8.

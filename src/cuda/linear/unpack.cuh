@@ -1,18 +1,16 @@
 // From a tile in shared memory to tensor core fragments.
 //
-// An integer below 256, read as a 16-bit float, is itself times the smallest subnormal: 2^-24 in float16,
-// 2^-133 in bfloat16. So masking a code converts it, with no bias to take out again, and one fused
-// multiply-add gives q * s - 8 * s. The product 8 * s is exact, so the weight is rounded only once. With
-// other zeros z * s is not exact, so there q - z comes first, which is exact, at one more instruction for
-// each pair of weights.
+// Masking a code gives it as a subnormal float (common/codes.cuh), and one fused multiply-add then gives
+// q * s - 8 * s. The product 8 * s is exact, so the weight is rounded only once. With other zeros z * s is
+// not exact, so there q - z comes first, which is exact, at one more instruction for each pair of weights.
 //
-// To make up for the 2^-24, packing multiplies each channel's scales by a power of two that brings the
+// To make up for a code's 2^-24, packing multiplies each channel's scales by a power of two that brings the
 // largest to the top of float16's range, and the epilogue takes that out in float32. Scales of any magnitude
 // fit this way. Weights within 2^-5 of the channel's largest scale have float16's full precision; smaller
 // ones have an absolute error of at most 2^-15 of that scale.
 #pragma once
 
-#include "cuda/common/numeric.cuh"
+#include "cuda/common/codes.cuh"
 #include "cuda/linear/tile_layout.h"
 #include "cuda/ptx/shared_address.cuh"
 
@@ -130,13 +128,7 @@ class HalfTile {
                                : index % 4 == 1 ? vector.y
                                : index % 4 == 2 ? vector.z
                                                 : vector.w;
-    if constexpr (kBits == 4) {
-      return (word >> fragment_register / 2 * 8) & (fragment_register % 2 == 0 ? 0x000F000FU : 0x00F000F0U);
-    } else if constexpr (kBits == 8) {
-      return __byte_perm(word, 0, fragment_register % 2 == 0 ? 0x4240 : 0x4341);
-    } else {
-      return word;
-    }
+    return isolate_codes<kBits>(word, fragment_register % (16 / kBits));
   }
 
   /// Parameters are stored in float16. `factor` applies to bfloat16 only.

@@ -1,0 +1,39 @@
+// How a decode step divides each sequence's pages between blocks.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace halfbyte::cuda {
+
+inline constexpr int kMaxSplits = 64;
+
+/// Blocks that a multiprocessor holds if both keys and values are quantized. Of 16-bit pages it holds half as
+/// many.
+inline constexpr int kCompactBlocksPerSm = 4;
+
+/// `blocks` is their number without splitting, and `pages` the most that a sequence can have.
+constexpr int choose_splits(int blocks, int pages, bool compact, int multiprocessors) {
+  const int resident = multiprocessors * (compact ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
+  // Short runs take one block of each multiprocessor, so that the next layer can fetch its weights beside it.
+  constexpr int kPagesWorthABlock = 4;
+  const int wanted =
+      std::max(multiprocessors / blocks, std::min(resident / blocks, pages / kPagesWorthABlock));
+  return std::clamp(wanted, 1, std::min(kMaxSplits, pages));
+}
+
+/// The most partial results of one query head, over all sequences.
+constexpr std::int64_t most_split_results(std::int64_t sequences, int multiprocessors) {
+  return std::min(sequences * kMaxSplits, std::int64_t{multiprocessors} * kCompactBlocksPerSm);
+}
+
+/// Split s has the pages from `split_start(s)` up to `split_start(s + 1)`. The last one, which also appends,
+/// has the fewest, but at least the last page.
+HALFBYTE_HOST_DEVICE constexpr int split_start(int pages, int splits, int split) {
+  const int start = ceil_div(split * pages, splits);
+  return start < pages || split == splits ? start : pages - 1;
+}
+
+}  // namespace halfbyte::cuda

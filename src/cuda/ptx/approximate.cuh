@@ -1,0 +1,18 @@
+// Base-2 powers and logarithms in one instruction. The library's versions add several for subnormal numbers.
+#pragma once
+
+namespace halfbyte::cuda::ptx {
+
+__device__ inline float ex2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float lg2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+}  // namespace halfbyte::cuda::ptx
