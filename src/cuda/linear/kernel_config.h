@@ -35,17 +35,11 @@ struct KernelConfig {
 };
 
 inline constexpr std::array<TileShape, 3> kMmaTiles{{{32, 16}, {64, 32}, {128, 64}}};
-inline constexpr std::array<TileShape, 11> kWgmmaTiles{{{64, 8},
-                                                        {64, 16},
-                                                        {64, 32},
-                                                        {128, 8},
-                                                        {128, 16},
-                                                        {128, 32},
-                                                        {128, 64},
-                                                        {128, 96},
-                                                        {128, 128},
-                                                        {128, 192},
-                                                        {128, 256}}};
+// clang-format off
+inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
+    {64, 8}, {64, 16}, {64, 32},
+    {128, 8}, {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 192}, {128, 240}, {128, 256}}};
+// clang-format on
 
 /// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
 template <const auto& kTiles, std::size_t kIndex = 0, class Function>

@@ -71,9 +71,10 @@ __device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, uns
 #define HALFBYTE_NAMES_192 HALFBYTE_NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
   "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define HALFBYTE_NAMES_256 HALFBYTE_NAMES_192 \
+#define HALFBYTE_NAMES_240 HALFBYTE_NAMES_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+  "%113, %114, %115, %116, %117, %118, %119"
+#define HALFBYTE_NAMES_256 HALFBYTE_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define HALFBYTE_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define HALFBYTE_D8(i) HALFBYTE_D4(i), HALFBYTE_D4((i) + 4)
@@ -104,6 +105,8 @@ HALFBYTE_WGMMA(64, "{%32, %33, %34, %35}, %36", HALFBYTE_D32(0))
 HALFBYTE_WGMMA(96, "{%48, %49, %50, %51}, %52", HALFBYTE_D32(0), HALFBYTE_D16(32))
 HALFBYTE_WGMMA(128, "{%64, %65, %66, %67}, %68", HALFBYTE_D64(0))
 HALFBYTE_WGMMA(192, "{%96, %97, %98, %99}, %100", HALFBYTE_D64(0), HALFBYTE_D32(64))
+HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_D32(64), HALFBYTE_D16(96),
+               HALFBYTE_D8(112))
 HALFBYTE_WGMMA(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
 // clang-format on
 
