@@ -98,6 +98,11 @@ std::vector<std::byte> DeviceTensor::download_image() const {
   return bytes;
 }
 
+std::vector<std::byte> DeviceTensor::download_bytes() const {
+  const std::vector<std::byte> image = download_image();
+  return {image.begin() + first_byte_, image.end() - kGuardBytes};
+}
+
 std::vector<float> DeviceTensor::elements_of(const std::vector<std::byte>& image) const {
   std::vector<float> values(layout_.elements());
   float* to = values.data();

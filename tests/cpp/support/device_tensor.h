@@ -52,6 +52,9 @@ class DeviceTensor {
   std::vector<float> download() const { return elements_of(download_image()); }
   void check_guards() const { download_image(); }
 
+  /// The same for a contiguous tensor, as bytes.
+  std::vector<std::byte> download_bytes() const;
+
   /// The image's elements.
   std::vector<float> initial() const { return elements_of(image_); }
 
