@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "bench/attention_bench.h"
 #include "bench/environment.h"
 #include "bench/linear_bench.h"
 #include "bench/model_bench.h"
@@ -58,6 +59,25 @@ void bind_linear_bench(nb::module_& module) {
           "rows"_a, "dtype"_a, "kernel"_a, "The seconds per call and the relative error.");
 }
 
+void bind_attention_bench(nb::module_& module) {
+  using bench::AttentionMeasurement;
+  nb::class_<AttentionMeasurement>(module, "AttentionMeasurement")
+      .def_ro("seconds", &AttentionMeasurement::seconds)
+      .def_ro("error", &AttentionMeasurement::error)
+      .def_ro("cache_bytes", &AttentionMeasurement::cache_bytes)
+      .def_ro("copies", &AttentionMeasurement::copies);
+  module.def(
+      "measure_attention",
+      [](Device device, std::size_t rotation_bytes, int sequences, int context, int query_heads, int kv_heads,
+         int head_size, int bits, DType dtype, float key_bias) {
+        return bench::measure_attention(
+            device, {sequences, context, query_heads, kv_heads, head_size, bits, dtype, key_bias},
+            rotation_bytes);
+      },
+      "device"_a, "rotation_bytes"_a, "sequences"_a, "context"_a, "query_heads"_a, "kv_heads"_a,
+      "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a);
+}
+
 void bind_model_bench(nb::module_& module) {
   using bench::ModelMeasurement;
   nb::class_<ModelMeasurement>(module, "ModelMeasurement")
@@ -80,6 +100,7 @@ void bind_model_bench(nb::module_& module) {
 void bind_bench(nb::module_& module) {
   bind_timing(module);
   bind_linear_bench(module);
+  bind_attention_bench(module);
   bind_model_bench(module);
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "bench/timing.h"
-#include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
@@ -12,16 +11,6 @@
 #include "reference/random_matrix.h"
 
 namespace halfbyte::bench {
-namespace {
-
-/// A bell-shaped number of variance 1: the centred sum of four uniform ones.
-float random_activation(std::uint64_t index) {
-  const std::uint64_t bits = random_bits(1, index);
-  const std::uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
-  return (static_cast<float>(static_cast<int>(sum)) * 0x1p-16F - 2) * 1.7320508F;
-}
-
-}  // namespace
 
 LinearBench::LinearBench(const WeightFormat& format, const LinearOptions& options, std::size_t rotation_bytes)
     : LinearBench(reference::random_matrix(format, 0), options, rotation_bytes) {}
@@ -51,7 +40,7 @@ LinearBench::Problem LinearBench::make_problem(std::int64_t rows, DType dtype) c
   const std::size_t x_bytes = elements * size_of(dtype);
   const auto host_x = Runtime::of(Device::cpu()).allocate(x_bytes);
   cpu::parallel_for(elements, 16, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) store_float(host_x.get(), dtype, i, random_activation(i));
+    for (std::int64_t i = begin; i < end; ++i) store_float(host_x.get(), dtype, i, random_bell(1, i));
   });
 
   const std::size_t workspace_bytes = layer().workspace_bytes(rows, false);
@@ -78,10 +67,7 @@ Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::stri
 
   const auto checked_error = [&](const char* when) {
     runtime.synchronize(call.stream);
-    const double error = problem_->check.error(call.y);
-    const double allowed = tolerance(dtype, layer().options());
-    if (error <= allowed) return error;
-    fail<Error>("wrong result ", when, ": expected a relative error of at most ", allowed, ", found ", error);
+    return checked(problem_->check.error(call.y), tolerance(dtype, layer().options()), when);
   };
 
   runtime.fill(call.y.data, 0xFF, call.y.elements() * size_of(dtype), call.stream);  // NaN in every type

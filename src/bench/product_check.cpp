@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
+#include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "reference/reference.h"
@@ -40,6 +41,32 @@ std::vector<float> fetch_rows(const TensorView& matrix, const std::vector<std::i
 }
 
 }  // namespace
+
+float random_bell(std::uint64_t seed, std::uint64_t index) {
+  const std::uint64_t bits = random_bits(seed, index);
+  const std::uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
+  return (static_cast<float>(static_cast<int>(sum)) * 0x1p-16F - 2) * 1.7320508F;
+}
+
+double relative_error(std::span<const float> sample, std::span<const double> expected,
+                      std::span<const float> all) {
+  for (const float value : all) {
+    if (!std::isfinite(value)) return std::numeric_limits<double>::infinity();
+  }
+  double squared_error = 0;
+  double squared_norm = 0;
+  for (std::size_t i = 0; i < sample.size(); ++i) {
+    const double difference = sample[i] - expected[i];
+    squared_error += difference * difference;
+    squared_norm += expected[i] * expected[i];
+  }
+  return std::sqrt(squared_error / squared_norm);
+}
+
+double checked(double error, double allowed, const char* when) {
+  if (error <= allowed) return error;
+  fail<Error>("wrong result ", when, ": expected a relative error of at most ", allowed, ", found ", error);
+}
 
 std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count) {
   std::vector<std::int64_t> indices(std::min(size, count));
@@ -75,20 +102,11 @@ ProductCheck::ProductCheck(const ChannelSample& sample, const TensorView& x)
 
 double ProductCheck::error(const TensorView& y) const {
   const std::vector<float> found = fetch_rows(y, rows_);
-  for (const float value : found) {
-    if (!std::isfinite(value)) return std::numeric_limits<double>::infinity();
-  }
-  double squared_error = 0;
-  double squared_norm = 0;
+  std::vector<float> sample;
   for (std::size_t row = 0; row < rows_.size(); ++row) {
-    for (std::size_t i = 0; i < channels_.size(); ++i) {
-      const double expected = expected_[row * channels_.size() + i];
-      const double difference = found[row * y.shape[1] + channels_[i]] - expected;
-      squared_error += difference * difference;
-      squared_norm += expected * expected;
-    }
+    for (const std::int64_t channel : channels_) sample.push_back(found[row * y.shape[1] + channel]);
   }
-  return std::sqrt(squared_error / squared_norm);
+  return relative_error(sample, expected_, found);
 }
 
 double tolerance(DType dtype, const LinearOptions& options) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "halfbyte/linear.h"
@@ -9,6 +10,16 @@
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::bench {
+
+/// A bell-shaped number of variance 1: the centred sum of four uniform ones.
+float random_bell(std::uint64_t seed, std::uint64_t index);
+
+/// The relative L2 error of `sample`. It is infinite if a value of `all` is not finite.
+double relative_error(std::span<const float> sample, std::span<const double> expected,
+                      std::span<const float> all);
+
+/// Returns `error` if it is at most `allowed`, and throws an Error that says "wrong result `when`" if not.
+double checked(double error, double allowed, const char* when);
 
 /// Up to `count` (at least 2) rising indices below `size`: the first, the last, and one at a random place in
 /// each equal stretch between them, so that they do not share a position within a kernel's tiles.

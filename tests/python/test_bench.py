@@ -1,14 +1,17 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import time
 from dataclasses import replace
 
 import pytest
+from rich.console import Console
 
 from halfbyte import ArgumentError
-from halfbyte.bench import cases, chart, command, own, peers, report, runner
+from halfbyte.bench import cases, chart, command, own, peers, report, runner, tables
+from halfbyte.bench.attention import AttentionCase, Step
 from halfbyte.bench.cases import Decoder, LinearCase, Matrix, ModelCase
 from halfbyte.bench.worker import Worker, WorkerError
 from halfbyte.cli import main
@@ -95,6 +98,22 @@ def test_every_kind_of_case(device):
     assert found["decode"]["model_bytes"] >= found["decode"]["weight_bytes"] > 2 * 1000 * 512 * 2
 
 
+def test_attention_cases(device):
+    step = Step(sequences=5, context=192, query_heads=8, kv_heads=4, head_size=64)
+    chosen = [AttentionCase(f"kv{bits}", step, bits) for bits in (16, 8, 4)]
+    chosen += [AttentionCase("outliers", step, 8, key_bias=300), AttentionCase("refused", step, 5)]
+    results = measure(chosen, device)
+    assert list(results["failures"]) == list(results["incomplete"]) == ["refused"]
+    found = results["cases"]
+    for case in found.values():
+        assert case["copies"] * case["cache_bytes"] > ROTATION_BYTES
+        assert 0 < case["error"] < 5e-3
+        assert case["value"] > 0
+        assert case["baselines"]["read"] > 0
+    # A token has two rows of codes, two float32 scales, and a 64th of a page's 128 bytes of offsets.
+    assert [case["size_over_fp16"] for case in found.values()] == [1, 138 / 256, 74 / 256, 138 / 256]
+
+
 def test_a_failing_case_loses_no_other():
     refused = Matrix("refused", 64, 256, bits=5)
     results = measure([LinearCase("bad", (refused, BLOCK[0]), 1), LinearCase("good", BLOCK[:1], 1)])
@@ -156,6 +175,21 @@ def time_any_peer(name, target, matrix, rows, dtype):
     return 10.0
 
 
+class CaseWithPeers(AttentionCase):
+    def time_peer(self, name, device, rotation_bytes):
+        return len(name)
+
+
+def test_an_operator_case_times_its_peers(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "is_installed", lambda name: True)
+    monkeypatch.setattr(peers, "load", load_any_peer)
+    monkeypatch.setattr(peers, "prepare", prepare_any_peer)
+    results = measure([CaseWithPeers("a", Step(1, 64), 8, peers=("cudnn",))], peers=("cublas", "cudnn"))
+    assert results["cases"]["a"]["baselines"]["cudnn"] == 5
+    tables.show(results, Console(width=160))
+    assert re.search(r"cuDNN fp16 +size over fp16\n.*\n *a .* 5\.0 +0\.520", capsys.readouterr().out)
+
+
 def test_peers_fail_alone(monkeypatch):
     monkeypatch.setattr(peers, "is_installed", lambda name: name != "torch-int4")
     monkeypatch.setattr(peers, "load", load_any_peer)
@@ -183,6 +217,16 @@ def test_pytorch_peers(device):
     results = measure([LinearCase("a", BLOCK, 3, peers=chosen)], device, peers=chosen)
     assert results["failures"] == {}
     assert set(results["cases"]["a.m3"]["baselines"]) == {"read", *chosen}
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_pytorch_attention_peers(device):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    chosen = ("cudnn", "flash")
+    results = measure([AttentionCase("a", Step(2, 256), 8, peers=chosen)], device, peers=chosen)
+    assert results["failures"] == {}
+    assert set(results["cases"]["a"]["baselines"]) == {"read", *chosen}
 
 
 def test_command_saves_shows_and_loads(bench, tmp_path):

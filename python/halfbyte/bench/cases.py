@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from halfbyte.bench import attention
+from halfbyte.bench.operator_case import OperatorCase
 from halfbyte.errors import ArgumentError
 
 
@@ -76,7 +78,7 @@ class ModelCase:
     prefill: bool = False  # Times the step that reads `context` tokens, not the steps that follow it.
 
 
-Case = LinearCase | ModelCase
+Case = LinearCase | ModelCase | OperatorCase
 
 LLAMA_8B = Decoder(4096, 14336, query_heads=32, kv_heads=8, layers=32, vocabulary_size=128256)
 LLAMA_70B = Decoder(8192, 28672, query_heads=64, kv_heads=8, layers=80, vocabulary_size=128256)
@@ -111,6 +113,8 @@ def _gpu_cases() -> Iterator[Case]:
         for rows in (1, 3, 16, 24, 100, 700):
             yield LinearCase(family, decoder.block(), rows, peers=("cublas",))
 
+    yield from attention.gpu_cases()
+
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
     yield ModelCase("llama8b.prefill.1x2048", LLAMA_8B, sequences=1, context=2048, prefill=True)
@@ -121,6 +125,7 @@ def _cpu_cases() -> Iterator[Case]:
         matrices = tuple(replace(matrix, activations=activations) for matrix in LLAMA_8B.block())
         for rows in sizes:
             yield LinearCase(family, matrices, rows, "float32")
+    yield from attention.cpu_cases()
 
 
 def select(kind: str, prefixes: Sequence[str] = ()) -> list[Case]:

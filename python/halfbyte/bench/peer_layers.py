@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -129,18 +129,23 @@ def checked_seconds(name: str, target: Target, matrix: Matrix, rows: int, dtype_
     x = torch.randn(rows, matrix.in_features, dtype=dtype, device=target.device)
 
     sample = sorted({*range(0, rows, rows // 11 + 1), rows - 1})
-    expected = x[sample].float() @ weights.exact.t()
-    error = float((layers[0](x)[sample].float() - expected).norm() / expected.norm())
+    check_result(layers[0](x)[sample], x[sample].float() @ weights.exact.t())
+    return seconds_per_call(target.device, [partial(layer, x) for layer in layers])
+
+
+def check_result(found: torch.Tensor, expected: torch.Tensor) -> None:
+    error = float((found.float() - expected).norm() / expected.norm())
     if not error <= _TOLERANCE:
         raise Error(f"wrong result: expected a relative error of at most {_TOLERANCE}, found {error:.3g}")
 
+
+def seconds_per_call(device: str, calls: Sequence[Callable[[], object]]) -> float:
+    """Times the calls as one graph."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
-        for layer in layers:
-            layer(x)
+        for call in calls:
+            call()
     finally:
         graph.capture_end()
-    return _core.median_seconds(_core.Device(target.device), _stream().cuda_stream, graph.replay) / len(
-        layers
-    )
+    return _core.median_seconds(_core.Device(device), _stream().cuda_stream, graph.replay) / len(calls)

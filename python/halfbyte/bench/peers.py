@@ -20,6 +20,8 @@ PEERS = {
     "cublas": Peer("cuBLAS fp16", "torch", "torch"),
     "torch-int4": Peer("PyTorch int4", "torch", "torch"),
     "humming": Peer("Humming", "humming", "humming-kernels"),
+    "cudnn": Peer("cuDNN fp16", "torch", "torch"),
+    "flash": Peer("FlashAttention-2 fp16", "torch", "torch"),
 }
 
 # Large and square, so that its time gives the rate of the tensor cores.

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from halfbyte.bench import own, peers
 from halfbyte.bench.cases import Case, LinearCase, Matrix, ModelCase
+from halfbyte.bench.operator_case import OperatorCase
 from halfbyte.bench.report import Record, all_cases, total
 from halfbyte.bench.worker import Worker, WorkerError
 
@@ -32,7 +33,7 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
         worker = workers.enter_context(closing(Worker(settings.target.device, _MOST_FAULTS)))
         peer_runs = []
         for name in settings.peers:
-            peer_cases = [case for case in cases if isinstance(case, LinearCase) and name in case.peers]
+            peer_cases = [case for case in cases if not isinstance(case, ModelCase) and name in case.peers]
             if peer_cases and peers.is_installed(name):
                 peer_worker = workers.enter_context(closing(Worker(settings.target.device)))
                 peer_worker.submit(peers.load, name)  # Imports take seconds, which pass while ours are timed.
@@ -43,7 +44,7 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
 
         own_run = _OwnRun(worker, settings, report)
         for case in cases:
-            record = own_run.linear(case) if isinstance(case, LinearCase) else own_run.model(case)
+            record = own_run.measure(case)
             report["cases" if "value" in record else "incomplete"][case.name] = record
             on_result(case.name)
         worker.close()
@@ -74,7 +75,12 @@ class _OwnRun:
         self._report = report
         self._faulty_kernels: set[str] = set()
 
-    def linear(self, case: LinearCase) -> Record:
+    def measure(self, case: Case) -> Record:
+        if isinstance(case, LinearCase):
+            return self._linear(case)
+        return self._model(case) if isinstance(case, ModelCase) else self._operator(case)
+
+    def _linear(self, case: LinearCase) -> Record:
         products = {matrix.name: self._product(case, matrix) for matrix in case.matrices}
         record: Record = {}
         value = total(product.get("us") for product in products.values())
@@ -86,11 +92,18 @@ class _OwnRun:
         _sum_baseline(record, "read")
         return record
 
-    def model(self, case: ModelCase) -> Record:
+    def _model(self, case: ModelCase) -> Record:
         record: Record = {"unit": "tok/s", "sequences": case.sequences, "context": case.context}
         with _recorded(self._report, case.name):
             settings = self._settings
             record |= self._worker.call(settings.set_up_limit, own.time_model, settings.target, case)
+        return record
+
+    def _operator(self, case: OperatorCase) -> Record:
+        record: Record = {"unit": "us", "baselines": {}}
+        with _recorded(self._report, case.name):
+            limit, target = self._settings.set_up_limit, self._settings.target
+            record |= self._worker.call(limit, case.measure, target.device, target.rotation_bytes)
         return record
 
     def _product(self, case: LinearCase, matrix: Matrix) -> Record:
@@ -135,7 +148,7 @@ class _PeerRun:
     settings: Settings
     report: Record
 
-    def steps(self, cases: Sequence[LinearCase]) -> Iterator[str]:
+    def steps(self, cases: Sequence[LinearCase | OperatorCase]) -> Iterator[str]:
         with closing(self.worker), _recorded(self.report, self.name):
             versions = self.worker.result(self.settings.set_up_limit)
             if versions is None:
@@ -146,14 +159,20 @@ class _PeerRun:
                 yield from self._time_cases(cases)
         yield self.name
 
-    def _time_cases(self, cases: Sequence[LinearCase]) -> Iterator[str]:
-        self.worker.call(self.settings.set_up_limit, peers.prepare, self.name, self.settings.target, cases)
+    def _time_cases(self, cases: Sequence[LinearCase | OperatorCase]) -> Iterator[str]:
+        limit, target = self.settings.set_up_limit, self.settings.target
+        linear = [case for case in cases if isinstance(case, LinearCase)]
+        self.worker.call(limit, peers.prepare, self.name, target, linear)
         for case in cases:
             record = all_cases(self.report)[case.name]
             with _recorded(self.report, f"{self.name} {case.name}"):
-                for matrix in case.matrices:
-                    record["products"][matrix.name]["baselines"][self.name] = self._time(case, matrix)
-                _sum_baseline(record, self.name)
+                if isinstance(case, OperatorCase):
+                    arguments = (self.name, target.device, target.rotation_bytes)
+                    record["baselines"][self.name] = self.worker.call(limit, case.time_peer, *arguments)
+                else:
+                    for matrix in case.matrices:
+                        record["products"][matrix.name]["baselines"][self.name] = self._time(case, matrix)
+                    _sum_baseline(record, self.name)
             yield f"{self.name} {case.name}"
         if self.name == "cublas":
             (matrix,) = peers.PEAK.matrices

@@ -17,9 +17,16 @@ _FAILED = "FAILED"
 def show(report: Record, console: Console) -> None:
     cases = all_cases(report)
     linear = {name: case for name, case in cases.items() if "products" in case}
-    models = {name: case for name, case in cases.items() if "products" not in case}
+    models = {name: case for name, case in cases.items() if case["unit"] == "tok/s"}
+    operators = {name: case for name, case in cases.items() if name not in linear | models}
     console.print(Text(f"{report['device']}, halfbyte {report['versions']['halfbyte']}", "bold"))
-    for table in (_totals(linear), _products(linear), _sweep(linear), _models(models)):
+    for table in (
+        _totals("One block's products, in µs", linear),
+        _products(linear),
+        _sweep(linear),
+        _totals("Other operators, in µs", operators),
+        _models(models),
+    ):
         if table.row_count:
             console.print()
             console.print(table)
@@ -59,7 +66,7 @@ def _against(baseline: float | None, ours: float | None, form: str) -> str:
     return form.format(baseline / ours) if baseline and ours else ""
 
 
-def _totals(cases: Record) -> Table:
+def _totals(title: str, cases: Record) -> Table:
     rows = []
     for name, case in cases.items():
         value, baselines = case.get("value"), case["baselines"]
@@ -71,11 +78,12 @@ def _totals(cases: Record) -> Table:
                 _against(baselines.get("read"), value, "{:.0%}"),
                 *(figure(baselines.get(peer), "") for peer in PEERS),
                 f"{case['over_headline'] - 1:+.0%}" if "over_headline" in case else "",
+                f"{case['size_over_fp16']:.3f}" if "size_over_fp16" in case else "",
             ]
         )
     peers = [peer.label for peer in PEERS.values()]
-    headings = ["case", "halfbyte", "read", "of read", *peers, "over headline"]
-    return _table("One block's products, in µs", headings, rows)
+    headings = ["case", "halfbyte", "read", "of read", *peers, "over headline", "size over fp16"]
+    return _table(title, headings, rows)
 
 
 def _products(cases: Record) -> Table:

@@ -1,0 +1,34 @@
+// Checks and times one decode step of attention: rotate, append, attend.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "halfbyte/tensor.h"
+
+namespace halfbyte::bench {
+
+struct AttentionProblem {
+  int sequences = 1;
+  int context = 1;  ///< Tokens of each sequence, the new one included.
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int bits = 16;  ///< Of keys and values, as in PageLayout.
+  DType dtype = DType::float16;
+  float key_bias = 0;  ///< Added to four channels of every key head, from fast-turning to slow ones.
+};
+
+struct AttentionMeasurement {
+  double seconds = 0;           ///< Per step.
+  double error = 0;             ///< Relative L2, against the reference on the same stored bytes.
+  std::size_t cache_bytes = 0;  ///< Of one copy.
+  std::size_t copies = 0;
+};
+
+/// Steps through enough copies of a random cache to pass `rotation_bytes`. Throws an Error instead of timing
+/// a wrong result.
+AttentionMeasurement measure_attention(Device device, const AttentionProblem& problem,
+                                       std::size_t rotation_bytes);
+
+}  // namespace halfbyte::bench
