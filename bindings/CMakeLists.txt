@@ -13,6 +13,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
   model.cpp
   model_config.cpp
   module.cpp
+  products.cpp
   types.cpp
 )
 target_link_libraries(_core PRIVATE halfbyte halfbyte_internal)

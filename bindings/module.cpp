@@ -14,6 +14,7 @@ void bind_all(nb::module_& module) {
   bind_model(module);
   bind_layouts(module);
   bind_linear(module);
+  bind_products(module);
   bind_bench(module);
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/operands.h"
 #include "cpu/packed_weights.h"
+#include "cpu/products.h"
 
 namespace halfbyte::cpu {
 
@@ -85,6 +86,9 @@ struct Kernels {
 
   /// The exclusive or of all 32-bit words in `lines` cache lines of 64 bytes.
   std::uint32_t (*read_lines)(const std::byte* data, std::int64_t lines);
+
+  /// Writes a tile of `quantized_matmul`. `scratch` has an entry for each group.
+  void (*product)(const ProductCall&, const ProductTile&, TileParameters* scratch);
 };
 
 /// The sets that this processor can run, fastest first.

@@ -14,6 +14,7 @@ set(portable_kernels
   linear/randomize_weights.cu
   memory/gather_rows.cu
   memory/streaming_read.cu
+  products/products.cu
   sampling/sample.cu)
 set(hopper_kernels
   linear/gemv_sm90.cu

@@ -1,4 +1,4 @@
-target_sources(halfbyte PRIVATE cpu_linear.cpp decoder_ops.cpp linear.cpp packed_linear.cpp tensor_checks.cpp)
+target_sources(halfbyte PRIVATE cpu_linear.cpp decoder_ops.cpp linear.cpp packed_linear.cpp products.cpp tensor_checks.cpp)
 target_sources(halfbyte PRIVATE cuda_linear_choice.cpp cuda_linear_cost.cpp)
 if(HALFBYTE_WITH_CUDA)
   target_sources(halfbyte PRIVATE cuda_linear.cpp)

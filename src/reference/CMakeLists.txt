@@ -1,1 +1,1 @@
-target_sources(halfbyte PRIVATE attention.cpp linear.cpp random_matrix.cpp tokens.cpp)
+target_sources(halfbyte PRIVATE attention.cpp linear.cpp products.cpp random_matrix.cpp tokens.cpp)

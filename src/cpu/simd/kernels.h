@@ -4,6 +4,7 @@
 #include "cpu/simd/append.h"
 #include "cpu/simd/attention.h"
 #include "cpu/simd/linear.h"
+#include "cpu/simd/products.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -39,6 +40,7 @@ consteval Kernels make_kernels(const char* name) {
       .attend = attend_tile,
       .maximum = maximum,
       .read_lines = read_lines,
+      .product = product_tile,
   };
 }
 
