@@ -3,6 +3,7 @@
 from halfbyte import _core
 from halfbyte._generation import Stream
 from halfbyte._model import Model, load
+from halfbyte._products import quantized_matmul
 from halfbyte.errors import (
     ArgumentError,
     CheckpointError,
@@ -28,4 +29,5 @@ __all__ = [
     "Stream",
     "UnsupportedError",
     "load",
+    "quantized_matmul",
 ]

@@ -1,0 +1,1 @@
+"""The entry points of other kernel packages, under their own names."""
