@@ -13,6 +13,7 @@
 #include "bench/linear_bench.h"
 #include "bench/model_bench.h"
 #include "bench/timing.h"
+#include "bench/vecquant_bench.h"
 #include "core/runtime.h"
 #include "module.h"
 
@@ -78,6 +79,19 @@ void bind_attention_bench(nb::module_& module) {
       "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a);
 }
 
+void bind_vecquant_bench(nb::module_& module) {
+  module.def(
+      "measure_vecquant",
+      [](Device device, std::size_t rotation_bytes, int batch, int rows, int inputs, int columns,
+         bool scales_per_row) {
+        const auto [seconds, error] =
+            bench::measure_vecquant(device, {batch, rows, inputs, columns, scales_per_row}, rotation_bytes);
+        return std::pair(seconds, error);
+      },
+      "device"_a, "rotation_bytes"_a, "batch"_a, "rows"_a, "inputs"_a, "columns"_a, "scales_per_row"_a,
+      "The seconds per call and the relative error.");
+}
+
 void bind_model_bench(nb::module_& module) {
   using bench::ModelMeasurement;
   nb::class_<ModelMeasurement>(module, "ModelMeasurement")
@@ -101,6 +115,7 @@ void bind_bench(nb::module_& module) {
   bind_timing(module);
   bind_linear_bench(module);
   bind_attention_bench(module);
+  bind_vecquant_bench(module);
   bind_model_bench(module);
 }
 

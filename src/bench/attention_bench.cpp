@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bench/product_check.h"
+#include "bench/tensors.h"
 #include "bench/timing.h"
 #include "core/check.h"
 #include "core/floats.h"
@@ -28,36 +29,6 @@ double attention_tolerance(DType dtype) {
   if (dtype == DType::bfloat16) return 4e-2;
   return dtype == DType::float16 ? 5e-3 : 2e-4;
 }
-
-/// Owns the memory behind the views that it hands out.
-class Tensors {
- public:
-  TensorView empty(Device device, DType dtype, std::initializer_list<std::int64_t> shape) {
-    TensorView tensor(nullptr, dtype, shape, device);
-    tensor.data = memory_.emplace_back(Runtime::of(device).allocate(std::max(bytes(tensor), kLeast))).get();
-    return tensor;
-  }
-
-  /// `tensor` is contiguous, and one of the two devices is the CPU or both are the same.
-  TensorView copy_to(Device device, const TensorView& tensor) {
-    TensorView copy = tensor;
-    copy.device = device;
-    copy.data = empty(device, tensor.dtype, {tensor.elements()}).data;
-    Runtime::of(device == Device::cpu() ? tensor.device : device)
-        .copy_now(copy.data, tensor.data, bytes(copy));
-    return copy;
-  }
-
-  TensorView integers(Device device, const std::vector<std::int32_t>& values) {
-    return copy_to(device, TensorView(values.data(), DType::int32, {std::ssize(values)}));
-  }
-
-  static std::size_t bytes(const TensorView& tensor) { return tensor.elements() * size_of(tensor.dtype); }
-
- private:
-  static constexpr std::size_t kLeast = 1;
-  std::vector<std::shared_ptr<void>> memory_;
-};
 
 TensorView random_heads(Tensors& tensors, Device device, const AttentionProblem& problem, std::int64_t rows,
                         std::int64_t heads, std::uint64_t seed, float bias = 0) {

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import halfbyte
 from accuracy import TOLERANCE, relative_error
 from halfbyte import ArgumentError
+from halfbyte.bench.vecquant import VecquantCase
 from halfbyte.compat import qwen
 
 only_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -214,6 +215,13 @@ def test_wrong_options(options, message):
     (vec, mat, mul, scales, zeros), _ = problem(SCORES, 2, 10, 12)
     with pytest.raises(ArgumentError, match=f"^{message}"):
         halfbyte.quantized_matmul(vec, mat, scales, zeros, **{"out": mul, "scales_per": "column"} | options)
+
+
+def test_the_benchmark_case(device):
+    record = VecquantCase("small", sequences=2, context=77).measure(device, 500_000)
+    assert 0 < record["error"] < 1e-3
+    assert record["value"] == pytest.approx(record["scores_us"] + record["output_us"])
+    assert min(record["scores_us"], record["output_us"], record["baselines"]["read"]) > 0
 
 
 def test_torch_is_not_imported():

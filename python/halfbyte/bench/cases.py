@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from halfbyte.bench import attention
+from halfbyte.bench import attention, vecquant
 from halfbyte.bench.operator_case import OperatorCase
 from halfbyte.errors import ArgumentError
 
@@ -114,6 +114,7 @@ def _gpu_cases() -> Iterator[Case]:
             yield LinearCase(family, decoder.block(), rows, peers=("cublas",))
 
     yield from attention.gpu_cases()
+    yield vecquant.GPU_CASE
 
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
@@ -126,6 +127,7 @@ def _cpu_cases() -> Iterator[Case]:
         for rows in sizes:
             yield LinearCase(family, matrices, rows, "float32")
     yield from attention.cpu_cases()
+    yield vecquant.CPU_CASE
 
 
 def select(kind: str, prefixes: Sequence[str] = ()) -> list[Case]:
