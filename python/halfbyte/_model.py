@@ -44,10 +44,10 @@ def load(
     Args:
         path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub.
         device: "auto", "cpu", "cuda" or "cuda:N".
-        dtype: Of the activations and the cache. By default float32 on the CPU. On a GPU it is bfloat16 if
-            the checkpoint was saved in that or float32, and otherwise float16.
+        dtype: Of the activations and an unquantized cache. By default float32 on the CPU. On a GPU it is
+            bfloat16 if the checkpoint was saved in that or float32, and otherwise float16.
         weights: "int8" or "int4" rounds a dense checkpoint while loading.
-        kv_cache: Must be None.
+        kv_cache: "int8" or "int4" stores keys and values in that many bits.
         activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
         max_context: Lowers the limit on the length of a sequence.
         revision: A branch, tag or commit on the Hub.
@@ -89,7 +89,7 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        """Of the activations and the cache."""
+        """Of the activations and an unquantized cache."""
         return self._dtype
 
     @property

@@ -13,29 +13,30 @@ from halfbyte._arguments import whole_number
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._models.config import decoder_config, gpu_dtype
 from halfbyte._models.hub import find_folder
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.errors import ArgumentError, CheckpointError
 from halfbyte.formats import Checkpoint, read_json
 from halfbyte.formats.files import naming
 
-_WEIGHT_BITS = {None: 0, "int4": 4, "int8": 8}
+_BITS = {None: 0, "int4": 4, "int8": 8}
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
 
 Progress = Callable[[int, int], None]
 
 
+def _bits(name: str, width: object) -> int:
+    if not isinstance(width, str | None) or width not in _BITS:
+        raise ArgumentError(f"{name}: expected None, int8 or int4, found {width!r}")
+    return _BITS[width]
+
+
 def model_options(
     device: object, dtype: object, weights: str | None, kv_cache: str | None, activations: str
 ) -> _core.ModelOptions:
-    if kv_cache in ("int8", "int4"):
-        raise UnsupportedError(f"kv_cache: a quantized cache ({kv_cache}) is not supported yet")
-    if kv_cache is not None:
-        raise ArgumentError(f"kv_cache: expected None, found {kv_cache!r}")
-    if not isinstance(weights, str | None) or weights not in _WEIGHT_BITS:
-        raise ArgumentError(f"weights: expected None, int8 or int4, found {weights!r}")
     options = _core.ModelOptions()
+    options.weight_bits = _bits("weights", weights)
+    options.kv_cache_bits = _bits("kv_cache", kv_cache)
     options.device = resolve_device(device)
-    options.weight_bits = _WEIGHT_BITS[weights]
     options.activations = resolve_activations(activations)
     if dtype is not None:
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

@@ -13,8 +13,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
     add = parser.add_argument_group("loading").add_argument
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="of the activations and the cache")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="of the activations")
     add("--weights", choices=["int8", "int4"], help="round a dense checkpoint while loading")
+    add("--kv-cache", choices=["int8", "int4"], help="quantize the cached keys and values")
     add("--activations", choices=["auto", "float", "int8"], default="auto", help="float never quantizes them")
     add("--max-context", type=int, metavar="N", help="lower the limit on the length of a sequence")
     add("--revision", help="a branch, tag or commit on the Hub")
@@ -51,6 +52,7 @@ def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
             device=arguments.device,
             dtype=arguments.dtype,
             weights=arguments.weights,
+            kv_cache=arguments.kv_cache,
             activations=arguments.activations,
             max_context=arguments.max_context,
             revision=arguments.revision,

@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = model_options(arguments.device, arguments.dtype, arguments.weights, None, arguments.activations)
+    options = model_options(
+        arguments.device, arguments.dtype, arguments.weights, arguments.kv_cache, arguments.activations
+    )
     options.batch_invariant = arguments.batch_invariant
     source = DecoderSource(arguments.model, arguments.revision, options, arguments.max_context)
     layers = source.plan()
@@ -43,13 +45,14 @@ def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer])
     size = sum(layer.bytes for layer in layers)
     per_token = _core.cache_bytes_per_token(config, options)
     whole = _terminal.size_text(per_token * config.max_context)
+    width = f"int{options.kv_cache_bits}" if options.kv_cache_bits else source.dtype.name
     return {
         "Model": f"{name} ({str(source.checkpoint.config['model_type']).lower()})",
         "Shape": f"{config.layers} blocks of width {config.hidden_size}, {config.query_heads} query and "
         f"{config.kv_heads} KV heads of {config.head_size}, vocabulary {config.vocabulary_size}",
         "Device": f"{options.device} ({_core.device_name(options.device)}), {source.dtype.name}",
         "Weights": f"{weights:,} in {_terminal.size_text(size)}, {8 * size / weights:.2f} bits each",
-        "Cache": f"{_terminal.size_text(per_token)} a token, "
+        "Cache": f"{width}, {_terminal.size_text(per_token)} a token, "
         f"{whole} for the whole context of {config.max_context}",
     }
 

@@ -93,6 +93,19 @@ def test_inspect(run, folder, device):
     assert re.search(r"^lm_head +272 x 320 +dense, float16 +16 ", out, re.M)
 
 
+@pytest.mark.parametrize("width", ["int8", "int4"])
+def test_the_cache_option_reaches_the_model(run, folder, device, width, monkeypatch):
+    options = (folder, "--device", device, "--kv-cache", width)
+    size = {"int8": 276, "int4": 148}[width]
+    assert f"Cache    {width}, {size} B a token" in run("inspect", *options)[1]
+
+    asked, load = [], halfbyte.load
+    monkeypatch.setattr(halfbyte, "load", lambda *a, **k: asked.append(k["kv_cache"]) or load(*a, **k))
+    assert run("generate", *options, "?")[:2] == (0, TEXT + "\n")
+    assert run("chat", *options, stdin=b"?\n")[1].endswith("c:x\n")
+    assert asked == [width, width]
+
+
 def test_inspect_states_widening_and_joins_equal_input_orders(run, tmp_path, device):
     settings = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 2, "group_size": 64}
     config = tiny_config(quantization_config={**settings, "sym": False, "desc_act": True})

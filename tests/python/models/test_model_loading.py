@@ -139,11 +139,6 @@ def test_wrong_options(tmp_path, option):
         halfbyte.load(tmp_path, "cpu", **option)
 
 
-def test_a_quantized_cache_is_refused(tmp_path):
-    with pytest.raises(halfbyte.UnsupportedError, match=r"kv_cache.*int8"):
-        halfbyte.load(tmp_path, "cpu", kv_cache="int8")
-
-
 def test_a_quantized_checkpoint_is_not_rounded_again(fixtures):
     with pytest.raises(halfbyte.ArgumentError, match="already quantized"):
         halfbyte.load(fixtures / "llm/models/llama-awq-gemm", "cpu", weights="int8")
