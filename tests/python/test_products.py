@@ -192,6 +192,21 @@ def test_the_operator_overwrites_by_default(send):
     assert relative_error(fetch(out), expected) < TOLERANCE["float32"]
 
 
+def test_codes_beyond_two_gigabytes(device, request):
+    """Only the last matrix is written to, so the host never commits the rest."""
+    library = request.getfixturevalue("torch") if device == "cuda" else np
+    place = {"device": device} if device == "cuda" else {}
+    codes = library.zeros((257, 2048, 4096), dtype=library.uint8, **place)
+    codes[-1] = 3
+    x, out, table = (
+        library.ones(shape, dtype=library.float32, **place)
+        for shape in ((257, 1, 2048), (257, 1, 4096), (257, 4096))
+    )
+    found = fetch(halfbyte.quantized_matmul(x, codes, table, table, out=out, scales_per="column"))
+    assert (found[:-1] == -2048).all()
+    assert (found[-1] == 2 * 2048).all()
+
+
 def test_bfloat16():
     arguments, expected = problem(OUTPUT, 3, 37, 21, ml_dtypes.bfloat16)
     getattr(qwen, OUTPUT)(*arguments)
