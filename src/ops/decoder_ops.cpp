@@ -60,11 +60,16 @@ void check_pages(std::string_view name, const CachePages& pages, const Attention
   if (memory.strides[2] != 1)
     fail(name, ": expected contiguous pages, found a stride of ", memory.strides[2]);
   check_multiple(name, reinterpret_cast<std::intptr_t>(memory.data), 16);
-  for (const int axis : {0, 1}) {
+  // Pages may hold heads, or heads pages.
+  const int inner = memory.strides[0] < memory.strides[1] ? 0 : 1;
+  std::int64_t extent = memory.shape[2];
+  for (const int axis : {inner, 1 - inner}) {
     check_multiple(name, memory.strides[axis], 16);
-    if (memory.shape[axis] > 1 && memory.strides[axis] < memory.shape[2]) {
-      fail(name, ": expected strides of at least ", memory.shape[2], ", found ", memory.strides[axis]);
+    if (memory.shape[axis] <= 1) continue;
+    if (memory.strides[axis] < extent) {
+      fail(name, ": expected a stride of at least ", extent, ", found ", memory.strides[axis]);
     }
+    extent += (memory.shape[axis] - 1) * memory.strides[axis];
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <tuple>
 
 #include "support/device_tensor.h"
 #include "support/expectations.h"
@@ -66,6 +67,38 @@ TEST(Reference, AttentionTurnsAndWeighs) {
                             .lengths = {&span[1], DType::int32, {1}}});
   EXPECT_TRUE(matches(Floats{4, 0, 1, 6}, {out, Doubles(4, 1e-6)}));
   EXPECT_NEAR(keys.initial()[3], 1, 1e-6);
+}
+
+TEST(Reference, QuantizesAPage) {
+  const DeviceTensor key({}, DType::float32, {1, 8}, Floats{1, 100, 1, 1, 1, -5, 1, 1});
+  const DeviceTensor value({}, DType::float32, {1, 8}, Floats{-4, 3.9F, 1, 0.2F, 0, 0, 0, 0});
+  constexpr PageLayout kKeys{8, 4, true};
+  const DeviceTensor keys({}, DType::uint8, {1, 1, kKeys.bytes()});
+  const DeviceTensor values({}, DType::uint8, {1, 1, PageLayout{8, 4}.bytes()});
+  const std::array<std::int32_t, 2> span{0, 1};
+  const AttentionCall call{.query_heads = 1,
+                           .kv_heads = 1,
+                           .head_size = 8,
+                           .keys = key.host(),
+                           .values = value.host(),
+                           .key_pages = {keys.host(), 4},
+                           .value_pages = {values.host(), 4},
+                           .page_table = {&span[0], DType::int32, {1, 1}},
+                           .token_starts = {&span[0], DType::int32, {2}},
+                           .lengths = {&span[1], DType::int32, {1}}};
+  reference::attention(call);
+
+  // Without pair 1, the Hadamard matrix makes (6, 2, -2, 2, 0, 0, 0, 0) / sqrt(8) of the key.
+  const auto* offsets = static_cast<const KeyOffset*>(keys.host().slice(2, kKeys.offsets_byte(), 1).data);
+  EXPECT_EQ(std::tuple(offsets[0].pair, offsets[0].low, offsets[0].high, offsets[1].low),
+            std::tuple(1, 100, -5, 0));
+  EXPECT_EQ(*static_cast<const std::uint32_t*>(keys.host().data), 0x8888'5B50U);
+  EXPECT_EQ(*static_cast<const std::uint32_t*>(values.host().data), 0x8888'8AF0U);
+  const reference::StoredHead stored = reference::stored_head(call, DType::float32, 0, 0);
+  constexpr float kOne = 8.25F / 8;
+  EXPECT_TRUE(matches(Floats{kOne, 100 - 0.75F / 8, kOne, kOne, kOne, -5 - 0.75F / 8, kOne, kOne},
+                      {stored.keys, Doubles(8, 1e-6)}));
+  EXPECT_EQ(stored.values, (Doubles{-4, 3.5, 1, 0, 0, 0, 0, 0}));
 }
 
 TEST(Harness, SeesWrongAndUnwrittenElements) {
