@@ -21,11 +21,9 @@ class Tokenizer:
         path = folder / "tokenizer.json"
         text = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = parse_tokenizer(text)
         except Exception as error:  # The library raises no narrower class.
             raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._config = _optional_json(folder / "tokenizer_config.json")
         self._special = {
             **_special_tokens(_optional_json(folder / "special_tokens_map.json")),
@@ -44,32 +42,28 @@ class Tokenizer:
         """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
         bos = self.special_id("bos_token")
         wanted = self._config.get("add_bos_token")
-        encoding = self._encode(text)
-        ids: list[int] = encoding.ids
+        ids = self._encode(text, add_special_tokens=False)
         if bos is not None and (ids[:1] == [bos] or wanted is False):
             return ids
-        completed: list[int] = self._tokenizer.post_process(encoding).ids
+        completed = self._encode(text, add_special_tokens=True)
         return [bos, *completed] if bos is not None and wanted and completed[:1] != [bos] else completed
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] | None) -> list[int]:
         """The conversation up to the start of the reply. Special tokens come from the template alone."""
         self._template = self._template or self._read_template()
-        ids: list[int] = self._encode(
-            self._template.render(messages, {**self._special, **(variables or {})})
-        ).ids
-        return ids
+        text = self._template.render(messages, {**self._special, **(variables or {})})
+        return self._encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without the special tokens."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def _encode(self, text: str) -> tokenizers.Encoding:
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"prompt: character {error.start} is not valid Unicode") from None
-        encoding: tokenizers.Encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return encoding
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _read_template(self) -> ChatTemplate:
         path = self._folder / "chat_template.jinja"
@@ -82,6 +76,17 @@ class Tokenizer:
         if not isinstance(source, str):
             raise UnsupportedError(f"{self._folder}: this model has no chat template; give it a plain prompt")
         return ChatTemplate(source, self._folder / "tokenizer_config.json")
+
+
+def parse_tokenizer(text: str) -> Any:
+    """What encodes and decodes for a `tokenizer.json`, never padding or truncating."""
+    tokenizer: Any = tokenizers.Tokenizer.from_str(text)
+    if hasattr(tokenizer, "compile"):  # From release 1.0.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> set[int]:

@@ -1,15 +1,15 @@
 """Tokenizers, chat templates and streamed text."""
 
+import json
+
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import BOS, EOS, write_reciting_model, write_tokenizer
-from tokenizers import decoders, models, normalizers
 
 import halfbyte
 from halfbyte._text.streaming import CharacterStream, StopFilter
-from halfbyte._text.tokenizer import Tokenizer
+from halfbyte._text.tokenizer import Tokenizer, parse_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -17,15 +17,24 @@ HELLO = [{"role": "user", "content": "hi"}]
 def sentencepiece_tokenizer():
     """Like Llama 2's: a marker for spaces, one of which is dropped in front, and bytes for the rest."""
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁▁"]
-    merges = [("▁", "a"), ("▁", "▁")]
-    tokenizer = tokenizers.Tokenizer(
-        models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True)
-    )
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    return tokenizer
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    marking = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    unmarking = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    tokenizer = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "▁ ▁"], "byte_fallback": True},
+        "normalizer": {"type": "Sequence", "normalizers": marking},
+        "decoder": {"type": "Sequence", "decoders": unmarking},
+    }
+    return parse_tokenizer(json.dumps(tokenizer))
 
 
 SENTENCEPIECE = sentencepiece_tokenizer()
@@ -80,6 +89,25 @@ def test_one_bos_token(tmp_path):
     assert tokenizer.encode_chat(HELLO, None) == [BOS, *b"[user]hi", EOS, *b"[assistant]"]
     write_tokenizer(tmp_path, add_bos_token=False)
     assert Tokenizer(tmp_path).encode("a") == [97]
+
+
+def test_saved_padding_and_truncation_are_not_applied(tmp_path):
+    write_tokenizer(tmp_path)
+    path = tmp_path / "tokenizer.json"
+    padding = {"strategy": {"Fixed": 4}, "pad_id": EOS, "pad_type_id": 0, "pad_token": "</s>"}
+    saved = {
+        "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "padding": {"direction": "Right", "pad_to_multiple_of": None, **padding},
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | saved))
+    for text in ("a", "abcdefgh"):
+        assert Tokenizer(tmp_path).encode(text) == [BOS, *text.encode()]
+
+
+def test_ids_beyond_the_tokenizer_have_no_text(tmp_path):
+    """Models pad their vocabulary."""
+    write_tokenizer(tmp_path)
+    assert Tokenizer(tmp_path).decode([97, EOS + 5, 98]) == "ab"
 
 
 def render(folder, template, **variables):
