@@ -1,6 +1,7 @@
 """A checkpoint together with the options that it is to be loaded with."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from halfbyte.formats.files import naming
 _WEIGHT_BITS = {None: 0, "int4": 4, "int8": 8}
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
+
+# Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
+_IGNORED = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(scale|zero_point)$")
 
 Progress = Callable[[int, int], None]
 
@@ -134,12 +138,11 @@ class DecoderSource:
         if missing:
             raise CheckpointError(f"{folder}: no weights for {_first_of(missing)}")
 
-        # Older checkpoints store the rotary tables, which follow from the config.
         known = {*self._matrices, *vectors, f"{_HEAD}.weight"}
         unused = [
             name
             for name in sorted(tensors)
-            if name not in known and name.rpartition(".")[0] not in known and ".rotary_emb." not in name
+            if name not in known and name.rpartition(".")[0] not in known and not _IGNORED.search(name)
         ]
         if unused:
             raise CheckpointError(f"{folder}: the model in config.json has no place for {_first_of(unused)}")

@@ -95,6 +95,8 @@ def test_tensors_that_change_nothing_are_accepted(tmp_path):
         "lm_head.weight": tensors["model.embed_tokens.weight"].copy(),
         f"{UP}.bias": np.zeros(192, np.float16),
         "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(32, np.float32),
+        "model.layers.0.self_attn.k_scale": np.ones(1, np.float32),
+        "model.layers.0.self_attn.v_scale": np.ones(1, np.float32),
     }
     write_model(
         tmp_path / "extras", {**config, "hidden_act": "SiLU", "model_type": "Llama"}, tensors | extras
