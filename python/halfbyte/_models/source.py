@@ -76,6 +76,14 @@ class DecoderSource:
         # A quantized head cannot be the embedding, whatever the config says.
         if self.checkpoint.has_module(_HEAD) and not self.checkpoint.describe(_HEAD).format.dense:
             self.config.tied_head = False
+        # Of two tied tensors, writers may keep either name.
+        tensors = self.checkpoint.tensors
+        if (
+            self.config.tied_head
+            and f"{_HEAD}.weight" in tensors
+            and not self.checkpoint.has_module(_EMBEDDING)
+        ):
+            tensors[f"{_EMBEDDING}.weight"] = tensors.pop(f"{_HEAD}.weight")
         names = _core.module_names(self.config)
         self._matrices = names.matrices
         self._check_tensor_names(names.norms)

@@ -88,6 +88,15 @@ def test_tensors_that_do_not_fit(tmp_path, name, values, message):
         halfbyte.load(tmp_path, "cpu", weights="int8")
 
 
+def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
+    config = tiny_config(tie_word_embeddings=True)
+    tensors = write_model(tmp_path / "plain", config)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    write_model(tmp_path / "head", config, tensors)
+    plain, other = (halfbyte.load(tmp_path / name, "cpu") for name in ("plain", "head"))
+    np.testing.assert_array_equal(other.logits([1, 2]), plain.logits([1, 2]))
+
+
 def test_tensors_that_change_nothing_are_accepted(tmp_path):
     config = tiny_config(tie_word_embeddings=True)
     tensors = write_model(tmp_path / "plain", config)
