@@ -35,6 +35,11 @@ TENSORS = {
         ("v1", AUTO_ROUND),
         *[("v1", {**AUTO_ROUND, "packing_format": name}) for name in ("auto", "auto_round:gptq")],
         *[("v2", {**AUTO_ROUND, "packing_format": name}) for name in ("auto_round", "auto_round:gptqmodel")],
+        ("v1", {**AUTO_ROUND, "backend": "auto_round:gptq:exllamav2"}),
+        *[
+            ("v2", {**AUTO_ROUND, "backend": name})
+            for name in ("auto_round:exllamav2", "auto_round:tritonv2")
+        ],
         *[
             ("gemm", {**AUTO_ROUND, "packing_format": name})
             for name in ("auto_round:auto_awq", "auto_round:awq")

@@ -15,6 +15,8 @@ _PACKINGS: dict[str, _core.GptqVersion | _core.AwqPacking] = {
     "auto_round:gptq": _core.GptqVersion.v1,
     "auto_round": _core.GptqVersion.v2,
     "auto_round:gptqmodel": _core.GptqVersion.v2,
+    "auto_round:exllamav2": _core.GptqVersion.v2,
+    "auto_round:tritonv2": _core.GptqVersion.v2,
     "auto_round:auto_awq": _core.AwqPacking.gemm,
     "auto_round:awq": _core.AwqPacking.gemm,
 }
