@@ -54,6 +54,16 @@ def test_other_files_are_not_read(folder):
     assert_holds_layer(folder)
 
 
+def test_an_only_file_may_have_any_name(folder):
+    weights = (folder / "model.safetensors").rename(folder / "7B-GPTQ-4bit-128g.no-act.order.safetensors")
+    assert_holds_layer(folder)
+    shard = weights.rename(folder / "model-00001-of-00002.safetensors")
+    assert_refused(folder, "index.json, only 'model-00001-of-00002.safetensors'$")
+    shard.rename(folder / "a.safetensors")
+    (folder / "b.safetensors").touch()
+    assert_refused(folder, "only 'a.safetensors', 'b.safetensors'$")
+
+
 def test_shards(sharded):
     assert_holds_layer(sharded)
 

@@ -14,7 +14,6 @@ _LISTING_TIMEOUT_SECONDS = 10
 _SIDE_FILES = (
     "quantize_config.json",
     "quant_config.json",
-    "quantization_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

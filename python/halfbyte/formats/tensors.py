@@ -1,6 +1,7 @@
 """Named tensors, in safetensors files or in memory, read one at a time."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +45,7 @@ class StoredTensor:
 
 
 def open_weights(folder: Path, stems: list[str]) -> dict[str, StoredTensor]:
-    """The tensors of the first `<stem>.safetensors` or shard index in the folder. Other files are ignored."""
+    """The tensors of the first `<stem>.safetensors` or shard index in the folder, else of its only file."""
     for stem in stems:
         single = _inside(folder, f"{stem}.safetensors", "model_file_base_name")
         index = single.with_name(f"{single.name}.index.json")
@@ -52,10 +53,16 @@ def open_weights(folder: Path, stems: list[str]) -> dict[str, StoredTensor]:
             return open_file(single)
         if index.exists():
             return _open_shards(index)
+    # Early quantized checkpoints are named after the model, and their configs do not say so.
+    others = sorted(folder.glob("*.safetensors"))
+    if len(others) == 1 and not re.search(r"^adapter_|^consolidated|-of-\d+\.", others[0].name):
+        return open_file(others[0])
     for path in sorted(folder.iterdir()):
         if path.suffix in (".bin", ".pt", ".pth", ".gguf") and path.stem != "training_args":
             raise UnsupportedError(f"{path}: {path.suffix} weights are not supported, only safetensors")
-    raise CheckpointError(f"{folder}: no {stems[0]}.safetensors or {stems[0]}.safetensors.index.json")
+    found = f", only {', '.join(repr(path.name) for path in others[:3])}" if others else ""
+    found += f" and {len(others) - 3} more" if len(others) > 3 else ""
+    raise CheckpointError(f"{folder}: no {stems[0]}.safetensors or {stems[0]}.safetensors.index.json{found}")
 
 
 def open_file(path: Path) -> dict[str, StoredTensor]:
