@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -47,6 +48,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit status."""
+    # Python has no object for a standard stream that was closed before it started.
+    if not sys.stdout:
+        return 128 + signal.SIGPIPE
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
+    sys.stderr = sys.stderr or io.StringIO()
     try:
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():

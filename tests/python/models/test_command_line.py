@@ -158,6 +158,16 @@ def test_leaving_early_is_quiet(folder, how):
         assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
 
 
+@pytest.mark.parametrize(
+    ("closed", "status", "out"), [("stdin", 0, TEXT + "\n"), ("stdout", 141, ""), ("stderr", 0, TEXT + "\n")]
+)
+def test_a_standard_stream_that_is_closed(folder, capsys, monkeypatch, closed, status, out):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"?")))
+    monkeypatch.setattr(sys, closed, None)
+    assert main(["generate", folder, "-", "--device", "cpu"]) == status
+    assert capsys.readouterr().out == out
+
+
 def test_a_terminal_shows_progress_and_gets_no_commands_from_the_model(folder):
     screen, terminal = pty.openpty()
     arguments = [*COMMAND, "generate", folder, "?", "--device", "cpu"]
