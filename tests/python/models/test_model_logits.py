@@ -121,6 +121,18 @@ def test_quantized_checkpoints_with_default_options(fixtures, device, name):
     assert model.generate(expected["greedy_prompt"], 8) == expected["greedy_tokens"].tolist()
 
 
+@pytest.mark.parametrize("variant", ["llama2", "llama3", "llama-biases", "mistral", "qwen2", "qwen3"])
+def test_logits_match_transformers(tmp_path, variant):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    write_model(tmp_path, tiny_config(**VARIANTS[variant]))
+    ids = random_ids(80)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs(torch.tensor([ids])).logits[0].numpy()
+    assert relative_error(halfbyte.load(tmp_path, "cpu").logits(ids), expected) < TOLERANCES["float32"]
+
+
 @pytest.fixture(scope="module")
 def real_model():
     try:
