@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "halfbyte/error.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/tensor.h"
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "halfbyte/device.h"
+#include "halfbyte/error.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/tensor.h"
 
