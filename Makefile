@@ -17,7 +17,7 @@ PROMPT ?= What is the capital of France?
 
 BUILD := build/make
 BIN := $(CURDIR)/.venv/bin
-PIP := "$(BIN)/pip" install --quiet --disable-pip-version-check
+PIP := "$(BIN)/pip" install --quiet --no-compile --disable-pip-version-check
 CPP_TESTS := $(BUILD)/tests/cpp/halfbyte_tests
 CPP_FILES = $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
