@@ -1,5 +1,7 @@
 """A model folder's tokenizer, special tokens and chat template."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
-    """Encodes as Transformers does from the same files."""
+    """Encodes by `tokenizer.json`, with the special tokens that the files beside it name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -80,7 +82,7 @@ class Tokenizer:
 
 def parse_tokenizer(text: str) -> Any:
     """What encodes and decodes for a `tokenizer.json`, never padding or truncating."""
-    tokenizer: Any = tokenizers.Tokenizer.from_str(text)
+    tokenizer: Any = tokenizers.Tokenizer.from_str(_with_plain_special_tokens(text))
     if hasattr(tokenizer, "compile"):  # From release 1.0.
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
@@ -96,6 +98,18 @@ def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | N
         ids = settings.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return {token for token in found if isinstance(token, int)}
+
+
+def _with_plain_special_tokens(text: str) -> str:
+    """Early Llama and Mistral files look for them in the normalized text, where they match only after a
+    space. A chat template's `</s>` would then be spelled out."""
+    if not re.search(r'"normalized"\s*:\s*true', text):  # Large files take a while to parse.
+        return text
+    content = json.loads(text)
+    for token in content.get("added_tokens", []):
+        if token.get("special"):
+            token["normalized"] = False
+    return json.dumps(content)
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

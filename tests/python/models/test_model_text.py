@@ -18,6 +18,7 @@ def sentencepiece_tokenizer():
     """Like Llama 2's: a marker for spaces, one of which is dropped in front, and bytes for the rest."""
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁▁"]
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
     marking = [
         {"type": "Prepend", "prepend": "▁"},
         {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
@@ -30,6 +31,9 @@ def sentencepiece_tokenizer():
     ]
     tokenizer = {
         "version": "1.0",
+        "added_tokens": [
+            {"id": len(pieces), "content": "</s>", "special": True, "normalized": True, **flags}
+        ],
         "model": {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "▁ ▁"], "byte_fallback": True},
         "normalizer": {"type": "Sequence", "normalizers": marking},
         "decoder": {"type": "Sequence", "decoders": unmarking},
@@ -54,6 +58,13 @@ def test_streamed_pieces_carry_on_the_prompt(prompt, text):
     ids = SENTENCEPIECE.encode(prompt + "😀").ids
     whole = SENTENCEPIECE.encode(prompt + "😀" + text).ids
     assert "".join(streamed(SENTENCEPIECE.decode, ids, whole[len(ids) :])) == text
+
+
+def test_a_special_token_needs_no_space_before_it():
+    assert SENTENCEPIECE.encode("a</s>").ids == [
+        *SENTENCEPIECE.encode("a").ids,
+        SENTENCEPIECE.token_to_id("</s>"),
+    ]
 
 
 def test_a_character_appears_once_it_is_whole(tmp_path):
