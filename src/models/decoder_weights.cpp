@@ -1,6 +1,5 @@
 // Turns named weights into a decoder's layers: checks, rounds, joins and packs one group at a time.
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 #include "core/check.h"
@@ -53,15 +52,30 @@ WeightFormat checked_format(const std::string& name, const Weight& weight) {
           .dense_dtype = tensor.dtype};
 }
 
+template <class Bits>
+bool any_has_all(const TensorView& tensor, Bits mask) {
+  const auto* values = static_cast<const Bits*>(tensor.data);
+  const std::int64_t count = tensor.elements();
+  Bits found = 0;
+  for (std::int64_t i = 0; i < count; ++i) found |= (values[i] & mask) == mask;
+  return found != 0;
+}
+
+/// Looks only at the exponents, which takes a fraction of the time that reading the file does.
+void check_finite(const std::string& name, const TensorView& tensor) {
+  if (tensor.dtype == DType::float32
+          ? any_has_all<std::uint32_t>(tensor, 0x7F800000)
+          : any_has_all<std::uint16_t>(tensor, tensor.dtype == DType::float16 ? 0x7C00 : 0x7F80)) {
+    fail<CheckpointError>(name, ": expected finite values, found an infinity or a NaN");
+  }
+}
+
 std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size) {
   const auto* dense = std::get_if<DenseWeight>(&weight);
   if (dense == nullptr) fail<CheckpointError>(name, ": expected a float vector, found a quantized matrix");
   check_dense(name, dense->tensor, {size});
-  std::vector<float> values = to_floats(dense->tensor);
-  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-    fail<CheckpointError>(name, ": expected finite values, found an infinity or a NaN");
-  }
-  return values;
+  check_finite(name, dense->tensor);
+  return to_floats(dense->tensor);
 }
 
 /// Copies the rows of each part, as `rows_of` finds them, to their places in the joined layer.
@@ -151,6 +165,8 @@ class NamedLayers final : public LayerSource {
         return quantize::round_to_nearest(std::get<DenseWeight>(part.matrix).tensor, options_.weight_bits);
       });
       part.format = layouts::format_of(std::get<QuantizedMatrix>(part.matrix));
+    } else if (part.format.dense() && group.role != ProjectionGroup::Role::embedding) {
+      check_finite(name, std::get<DenseWeight>(part.matrix).tensor);  // An embedding may have unused rows.
     }
     part.bias = read_bias(projection);
     return part;

@@ -88,6 +88,16 @@ def test_tensors_that_do_not_fit(tmp_path, name, values, message):
         halfbyte.load(tmp_path, "cpu", weights="int8")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_dense_weights_must_be_finite(tmp_path, dtype):
+    tensors = {name: values.astype(dtype) for name, values in random_tensors(tiny_config()).items()}
+    for value in (np.nan, -np.inf):
+        tensors[f"{UP}.weight"][-1, -1] = value
+        write_model(tmp_path, tiny_config(), tensors)
+        with pytest.raises(halfbyte.CheckpointError, match=r"up_proj\.weight: expected finite values"):
+            halfbyte.load(tmp_path, "cpu")
+
+
 def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
     config = tiny_config(tie_word_embeddings=True)
     tensors = write_model(tmp_path / "plain", config)
