@@ -1,5 +1,7 @@
 """A model folder's tokenizer, special tokens and chat template."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,18 +16,16 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
-    """Encodes as Transformers does from the same files."""
+    """Encodes by `tokenizer.json`, with the special tokens that the files beside it name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         path = folder / "tokenizer.json"
         text = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = parse_tokenizer(text)
         except Exception as error:  # The library raises no narrower class.
             raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._config = _optional_json(folder / "tokenizer_config.json")
         self._special = {
             **_special_tokens(_optional_json(folder / "special_tokens_map.json")),
@@ -44,32 +44,28 @@ class Tokenizer:
         """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
         bos = self.special_id("bos_token")
         wanted = self._config.get("add_bos_token")
-        encoding = self._encode(text)
-        ids: list[int] = encoding.ids
+        ids = self._encode(text, add_special_tokens=False)
         if bos is not None and (ids[:1] == [bos] or wanted is False):
             return ids
-        completed: list[int] = self._tokenizer.post_process(encoding).ids
+        completed = self._encode(text, add_special_tokens=True)
         return [bos, *completed] if bos is not None and wanted and completed[:1] != [bos] else completed
 
     def encode_chat(self, messages: Messages, variables: Mapping[str, Any] | None) -> list[int]:
         """The conversation up to the start of the reply. Special tokens come from the template alone."""
         self._template = self._template or self._read_template()
-        ids: list[int] = self._encode(
-            self._template.render(messages, {**self._special, **(variables or {})})
-        ).ids
-        return ids
+        text = self._template.render(messages, {**self._special, **(variables or {})})
+        return self._encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without the special tokens."""
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def _encode(self, text: str) -> tokenizers.Encoding:
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"prompt: character {error.start} is not valid Unicode") from None
-        encoding: tokenizers.Encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return encoding
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _read_template(self) -> ChatTemplate:
         path = self._folder / "chat_template.jinja"
@@ -84,6 +80,17 @@ class Tokenizer:
         return ChatTemplate(source, self._folder / "tokenizer_config.json")
 
 
+def parse_tokenizer(text: str) -> Any:
+    """What encodes and decodes for a `tokenizer.json`, never padding or truncating."""
+    tokenizer: Any = tokenizers.Tokenizer.from_str(_with_plain_special_tokens(text))
+    if hasattr(tokenizer, "compile"):  # From release 1.0.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> set[int]:
     """Every token that one of the folder's files calls the end of a text."""
     found = [tokenizer.special_id("eos_token")] if tokenizer else []
@@ -91,6 +98,18 @@ def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | N
         ids = settings.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return {token for token in found if isinstance(token, int)}
+
+
+def _with_plain_special_tokens(text: str) -> str:
+    """Early Llama and Mistral files look for them in the normalized text, where they match only after a
+    space. A chat template's `</s>` would then be spelled out."""
+    if not re.search(r'"normalized"\s*:\s*true', text):  # Large files take a while to parse.
+        return text
+    content = json.loads(text)
+    for token in content.get("added_tokens", []):
+        if token.get("special"):
+            token["normalized"] = False
+    return json.dumps(content)
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

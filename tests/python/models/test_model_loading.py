@@ -88,6 +88,25 @@ def test_tensors_that_do_not_fit(tmp_path, name, values, message):
         halfbyte.load(tmp_path, "cpu", weights="int8")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_dense_weights_must_be_finite(tmp_path, dtype):
+    tensors = {name: values.astype(dtype) for name, values in random_tensors(tiny_config()).items()}
+    for value in (np.nan, -np.inf):
+        tensors[f"{UP}.weight"][-1, -1] = value
+        write_model(tmp_path, tiny_config(), tensors)
+        with pytest.raises(halfbyte.CheckpointError, match=r"up_proj\.weight: expected finite values"):
+            halfbyte.load(tmp_path, "cpu")
+
+
+def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
+    config = tiny_config(tie_word_embeddings=True)
+    tensors = write_model(tmp_path / "plain", config)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    write_model(tmp_path / "head", config, tensors)
+    plain, other = (halfbyte.load(tmp_path / name, "cpu") for name in ("plain", "head"))
+    np.testing.assert_array_equal(other.logits([1, 2]), plain.logits([1, 2]))
+
+
 def test_tensors_that_change_nothing_are_accepted(tmp_path):
     config = tiny_config(tie_word_embeddings=True)
     tensors = write_model(tmp_path / "plain", config)
@@ -95,6 +114,8 @@ def test_tensors_that_change_nothing_are_accepted(tmp_path):
         "lm_head.weight": tensors["model.embed_tokens.weight"].copy(),
         f"{UP}.bias": np.zeros(192, np.float16),
         "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(32, np.float32),
+        "model.layers.0.self_attn.k_scale": np.ones(1, np.float32),
+        "model.layers.0.self_attn.v_scale": np.ones(1, np.float32),
     }
     write_model(
         tmp_path / "extras", {**config, "hidden_act": "SiLU", "model_type": "Llama"}, tensors | extras
