@@ -8,12 +8,14 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
   arrays.cpp
   bench.cpp
   errors.cpp
+  kv_cache.cpp
   layouts.cpp
   linear.cpp
   model.cpp
   model_config.cpp
   module.cpp
   products.cpp
+  staging.cpp
   types.cpp
 )
 target_link_libraries(_core PRIVATE halfbyte halfbyte_internal)

@@ -14,38 +14,21 @@
 #include "core/check.h"
 #include "core/runtime.h"
 #include "module.h"
+#include "staging.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
 
-Stream stream_of(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
-
-/// The bytes from the first element of a matrix to the end of its last.
-std::size_t extent_bytes(const TensorView& matrix) {
-  if (matrix.elements() == 0) return 0;
-  return ((matrix.shape[0] - 1) * matrix.strides[0] + matrix.shape[1]) * size_of(matrix.dtype);
-}
-
 /// Runs a GPU layer on host matrices, by way of copies. Has finished when it returns.
 void run_from_host(const Linear& layer, const TensorView& x, const TensorView& y, Stream stream) {
-  if (x.strides[1] != 1 || x.strides[0] < x.shape[1]) check_contiguous("x", x);
   check_contiguous("y", y);
-  check_device("y", y, Device::cpu());
-  Runtime& gpu = Runtime::of(layer.device());
-  const auto x_memory = gpu.allocate_on(stream, std::max<std::size_t>(extent_bytes(x), 1));
-  const auto y_memory = gpu.allocate_on(stream, std::max<std::size_t>(extent_bytes(y), 1));
-  const auto moved_to = [&](TensorView view, void* data) {
-    view.data = data;
-    view.device = layer.device();
-    return view;
-  };
-  const bool empty = x.elements() == 0;
-  if (!empty) gpu.copy(x_memory.get(), x.data, extent_bytes(x), stream);
-  layer.run(moved_to(x, x_memory.get()), moved_to(y, y_memory.get()), stream);
-  if (!empty) gpu.copy(y.data, y_memory.get(), extent_bytes(y), stream);
-  gpu.synchronize(stream);
+  const Staged input("x", x, layer.device(), stream);
+  const Staged output("y", y, layer.device(), stream);
+  layer.run(input.upload(), output.view(), stream);
+  output.download();
+  Runtime::of(layer.device()).synchronize(stream);
 }
 
 void run_anywhere(const Linear& layer, const TensorView& x, const TensorView& y, Stream stream,

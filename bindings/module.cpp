@@ -12,6 +12,7 @@ void bind_all(nb::module_& module) {
   bind_types(module);
   bind_model_config(module);
   bind_model(module);
+  bind_kv_cache(module);
   bind_layouts(module);
   bind_linear(module);
   bind_products(module);

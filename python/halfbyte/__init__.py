@@ -13,6 +13,7 @@ from halfbyte.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from halfbyte.kv_cache import KvCache
 from halfbyte.linear import Linear
 
 __version__: str = _core.VERSION
@@ -23,6 +24,7 @@ __all__ = [
     "CheckpointWarning",
     "DeviceError",
     "Error",
+    "KvCache",
     "Linear",
     "Model",
     "OutOfMemoryError",
