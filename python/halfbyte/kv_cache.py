@@ -21,8 +21,9 @@ _DTYPES = ("float32", "float16", "bfloat16")
 class KvCache:
     """The keys and values of one attention layer, for several sequences of uneven lengths.
 
-    Queries, keys and values are [sequences, tokens, heads, head_size]. Or they are [tokens, heads, head_size],
-    one sequence after another, and `counts` says how many tokens each has; by default all have the same number.
+    Queries, keys and values are [sequences, tokens, heads, head_size]. Or they are [tokens, heads,
+    head_size], one sequence after another, and `counts` says how many tokens each has; by default all have
+    the same number.
 
     For PyTorch or CuPy arrays on a GPU the work is queued on `stream`, by default that library's current one.
     A call that raises leaves every sequence as it was.
@@ -131,7 +132,8 @@ class KvCache:
     def __repr__(self) -> str:
         return (
             f"KvCache(sequences={len(self.lengths)}, kv_heads={self._heads[0]}, head_size={self._heads[1]}, "
-            f"key_bits={self._bits[0]}, value_bits={self._bits[1]}, dtype={self._dtype!r}, device={self.device!r})"
+            f"key_bits={self._bits[0]}, value_bits={self._bits[1]}, dtype={self._dtype!r}, "
+            f"device={self.device!r})"
         )
 
     def _stream(self, stream: object) -> int:
@@ -172,8 +174,8 @@ class KvCache:
             return
         if x.ndim not in (3, 4) or 0 in x.shape[-2:]:
             raise ArgumentError(
-                f"{name}: expected shape [tokens, heads, head_size] or [sequences, tokens, heads, head_size], "
-                f"found {list(x.shape)}"
+                f"{name}: expected shape [tokens, heads, head_size] or "
+                f"[sequences, tokens, heads, head_size], found {list(x.shape)}"
             )
         if (dtype := library.dtype_name(x)) != self._dtype:
             raise ArgumentError(f"{name}: expected {self._dtype}, found {dtype}")

@@ -10,18 +10,9 @@ import halfbyte
 from halfbyte import KvCache
 from kv_oracle import frequencies_of
 from test_kv_cache import assert_same, normal, stored
+from test_linear import Foreign
 
 only_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
-
-
-class Foreign:
-    """An array of an unknown library."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **arguments):
-        return self.array.__dlpack__(**arguments)
 
 
 def torch_on(device):
