@@ -12,14 +12,15 @@ using Continuations = std::vector<std::vector<std::int32_t>>;
 
 class Generating : public ModelTest {
  protected:
-  static Model invariant_model(int max_batch = 256, int prefill_chunk = 0,
-                               std::int64_t max_cache_tokens = 0) {
+  static Model invariant_model(int max_batch = 256, int prefill_chunk = 0, std::int64_t max_cache_tokens = 0,
+                               int kv_cache_bits = 0) {
     ModelOptions changed = options();
     changed.weight_bits = 4;
     changed.batch_invariant = true;
     changed.max_batch = max_batch;
     changed.prefill_chunk = prefill_chunk;
     changed.max_cache_tokens = max_cache_tokens;
+    changed.kv_cache_bits = kv_cache_bits;
     return TinyDecoder().load(changed);
   }
 
@@ -60,6 +61,14 @@ TEST_P(Generating, GivesEachRequestWhatItGivesAlone) {
   EXPECT_EQ(invariant_model(256, 17).generate(uneven_requests()), expected);
   EXPECT_EQ(invariant_model(2).generate(uneven_requests()), expected);
   EXPECT_EQ(invariant_model(256, 50, 256).generate(uneven_requests()), expected);
+}
+
+TEST_P(Generating, TakesTurnsOnAQuantizedCache) {
+  for (const int bits : {8, 4}) {
+    EXPECT_EQ(invariant_model(256, 50, 256, bits).generate(uneven_requests()),
+              each_alone(invariant_model(256, 0, 0, bits)))
+        << bits << " bits";
+  }
 }
 
 TEST_P(Generating, KeepsRunningRequestsWhenTheCacheGrows) {
