@@ -10,6 +10,8 @@
 // They are separate so that a batch of reads is in flight before the first store, which might alias them.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/common/numeric.cuh"
 #include "cuda/common/output.h"
 
@@ -152,7 +154,7 @@ __device__ auto linear_epilogue(ScaleAndBias affine, Access access, Ending endin
 /// Runs an epilogue over `kPairs` of a thread's pairs in the accumulator layout, whose first is at `origin`.
 template <int kPairs, class Stages>
 __device__ void finish_pairs(const Stages& epilogue, const float* accumulators, Place origin, int tokens) {
-  constexpr int kBatch = kPairs < 8 ? kPairs : 8;
+  constexpr int kBatch = std::gcd(kPairs, 8);
   const auto place = [&](int pair) { return Place{origin.token + pair / 2 * 8 + pair % 2, origin.channel}; };
 #pragma unroll
   for (int first = 0; first < kPairs; first += kBatch) {
