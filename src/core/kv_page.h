@@ -10,9 +10,8 @@
 //
 // Values are quantized as they are. Keys have channels far larger than the rest, which would use up the
 // range:
-//  1. Before the rotary embedding, the page's offsets are subtracted. Attention adds them back, rotated, so
-//  it
-//     does not matter how fast their channels turn.
+//  1. Before the rotary embedding, the page's offsets are subtracted. Attention adds them back, rotated,
+//     so it does not matter how fast their channels turn.
 //  2. After it, the row is multiplied by an orthogonal, symmetric Hadamard matrix that spreads what is left.
 //     Queries get the same.
 //

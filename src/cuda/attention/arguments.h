@@ -46,6 +46,7 @@ struct AttentionArguments {
   const float* rope_frequencies;
   float norm_epsilon;
   float log2_scale;  ///< Takes a score to the exponent of 2 that softmax needs.
+  int cache_pages;
   int page_table_width;
   int sequences;
   int query_heads;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -32,6 +33,8 @@ AttentionArguments arguments_of(const AttentionCall& call) {
           .rope_frequencies = static_cast<const float*>(call.rope_frequencies.data),
           .norm_epsilon = call.norm_epsilon,
           .log2_scale = static_cast<float>(std::numbers::log2e / std::sqrt(call.head_size)),
+          .cache_pages =
+              static_cast<int>(std::min(call.key_pages.memory.shape[0], call.value_pages.memory.shape[0])),
           .page_table_width = static_cast<int>(call.page_table.shape[1]),
           .sequences = static_cast<int>(call.lengths.shape[0]),
           .query_heads = call.query_heads,

@@ -10,6 +10,7 @@
 #include "cuda/attention/running_attention.cuh"
 #include "cuda/attention/splits.h"
 #include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/ptx/ld.cuh"
 
 namespace halfbyte::cuda {
 namespace {
@@ -23,11 +24,12 @@ struct DecodeArguments : AttentionArguments {
       split_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
 };
 
-/// The grid is (splits, key heads * blocks of 16 query heads, sequences).
-template <class T, int kHeadSize>
+/// The grid is (splits, key heads * blocks of 16 query heads, sequences). `kBits` is the width of both keys
+/// and values, or 0 if they differ.
+template <class T, int kHeadSize, int kBits>
 class DecodeBlock {
  public:
-  static constexpr int kBufferedPages = kHeadSize > 128 ? 1 : 2;
+  static constexpr int kBufferedPages = kHeadSize > 128 ? 1 : kBits == 4 ? 3 : 2;
   using Stream = PageStream<kHeadSize, kBufferedPages>;
   using Queries = QueryRows<T, kHeadSize>;
 
@@ -50,24 +52,46 @@ class DecodeBlock {
     for (int row = rows_ + warp_; row < kQueryRows; row += kAttentionWarps) queries_.clear(row);
   }
 
+  /// Asks L2 for the block's first pages, before the wait for the previous kernel. What it reads may be out
+  /// of date then, so it is only kept within bounds: a wrong guess costs time, nothing more.
+  __device__ void prefetch() const {
+    constexpr int kBytes = 32 * 1024;
+    const PageLayout keys{kHeadSize, arguments_.key_pages.bits, true};
+    const PageLayout values{kHeadSize, arguments_.value_pages.bits};
+    const auto length = static_cast<unsigned>(ptx::ld_relaxed(arguments_.lengths + sequence_) - 1);
+    const PageRun run = run_of(min(length, arguments_.page_table_width * kPageTokens - 1U) + 1);
+    const auto ask = [&](int page) {
+      const auto place = min(static_cast<unsigned>(ptx::ld_relaxed(arguments_.pages_of(sequence_) + page)),
+                             arguments_.cache_pages - 1U);
+      for (int byte = lane_index() * 128; byte < keys.bytes(); byte += kWarpThreads * 128)
+        ptx::prefetch_l2(arguments_.key_pages.at(place, kv_head_) + byte);
+      for (int byte = lane_index() * 128; byte < values.bytes(); byte += kWarpThreads * 128)
+        ptx::prefetch_l2(arguments_.value_pages.at(place, kv_head_) + byte);
+    };
+    if (run.first_page + warp_ < run.end_page && warp_ * (keys.bytes() + values.bytes()) < kBytes)
+      ask(run.first_page + warp_);
+  }
+
   __device__ void run() {
     // Requested before the length is known, so that the latencies overlap.
     const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
     Slice query = load_query(min(warp_, rows_ - 1));
+    const bool has_new_token = arguments_.keys.data != nullptr;
+    const NewHeads own_part = warp_ == 0 ? NewHeads(arguments_.keys) : NewHeads(arguments_.values);
+    const Slice new_part =
+        has_new_token && warp_ < 2 ? Slice::load(own_part.at<T, kHeadSize>(sequence_, kv_head_)) : Slice{};
 
     const int length = arguments_.lengths[sequence_];
-    const int pages = ceil_div(length, kPageTokens);
-    const PageRun run{sequence_, kv_head_, split_start(pages, arguments_.splits, blockIdx.x),
-                      split_start(pages, arguments_.splits, blockIdx.x + 1), length};
+    const PageRun run = run_of(length);
     Stream stream(arguments_, run, buffers_);
 
     // The new token is appended to the cache and read back with its page. The copies of a long run start
     // first.
-    const bool appends = arguments_.keys.data != nullptr && run.end_page == pages;
+    const bool appends = has_new_token && blockIdx.x + 1 == gridDim.x;
     const bool starts_early = !appends || run.end_page - run.first_page > kBufferedPages;
     for (int turn = 0; turn < 2; ++turn) {
       if (starts_early == (turn == 0)) stream.start();
-      if (appends && turn == 0) append(rotary, length - 1);
+      if (appends && turn == 0) append(new_part, rotary, length - 1);
     }
 #pragma unroll 1
     for (int row = warp_; row < rows_; row += kAttentionWarps) {
@@ -98,16 +122,22 @@ class DecodeBlock {
     return reinterpret_cast<WarpResult*>(buffers_)[row * kAttentionWarps + warp];
   }
 
+  __device__ PageRun run_of(int length) const {
+    const int pages = ceil_div(length, kPageTokens);
+    return {sequence_, kv_head_, split_start(pages, arguments_.splits, blockIdx.x),
+            split_start(pages, arguments_.splits, blockIdx.x + 1), length};
+  }
+
   __device__ Slice load_query(int row) const {
     return Slice::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
   }
 
   /// With more than 16 query heads to a key head, several blocks store the same bytes.
-  __device__ void append(const Rotary<kHeadSize>& rotary, int position) const {
+  __device__ void append(const Slice& part, const Rotary<kHeadSize>& rotary, int position) const {
     const PageWriter<T, kHeadSize> writer(arguments_, rotary,
                                           {sequence_, sequence_, kv_head_, position, position});
-    if (warp_ == 0) writer.write_key();
-    if (warp_ == 1) writer.write_value();
+    if (warp_ == 0) writer.write_key(part);
+    if (warp_ == 1) writer.write_value(part);
     __syncthreads();
   }
 
@@ -173,32 +203,37 @@ class DecodeBlock {
   int rows_;
 };
 
-template <class T, int kHeadSize>
-__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 4 : 2)
-    decode_kernel(const __grid_constant__ DecodeArguments arguments) {
+template <class T, int kHeadSize, int kBits>
+__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? kCompactBlocksPerSm : 2)
+    decode_kernel(DecodeArguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
+  // The same values, but known to the compiler, which then drops the other widths' code and folds the
+  // addresses.
+  if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
   ptx::griddepcontrol_launch_dependents();
-  DecodeBlock<T, kHeadSize> block(arguments, ptx::computed_once(shared));
+  DecodeBlock<T, kHeadSize, kBits> block(arguments, ptx::computed_once(shared));
+  block.prefetch();
   ptx::griddepcontrol_wait();
   block.run();
 }
 
 /// One block takes one head of one sequence, and one thread one channel.
-template <class T>
+template <class T, int kMostSplits>
 __global__ void merge_splits_kernel(const __grid_constant__ DecodeArguments arguments) {
+  constexpr int kWeights = ceil_div(kMostSplits, kWarpThreads);
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const std::int64_t first_slot = std::int64_t{blockIdx.x} * arguments.splits;
   const float* first_output = arguments.split_outputs + first_slot * blockDim.x + threadIdx.x;
-  float outputs[kMaxSplits];
+  float outputs[kMostSplits];
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split)
+  for (int split = 0; split < kMostSplits; ++split)
     outputs[split] = split < arguments.splits ? first_output[split * blockDim.x] : 0;
 
-  float weights[kMaxSplits / kWarpThreads];
+  float weights[kWeights];
   float largest = -INFINITY;
 #pragma unroll
-  for (int i = 0; i < kMaxSplits / kWarpThreads; ++i) {
+  for (int i = 0; i < kWeights; ++i) {
     const int split = i * kWarpThreads + lane_index();
     weights[i] = split < arguments.splits ? arguments.split_weights[first_slot + split] : -INFINITY;
     largest = fmaxf(largest, weights[i]);
@@ -209,11 +244,25 @@ __global__ void merge_splits_kernel(const __grid_constant__ DecodeArguments argu
   for (float& weight : weights) total += weight = ptx::ex2(weight - largest);
   float sum = 0;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
+  for (int split = 0; split < kMostSplits; ++split) {
     sum += __shfl_sync(kAllLanes, weights[split / kWarpThreads], split % kWarpThreads) * outputs[split];
   }
   static_cast<T*>(arguments.out)[std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x] =
       T(sum / warp_sum(total));
+}
+
+template <class T, int kHeadSize, int kBits>
+void launch_decode(const Queue& queue, dim3 blocks, const DecodeArguments& arguments) {
+  launch<decode_kernel<T, kHeadSize, kBits>>(
+      queue, {blocks, kAttentionThreads, DecodeBlock<T, kHeadSize, kBits>::shared_bytes(arguments)},
+      arguments);
+}
+
+template <class T>
+void launch_merge(const Queue& queue, const Grid& grid, const DecodeArguments& arguments) {
+  if (arguments.splits <= 4) return launch<merge_splits_kernel<T, 4>>(queue, grid, arguments);
+  if (arguments.splits <= 16) return launch<merge_splits_kernel<T, 16>>(queue, grid, arguments);
+  launch<merge_splits_kernel<T, kMaxSplits>>(queue, grid, arguments);
 }
 
 }  // namespace
@@ -236,11 +285,13 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
                                   split_outputs + (splits > 1 ? heads * splits * call.head_size : 0)};
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      const Grid grid{dim3(splits, head_blocks, common.sequences), kAttentionThreads,
-                      DecodeBlock<T, kHeadSize>::shared_bytes(common)};
-      launch<decode_kernel<T, kHeadSize>>(call.queue, grid, arguments);
+      const dim3 blocks(splits, head_blocks, common.sequences);
+      if (common.key_pages.bits != common.value_pages.bits)
+        return launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
+      with_bits(common.key_pages.bits,
+                [&]<int kBits>() { launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments); });
     });
-    if (splits > 1) launch<merge_splits_kernel<T>>(call.queue, {dim3(heads), call.head_size}, arguments);
+    if (splits > 1) launch_merge<T>(call.queue, {dim3(heads), call.head_size}, arguments);
   });
 }
 

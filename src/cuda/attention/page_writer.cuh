@@ -27,13 +27,10 @@ class PageWriter {
         page_(arguments.pages_of(token.sequence)[token.position / kPageTokens]),
         slot_(token.position % kPageTokens) {}
 
-  __device__ void write_value() const {
-    write_row(Slice::load(arguments_.values.at<T, kHeadSize>(token_.row, token_.kv_head)),
-              arguments_.value_pages);
-  }
+  __device__ void write_value(const Slice& value) const { write_row(value, arguments_.value_pages); }
 
-  __device__ void write_key() const {
-    Slice key = normalized_key(token_.row);
+  __device__ void write_key(Slice key) const {
+    key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
     const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
     if (layout.quantized()) {
       auto* entries = reinterpret_cast<KeyOffset*>(arguments_.key_pages.at(page_, token_.kv_head) +

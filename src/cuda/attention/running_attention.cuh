@@ -53,7 +53,7 @@ class RunningAttention {
   __device__ void add_values(const std::byte* values) {
     branch_on_bits(arguments_.value_pages.bits, [&]<int kBits>() {
       constexpr SharedPage kPage{{kHeadSize, kBits}};
-      weigh < kBits<16>(values + kPage.scales_byte());
+      weigh<(kBits < 16)>(values + kPage.scales_byte());
       multiply_values<kBits>(values);
     });
   }

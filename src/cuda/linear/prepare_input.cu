@@ -11,8 +11,7 @@ struct Arguments {
   Input input;
   void* prepared;
   int columns;
-  bool through_shared;  ///< Scatters into shared memory, so that the stores to global memory are whole
-                        ///< vectors.
+  bool through_shared;  ///< Scatters into shared memory, so that global stores are whole vectors.
 };
 
 template <class T, bool kNormed>

@@ -179,8 +179,7 @@ class WgmmaBlock {
                         ptx::advance_descriptor(descriptor, half * kHalfBytes + step * kStepColumns * 2));
         }
         ptx::wgmma_commit_group();
-        ptx::wgmma_wait_group<1>();  // Directly after the commit, or ptxas serializes the instructions
-                                     // (C7513).
+        ptx::wgmma_wait_group<1>();  // Anywhere later, ptxas serializes the instructions (C7513).
         if (half == 0) previous.release_if(k_stage > first_stage_);
       }
       previous = ring_;
