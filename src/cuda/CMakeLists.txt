@@ -7,6 +7,7 @@ endif()
 set(portable_kernels
   attention/append.cu
   attention/decode.cu
+  attention/merge_splits.cu
   attention/prefill.cu
   linear/gather_weight_rows.cu
   linear/mma_sm80.cu

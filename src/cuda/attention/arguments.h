@@ -76,6 +76,15 @@ void with_head_size(int head_size, Function function) {
   }
 }
 
+/// What the blocks that divided each sequence's pages leave in the workspace.
+struct SplitResults {
+  int splits;
+  float* outputs;      ///< [sequences, query_heads, splits, head size]
+  float* log_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
+};
+
+void merge_splits(const AttentionLaunch& call, const SplitResults& results);
+
 void append_to_cache(const AttentionLaunch& call, std::int64_t tokens);
 
 /// For one query token in each sequence. It also appends, if the call has keys.

@@ -18,10 +18,7 @@ namespace {
 constexpr int kWarpKeys = kPageTokens / kAttentionWarps;
 
 struct DecodeArguments : AttentionArguments {
-  int splits;
-  float* split_outputs;  ///< [sequences, query_heads, splits, head size]
-  float*
-      split_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
+  SplitResults results;
 };
 
 /// The grid is (splits, key heads * blocks of 16 query heads, sequences). `kBits` is the width of both keys
@@ -85,8 +82,7 @@ class DecodeBlock {
     const PageRun run = run_of(length);
     Stream stream(arguments_, run, buffers_);
 
-    // The new token is appended to the cache and read back with its page. The copies of a long run start
-    // first.
+    // The new token is stored, then read back with its page. The copies of a long run start before that.
     const bool appends = has_new_token && blockIdx.x + 1 == gridDim.x;
     const bool starts_early = !appends || run.end_page - run.first_page > kBufferedPages;
     for (int turn = 0; turn < 2; ++turn) {
@@ -104,6 +100,7 @@ class DecodeBlock {
       attention.add_keys(stream.keys(page), page, {length, length});
       attention.add_values(stream.values(page));
     }
+    ptx::griddepcontrol_launch_dependents();
     publish(attention);
     merge_warps();
   }
@@ -124,8 +121,8 @@ class DecodeBlock {
 
   __device__ PageRun run_of(int length) const {
     const int pages = ceil_div(length, kPageTokens);
-    return {sequence_, kv_head_, split_start(pages, arguments_.splits, blockIdx.x),
-            split_start(pages, arguments_.splits, blockIdx.x + 1), length};
+    return {sequence_, kv_head_, split_start(pages, arguments_.results.splits, blockIdx.x),
+            split_start(pages, arguments_.results.splits, blockIdx.x + 1), length};
   }
 
   __device__ Slice load_query(int row) const {
@@ -174,7 +171,7 @@ class DecodeBlock {
       const float inverse = total == 0 ? 0 : 1 / total;  // A split may have no pages.
 
       const std::int64_t slot =
-          (std::int64_t{sequence_} * arguments_.query_heads + first_head_ + row) * arguments_.splits +
+          (std::int64_t{sequence_} * arguments_.query_heads + first_head_ + row) * arguments_.results.splits +
           blockIdx.x;
 #pragma unroll
       for (int channel = lane_index(); channel < kHeadSize; channel += kWarpThreads) {
@@ -182,14 +179,14 @@ class DecodeBlock {
 #pragma unroll
         for (int warp = 0; warp < kAttentionWarps; ++warp)
           sum += shares[warp] * result(row, warp).outputs[channel];
-        if (arguments_.splits == 1) {
+        if (arguments_.results.splits == 1) {
           static_cast<T*>(arguments_.out)[slot * kHeadSize + channel] = T(sum * inverse);
         } else {
-          arguments_.split_outputs[slot * kHeadSize + channel] = sum * inverse;
+          arguments_.results.outputs[slot * kHeadSize + channel] = sum * inverse;
         }
       }
-      if (arguments_.splits > 1 && lane_index() == 0)
-        arguments_.split_weights[slot] = maximum + __log2f(total);
+      if (arguments_.results.splits > 1 && lane_index() == 0)
+        arguments_.results.log_weights[slot] = maximum + __log2f(total);
     }
   }
 
@@ -207,48 +204,14 @@ template <class T, int kHeadSize, int kBits>
 __global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? kCompactBlocksPerSm : 2)
     decode_kernel(DecodeArguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
-  // The same values, but known to the compiler, which then drops the other widths' code and folds the
-  // addresses.
+  // The same values, but known to the compiler, which then drops the other widths' code.
   if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
-  ptx::griddepcontrol_launch_dependents();
+  // A merge is tiny and can wait beside this kernel. Any other successor would take its blocks' room.
+  if (arguments.results.splits > 1) ptx::griddepcontrol_launch_dependents();
   DecodeBlock<T, kHeadSize, kBits> block(arguments, ptx::computed_once(shared));
   block.prefetch();
   ptx::griddepcontrol_wait();
   block.run();
-}
-
-/// One block takes one head of one sequence, and one thread one channel.
-template <class T, int kMostSplits>
-__global__ void merge_splits_kernel(const __grid_constant__ DecodeArguments arguments) {
-  constexpr int kWeights = ceil_div(kMostSplits, kWarpThreads);
-  ptx::griddepcontrol_launch_dependents();
-  ptx::griddepcontrol_wait();
-  const std::int64_t first_slot = std::int64_t{blockIdx.x} * arguments.splits;
-  const float* first_output = arguments.split_outputs + first_slot * blockDim.x + threadIdx.x;
-  float outputs[kMostSplits];
-#pragma unroll
-  for (int split = 0; split < kMostSplits; ++split)
-    outputs[split] = split < arguments.splits ? first_output[split * blockDim.x] : 0;
-
-  float weights[kWeights];
-  float largest = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kWeights; ++i) {
-    const int split = i * kWarpThreads + lane_index();
-    weights[i] = split < arguments.splits ? arguments.split_weights[first_slot + split] : -INFINITY;
-    largest = fmaxf(largest, weights[i]);
-  }
-  largest = warp_max(largest);
-  float total = 0;
-#pragma unroll
-  for (float& weight : weights) total += weight = ptx::ex2(weight - largest);
-  float sum = 0;
-#pragma unroll
-  for (int split = 0; split < kMostSplits; ++split) {
-    sum += __shfl_sync(kAllLanes, weights[split / kWarpThreads], split % kWarpThreads) * outputs[split];
-  }
-  static_cast<T*>(arguments.out)[std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x] =
-      T(sum / warp_sum(total));
 }
 
 template <class T, int kHeadSize, int kBits>
@@ -256,13 +219,6 @@ void launch_decode(const Queue& queue, dim3 blocks, const DecodeArguments& argum
   launch<decode_kernel<T, kHeadSize, kBits>>(
       queue, {blocks, kAttentionThreads, DecodeBlock<T, kHeadSize, kBits>::shared_bytes(arguments)},
       arguments);
-}
-
-template <class T>
-void launch_merge(const Queue& queue, const Grid& grid, const DecodeArguments& arguments) {
-  if (arguments.splits <= 4) return launch<merge_splits_kernel<T, 4>>(queue, grid, arguments);
-  if (arguments.splits <= 16) return launch<merge_splits_kernel<T, 16>>(queue, grid, arguments);
-  launch<merge_splits_kernel<T, kMaxSplits>>(queue, grid, arguments);
 }
 
 }  // namespace
@@ -275,14 +231,14 @@ std::size_t attention_workspace_bytes(Device device, int query_heads, int head_s
 void decode_attention(const AttentionLaunch& call, Workspace workspace) {
   const AttentionArguments& common = call.arguments;
   const int head_blocks = common.kv_heads * ceil_div(common.group(), kQueryRows);
-  const bool compact = common.key_pages.bits < 16 && common.value_pages.bits < 16 && call.head_size <= 128;
-  const int splits = choose_splits(common.sequences * head_blocks, common.page_table_width, compact,
+  const int bits = call.head_size > 128 ? 16 : std::max(common.key_pages.bits, common.value_pages.bits);
+  const int splits = choose_splits(common.sequences * head_blocks, common.page_table_width, bits,
                                    gpu_info(call.queue.device).multiprocessors);
 
-  auto* split_outputs = static_cast<float*>(workspace.data);
+  auto* outputs = static_cast<float*>(workspace.data);
   const std::int64_t heads = std::int64_t{common.sequences} * common.query_heads;
-  const DecodeArguments arguments{common, splits, split_outputs,
-                                  split_outputs + (splits > 1 ? heads * splits * call.head_size : 0)};
+  const DecodeArguments arguments{
+      common, {splits, outputs, outputs + (splits > 1 ? heads * splits * call.head_size : 0)}};
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
       const dim3 blocks(splits, head_blocks, common.sequences);
@@ -291,8 +247,8 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
       with_bits(common.key_pages.bits,
                 [&]<int kBits>() { launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments); });
     });
-    if (splits > 1) launch_merge<T>(call.queue, {dim3(heads), call.head_size}, arguments);
   });
+  if (splits > 1) merge_splits(call, arguments.results);
 }
 
 }  // namespace halfbyte::cuda

@@ -10,13 +10,15 @@ namespace halfbyte::cuda {
 
 inline constexpr int kMaxSplits = 64;
 
-/// Blocks that a multiprocessor holds if both keys and values are quantized. Of 16-bit pages it holds half as
-/// many.
+/// Blocks that a multiprocessor holds with quantized pages. With 16-bit pages it holds half as many.
 inline constexpr int kCompactBlocksPerSm = 4;
 
-/// `blocks` is their number without splitting, and `pages` the most that a sequence can have.
-constexpr int choose_splits(int blocks, int pages, bool compact, int multiprocessors) {
-  const int resident = multiprocessors * (compact ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
+/// `blocks` is their number without splitting, `pages` the most that a sequence can have, and `bits` the
+/// wider of keys and values.
+constexpr int choose_splits(int blocks, int pages, int bits, int multiprocessors) {
+  // So many blocks reach the memory's rate without a merge. Only 4-bit pages need more warps, to unpack.
+  if (bits > 4 && 2 * blocks >= 3 * multiprocessors) return 1;
+  const int resident = multiprocessors * (bits < 16 ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
   // Short runs take one block of each multiprocessor, so that the next layer can fetch its weights beside it.
   constexpr int kPagesWorthABlock = 4;
   const int wanted =
