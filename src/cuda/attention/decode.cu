@@ -121,8 +121,12 @@ class DecodeBlock {
 
   __device__ PageRun run_of(int length) const {
     const int pages = ceil_div(length, kPageTokens);
-    return {sequence_, kv_head_, split_start(pages, arguments_.results.splits, blockIdx.x),
-            split_start(pages, arguments_.results.splits, blockIdx.x + 1), length};
+    return {sequence_,
+            kv_head_,
+            split_start(pages, arguments_.results.splits, blockIdx.x),
+            split_start(pages, arguments_.results.splits, blockIdx.x + 1),
+            length,
+            arguments_.results.splits == 1};
   }
 
   __device__ Slice load_query(int row) const {

@@ -47,7 +47,6 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
     return split < results.splits ? results.log_weights[first_slot + split] : -INFINITY;
   };
   const float2 logs{log_weight(lane_index()), log_weight(lane_index() + kWarpThreads)};
-  __syncwarp();  // Keeps the compiler from delaying any of the loads.
   const float largest = warp_max(fmaxf(logs.x, logs.y));
   const float2 weights{ptx::ex2(logs.x - largest), ptx::ex2(logs.y - largest)};
   const float inverse = __frcp_rn(warp_sum(weights.x + weights.y));

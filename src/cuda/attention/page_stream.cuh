@@ -6,6 +6,7 @@
 #include "cuda/common/numeric.cuh"
 #include "cuda/common/with_bits.h"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/cp_async_bulk_prefetch.cuh"
 
 namespace halfbyte::cuda {
 
@@ -18,6 +19,9 @@ struct PageRun {
   int first_page;
   int end_page;
   int length;  ///< Slots from here on read as zeros, since they may hold anything.
+
+  /// Asks L2 for each page whole, one turn before its copies. It pays in long runs that few blocks read.
+  bool looks_ahead = false;
 };
 
 /// The whole block calls each method. There are buffers for `kPages` pages of keys and as many of values.
@@ -76,7 +80,20 @@ class PageStream {
     return buffers_ + page % kPages * page_bytes(arguments_);
   }
 
-  __device__ void request_keys() const { request<true>(arguments_.key_pages, buffer(requested_)); }
+  __device__ void request_keys() const {
+    if (run_.looks_ahead && requested_ + 1 < run_.end_page) prefetch_next_page();
+    request<true>(arguments_.key_pages, buffer(requested_));
+  }
+
+  __device__ void prefetch_next_page() const {
+    if (threadIdx.x < 2) {
+      const bool keys = threadIdx.x == 0;
+      const PagedHeads pages = keys ? PagedHeads(arguments_.key_pages) : PagedHeads(arguments_.value_pages);
+      ptx::cp_async_bulk_prefetch_l2(pages.at(next_page_, run_.kv_head),
+                                     PageLayout{kHeadSize, pages.bits, keys}.bytes());
+    }
+    __syncwarp();
+  }
 
   /// The table is read a page ahead, so that its latency is not in the way of the copies.
   __device__ void request_values() {
