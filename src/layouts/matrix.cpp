@@ -52,7 +52,6 @@ std::int64_t group_pitch(const WeightFormat& format, int smallest, int largest) 
 }  // namespace
 
 void validate(const QuantizedMatrix& matrix) {
-  constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
   for (const auto& [name, size] : {std::pair{"out_features", matrix.out_features},
                                    {"in_features", matrix.in_features},
                                    {"group_size", matrix.group_size}}) {

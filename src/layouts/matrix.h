@@ -8,6 +8,9 @@
 
 namespace halfbyte::layouts {
 
+/// The largest N, K or group size, in a checkpoint and in a layer.
+inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
+
 /// Throws an ArgumentError unless the sizes agree, codes and zeros are in range, scales and offsets are
 /// finite, and the input order holds every input once.
 void validate(const QuantizedMatrix& matrix);

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
+#include "layouts/matrix.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -67,7 +68,6 @@ void check_bits(int bits) {
 
 QuantizedMatrix empty_matrix(std::int64_t out_features, std::int64_t in_features, int bits,
                              std::int64_t group_size) {
-  constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
   check_bits(bits);
   if (std::min(out_features, in_features) < 1 || std::max(out_features, in_features) > kMaxSize) {
     fail<CheckpointError>("expected 1 to ", kMaxSize, " outputs and inputs, found ", out_features, " and ",

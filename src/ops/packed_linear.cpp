@@ -23,8 +23,8 @@ const LinearBackend& backend_for(const LinearOptions& options) {
 }
 
 void check_size(const char* name, std::int64_t size, std::int64_t least = 1) {
-  constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
-  if (size < least || size > kMaxSize) fail(name, ": expected ", least, " to ", kMaxSize, ", found ", size);
+  if (size < least || size > layouts::kMaxSize)
+    fail(name, ": expected ", least, " to ", layouts::kMaxSize, ", found ", size);
 }
 
 void check_format(const WeightFormat& format) {
