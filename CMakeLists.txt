@@ -42,10 +42,7 @@ target_include_directories(halfbyte PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_compile_features(halfbyte PUBLIC cxx_std_20)
 target_link_libraries(halfbyte PRIVATE $<BUILD_INTERFACE:halfbyte_internal> OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-# The layers, each depending only on those before it.
-foreach(layer core layouts reference cpu cuda ops quantize models engine bench)
-  add_subdirectory(src/${layer})
-endforeach()
+add_subdirectory(src)
 
 if(HALFBYTE_PYTHON)
   add_subdirectory(bindings)

@@ -4,20 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte
-  arrays.cpp
-  bench.cpp
-  errors.cpp
-  kv_cache.cpp
-  layouts.cpp
-  linear.cpp
-  model.cpp
-  model_config.cpp
-  module.cpp
-  products.cpp
-  staging.cpp
-  types.cpp
-)
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte ${binding_sources})
 target_link_libraries(_core PRIVATE halfbyte halfbyte_internal)
 target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
 if(LINUX)

@@ -62,7 +62,9 @@ void bind_options(nb::module_& module) {
   nb::enum_<Activations>(module, "Activations")
       .value("automatic", Activations::automatic)
       .value("floating", Activations::floating)
-      .value("int8", Activations::int8);
+      .value("int8", Activations::int8)
+      .value("fp8", Activations::fp8)
+      .value("int4", Activations::int4);
 
   nb::class_<LinearOptions>(module, "LinearOptions")
       .def(nb::init<Device, Activations, bool, std::string>(), "device"_a,

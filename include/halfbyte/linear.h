@@ -18,9 +18,12 @@ class PackedLinear;
 
 /// How a layer treats its input.
 enum class Activations {
-  automatic,  ///< The fastest accurate route: `int8` on the CPU, `floating` on a GPU.
-  floating,   ///< Never quantized.
-  int8,       ///< Rounded to int8 in small blocks. CPU only.
+  /// The fastest accurate route. For weight-only layers: `int8` on the CPU, `floating` on a GPU.
+  automatic,
+  floating,  ///< Never quantized.
+  int8,      ///< W8A8 layers: as their checkpoint says. Others, on the CPU only: rounded in small blocks.
+  fp8,       ///< SVDQuant layers only: E4M3, with one scale for each row.
+  int4,      ///< SVDQuant layers only: 4 bits in groups, as published.
 };
 
 struct LinearOptions {

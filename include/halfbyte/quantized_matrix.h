@@ -1,9 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace halfbyte {
+
+/// How a W8A8 layer rounds its inputs: code = clamp(round(x / scale) + zero, -128, 127).
+struct Int8Inputs {
+  float scale = 0;  ///< 0 gives each row a scale of its own, max |x| / `levels`.
+  int zero = 0;     ///< Only with a fixed scale.
+  float levels = 127;
+
+  friend bool operator==(const Int8Inputs&, const Int8Inputs&) = default;
+};
 
 /// The one plain description of a quantized weight matrix W[N, K], on the host. Every checkpoint layout is
 /// decoded to it, and every back end packs from it.
@@ -28,6 +38,9 @@ struct QuantizedMatrix {
   /// The input that each column multiplies; empty if column c is input c. Every input appears once. An entry
   /// of -1 is a column that only pads its group to full size, and multiplies nothing.
   std::vector<std::int32_t> input_order;
+
+  /// Makes it a W8A8 layer, whose weights have 8 bits, one symmetric group and no input order.
+  std::optional<Int8Inputs> int8_inputs;
 
   std::int64_t columns() const {
     return input_order.empty() ? in_features : static_cast<std::int64_t>(input_order.size());

@@ -20,6 +20,7 @@ struct WeightFormat {
   ZeroKind zero_kind = ZeroKind::symmetric;
   std::int64_t ordered_columns = 0;    ///< The length of the input order; 0 if there is none.
   DType dense_dtype = DType::float16;  ///< Unused if quantized.
+  bool int8_inputs = false;            ///< A W8A8 layer.
 
   constexpr bool dense() const { return bits >= 16; }
   constexpr std::int64_t columns() const { return ordered_columns > 0 ? ordered_columns : in_features; }

@@ -10,6 +10,10 @@ namespace halfbyte::ops {
 namespace {
 
 const LinearBackend& backend_for(const LinearOptions& options) {
+  if (options.activations == Activations::fp8 || options.activations == Activations::int4) {
+    fail<UnsupportedError>("activations: only SVDQuant layers have an ",
+                           options.activations == Activations::fp8 ? "fp8" : "int4", " route");
+  }
   if (options.device.kind == DeviceKind::cuda) {
     if (options.activations == Activations::int8) {
       fail<UnsupportedError>("activations: int8 runs only on the CPU, not on ", to_string(options.device));

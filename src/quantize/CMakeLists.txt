@@ -1,1 +1,0 @@
-target_sources(halfbyte PRIVATE rounding.cpp)
