@@ -13,6 +13,7 @@
 #include "arrays.h"
 #include "core/check.h"
 #include "core/runtime.h"
+#include "layouts/slice.h"
 #include "module.h"
 #include "staging.h"
 
@@ -50,6 +51,16 @@ void run(const Linear& layer, nb::handle x, nb::handle y, std::uintptr_t stream,
   const nb::gil_scoped_release release;
   run_anywhere(layer, input.view(), output.view(), stream_of(stream),
                {bytes.data, static_cast<std::size_t>(bytes.elements())});
+}
+
+/// For a caller that has checked its tensors, and cannot spare the microseconds that importing them takes.
+void run_at(const Linear& layer, DType dtype, std::int64_t rows, std::uintptr_t x, std::int64_t x_stride,
+            std::uintptr_t y, std::uintptr_t stream, std::uintptr_t workspace, std::size_t workspace_bytes) {
+  TensorView input(reinterpret_cast<void*>(x), dtype, {rows, layer.in_features()}, layer.device());
+  input.strides[0] = x_stride;
+  const TensorView output(reinterpret_cast<void*>(y), dtype, {rows, layer.out_features()}, layer.device());
+  const nb::gil_scoped_release release;
+  layer.run(input, output, stream_of(stream), {reinterpret_cast<void*>(workspace), workspace_bytes});
 }
 
 /// [..., K] as [M, K], without a copy.
@@ -102,6 +113,8 @@ void bind_linear(nb::module_& module) {
       .def("__init__", construct, "weight"_a, "bias"_a.none(), "options"_a)
       .def("run", run, "x"_a, "y"_a, "stream"_a, "workspace"_a.none(),
            "Multiplies x [M, K] into y [M, N]. A GPU layer copies host arrays there and back.")
+      .def("run_at", run_at, "dtype"_a, "rows"_a, "x"_a, "x_stride"_a, "y"_a, "stream"_a, "workspace"_a,
+           "workspace_bytes"_a, "As `run`, for addresses on the layer's device. y is contiguous.")
       .def("apply", apply, "x"_a, "stream"_a, "The product of x [..., K], finished, as a new DLPack array.")
       .def("dequantize", dequantize, "weight"_a)
       .def("workspace_bytes", &Linear::workspace_bytes, "rows"_a)
@@ -110,6 +123,10 @@ void bind_linear(nb::module_& module) {
       .def_prop_ro("out_features", &Linear::out_features)
       .def_prop_ro("device", &Linear::device)
       .def_prop_ro("bytes", &Linear::bytes);
+
+  const nb::call_guard<nb::gil_scoped_release> released;
+  module.def("slice_outputs", layouts::slice_outputs, "matrix"_a, "first"_a, "count"_a, released);
+  module.def("slice_inputs", layouts::slice_inputs, "matrix"_a, "first"_a, "count"_a, released);
 }
 
 }  // namespace halfbyte::bindings

@@ -8,20 +8,33 @@ from halfbyte.errors import ArgumentError
 from halfbyte.formats.config import parse_method
 from halfbyte.formats.files import naming
 from halfbyte.formats.layers import StoredLayer, Weights
+from halfbyte.formats.method import Method
 from halfbyte.formats.settings import Settings
 from halfbyte.formats.tensors import StoredTensor
 
 
 def read_layer(tensors: Mapping[str, Any], config: Any, module: str | None) -> Weights:
+    _check_mapping("tensors", tensors)
+    return loose_layer(tensors, read_method(config), module).weights()
+
+
+def read_method(config: Any) -> Method:
     """`config` is a `quantization_config`: a mapping, or an object with `to_dict` as in Transformers."""
     if hasattr(config, "to_dict"):
         config = config.to_dict()
-    for name, value in (("tensors", tensors), ("quantization_config", config)):
-        if not isinstance(value, Mapping):
-            raise ArgumentError(f"{name}: expected a mapping, found {type(value).__name__}")
+    _check_mapping("quantization_config", config)
     with naming("quantization_config"):
-        method = parse_method(Settings({"the config": config}))
-    return StoredLayer(_Converted(tensors), "", module, method).weights()
+        return parse_method(Settings({"the config": config}))
+
+
+def loose_layer(tensors: Mapping[str, Any], method: Method | None, module: str | None) -> StoredLayer:
+    _check_mapping("tensors", tensors)
+    return StoredLayer(_Converted(tensors), "", module, method)
+
+
+def _check_mapping(name: str, value: object) -> None:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name}: expected a mapping, found {type(value).__name__}")
 
 
 class _Converted(Mapping[str, StoredTensor]):

@@ -7,10 +7,12 @@
 #include <functional>
 #include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/check.h"
 #include "layouts/join.h"
+#include "layouts/slice.h"
 #include "reference/random_matrix.h"
 #include "reference/reference.h"
 #include "support/expectations.h"
@@ -58,6 +60,48 @@ TEST(KernelFormat, ChangesNoWeight) {
       }
     }
   }
+}
+
+void check_slices(const WeightFormat& format) {
+  const QuantizedMatrix matrix = random_matrix(format, 1);
+  const auto whole = dequantize(matrix);
+  const std::int64_t inputs = format.in_features;
+  const QuantizedMatrix last_rows = slice_outputs(matrix, 1, 2);
+  validate(last_rows);
+  EXPECT_EQ(dequantize(last_rows), std::vector(whole.begin() + inputs, whole.end()));
+
+  for (const auto& [first, count] : {std::pair{0, 320}, {0, 160}, {160, 160}, {128, 192}, {3, 1}, {5, 201}}) {
+    SCOPED_TRACE(concat("group ", format.group_size, ", ", count, " inputs from ", first));
+    const QuantizedMatrix part = slice_inputs(matrix, first, count);
+    validate(part);
+    auto expected = whole;
+    expected.clear();
+    for (auto row = whole.begin(); row != whole.end(); row += inputs) {
+      expected.insert(expected.end(), row + first, row + first + count);
+    }
+    EXPECT_EQ(dequantize(part), expected);
+  }
+}
+
+TEST(Slice, ChangesNoWeight) {
+  for (const std::int64_t group : {7, 32, 48, 128, 320}) {
+    for (const ZeroKind kind : {ZeroKind::symmetric, ZeroKind::integer, ZeroKind::offset}) {
+      for (const std::int64_t ordered : {0, 320, 325}) check_slices({3, 320, 4, group, kind, ordered});
+    }
+  }
+}
+
+TEST(Slice, PadsOnlyUnderActOrder) {
+  const QuantizedMatrix plain = random_matrix({1, 4096, 4, 128}, 1);
+  EXPECT_EQ(slice_inputs(plain, 2048, 2048).group_size, 128);
+  EXPECT_TRUE(slice_inputs(plain, 2048, 2048).input_order.empty());
+  EXPECT_EQ(slice_inputs(plain, 192, 192).group_size, 64);
+  EXPECT_TRUE(slice_inputs(plain, 192, 192).input_order.empty());
+
+  const QuantizedMatrix ordered = random_matrix({1, 4096, 4, 128, ZeroKind::symmetric, 4096}, 1);
+  EXPECT_LT(slice_inputs(ordered, 2048, 2048).columns(), 2048 * 14 / 10);
+  EXPECT_EQ(error_of([&] { slice_inputs(plain, 4000, 97); }),
+            "ArgumentError: inputs: expected a range within 0 to 4096, found 97 from 4000");
 }
 
 TEST(Validate, NamesWhatIsWrong) {

@@ -1,0 +1,7 @@
+"""halfbyte's layers as PyTorch modules. Importing this also registers the operators `torch.ops.halfbyte`."""
+
+from halfbyte.torch import _products  # noqa: F401
+from halfbyte.torch._linear import Linear
+from halfbyte.torch._parallel import ColumnParallelLinear, RowParallelLinear
+
+__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear"]

@@ -1,0 +1,80 @@
+"""Registering operators as `torch.ops.halfbyte`, and calling them without PyTorch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from halfbyte import _core
+from halfbyte.errors import UnsupportedError
+
+DTYPES = {getattr(torch, name): _core.DType[name] for name in ("float32", "float16", "bfloat16")}
+
+_LIBRARY = torch.library.Library("halfbyte", "FRAGMENT")
+
+# Bound once, since a call has a few microseconds in all.
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an operator for the CPU and CUDA, and returns it.
+
+    It can be traced with inputs that need gradients, but running its backward pass is an error.
+    """
+    operator = _register(schema, run, fake)
+    if not operator._schema.is_mutable:
+        torch.library.register_autograd(operator, _backward, setup_context=_note_inputs, lib=_LIBRARY)
+    return operator
+
+
+def needs_dispatcher(x: torch.Tensor) -> bool:
+    """Whether PyTorch has to see a call on `x`. If not, calling the operator's function saves host time."""
+    return bool(
+        _is_compiling()
+        or type(x) is not torch.Tensor
+        or (x.requires_grad and _is_grad_enabled())
+        or _dispatch_modes()
+        or _is_tracing()
+        or _is_transformed()
+    )
+
+
+def _public_stream(device_index: int) -> int:
+    return int(torch.cuda.current_stream(device_index).cuda_stream)
+
+
+# What PyTorch's own generated code calls. The public way builds a Python object each time.
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, run, key)
+    operator = getattr(torch.ops.halfbyte, name).default
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    return operator
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.inputs = [(x.shape, x.dtype) if getattr(x, "requires_grad", False) else None for x in inputs]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor, *others: Any) -> tuple[torch.Tensor | None, ...]:
+    return tuple(None if x is None else _NO_GRADIENT(gradient, *x) for x in ctx.inputs)
+
+
+def _refuse_gradient(*arguments: Any) -> torch.Tensor:
+    raise UnsupportedError("halfbyte's operators have no backward pass")
+
+
+# torch.compile traces the backward pass whether or not it will run, so the error has to wait in an operator.
+_NO_GRADIENT = _register(
+    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
