@@ -80,7 +80,7 @@ struct ModelOptions {
   /// Of the activations and an unquantized KV cache. By default float32 on the CPU and float16 on a GPU.
   std::optional<DType> dtype;
 
-  /// 4 or 8 rounds the dense projections to that many bits. The embedding and the head stay as they are.
+  /// 4 or 8 rounds the dense projections of the blocks to that many bits.
   int weight_bits = 0;
 
   Activations activations = Activations::automatic;
@@ -99,6 +99,10 @@ struct ModelOptions {
 
   /// 4 or 8 stores keys and values in that many bits. 0 keeps them in `dtype`.
   int kv_cache_bits = 0;
+
+  /// 4 or 8 rounds a dense head to that many bits. On the CPU a tied embedding is then the rounded head; a
+  /// GPU keeps the dense embedding beside it.
+  int head_bits = 0;
 };
 
 struct Request {

@@ -33,6 +33,7 @@ def load(
     max_context: int | None = None,
     revision: str | None = None,
     *,
+    head: str | None = None,
     batch_invariant: bool = False,
     max_batch: int = 256,
     prefill_chunk: int | None = None,
@@ -51,13 +52,14 @@ def load(
         activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
         max_context: Lowers the limit on the length of a sequence.
         revision: A branch, tag or commit on the Hub.
+        head: "int8" or "int4" rounds a dense output head while loading.
         batch_invariant: Makes each request's bits independent of the others, at some cost in speed.
         max_batch: The most requests that run at once.
         prefill_chunk: The most prompt tokens in one step. By default 2048 on a GPU and 256 on the CPU.
         max_cache_tokens: Limits the cache of all running requests. By default the free memory does.
         progress: Is called with the number of weights loaded so far, and their total.
     """
-    options = model_options(device, dtype, weights, kv_cache, activations)
+    options = model_options(device, dtype, weights, kv_cache, activations, head)
     options.batch_invariant = bool(batch_invariant)
     options.max_batch = _arguments.whole_number("max_batch", max_batch, 1)
     if prefill_chunk is not None:

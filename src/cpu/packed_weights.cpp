@@ -82,7 +82,7 @@ int code_at(const std::byte* words, std::int64_t column, int bits) {
   return (std::to_integer<int>(words[column / 8 * kWordRowBytes + column % 4]) >> (column & 4)) & 15;
 }
 
-void dequantize_channel(const PackedWeights& weights, std::int64_t channel, float* out) {
+void read_quantized_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
   const WeightFormat& format = weights.layout.format;
   for (std::int64_t group = 0; group * format.group_size < format.columns(); ++group) {
     const GroupSlot slot(weights, channel, group);
@@ -95,7 +95,8 @@ void dequantize_channel(const PackedWeights& weights, std::int64_t channel, floa
       const std::int64_t column = slot.first_column + c;
       const std::int64_t input = weights.input_order.empty() ? column : weights.input_order[column];
       if (input < 0) continue;
-      out[input] = static_cast<float>((code_at(slot.words, c, format.bits) - zero) * scale + offset);
+      const double weight = (code_at(slot.words, c, format.bits) - zero) * scale + offset;
+      store_float(out, dtype, input, static_cast<float>(weight));
     }
   }
 }
@@ -107,6 +108,10 @@ void read_dense_channel(const PackedWeights& weights, std::int64_t channel, void
     store_float(out, dtype, k,
                 load_float(panel, format.dense_dtype, k * kPanelChannels + channel % kPanelChannels));
   }
+}
+
+void read_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  (weights.layout.format.dense() ? read_dense_channel : read_quantized_channel)(weights, channel, out, dtype);
 }
 
 template <std::size_t kBytes>
@@ -170,11 +175,7 @@ void dequantize(const PackedWeights& weights, float* out) {
   const WeightFormat& format = weights.layout.format;
   parallel_for(format.out_features, format.in_features, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t n = begin; n < end; ++n) {
-      if (format.dense()) {
-        read_dense_channel(weights, n, out + n * format.in_features, DType::float32);
-      } else {
-        dequantize_channel(weights, n, out + n * format.in_features);
-      }
+      read_channel(weights, n, out + n * format.in_features, DType::float32);
     }
   });
 }
@@ -182,8 +183,8 @@ void dequantize(const PackedWeights& weights, float* out) {
 void gather_rows(const PackedWeights& weights, const GatherCall& call) {
   parallel_for(call.out.shape[0], 4 * call.out.shape[1], [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
-      read_dense_channel(weights, static_cast<const std::int32_t*>(call.indices.data)[i],
-                         call.out.slice(0, i, 1).data, call.out.dtype);
+      read_channel(weights, static_cast<const std::int32_t*>(call.indices.data)[i],
+                   call.out.slice(0, i, 1).data, call.out.dtype);
     }
   });
 }

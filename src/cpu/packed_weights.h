@@ -62,7 +62,7 @@ PackedWeights pack(const TensorView& weight, std::span<const float> bias);
 /// Writes W[N, K].
 void dequantize(const PackedWeights& weights, float* out);
 
-/// For dense weights.
+/// Writes rows of W.
 void gather_rows(const PackedWeights& weights, const GatherCall& call);
 
 }  // namespace halfbyte::cpu

@@ -52,10 +52,11 @@ class Decoder final : public Network {
         batch_invariant_(options.batch_invariant),
         info_{options.device, config.vocabulary_size, config.max_context, page_format(config, options)} {
     rope_frequencies_ = upload(rope_frequencies(config.rope, config.head_size));
-    embedding_ = load(source, embedding_projection(config)).front();
+    const Linears embedding = load(source, embedding_projection(config));
+    embedding_ = embedding.front();
     for (int layer = 0; layer < config.layers; ++layer) blocks_.push_back(load_block(source, layer));
     final_norm_ = upload(source.norm_weight(kFinalNorm, config.hidden_size));
-    head_ = config.tied_head ? embedding_ : load(source, head_projection(config)).front();
+    head_ = config.tied_head ? embedding.back() : load(source, head_projection(config)).front();
     // Steps run on a stream that does not wait for the default one.
     Runtime::of(info_.device).synchronize({});
   }

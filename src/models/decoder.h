@@ -17,7 +17,7 @@ class LayerSource {
  public:
   virtual ~LayerSource() = default;
 
-  /// One layer for the whole group, or else one for each part.
+  /// One layer for the whole group, or else one for each part. A tied embedding may be followed by its head.
   virtual std::vector<ops::LinearPtr> linears(const ProjectionGroup& group) = 0;
 
   /// `name` is without ".weight".

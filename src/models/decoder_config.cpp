@@ -37,12 +37,12 @@ void validate(const ModelOptions& options) {
   if (options.device.kind == DeviceKind::cuda && dtype == DType::float32) {
     fail("dtype: expected float16 or bfloat16 on a GPU, found float32");
   }
-  if (options.weight_bits != 0 && options.weight_bits != 4 && options.weight_bits != 8) {
-    fail("weight_bits: expected 0, 4 or 8, found ", options.weight_bits);
-  }
-  if (options.kv_cache_bits != 0 && options.kv_cache_bits != 4 && options.kv_cache_bits != 8) {
-    fail("kv_cache_bits: expected 0, 4 or 8, found ", options.kv_cache_bits);
-  }
+  const auto check_bits = [](const char* name, int bits) {
+    if (bits != 0 && bits != 4 && bits != 8) fail(name, ": expected 0, 4 or 8, found ", bits);
+  };
+  check_bits("weight_bits", options.weight_bits);
+  check_bits("kv_cache_bits", options.kv_cache_bits);
+  check_bits("head_bits", options.head_bits);
 }
 
 }  // namespace
@@ -121,7 +121,8 @@ BlockModules block_modules(const DecoderConfig& config, int layer) {
 
 ProjectionGroup embedding_projection(const DecoderConfig& config) {
   return {.parts = {{"model.embed_tokens", config.vocabulary_size, config.hidden_size}},
-          .role = ProjectionGroup::Role::embedding};
+          .role = ProjectionGroup::Role::embedding,
+          .tied = config.tied_head};
 }
 
 ProjectionGroup head_projection(const DecoderConfig& config) {

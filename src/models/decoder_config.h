@@ -37,6 +37,7 @@ struct ProjectionGroup {
   std::vector<Projection> parts;
   bool interleaved = false;  ///< Joined row by row, rather than one below the other.
   Role role = Role::block;
+  bool tied = false;  ///< An embedding that is the head too.
 };
 
 struct BlockModules {

@@ -19,8 +19,14 @@ void check_format(const ProjectionGroup& group, const Projection& part, const We
   }
 }
 
-bool is_rounded(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options) {
-  return options.weight_bits != 0 && format.dense() && group.role == Role::block;
+int rounded_bits(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options) {
+  if (!format.dense()) return 0;
+  if (group.role == Role::block) return options.weight_bits;
+  return group.role == Role::head || group.tied ? options.head_bits : 0;
+}
+
+bool is_untied(const ProjectionGroup& group, const ModelOptions& options) {
+  return group.tied && options.head_bits != 0 && options.device.kind == DeviceKind::cuda;
 }
 
 std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts) {
@@ -64,8 +70,9 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
     for (const Projection& part : group.parts) {
       auto [format, order_id] = formats(part.name);
       check_format(group, part, format);
-      if (is_rounded(group, format, options)) {
-        format = quantize::rounded_format(format.out_features, format.in_features, options.weight_bits);
+      if (is_untied(group, options)) add_layer(group, {part.name}, format);
+      if (const int bits = rounded_bits(group, format, options)) {
+        format = quantize::rounded_format(format.out_features, format.in_features, bits);
       }
       names.push_back(part.name);
       parts.push_back(format);

@@ -17,8 +17,11 @@ namespace halfbyte::models {
 /// Throws a CheckpointError unless a matrix of this format can stand for `part`.
 void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format);
 
-/// Whether loading rounds this matrix to `options.weight_bits`.
-bool is_rounded(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options);
+/// The bits that loading rounds this matrix to, or 0 if it stays as it is.
+int rounded_bits(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options);
+
+/// Whether a tied embedding becomes two layers: itself, and the rounded head. A GPU gathers only dense rows.
+bool is_untied(const ProjectionGroup& group, const ModelOptions& options);
 
 /// The format of one layer that holds the rows of all parts, if there is one. Parts with an input order must
 /// also have the same one.

@@ -131,15 +131,18 @@ class NamedLayers final : public LayerSource {
   NamedLayers(const ModelOptions& options, const WeightReader& reader) : options_(options), reader_(reader) {}
 
   std::vector<ops::LinearPtr> linears(const ProjectionGroup& group) override {
+    std::vector<ops::LinearPtr> layers;
     std::vector<Part> parts;
-    parts.reserve(group.parts.size());
-    for (const Projection& projection : group.parts) parts.push_back(read_part(group, projection));
+    for (const Projection& projection : group.parts) {
+      Part& part = parts.emplace_back(read_part(group, projection));
+      if (is_untied(group, options_)) layers.push_back(pack(part));
+      round_or_check(group, projection, part);
+    }
     if (std::optional<Part> joined = parts.size() > 1 ? join(group, parts) : std::nullopt) {
       parts.clear();
       parts.push_back(std::move(*joined));
     }
-    std::vector<ops::LinearPtr> layers;
-    layers.reserve(parts.size());
+    layers.reserve(layers.size() + parts.size());
     for (const Part& part : parts) layers.push_back(pack(part));
     return layers;
   }
@@ -160,16 +163,20 @@ class NamedLayers final : public LayerSource {
     Part part{require(name)};
     part.format = checked_format(name, part.matrix);
     check_format(group, projection, part.format);
-    if (is_rounded(group, part.format, options_)) {
+    part.bias = read_bias(projection);
+    return part;
+  }
+
+  void round_or_check(const ProjectionGroup& group, const Projection& projection, Part& part) const {
+    if (const int bits = rounded_bits(group, part.format, options_)) {
       part.matrix = blame_checkpoint(projection.name + '.', [&] {
-        return quantize::round_to_nearest(std::get<DenseWeight>(part.matrix).tensor, options_.weight_bits);
+        return quantize::round_to_nearest(std::get<DenseWeight>(part.matrix).tensor, bits);
       });
       part.format = layouts::format_of(std::get<QuantizedMatrix>(part.matrix));
     } else if (part.format.dense() && group.role != ProjectionGroup::Role::embedding) {
-      check_finite(name, std::get<DenseWeight>(part.matrix).tensor);  // An embedding may have unused rows.
+      // An embedding may have unused rows.
+      check_finite(projection.name + ".weight", std::get<DenseWeight>(part.matrix).tensor);
     }
-    part.bias = read_bias(projection);
-    return part;
   }
 
   std::vector<float> read_bias(const Projection& projection) const {

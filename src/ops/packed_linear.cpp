@@ -87,8 +87,8 @@ void PackedLinear::run(const LinearCall& call, const std::string& kernel) const 
 }
 
 void PackedLinear::gather_rows(const GatherCall& call) const {
-  if (!format_.dense()) {
-    fail<UnsupportedError>("rows can be gathered only from dense weights, not from ", format_.bits, " bits");
+  if (!format_.dense() && options_.device.kind == DeviceKind::cuda) {
+    fail<UnsupportedError>("a GPU gathers rows only from dense weights, not from ", format_.bits, " bits");
   }
   check_indices(call.indices, format_.out_features, options_.device);
   check_tensor("out", call.out, {call.indices.shape[0], format_.in_features}, call.out.dtype,

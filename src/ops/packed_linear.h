@@ -21,8 +21,8 @@ class PackedLinear {
   /// Runs `kernel` if it is given, else the one named in the options, else the automatic choice.
   void run(const LinearCall& call, const std::string& kernel = {}) const;
 
-  /// Rows of a dense layer's weights, converted to `call.out`'s type: an embedding that a tied head can
-  /// share.
+  /// Rows of the weights, converted to `call.out`'s type: an embedding that a tied head can share. On a GPU
+  /// the weights must be dense.
   void gather_rows(const GatherCall& call) const;
 
   /// The exact weights, to a contiguous float32 host tensor [N, K].

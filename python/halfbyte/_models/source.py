@@ -35,10 +35,16 @@ def _bits(name: str, width: object) -> int:
 
 
 def model_options(
-    device: object, dtype: object, weights: str | None, kv_cache: str | None, activations: str
+    device: object,
+    dtype: object,
+    weights: str | None,
+    kv_cache: str | None,
+    activations: str,
+    head: str | None = None,
 ) -> _core.ModelOptions:
     options = _core.ModelOptions()
     options.weight_bits = _bits("weights", weights)
+    options.head_bits = _bits("head", head)
     options.kv_cache_bits = _bits("kv_cache", kv_cache)
     options.device = resolve_device(device)
     options.activations = resolve_activations(activations)
@@ -76,6 +82,8 @@ class DecoderSource:
 
         # A quantized head cannot be the embedding, whatever the config says.
         if self.checkpoint.has_module(_HEAD) and not self.checkpoint.describe(_HEAD).format.dense:
+            if options.head_bits:
+                raise ArgumentError(f"head: that of {folder} is already quantized; leave this option out")
             self.config.tied_head = False
         # Of two tied tensors, writers may keep either name.
         tensors = self.checkpoint.tensors

@@ -15,6 +15,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="of the activations")
     add("--weights", choices=["int8", "int4"], help="round a dense checkpoint while loading")
+    add("--head", choices=["int8", "int4"], help="round a dense output head while loading")
     add("--kv-cache", choices=["int8", "int4"], help="quantize the cached keys and values")
     add("--activations", choices=["auto", "float", "int8"], default="auto", help="float never quantizes them")
     add("--max-context", type=int, metavar="N", help="lower the limit on the length of a sequence")
@@ -52,6 +53,7 @@ def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
             device=arguments.device,
             dtype=arguments.dtype,
             weights=arguments.weights,
+            head=arguments.head,
             kv_cache=arguments.kv_cache,
             activations=arguments.activations,
             max_context=arguments.max_context,

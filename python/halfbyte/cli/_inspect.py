@@ -24,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = model_options(
-        arguments.device, arguments.dtype, arguments.weights, arguments.kv_cache, arguments.activations
+        arguments.device,
+        arguments.dtype,
+        arguments.weights,
+        arguments.kv_cache,
+        arguments.activations,
+        arguments.head,
     )
     options.batch_invariant = arguments.batch_invariant
     source = DecoderSource(arguments.model, arguments.revision, options, arguments.max_context)
@@ -86,7 +91,12 @@ def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ..
     if layer.prefill_kernel not in ("", kernel):
         kernel += f"\n{layer.prefill_kernel} ({_core.prefill_chunk(source.options)} rows)"
     if name == "embed_tokens":
-        name, kernel = ("embedding = head", kernel) if source.config.tied_head else ("embedding", "lookup")
+        if not source.config.tied_head or (source.options.head_bits and matrix.dense):
+            name, kernel = "embedding", "lookup"
+        else:
+            name = (
+                "head" if source.options.head_bits and source.options.device.is_cuda else "embedding = head"
+            )
 
     layout = source.checkpoint.describe(layer.parts[0]).layout
     if matrix.dense:

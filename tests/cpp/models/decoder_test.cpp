@@ -133,6 +133,8 @@ TEST(DecoderErrors, NameTheOption) {
   const TinyDecoder tiny;
   EXPECT_EQ(error_of([&] { tiny.load({.weight_bits = 3}); }),
             "ArgumentError: weight_bits: expected 0, 4 or 8, found 3");
+  EXPECT_EQ(error_of([&] { tiny.load({.head_bits = 6}); }),
+            "ArgumentError: head_bits: expected 0, 4 or 8, found 6");
   EXPECT_EQ(error_of([&] { tiny.load({.kv_cache_bits = 16}); }),
             "ArgumentError: kv_cache_bits: expected 0, 4 or 8, found 16");
   EXPECT_EQ(error_of([&] { tiny.load({.max_batch = 0}); }),

@@ -107,8 +107,6 @@ TEST(LinearErrors, WrongWeights) {
               layer->run({.x = floats({1, 64}), .ending = Ending::swiglu});
             }),
             "ArgumentError: out_features: expected an even number for swiglu, found 7");
-  EXPECT_EQ(error_of([&] { layer->gather_rows({}); }),
-            "UnsupportedError: rows can be gathered only from dense weights, not from 4 bits");
 }
 
 TEST(LinearErrors, WrongOptions) {

@@ -47,8 +47,16 @@ TEST_P(LinearTest, DenseWeightsOfAnyFloatType) {
 
 TEST_P(LinearTest, SmallGatherOfWeightRows) {
   const std::vector<std::int32_t> indices{69, 0, 33, 33, 16, 1, 47};
-  for (const std::int64_t width : {576, 131}) {
-    const Layer layer = make_layer(dense(70, width));
+  for (const WeightFormat& format : {dense(70, 576), dense(70, 131), WeightFormat{70, 131, 8, 64},
+                                     WeightFormat{70, 192, 4, 32, integer, 192}}) {
+    const Layer layer = make_layer(format);
+    if (on_gpu() && !format.dense()) {
+      EXPECT_EQ(error_of([&] { layer.packed->gather_rows({}); }),
+                "UnsupportedError: a GPU gathers rows only from dense weights, not from " +
+                    std::to_string(format.bits) + " bits");
+      continue;
+    }
+    const std::int64_t width = format.in_features;
     std::vector<float> expected;
     for (const std::int32_t index : indices) {
       expected.insert(expected.end(), layer.weight.begin() + index * width,
