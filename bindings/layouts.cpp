@@ -1,4 +1,4 @@
-// The unpackers of halfbyte/layouts.h.
+// The unpackers of halfbyte/layouts.h and halfbyte/nunchaku.h.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -21,14 +21,16 @@ using Unpacked = std::pair<QuantizedMatrix, std::vector<std::string>>;
 /// Views of the arrays in a dict. A name that is not there gives no tensor.
 class NamedArrays {
  public:
-  explicit NamedArrays(nb::dict arrays) : arrays_(std::move(arrays)) {}
+  explicit NamedArrays(nb::dict arrays, Access access = Access::read)
+      : arrays_(std::move(arrays)), access_(access) {}
 
   TensorView operator[](const char* name) {
-    return held_.emplace_back(name, arrays_.get(name, nb::none())).view();
+    return held_.emplace_back(name, arrays_.get(name, nb::none()), access_).view();
   }
 
  private:
   nb::dict arrays_;
+  Access access_;
   std::deque<Array> held_;
 };
 
@@ -66,6 +68,62 @@ Unpacked unpack_compressed(Arrays tensors, bool codes, int bits, std::int64_t gr
       codes);
 }
 
+Unpacked unpack_compressed_int8(Arrays tensors, bool codes, std::int64_t group_size,
+                                CompressedInt8Tensors::Inputs inputs) {
+  NamedArrays arrays(std::move(tensors));
+  return unpack_layer(
+      CompressedInt8Tensors{arrays["weight"], arrays["weight_scale"], arrays["weight_zero_point"],
+                            arrays["weight_g_idx"], arrays["input_scale"], arrays["input_zero_point"],
+                            group_size, inputs},
+      codes);
+}
+
+NunchakuTensors nunchaku_tensors(NamedArrays& arrays) {
+  return {arrays["qweight"],   arrays["wscales"], arrays["bias"],    arrays["smooth"],
+          arrays["lora_down"], arrays["lora_up"], arrays["wtscale"], arrays["wcscales"]};
+}
+
+NunchakuW4A16Tensors w4a16_tensors(NamedArrays& arrays) {
+  return {arrays["qweight"], arrays["wscales"], arrays["wzeros"]};
+}
+
+SvdqWeights unpack_nunchaku(Arrays tensors, std::int64_t out_features, std::int64_t in_features,
+                            bool shifted) {
+  NamedArrays arrays(std::move(tensors));
+  NunchakuTensors layer = nunchaku_tensors(arrays);
+  layer.out_features = out_features;
+  layer.in_features = in_features;
+  layer.shifted = shifted;
+  const nb::gil_scoped_release release;
+  return unpack(layer);
+}
+
+Unpacked unpack_nunchaku_w4a16(Arrays tensors, bool codes) {
+  NamedArrays arrays(std::move(tensors));
+  return unpack_layer(w4a16_tensors(arrays), codes);
+}
+
+template <class Weights, auto kTensorsOf>
+void pack_layer(const Weights& weights, Arrays tensors) {
+  NamedArrays arrays(std::move(tensors), Access::write);
+  const auto layer = kTensorsOf(arrays);
+  const nb::gil_scoped_release release;
+  pack(weights, layer);
+}
+
+void bind_nunchaku(nb::module_& module) {
+  nb::class_<SvdqWeights>(module, "SvdqWeights")
+      .def_prop_ro("out_features", [](const SvdqWeights& self) { return self.residual.out_features; })
+      .def_prop_ro("in_features", [](const SvdqWeights& self) { return self.residual.in_features; })
+      .def_prop_ro("rank", [](const SvdqWeights& self) { return self.low_rank.rank; })
+      .def_ro("dtype", &SvdqWeights::dtype);
+
+  module.def("unpack_nunchaku", unpack_nunchaku, "tensors"_a, "out_features"_a, "in_features"_a, "shifted"_a);
+  module.def("unpack_nunchaku_w4a16", unpack_nunchaku_w4a16, "tensors"_a, "codes"_a);
+  module.def("pack_nunchaku", pack_layer<SvdqWeights, nunchaku_tensors>, "weights"_a, "tensors"_a);
+  module.def("pack_nunchaku_w4a16", pack_layer<QuantizedMatrix, w4a16_tensors>, "matrix"_a, "tensors"_a);
+}
+
 }  // namespace
 
 void bind_layouts(nb::module_& module) {
@@ -77,6 +135,10 @@ void bind_layouts(nb::module_& module) {
       .value("v1", GptqVersion::v1)
       .value("v1_legacy_3bit", GptqVersion::v1_legacy_3bit)
       .value("v2", GptqVersion::v2);
+  nb::enum_<CompressedInt8Tensors::Inputs>(module, "CompressedInputs")
+      .value("unquantized", CompressedInt8Tensors::Inputs::unquantized)
+      .value("dynamic", CompressedInt8Tensors::Inputs::dynamic)
+      .value("fixed", CompressedInt8Tensors::Inputs::fixed);
 
   const char* doc =
       "The matrix and its warnings. Without `codes` the packed tensor is not read, and the matrix is good "
@@ -87,6 +149,9 @@ void bind_layouts(nb::module_& module) {
              "symmetric"_a, doc);
   module.def("unpack_compressed", unpack_compressed, "tensors"_a, "codes"_a, "bits"_a, "group_size"_a,
              "whole_fields"_a, doc);
+  module.def("unpack_compressed_int8", unpack_compressed_int8, "tensors"_a, "codes"_a, "group_size"_a,
+             "inputs"_a, doc);
+  bind_nunchaku(module);
 }
 
 }  // namespace halfbyte::bindings

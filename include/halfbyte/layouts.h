@@ -61,11 +61,32 @@ struct CompressedTensors {
   bool whole_fields = false;
 };
 
+/// The format `int-quantized`, at 8 bits.
+struct CompressedInt8Tensors {
+  /// What the config's `input_activations` say. With any, the layer is W8A8, and its weights must be
+  /// symmetric and have one group.
+  enum class Inputs {
+    unquantized,
+    dynamic,  ///< A scale for each row, taken from the row.
+    fixed,    ///< `input_scale`, and `input_zero_point` if that is there.
+  };
+
+  TensorView weight;
+  TensorView weight_scale;
+  TensorView weight_zero_point;  ///< Optional.
+  TensorView weight_g_idx;       ///< Optional.
+  TensorView input_scale;
+  TensorView input_zero_point;
+  std::int64_t group_size = -1;
+  Inputs inputs = Inputs::dynamic;
+};
+
 /// The layer's weights, exactly. Throws a CheckpointError if a tensor is missing, has the wrong shape or
 /// type, or holds impossible values, and an UnsupportedError for widths other than 2, 3, 4 and 8 bits.
 /// Signs that the layer may not be what its author meant are appended to `warnings`, one line each.
 QuantizedMatrix unpack(const AwqTensors& layer, std::vector<std::string>* warnings = nullptr);
 QuantizedMatrix unpack(const GptqTensors& layer, std::vector<std::string>* warnings = nullptr);
 QuantizedMatrix unpack(const CompressedTensors& layer, std::vector<std::string>* warnings = nullptr);
+QuantizedMatrix unpack(const CompressedInt8Tensors& layer, std::vector<std::string>* warnings = nullptr);
 
 }  // namespace halfbyte

@@ -37,6 +37,10 @@ class Library(ABC):
         """A new array on the device of `like`: of its type, or of bytes if `raw`."""
 
     @abstractmethod
+    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """A new array of the named type, on the device of `like`."""
+
+    @abstractmethod
     def export(self, x: Any) -> object:
         """What the compiled library can view, without any work being queued on a stream."""
 
@@ -67,6 +71,9 @@ class _NumPy(Library):
     def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
         return np.empty(shape, np.uint8 if raw else like.dtype.type)
 
+    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, dtype)
+
     def export(self, x: Any) -> object:
         return x
 
@@ -90,6 +97,9 @@ class _Torch(Library):
     def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
         return like.new_empty(shape, dtype=sys.modules["torch"].uint8 if raw else like.dtype)
 
+    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+
     def export(self, x: Any) -> object:
         # Unlike `__dlpack__`, this takes tensors that need gradients or are not on the current device.
         return sys.modules["torch"].utils.dlpack.to_dlpack(x)
@@ -98,6 +108,8 @@ class _Torch(Library):
         host = x.detach().cpu()
         if self.dtype_name(x) == "bfloat16":
             host = np.asarray(host.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
+        elif self.dtype_name(x) == "float8_e4m3fn":
+            host = np.asarray(host.view(sys.modules["torch"].uint8)).view(ml_dtypes.float8_e4m3fn)
         return np.asarray(host)
 
     def current_stream(self, x: Any) -> int:
@@ -123,6 +135,10 @@ class _CuPy(_NumPy):
     def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
         with like.device:
             return sys.modules["cupy"].empty(shape, np.uint8 if raw else like.dtype)
+
+    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
 
     def export(self, x: Any) -> object:
         return x.__dlpack__(stream=-1)

@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
+#include "layouts/nunchaku.h"
 #include "layouts/parsed.h"
 #include "layouts/stored.h"
 
@@ -161,6 +162,17 @@ ParsedLayer parse(const AwqTensors& layer) {
       break;
   }
   drop_symmetric_zeros(parsed.matrix);
+  return parsed;
+}
+
+/// `gemv_fast` in groups of 64, with its words declared as int32.
+ParsedLayer parse(const NunchakuW4A16Tensors& layer) {
+  ParsedLayer parsed{.matrix = checked_sizes(layer), .packed_name = "qweight", .packed = layer.qweight};
+  QuantizedMatrix& matrix = parsed.matrix;
+  matrix.scales = read_table("wscales", transposed(layer.wscales), matrix);
+  matrix.offsets = read_table("wzeros", transposed(layer.wzeros), matrix);
+  const TensorView words(layer.qweight.data, DType::int16, {matrix.out_features / 4, matrix.in_features});
+  parsed.read_block = [words](Range block, ByteRows codes) { read_tiles(words, block, codes); };
   return parsed;
 }
 

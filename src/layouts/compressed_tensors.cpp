@@ -6,10 +6,14 @@
 //     weight_g_idx      [K]             the group of each input
 //
 // Its integers are signed. Packed ones are stored plus 2^(b-1), which is just what a QuantizedMatrix holds.
+//
+// `int-quantized` has the same tables beside a plain int8 `weight` [N, K].
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/floats.h"
 #include "layouts/parsed.h"
 #include "layouts/stored.h"
 
@@ -85,6 +89,44 @@ std::vector<std::uint8_t> read_packed_zeros(const TensorView& words, Packing pac
   return zeros_by_output(fields, matrix);
 }
 
+void read_tables(const CompressedTensors& layer, Packing packing, ParsedLayer& parsed) {
+  QuantizedMatrix& matrix = parsed.matrix;
+  const TensorView scales = checked_table("weight_scale", layer.weight_scale, kFloatTypes, layer, matrix);
+  matrix.scales = read_table("weight_scale", scales, matrix);
+  if (layer.weight_zero_point) {
+    matrix.zeros = layer.weight_zero_point.dtype == DType::int8
+                       ? read_plain_zeros(layer, matrix)
+                       : read_packed_zeros(layer.weight_zero_point, packing, matrix);
+    drop_symmetric_zeros(matrix);
+  }
+  if (layer.weight_g_idx) {
+    // The writer fills this tensor with -1 when it makes it, and may leave it so.
+    const std::vector<std::int64_t> groups =
+        read_integers("weight_g_idx", layer.weight_g_idx, matrix.in_features);
+    const std::int64_t unset = std::ranges::count(groups, -1);
+    if (unset == 0) {
+      sort_by_group("weight_g_idx", groups, matrix);
+    } else if (unset < matrix.in_features) {
+      parsed.warnings.emplace_back("weight_g_idx is ignored, because some of its entries are -1");
+    }
+  }
+}
+
+Int8Inputs read_inputs(const CompressedInt8Tensors& layer) {
+  // The writer spreads a row's range over all 255 steps.
+  if (layer.inputs == CompressedInt8Tensors::Inputs::dynamic) return {.levels = 127.5F};
+  check_stored("input_scale", layer.input_scale, kFloatTypes, {1});
+  Int8Inputs inputs{.scale = load_float(layer.input_scale.data, layer.input_scale.dtype, 0)};
+  if (!std::isnormal(inputs.scale) || inputs.scale < 0) {
+    fail<CheckpointError>("input_scale: expected a finite value above 0, found ", inputs.scale);
+  }
+  if (layer.input_zero_point) {
+    check_stored("input_zero_point", layer.input_zero_point, {DType::int8}, {1});
+    inputs.zero = int{*static_cast<const std::int8_t*>(layer.input_zero_point.data)};
+  }
+  return inputs;
+}
+
 }  // namespace
 
 ParsedLayer parse(const CompressedTensors& layer) {
@@ -96,25 +138,7 @@ ParsedLayer parse(const CompressedTensors& layer) {
   const Packing packing{layer.bits, layer.whole_fields && 32 % layer.bits != 0};
   check_form("weight_packed", layer.weight_packed, {DType::int32},
              {matrix.out_features, packing.words_for(inputs)});
-
-  const TensorView scales = checked_table("weight_scale", layer.weight_scale, kFloatTypes, layer, matrix);
-  matrix.scales = read_table("weight_scale", scales, matrix);
-  if (layer.weight_zero_point) {
-    matrix.zeros = layer.weight_zero_point.dtype == DType::int8
-                       ? read_plain_zeros(layer, matrix)
-                       : read_packed_zeros(layer.weight_zero_point, packing, matrix);
-    drop_symmetric_zeros(matrix);
-  }
-  if (layer.weight_g_idx) {
-    // The writer fills this tensor with -1 when it makes it, and may leave it so.
-    const std::vector<std::int64_t> groups = read_integers("weight_g_idx", layer.weight_g_idx, inputs);
-    const std::int64_t unset = std::ranges::count(groups, -1);
-    if (unset == 0) {
-      sort_by_group("weight_g_idx", groups, matrix);
-    } else if (unset < inputs) {
-      parsed.warnings.emplace_back("weight_g_idx is ignored, because some of its entries are -1");
-    }
-  }
+  read_tables(layer, packing, parsed);
 
   parsed.read_block = [words = layer.weight_packed, packing, inputs](Range block, ByteRows codes) {
     if (!packing.spare_bits) {
@@ -124,6 +148,35 @@ ParsedLayer parse(const CompressedTensors& layer) {
     const auto* first = static_cast<const std::uint32_t*>(words.data) + block.first * words.shape[1];
     for (std::int64_t n = 0; n < block.count; ++n)
       packing.read_spaced(first + n * words.shape[1], 1, inputs, codes[n]);
+  };
+  return parsed;
+}
+
+ParsedLayer parse(const CompressedInt8Tensors& layer) {
+  check_form("weight", layer.weight, {DType::int8}, {kAnySize, kAnySize});
+  ParsedLayer parsed{.packed_name = "weight", .packed = layer.weight};
+  QuantizedMatrix& matrix = parsed.matrix;
+  matrix = empty_matrix(layer.weight.shape[0], layer.weight.shape[1], 8, layer.group_size);
+  read_tables({.weight_scale = layer.weight_scale,
+               .weight_zero_point = layer.weight_zero_point,
+               .weight_g_idx = layer.weight_g_idx,
+               .bits = 8,
+               .group_size = layer.group_size},
+              {8}, parsed);
+  if (layer.inputs != CompressedInt8Tensors::Inputs::unquantized) {
+    if (matrix.groups() > 1 || !matrix.zeros.empty()) {
+      fail<UnsupportedError>("W8A8 weights with ", matrix.zeros.empty() ? "groups" : "zero points",
+                             " are not supported");
+    }
+    matrix.int8_inputs = read_inputs(layer);
+  }
+
+  parsed.read_block = [weight = layer.weight](Range block, ByteRows codes) {
+    const std::int64_t inputs = weight.shape[1];
+    for (std::int64_t n = 0; n < block.count; ++n) {
+      const auto* row = static_cast<const std::uint8_t*>(weight.data) + (block.first + n) * inputs;
+      std::transform(row, row + inputs, codes[n], [](std::uint8_t value) { return value ^ 0x80U; });
+    }
   };
   return parsed;
 }

@@ -60,4 +60,8 @@ QuantizedMatrix unpack(const CompressedTensors& layer, std::vector<std::string>*
   return finish(layouts::parse(layer), warnings);
 }
 
+QuantizedMatrix unpack(const CompressedInt8Tensors& layer, std::vector<std::string>* warnings) {
+  return finish(layouts::parse(layer), warnings);
+}
+
 }  // namespace halfbyte

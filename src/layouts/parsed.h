@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "halfbyte/layouts.h"
+#include "halfbyte/nunchaku.h"
 #include "layouts/fields.h"
 
 namespace halfbyte::layouts {
@@ -30,6 +31,8 @@ struct ParsedLayer {
 ParsedLayer parse(const AwqTensors& layer);
 ParsedLayer parse(const GptqTensors& layer);
 ParsedLayer parse(const CompressedTensors& layer);
+ParsedLayer parse(const CompressedInt8Tensors& layer);
+ParsedLayer parse(const NunchakuW4A16Tensors& layer);
 
 /// Fills `layer.matrix.codes`.
 void read_codes(ParsedLayer& layer);

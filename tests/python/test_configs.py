@@ -106,7 +106,7 @@ def with_group(weights=None, **keys):
         ({**with_group(format="nvfp4-pack-quantized"), "format": "mixed-precision"}, "nvfp4"),
         ({**COMPRESSED[1], "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({**COMPRESSED[1], "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
-        ({**COMPRESSED[1], "config_groups": {"W8A8": ["Linear"]}}, "W8A8"),
+        ({**COMPRESSED[1], "config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "FP8_DYNAMIC"),
         (with_group(input_activations={"num_bits": 8}), "input_activations"),
         (with_group({"type": "float"}), "type float"),
         (with_group({"strategy": "block"}), "strategy block"),

@@ -33,7 +33,7 @@ def test_no_layer_is_left_out(fixtures):
     assert {path.stem for path in (fixtures / "llm/layers").iterdir()} == {*WEIGHT_ONLY, *W8A8}
 
 
-@pytest.mark.parametrize("name", WEIGHT_ONLY)
+@pytest.mark.parametrize("name", WEIGHT_ONLY + W8A8)
 def test_weights_are_exact(fixtures, name, device):
     layer, tensors = load(fixtures, name, device=device)
     np.testing.assert_array_equal(layer.dequantize(), tensors["expected_weight"], strict=True)
@@ -51,6 +51,8 @@ def test_output(fixtures, name, device, activations, dtype):
 
 
 @pytest.mark.parametrize("name", W8A8)
-def test_w8a8_is_refused_by_name(fixtures, name):
-    with pytest.raises(halfbyte.UnsupportedError, match="int-quantized"):
-        load(fixtures, name)
+@pytest.mark.parametrize(("activations", "expected"), [("float", "expected_y")])
+def test_w8a8_output(fixtures, name, device, activations, expected):
+    layer, tensors = load(fixtures, name, device=device, activations=activations)
+    y = layer(tensors["x"])
+    assert relative_error(y, tensors[expected]) < TOLERANCE[y.dtype.name]

@@ -3,25 +3,37 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from halfbyte import _core
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
 from halfbyte.formats.settings import Settings, compile_pattern, first
 
-_PRESETS: dict[str, dict[str, Any] | None] = {
-    "W4A16": {"num_bits": 4, "symmetric": True},
-    "W4A16_ASYM": {"num_bits": 4, "symmetric": False},
-    "W8A16": {"num_bits": 8, "symmetric": True},
-    "UNQUANTIZED": None,
+_W8A8 = {
+    "weights": {"num_bits": 8, "strategy": "channel"},
+    "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
+_PRESETS: dict[str, dict[str, Any]] = {
+    "W4A16": {"weights": {"num_bits": 4, "symmetric": True}},
+    "W4A16_ASYM": {"weights": {"num_bits": 4, "symmetric": False}},
+    "W8A16": {"weights": {"num_bits": 8, "symmetric": True}},
+    "W8A8": _W8A8,
+    "INT8": _W8A8,
+    "UNQUANTIZED": {},
+}
+_INT8_FORMATS = ("int-quantized", "naive-quantized")
 
 
 @dataclass(frozen=True)
 class CompressedScheme(Scheme):
     packed_name = "weight_packed"
-    side_names = ("weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+    side_names: ClassVar[tuple[str, ...]] = (
+        "weight_scale",
+        "weight_shape",
+        "weight_zero_point",
+        "weight_g_idx",
+    )
 
     bits: int
     group_size: int | None
@@ -38,9 +50,7 @@ class CompressedScheme(Scheme):
         group_size = first(
             self.group_size, default=default_group_size(arrays.get("weight_scale"), group_axis=1)
         )
-        matrix, warnings = _core.unpack_compressed(
-            {**arrays}, codes, self.bits, group_size, self.release < (0, 18)
-        )
+        matrix, warnings = self._unpack(arrays, codes, group_size)
         if self.act_order and "weight_g_idx" not in arrays and group_size != -1:
             raise CheckpointError("weight_g_idx: this tensor is missing, though actorder is group")
         # Releases before 0.10 left out zero points that were all 0.
@@ -49,6 +59,30 @@ class CompressedScheme(Scheme):
         if self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric:
             warnings.append("symmetric is true, but weight_zero_point is not all 0")
         return matrix, warnings
+
+    def _unpack(self, arrays: Arrays, codes: bool, group_size: int) -> Unpacked:
+        return _core.unpack_compressed({**arrays}, codes, self.bits, group_size, self.release < (0, 18))
+
+
+@dataclass(frozen=True)
+class Int8Scheme(CompressedScheme):
+    """Plain int8 weights, under the name of dense ones."""
+
+    packed_name = "weight"
+    side_names = ("weight_scale", "weight_zero_point", "weight_g_idx", "input_scale", "input_zero_point")
+
+    inputs: _core.CompressedInputs
+    symmetric_inputs: bool
+
+    @property
+    def layout(self) -> str:
+        kinds = {"unquantized": "int8", "dynamic": "W8A8", "fixed": "static W8A8"}
+        return f"compressed-tensors {kinds[self.inputs.name]}"
+
+    def _unpack(self, arrays: Arrays, codes: bool, group_size: int) -> Unpacked:
+        if not self.symmetric_inputs and "input_zero_point" not in arrays and self.release >= (0, 10):
+            raise CheckpointError("input_zero_point: this tensor is missing, though symmetric is false")
+        return _core.unpack_compressed_int8({**arrays}, codes, group_size, self.inputs)
 
 
 class CompressedTensors(Method):
@@ -105,20 +139,24 @@ class CompressedTensors(Method):
 def _preset(name: str, targets: list[Any]) -> dict[str, Any]:
     if name.upper() not in _PRESETS:
         raise UnsupportedError(
-            f"the compressed-tensors preset {name!r} is not supported, only W4A16 and W8A16"
+            f"the compressed-tensors preset {name!r} is not supported, only W4A16, W8A16 and W8A8"
         )
-    return {"targets": targets, "weights": _PRESETS[name.upper()]}
+    return {"targets": targets, **_PRESETS[name.upper()]}
 
 
 def _scheme(group: Settings, config: Settings) -> Scheme | None:
-    layout = group.word("format") or config.word("format") or "pack-quantized"
-    if "weights" in group and layout.replace("_", "-") not in ("pack-quantized", "mixed-precision"):
+    quantizes_inputs = bool(group.raw("input_activations"))
+    layout = (group.word("format") or config.word("format") or "mixed-precision").replace("_", "-")
+    if layout == "mixed-precision":
+        layout = "int-quantized" if quantizes_inputs else "pack-quantized"
+    if "weights" in group and layout not in ("pack-quantized", *_INT8_FORMATS):
         raise UnsupportedError(
-            f"the compressed-tensors format {layout} is not supported, only pack-quantized"
+            f"the compressed-tensors format {layout} is not supported, only pack-quantized and int-quantized"
         )
-    for key in ("input_activations", "output_activations"):
-        if group.raw(key):
-            raise UnsupportedError(f"quantized activations ({key}) are not supported")
+    if group.raw("output_activations"):
+        raise UnsupportedError("quantized outputs (output_activations) are not supported")
+    if quantizes_inputs and (layout not in _INT8_FORMATS or "weights" not in group):
+        raise UnsupportedError("input_activations are supported only with int-quantized weights")
     if "weights" not in group:
         return None
 
@@ -128,11 +166,36 @@ def _scheme(group: Settings, config: Settings) -> Scheme | None:
     strategy = weights.word("strategy") or "group"
     if strategy not in ("group", "channel", "tensor"):
         raise UnsupportedError(f"the strategy {strategy} is not supported, only group, channel and tensor")
+    bits = checked_bits(first(weights.integer("num_bits"), default=8))
     release = re.match(r"(\d{1,4})\.(\d{1,4})", str(config.raw("version")))
-    return CompressedScheme(
-        checked_bits(first(weights.integer("num_bits"), default=8)),
+    fields = (
+        bits,
         weights.integer("group_size") if strategy == "group" else -1,
         first(weights.flag("symmetric"), default=True),
         str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"),
         (int(release[1]), int(release[2])) if release else (0, 0),
     )
+    if layout == "pack-quantized":
+        return CompressedScheme(*fields)
+    if bits != 8:
+        raise UnsupportedError(f"{bits}-bit {layout} weights are not supported, only 8 bits")
+    if not quantizes_inputs:
+        return Int8Scheme(*fields, _core.CompressedInputs.unquantized, symmetric_inputs=True)
+    return Int8Scheme(*fields, *_inputs(group.section("input_activations")))
+
+
+def _inputs(inputs: Settings) -> tuple[_core.CompressedInputs, bool]:
+    """How they are quantized, and whether that is symmetric."""
+    number_type = f"{inputs.word('type') or 'int'}{first(inputs.integer('num_bits'), default=8)}"
+    if number_type != "int8":
+        raise UnsupportedError(f"input_activations of type {number_type} are not supported, only int8")
+    dynamic = first(inputs.flag("dynamic"), default=False)
+    symmetric = first(inputs.flag("symmetric"), default=True)
+    strategy = inputs.word("strategy") or ("token" if dynamic else "tensor")
+    if strategy != ("token" if dynamic else "tensor") or (dynamic and not symmetric):
+        kind = f"{'dynamic' if dynamic else 'static'} {'symmetric' if symmetric else 'asymmetric'}"
+        raise UnsupportedError(
+            f"{kind} input_activations per {strategy} are not supported, "
+            "only dynamic symmetric ones per token and static ones per tensor"
+        )
+    return _core.CompressedInputs.dynamic if dynamic else _core.CompressedInputs.fixed, symmetric

@@ -11,6 +11,7 @@ from halfbyte.formats.compressed import CompressedTensors
 from halfbyte.formats.files import read_json
 from halfbyte.formats.gptq import Gptq
 from halfbyte.formats.method import Method
+from halfbyte.formats.nunchaku import Svdquant
 from halfbyte.formats.settings import Settings
 
 _METHODS: dict[str, Callable[[Settings], Method]] = {
@@ -18,6 +19,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": Gptq,
     "auto-round": AutoRound,
     "compressed-tensors": CompressedTensors,
+    "svdquant": Svdquant,
 }
 
 # Old configs have no `quant_method`. The first entry with a key that is present names theirs.

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from halfbyte import _core
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte.formats.compressed import CompressedTensors
 from halfbyte.formats.files import naming
 from halfbyte.formats.method import Method, Scheme
 from halfbyte.formats.tensors import KNOWN_DTYPES, StoredTensor
@@ -81,7 +82,7 @@ class StoredLayer:
         if name is None:
             raise CheckpointError("no tensor named weight, qweight or weight_packed")
         expected = self.method.quantizes(self.module) if self.method and self.module else None
-        if name == "weight":
+        if name == "weight" and not self._is_int8():
             # Configs speak of the numbered blocks. They leave embeddings and heads dense without saying so.
             if expected and re.search(r"\.\d+\.", self.prefix):
                 self._warn("stored dense, though the config does not exclude it from quantization")
@@ -143,6 +144,11 @@ class StoredLayer:
         if not np.isfinite(bias).all():
             raise CheckpointError("bias: expected finite values, found NaN or infinity")
         return bias if bias.any() else None
+
+    def _is_int8(self) -> bool:
+        """Whether a plain `weight` holds codes."""
+        weight = self.tensors[f"{self.prefix}weight"]
+        return weight.dtype == "int8" and isinstance(self.method, CompressedTensors)
 
     def _has(self, name: str) -> bool:
         return self.prefix + name in self.tensors

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -73,15 +73,40 @@ def open_file(path: Path) -> dict[str, StoredTensor]:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path}: {_damage(path, start) or error}") from None
+    header = cache(partial(_read_header, path))
     return {
         name: StoredTensor(
             _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype()),
             tuple(part.get_shape()),
-            partial(_read, file, name, part.get_dtype()),
+            partial(_read_float8, path, header, name)
+            if part.get_dtype() == "F8_E4M3"
+            else partial(_read, file, name, part.get_dtype()),
             path,
         )
         for name, part in slices.items()
     }
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The strings in the header of a file that `open_file` has accepted."""
+    return dict(_read_header(path)[0].get("__metadata__") or {})
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header, and the offset of the data."""
+    data_start = 8 + int.from_bytes(read_bytes(path, limit=8), "little")
+    return json.loads(read_bytes(path, limit=data_start)[8:]), data_start
+
+
+def _read_float8(path: Path, header: Callable[[], tuple[dict[str, Any], int]], name: str) -> NDArray[Any]:
+    """safetensors looks for this type in NumPy, which lacks it."""
+    try:
+        entries, data_start = header()
+        begin, end = entries[name]["data_offsets"]
+        values = np.fromfile(path, np.uint8, end - begin, offset=data_start + begin)
+        return values.view(ml_dtypes.float8_e4m3fn).reshape(entries[name]["shape"])
+    except (OSError, ValueError, KeyError) as error:
+        raise CheckpointError(f"cannot be read: {error}") from None
 
 
 def _read(file: Any, name: str, dtype: str) -> NDArray[Any]:
