@@ -22,23 +22,31 @@ if(NOT HALFBYTE_WITH_CUDA)
   return()
 endif()
 
+target_sources(halfbyte PRIVATE ${cuda_host_sources})
+set_source_files_properties(core/cuda_runtime.cpp TARGET_DIRECTORY halfbyte PROPERTIES
+  COMPILE_DEFINITIONS HALFBYTE_CUDA_ARCHITECTURES="${HALFBYTE_CUDA_TARGET_TEXT}")
+
 file(GLOB_RECURSE portable_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cuda/*.cu)
 set(hopper_kernels ${portable_kernels})
 list(FILTER hopper_kernels INCLUDE REGEX "_sm90")
 list(REMOVE_ITEM portable_kernels ${hopper_kernels})
+if("90a" IN_LIST HALFBYTE_CUDA_TARGETS)
+  set_property(SOURCE ${cuda_host_sources} ${portable_kernels} ${hopper_kernels} TARGET_DIRECTORY halfbyte
+               APPEND PROPERTY COMPILE_DEFINITIONS HALFBYTE_HOPPER)
+else()
+  set(hopper_kernels "")
+endif()
 
-target_sources(halfbyte PRIVATE ${cuda_host_sources} ${portable_kernels})
-set_source_files_properties(core/cuda_runtime.cpp TARGET_DIRECTORY halfbyte PROPERTIES
-  COMPILE_DEFINITIONS HALFBYTE_CUDA_ARCHITECTURES="${HALFBYTE_CUDA_TARGET_TEXT}")
+if(HALFBYTE_CUDA STREQUAL "EMULATED")
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/emulator ${PROJECT_BINARY_DIR}/emulator)
+  return()
+endif()
+
+target_sources(halfbyte PRIVATE ${portable_kernels} ${hopper_kernels})
 set_source_files_properties(${portable_kernels} TARGET_DIRECTORY halfbyte PROPERTIES
   COMPILE_OPTIONS "${HALFBYTE_GENCODE}")
-if("90a" IN_LIST HALFBYTE_CUDA_TARGETS)
-  target_sources(halfbyte PRIVATE ${hopper_kernels})
-  set_source_files_properties(${hopper_kernels} TARGET_DIRECTORY halfbyte PROPERTIES
-    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set(hopper_users ${cuda_host_sources} ${portable_kernels} ${hopper_kernels})
-  set_property(SOURCE ${hopper_users} TARGET_DIRECTORY halfbyte APPEND PROPERTY COMPILE_DEFINITIONS HALFBYTE_HOPPER)
-endif()
+set_source_files_properties(${hopper_kernels} TARGET_DIRECTORY halfbyte PROPERTIES
+  COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 target_link_libraries(halfbyte PRIVATE CUDA::cudart_static)
 set_target_properties(halfbyte PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 target_compile_options(halfbyte PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

@@ -1,0 +1,199 @@
+// The part of the CUDA runtime that the library calls. Streams run their work at once, one call at a time.
+#include <cuda_runtime_api.h>
+#include <sys/mman.h>
+
+#include <chrono>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "bulk_copies.h"
+#include "core/arithmetic.h"
+#include "machine.h"
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name): CUDA's
+// names.
+struct CUgraph_st {
+  std::vector<std::function<void()>> steps;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUstream_st {};
+struct CUevent_st {
+  std::chrono::steady_clock::time_point time;
+};
+
+namespace {
+
+namespace emulator = halfbyte::emulator;
+
+constexpr std::size_t kMemoryBytes = std::size_t{8} << 30;
+constexpr std::size_t kPageBytes = 4096;
+
+struct Mapping {
+  void* start;
+  std::size_t bytes;
+};
+
+std::recursive_mutex mutex;
+std::map<void*, Mapping> allocations;
+std::size_t allocated_bytes = 0;
+std::map<void*, CUgraph_st*> captures;
+
+bool capturing(cudaStream_t stream) {
+  const std::scoped_lock lock(mutex);
+  return captures.contains(stream);
+}
+
+/// The memory ends, as nearly as its alignment allows, at a page that may not be touched.
+cudaError_t allocate(void** data, std::size_t bytes) {
+  const std::scoped_lock lock(mutex);
+  if (bytes > kMemoryBytes - allocated_bytes) return cudaErrorMemoryAllocation;
+  const std::size_t used = halfbyte::round_up(bytes, 256);
+  const std::size_t usable = halfbyte::round_up(used, kPageBytes);
+  const std::size_t mapped = usable + 2 * kPageBytes;
+  auto* start = static_cast<std::byte*>(mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
+  mprotect(start + kPageBytes, usable, PROT_READ | PROT_WRITE);
+  std::memset(start + kPageBytes, emulator::kPoison, usable);
+  *data = start + kPageBytes + usable - used;
+  allocations[*data] = {start, mapped};
+  allocated_bytes += mapped;
+  return cudaSuccess;
+}
+
+cudaError_t release(void* data) {
+  const std::scoped_lock lock(mutex);
+  const Mapping mapping = allocations.at(data);
+  allocations.erase(data);
+  allocated_bytes -= mapping.bytes;
+  munmap(mapping.start, mapping.bytes);
+  return cudaSuccess;
+}
+
+template <class Object, class Value>
+cudaError_t give(Object* to, Value value) {
+  *to = value;
+  return cudaSuccess;
+}
+
+template <class Object>
+cudaError_t destroy(Object* object) {
+  delete object;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+void emulator::enqueue(Stream stream, std::function<void()> work) {
+  const std::scoped_lock lock(mutex);
+  const auto capture = captures.find(stream.handle);
+  if (capture == captures.end()) return work();
+  capture->second->steps.push_back(std::move(work));
+}
+
+cudaError_t cudaGetDeviceCount(int* count) { return give(count, 1); }
+cudaError_t cudaGetDevice(int* device) { return give(device, 0); }
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
+  return give(value, 0);
+}
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+const char* cudaGetErrorName(cudaError_t /*error*/) { return "an emulated error"; }
+const char* cudaGetErrorString(cudaError_t error) { return cudaGetErrorName(error); }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  *properties = {.name = "emulated GPU"};
+  properties->major = emulator::card().compute_capability / 10;
+  properties->multiProcessorCount = emulator::card().multiprocessors;
+  properties->sharedMemPerBlockOptin = emulator::card().shared_bytes_per_block;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*result*/) {
+  const bool known = std::string_view(symbol) == "cuTensorMapEncodeTiled";
+  return give(function, known ? reinterpret_cast<void*>(emulator::encode_tensor_map) : nullptr);
+}
+
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  const std::scoped_lock lock(mutex);
+  *free = kMemoryBytes - allocated_bytes;
+  return give(total, kMemoryBytes);
+}
+
+cudaError_t cudaMallocHost(void** data, std::size_t bytes) { return allocate(data, bytes); }
+cudaError_t cudaFreeHost(void* data) { return release(data); }
+cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t /*stream*/) {
+  return allocate(data, bytes);
+}
+
+/// Memory that is freed during a capture lives as long as the graph.
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  emulator::enqueue({stream}, [owner = std::shared_ptr<void>(data, release)] {});
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  emulator::enqueue({stream}, [=] { std::memcpy(to, from, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* to, int byte, std::size_t bytes, cudaStream_t stream) {
+  emulator::enqueue({stream}, [=] { std::memset(to, byte, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return give(stream, new CUstream_st);
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return capturing(stream) ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return give(status, capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  const std::scoped_lock lock(mutex);
+  return give(&captures[stream], new CUgraph_st);
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const std::scoped_lock lock(mutex);
+  return give(graph, captures.extract(stream).mapped());
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
+  return give(executable, new CUgraphExec_st{*graph});
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  for (const auto& step : executable->steps) emulator::enqueue({stream}, step);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return destroy(graph); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return destroy(executable); }
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) { return give(event, new CUevent_st); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
+cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return cudaSuccess; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
+  return give(&event->time, std::chrono::steady_clock::now());
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t stop) {
+  return give(milliseconds, std::chrono::duration<float, std::milli>(stop->time - start->time).count());
+}
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
