@@ -4,6 +4,7 @@ from halfbyte import _core
 from halfbyte._generation import Stream
 from halfbyte._model import Model, load
 from halfbyte._products import quantized_matmul
+from halfbyte._text.world import WorldTokenizer
 from halfbyte.errors import (
     ArgumentError,
     CheckpointError,
@@ -30,6 +31,7 @@ __all__ = [
     "OutOfMemoryError",
     "Stream",
     "UnsupportedError",
+    "WorldTokenizer",
     "load",
     "quantized_matmul",
 ]

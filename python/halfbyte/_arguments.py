@@ -1,7 +1,9 @@
 """Checks of plain arguments, so that a wrong one is an ArgumentError that names it."""
 
 import numbers
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from halfbyte.errors import ArgumentError
 
@@ -22,6 +24,12 @@ def real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name}: expected a number, found {value!r}")
     return float(value)
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(os.fspath(value)):
+        raise ArgumentError(f"{name}: expected a path, found {value!r}")
+    return Path(os.path.expanduser(value))  # noqa: PTH111, as Path.expanduser raises for an unknown user
 
 
 def as_list(name: str, values: object, expected: str) -> list[object]:
