@@ -49,17 +49,17 @@ class Checkpoint:
             return self.tensors[name].read()
 
     def has_module(self, module: str) -> bool:
-        return self._layer(module).exists()
+        return self.layer(module).exists()
 
     def weights(self, module: str) -> Weights:
         """The matrix and bias of a linear layer or an embedding."""
-        return self._layer(module).weights()
+        return self.layer(module).weights()
 
     def describe(self, module: str) -> Description:
         """What `weights` would return, without reading the matrix."""
-        return self._layer(module).describe()
+        return self.layer(module).describe()
 
-    def _layer(self, module: str) -> StoredLayer:
+    def layer(self, module: str) -> StoredLayer:
         return StoredLayer(self.tensors, f"{module}.", module, self._method, self.folder, self._warned)
 
     def _refuse_activation_scales(self) -> None:
