@@ -9,6 +9,7 @@
 #include "core/operands.h"
 #include "cpu/packed_weights.h"
 #include "cpu/products.h"
+#include "cpu/rwkv.h"
 
 namespace halfbyte::cpu {
 
@@ -89,6 +90,8 @@ struct Kernels {
 
   /// Writes a tile of `quantized_matmul`. `scratch` has an entry for each group.
   void (*product)(const ProductCall&, const ProductTile&, TileParameters* scratch);
+
+  RwkvKernels rwkv;
 };
 
 /// The sets that this processor can run, fastest first.

@@ -5,6 +5,7 @@
 #include "cpu/simd/attention.h"
 #include "cpu/simd/linear.h"
 #include "cpu/simd/products.h"
+#include "cpu/simd/rwkv.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -41,6 +42,7 @@ consteval Kernels make_kernels(const char* name) {
       .maximum = maximum,
       .read_lines = read_lines,
       .product = product_tile,
+      .rwkv = kRwkvKernels,
   };
 }
 

@@ -1,0 +1,17 @@
+// The argument checks of the RWKV-7 operators. Each throws an ArgumentError.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "halfbyte/rwkv_ops.h"
+
+namespace halfbyte::rwkv {
+
+void check_call(const LayerNormCall& call);
+void check_call(const TokenShiftCall& call);
+void check_call(const ProductsCall& call);
+void check_call(const StateUpdateCall& call);
+void check_call(const ChannelMixCall& call, std::int64_t inputs, std::int64_t outputs, Device device);
+
+}  // namespace halfbyte::rwkv
