@@ -6,8 +6,8 @@
 
 #include "core/arithmetic.h"
 #include "core/floats.h"
-#include "core/runtime.h"
 #include "cpu/threads.h"
+#include "cpu/weight_memory.h"
 #include "layouts/matrix.h"
 
 namespace halfbyte::cpu {
@@ -33,7 +33,7 @@ DType narrowest_dtype(const QuantizedMatrix& matrix) {
 /// Allocates the panels, and has `pack_channel(weights, n)` fill in each channel. Padding is zero.
 template <class PackChannel>
 PackedWeights pack_panels(const PanelLayout& layout, std::span<const float> bias, PackChannel pack_channel) {
-  PackedWeights weights{layout, Runtime::of(Device::cpu()).allocate(layout.bytes())};
+  PackedWeights weights{layout, allocate_weights(layout.bytes())};
   weights.bias.assign(bias.begin(), bias.end());
   weights.bias.resize(round_up(bias.size(), kPanelChannels));
   parallel_for(layout.panels, layout.panel_bytes, [&](std::int64_t begin, std::int64_t end) {
