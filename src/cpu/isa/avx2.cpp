@@ -46,8 +46,12 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Words codes, Words x) {
          Ints(_mm256_madd_epi16(_mm256_srli_epi16(__m256i(codes), 8), odd_x));
 }
 
+/// The empty statement hides the sum from the compiler, which would otherwise reorder a block's additions,
+/// keep many products at once, and run out of registers.
 HALFBYTE_INLINE NibbleSums dot_nibbles(NibbleSums sums, Words codes, Words x) {
-  return sums + NibbleSums(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
+  sums += NibbleSums(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
+  asm("" : "+x"(sums));
+  return sums;
 }
 
 }  // namespace

@@ -49,25 +49,42 @@ HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* 
   return sums;
 }
 
+/// Adds the products of one row of words, whose first column is `column`.
+template <int kBits, int kRows, class Dots>
+HALFBYTE_INLINE void add_dots(Dots& dots, const std::byte* block, const Int8Block* x, int column) {
+  const std::byte* codes = block + column * kBits / 32 * kWordRowBytes;
+  prefetch_ahead(codes, kWordRowBytes);
+  HALFBYTE_UNROLL
+  for (int half = 0; half < 8 / kBits; ++half) {
+    Words operands[Sums<kRows>::kVectors];
+    HALFBYTE_FOR_VECTORS {
+      operands[v] = kBits == 4 ? (load_words(codes, v) >> 4 * half) & 0x0F0F0F0F : load_words(codes, v);
+    }
+    HALFBYTE_FOR_ROWS {
+      const Words four = Words{} + load<std::uint32_t>(x[r].values + column + 4 * half);
+      HALFBYTE_FOR_VECTORS {
+        if constexpr (kBits == 4) {
+          dots.at[r][v] = dot_nibbles(dots.at[r][v], operands[v], four);
+        } else {
+          dots.at[r][v] = dot_bytes(dots.at[r][v], operands[v], four);
+        }
+      }
+    }
+  }
+}
+
 template <int kBits, int kRows>
 HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* zeros, const Int8Block* x,
                                           int columns) {
   Sums<kRows, std::conditional_t<kBits == 4, NibbleSums, Ints>> dots;
-  for (int c = 0; c < columns; c += 32 / kBits, codes += kWordRowBytes) {
-    prefetch_ahead(codes, kWordRowBytes);
+  if constexpr (kBits == 4) {
     HALFBYTE_UNROLL
-    for (int half = 0; half < 8 / kBits; ++half) {
-      HALFBYTE_FOR_ROWS {
-        const Words four = Words{} + load<std::uint32_t>(x[r].values + c + 4 * half);
-        HALFBYTE_FOR_VECTORS {
-          if constexpr (kBits == 4) {
-            dots.at[r][v] = dot_nibbles(dots.at[r][v], (load_words(codes, v) >> 4 * half) & 0x0F0F0F0F, four);
-          } else {
-            dots.at[r][v] = dot_bytes(dots.at[r][v], load_words(codes, v), four);
-          }
-        }
-      }
+    for (int c = 0; c < kBlockColumns; c += 8) {
+      if (c == kBlockColumns / 2 && c == columns) break;  // A block is whole or half.
+      add_dots<kBits, kRows>(dots, codes, x, c);
     }
+  } else {
+    for (int c = 0; c < columns; c += 4) add_dots<kBits, kRows>(dots, codes, x, c);
   }
   // All of these are integers below 2^24, so float32 is exact.
   Sums<kRows> sums;
@@ -114,12 +131,15 @@ struct Quantized {
         HALFBYTE_FOR_ROWS HALFBYTE_FOR_VECTORS {
           totals.at[r][v] = multiply_add(sums.at[r][v], scales[v] * scale_of(x[r]), totals.at[r][v]);
         }
-        if (kind != ZeroKind::offset) continue;
+      }
+      if (kind != ZeroKind::offset) continue;
+      for (const Block* row = x - blocks * kRows; row < x; row += kRows) {
         HALFBYTE_FOR_VECTORS {
           const Floats offsets =
               load_floats(header, layout.scale_dtype, kPanelChannels + channel + v * kLanes);
           HALFBYTE_FOR_ROWS {
-            totals.at[r][v] = multiply_add(offsets, broadcast(x[r].sum) * scale_of(x[r]), totals.at[r][v]);
+            totals.at[r][v] =
+                multiply_add(offsets, broadcast(row[r].sum) * scale_of(row[r]), totals.at[r][v]);
           }
         }
       }
@@ -184,9 +204,9 @@ void multiply_panel(const PackedWeights& weights, const LinearCall& call, const 
                                                       : multiply_tile<Dense<DType::bfloat16>, kRows>;
     }
   }
-  alignas(kLineBytes) float products[kRows][kPanelChannels];
-  multiply(weights.layout, weights.panel(panel), tile, &products[0][0]);
-  for (int r = 0; r < tile.rows; ++r) finish_row(weights, call, tile.first_row + r, panel, products[r]);
+  alignas(kLineBytes) float products[kRows * kPanelChannels];
+  multiply(weights.layout, weights.panel(panel), tile, products);
+  finish_tile(weights, call, tile, panel, products);
 }
 
 }  // namespace

@@ -66,32 +66,42 @@ void prepare_row(const PackedWeights& weights, const LinearCall& call, const Row
   }
 }
 
-/// Applies the bias and the ending to one row's products with one panel, and stores them.
-HALFBYTE_INLINE void finish_row(const PackedWeights& weights, const LinearCall& call, std::int64_t row,
-                                std::int64_t panel, float* products) {
+/// Applies the bias and the ending to a tile's products with one panel, and stores them. Each step takes all
+/// rows, so that the long chains of SiLU overlap.
+HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const LinearCall& call, const RowTile& tile,
+                                 std::int64_t panel, float* products) {
+  const int elements = tile.rows * kPanelChannels;
+  int width = kPanelChannels;
   std::int64_t first = panel * kPanelChannels;
   std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
-  for (int c = 0; !weights.bias.empty() && c < kPanelChannels; c += kLanes) {
-    store(products + c, load<Floats>(products + c) + load<Floats>(&weights.bias[first + c]));
+  for (int i = 0; !weights.bias.empty() && i < elements; i += kLanes) {
+    store(products + i, load<Floats>(products + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
   }
   if (call.ending == Ending::swiglu) {
-    for (int c = 0; c < kPanelChannels; c += 2 * kLanes) {
-      const auto a = load<Floats>(products + c);
-      const auto b = load<Floats>(products + c + kLanes);
-      store(products + c / 2, silu(shuffle<alternate_lane<0>>(a, b)) * shuffle<alternate_lane<1>>(a, b));
+    for (int i = 0; i < elements; i += 2 * kLanes) {
+      const auto a = load<Floats>(products + i);
+      const auto b = load<Floats>(products + i + kLanes);
+      store(products + i / 2, silu(shuffle<alternate_lane<0>>(a, b)) * shuffle<alternate_lane<1>>(a, b));
     }
+    width /= 2;
     first /= 2;
     count /= 2;
-  } else if (call.ending != Ending::none) {
-    alignas(kLineBytes) float others[kPanelChannels];
-    read_row(call.other, row * call.other.strides[0] + first, count, others, kPanelChannels);
-    for (int c = 0; c < kPanelChannels; c += kLanes) {
-      const auto other = load<Floats>(others + c);
-      const auto product = load<Floats>(products + c);
-      store(products + c, call.ending == Ending::add ? other + product : silu(other) * product);
-    }
   }
-  write_row(call.y, row * call.y.strides[0] + first, count, products);
+  for (std::int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row, products += width) {
+    if (call.ending == Ending::add || call.ending == Ending::gate) {
+      const std::int64_t start = row * call.other.strides[0] + first;
+      alignas(kLineBytes) float padded[kPanelChannels];
+      if (count < kPanelChannels) read_row(call.other, start, count, padded, kPanelChannels);
+      for (int c = 0; c < kPanelChannels; c += kLanes) {
+        const Floats other = count < kPanelChannels
+                                 ? load<Floats>(padded + c)
+                                 : load_floats(call.other.data, call.other.dtype, start + c);
+        const auto product = load<Floats>(products + c);
+        store(products + c, call.ending == Ending::add ? other + product : silu(other) * product);
+      }
+    }
+    write_row(call.y, row * call.y.strides[0] + first, count, products);
+  }
 }
 
 }  // namespace
