@@ -1,0 +1,125 @@
+"""The two functions of AutoAWQ's extension `awq_v2_ext`, for PyTorch tensors on the CPU or a GPU.
+
+    from halfbyte.compat import awq as awq_v2_ext
+
+Their weights arrive on every call, in the `gemv_fast` layout. Each set is packed at its first call, again
+when PyTorch has counted a change to it, and dropped with its memory.
+"""
+
+import math
+import re
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from halfbyte import _core
+from halfbyte._arguments import whole_number
+from halfbyte._devices import resolve_device
+from halfbyte.errors import ArgumentError, CheckpointError
+from halfbyte.formats import read_layer
+from halfbyte.torch._library import define, needs_dispatcher
+from halfbyte.torch._linear import PackedLinear
+
+__all__ = ["forget", "gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
+
+_NAMES = ("qweight", "scales", "offsets")
+
+
+@dataclass(frozen=True, slots=True)
+class _Repacked:
+    layer: PackedLinear
+    versions: list[int]
+    watchers: list["weakref.ref[torch.UntypedStorage]"]
+
+
+# By where the tensors lie, since callers also pass new views such as `self.qweight.data`.
+_repacked: dict[tuple[object, ...], _Repacked] = {}
+
+
+def gemm_forward_cuda_prefill(
+    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor
+) -> torch.Tensor:
+    """Maps [..., K] to [..., N]. The groups, of 128, 64 or 32, follow from the shape of `scales`."""
+    _check_tensors(x, qweight, scales, offsets)
+    rows_at_128 = 8 * math.ceil(qweight.shape[1] / 1024)
+    group_size = {2 * rows_at_128: 64, 4 * rows_at_128: 32}.get(scales.shape[0], 128)
+    return (_OPERATOR if needs_dispatcher(x) else _run)(x, qweight, scales, offsets, group_size)
+
+
+def gemv_forward_cuda_decode(
+    x: torch.Tensor,
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor,
+    m: int,
+    n: int,
+    k: int,
+    group_size: int,
+) -> torch.Tensor:
+    """The same product. `m`, `n` and `k` must agree with the tensors."""
+    _check_tensors(x, qweight, scales, offsets)
+    sizes = math.prod(x.shape[:-1]), 4 * qweight.shape[0], qweight.shape[1]
+    if (m, n, k) != sizes:
+        raise ArgumentError(f"m, n, k: expected {sizes} as the tensors have, found {(m, n, k)}")
+    if type(group_size) is not int or group_size < 1:
+        group_size = whole_number("group_size", group_size, 1)
+    return (_OPERATOR if needs_dispatcher(x) else _run)(x, qweight, scales, offsets, group_size)
+
+
+def forget() -> None:
+    """Drops all packed weights. Call it after a write through `.data` or to an inference tensor."""
+    _repacked.clear()
+
+
+def _check_tensors(x: object, *weights: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+    for name, tensor in zip(_NAMES, weights, strict=True):
+        if not isinstance(tensor, torch.Tensor):
+            raise ArgumentError(f"{name}: expected a tensor, found {type(tensor).__name__}")
+        if tensor.ndim != 2:
+            raise ArgumentError(f"{name}: expected a matrix, found shape {list(tensor.shape)}")
+
+
+def _run(
+    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, group_size: int
+) -> torch.Tensor:
+    weights = qweight, scales, offsets
+    key = (
+        group_size,
+        *[(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in weights],
+    )
+    versions = [0 if tensor.is_inference() else tensor._version for tensor in weights]
+    repacked = _repacked.get(key)
+    if repacked is None or repacked.versions != versions:
+        watchers = [
+            weakref.ref(tensor.untyped_storage(), lambda _: _repacked.pop(key, None)) for tensor in weights
+        ]
+        repacked = _repacked[key] = _Repacked(_pack(qweight, scales, offsets, group_size), versions, watchers)
+    return repacked.layer.run(x)
+
+
+def _pack(
+    qweight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, group_size: int
+) -> PackedLinear:
+    if qweight.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ArgumentError(
+            "qweight: expected weights that were used before the graph's capture, found new ones"
+        )
+    config = {"quant_method": "awq", "version": "gemv_fast", "group_size": group_size}
+    try:
+        matrix = read_layer({"qweight": qweight, "scales": scales, "qzeros": offsets}, config, None).matrix
+    except CheckpointError as error:
+        message = str(error).partition("gemv_fast: ")[2] or str(error)
+        raise ArgumentError(re.sub("qzeros( or scaled_zeros)?", "offsets", message)) from None
+    assert isinstance(matrix, _core.QuantizedMatrix)
+    options = _core.LinearOptions(resolve_device(qweight.device), _core.Activations.floating)
+    return PackedLinear(_core.Linear(matrix, None, options))
+
+
+_OPERATOR = define(
+    "awq_linear(Tensor x, Tensor qweight, Tensor scales, Tensor offsets, int group_size) -> Tensor",
+    _run,
+    lambda x, qweight, *others: x.new_empty((*x.shape[:-1], 4 * qweight.shape[0])),
+)

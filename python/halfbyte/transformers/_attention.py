@@ -1,0 +1,166 @@
+"""The attention function "halfbyte", and the hooks that tell it when a halfbyte cache is in use.
+
+While a decoder runs with such a cache, that thread has a `Step`. Without one, masks and attention are those
+of "sdpa", so a prepared model still works with every other cache.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from halfbyte.errors import ArgumentError, UnsupportedError
+
+NAME = "halfbyte"
+
+# What some models pass to attention, and KvCache does not compute.
+_EXTRAS = {
+    "dropout": "dropout",
+    "softcap": "a soft cap",
+    "s_aux": "sinks",
+    "position_bias": "a position bias",
+}
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands for a mask tensor."""
+
+    causal: bool
+    window: int | None
+
+
+class Step(ABC):
+    """One forward pass of a decoder."""
+
+    def __init__(self, cache: object, unrotated: bool) -> None:
+        self.cache = cache
+        self.unrotated = unrotated
+        """The model is to leave queries and keys as they are."""
+        self._offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
+
+    def offer(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """Notes what the model has passed to the cache's `update`. Attention stores it."""
+        if self._offered:
+            raise UnsupportedError("this model does not use the attention interface of Transformers")
+        self._offered = layer, keys, values
+
+    def take(self, keys: torch.Tensor, values: torch.Tensor) -> int:
+        """The layer that these were offered for."""
+        offered, self._offered = self._offered, None
+        if offered is None or offered[1] is not keys or offered[2] is not values:
+            raise UnsupportedError("this model attends to other keys and values than those that it caches")
+        return offered[0]
+
+    @abstractmethod
+    def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
+        """`mask` is [sequences, earlier and new tokens], and false for padding."""
+
+    @abstractmethod
+    def attend(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        """All are [sequences, tokens, heads, head_size]."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """The pass has succeeded."""
+
+
+class _Running(threading.local):
+    step: Step | None = None
+
+
+_running = _Running()
+
+
+def running_step() -> Step | None:
+    return None if torch.compiler.is_compiling() else _running.step
+
+
+def install_hooks(decoder: Any, rotary: torch.nn.Module | None) -> list[Any]:
+    """A cache among the decoder's arguments takes part if it has the method `_halfbyte_step(decoder)`."""
+    hooks = [
+        decoder.register_forward_pre_hook(_begin, with_kwargs=True),
+        decoder.register_forward_hook(_end, always_call=True),
+    ]
+    if rotary is not None:
+        hooks.append(rotary.register_forward_pre_hook(_hold_still, with_kwargs=True))
+    return hooks
+
+
+def _begin(decoder: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    if running_step():  # PyTorch calls no hook after a KeyboardInterrupt.
+        _running.step = None
+    for value in (*arguments, *options.values()):
+        if hasattr(value, "_halfbyte_step"):
+            if torch.compiler.is_compiling():
+                raise UnsupportedError("a halfbyte Cache cannot be used in a compiled model")
+            if (found := decoder.config._attn_implementation) != NAME:
+                raise ArgumentError(f"attn_implementation: expected {NAME} with this cache, found {found}")
+            _running.step = value._halfbyte_step(decoder)
+
+
+def _end(decoder: Any, arguments: tuple[Any, ...], output: Any) -> None:
+    if step := running_step():
+        _running.step = None
+        if output is not None:
+            step.commit()
+
+
+def _hold_still(rotary: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """At position 0 a rotary embedding only applies its scale, if it has one."""
+    step = running_step()
+    if step is None or not step.unrotated:
+        return None
+    positions = options.get("position_ids", arguments[1] if len(arguments) > 1 else None)
+    # With an axis more, as for images, positions are more than a count of tokens.
+    if not isinstance(positions, torch.Tensor) or positions.ndim != 2:
+        return None
+    if "position_ids" in options:
+        return arguments, {**options, "position_ids": torch.zeros_like(positions)}
+    return (arguments[0], torch.zeros_like(positions), *arguments[2:]), options
+
+
+def _mask(**options: Any) -> Any:
+    step = running_step()
+    if step is None:
+        return sdpa_mask(**options)
+    step.see_padding(options.get("attention_mask"), options["batch_size"], options["q_length"])
+    window = options.get("local_size")
+    # Transformers forbids the skip as soon as anything is laid over the causal mask.
+    plain = options.get("allow_is_causal_skip", False)
+    return _Mask(plain and (window is not None or options["mask_function"] is causal_mask_function), window)
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    step = running_step()
+    if step is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    layer = step.take(key, value)
+    if not isinstance(attention_mask, _Mask) or not attention_mask.causal:
+        raise UnsupportedError("a halfbyte Cache takes only a causal mask, with padding given by a 2D mask")
+    for name, extra in _EXTRAS.items():
+        if isinstance(options.get(name), torch.Tensor) or options.get(name):
+            raise UnsupportedError(f"a halfbyte Cache has no attention with {extra}")
+    factor = (options.get("scaling") or query.shape[-1] ** -0.5) * query.shape[-1] ** 0.5
+    if abs(factor - 1) > 1e-6:
+        query = query * factor
+    queries, keys, values = (x.transpose(1, 2) for x in (query, key, value))
+    return step.attend(layer, queries, keys, values, attention_mask.window), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)
