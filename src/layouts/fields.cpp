@@ -82,4 +82,20 @@ void read_columns(const TensorView& words, Range columns, int bits, std::int64_t
   if (word_bytes == 8) read_columns_of<std::uint64_t>(words, columns, bits, count, fields);
 }
 
+void write_fields(const std::uint8_t* fields, int bits, std::int64_t count, std::uint32_t* words,
+                  std::int64_t stride) {
+  std::uint64_t pending = 0;
+  int pending_bits = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    pending |= std::uint64_t{fields[i]} << pending_bits;
+    pending_bits += bits;
+    if (pending_bits < 32) continue;
+    *words = static_cast<std::uint32_t>(pending);
+    words += stride;
+    pending >>= 32;
+    pending_bits -= 32;
+  }
+  if (pending_bits > 0) *words = static_cast<std::uint32_t>(pending);
+}
+
 }  // namespace halfbyte::layouts

@@ -36,4 +36,8 @@ void read_rows(const TensorView& words, Range rows, int bits, std::int64_t count
 /// The same for the streams that run down some columns: each column becomes a row of `fields`.
 void read_columns(const TensorView& words, Range columns, int bits, std::int64_t count, ByteRows fields);
 
+/// Writes `count` fields as a bit stream, to int32 words that are `stride` apart. Spare bits are 0.
+void write_fields(const std::uint8_t* fields, int bits, std::int64_t count, std::uint32_t* words,
+                  std::int64_t stride = 1);
+
 }  // namespace halfbyte::layouts
