@@ -5,6 +5,7 @@
 
 #include "core/operands.h"
 #include "halfbyte/quantized_matrix.h"
+#include "quantize/grid.h"
 
 namespace halfbyte::quantize {
 
@@ -16,5 +17,8 @@ WeightFormat rounded_format(std::int64_t out_features, std::int64_t in_features,
 /// up to its full one, that with the least squared error. Scales are never 0, and are exact in float16
 /// unless they are too large for it. A weight that is not finite is an ArgumentError.
 QuantizedMatrix round_to_nearest(const TensorView& weight, int bits);
+
+/// The same, in another format.
+QuantizedMatrix round_to_nearest(const TensorView& weight, const GridRule& rule);
 
 }  // namespace halfbyte::quantize

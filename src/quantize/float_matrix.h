@@ -1,0 +1,100 @@
+// Float32 matrices on the host, and their products on either device.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cpu/threads.h"
+#include "ops/packed_linear.h"
+
+namespace halfbyte::quantize {
+
+/// Long work calls this often, on the thread that began it. It may throw, to end the work.
+using Poll = std::function<void()>;
+
+class FloatMatrix {
+ public:
+  FloatMatrix() = default;
+
+  /// All zeros.
+  FloatMatrix(std::int64_t rows, std::int64_t columns)
+      : rows_(rows), columns_(columns), values_(rows * columns) {}
+
+  /// A copy of a host matrix of any float type, with contiguous rows.
+  explicit FloatMatrix(const TensorView& source);
+
+  std::int64_t rows() const { return rows_; }
+  std::int64_t columns() const { return columns_; }
+
+  std::span<float> operator[](std::int64_t row) {
+    return std::span(values_).subspan(row * columns_, columns_);
+  }
+  std::span<const float> operator[](std::int64_t row) const {
+    return std::span(values_).subspan(row * columns_, columns_);
+  }
+
+  TensorView view() const { return {values_.data(), DType::float32, {rows_, columns_}}; }
+  std::vector<float> diagonal() const;
+  bool is_finite() const;
+
+ private:
+  std::int64_t rows_ = 0;
+  std::int64_t columns_ = 0;
+  std::vector<float> values_;
+};
+
+/// Calls `body(row)` for each row, from all threads. `row_cycles` is a rough cost of one.
+template <class Body>
+void for_each_row(std::int64_t rows, std::int64_t row_cycles, const Body& body) {
+  cpu::parallel_for(rows, row_cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) body(row);
+  });
+}
+
+float dot(const float* a, const float* b, std::int64_t count);
+
+/// `source` is a float32 host matrix with contiguous rows.
+FloatMatrix transpose(const TensorView& source);
+
+/// The weights, with their inputs in the original order. The matrix has no offsets and no padding columns.
+FloatMatrix dequantize(const QuantizedMatrix& matrix);
+
+/// What a device computes in: float32 on the CPU, and on a GPU bfloat16, which has the same range.
+DType working_dtype(Device device);
+
+/// A contiguous tensor on a device, with the memory that it lies in.
+struct DeviceArray {
+  DeviceArray() = default;
+  DeviceArray(std::initializer_list<std::int64_t> shape, DType dtype, Device device);
+
+  /// From and to a host tensor with this one's shape and contiguous rows. Floats are converted.
+  void upload(const TensorView& from) const;
+  void download(const TensorView& to) const;
+
+  TensorView view;
+  std::shared_ptr<void> memory;
+};
+
+/// y = x * W^T + bias for float32 host matrices, by the dense linear layer of a device. Sums are float32.
+class DenseProduct {
+ public:
+  DenseProduct(const TensorView& weight, Device device, std::span<const float> bias = {});
+
+  /// `Ending::add` adds to what y holds.
+  void run(const TensorView& x, const TensorView& y, Ending ending = Ending::none,
+           const Poll& poll = {}) const;
+
+ private:
+  void run_on_gpu(const TensorView& x, const TensorView& y, Ending ending) const;
+
+  ops::LinearPtr layer_;
+};
+
+/// The mean of x^T x over the rows of x: [K, K]. An error e in one row of weights changes that output by
+/// e * moments * e^T in the mean square.
+FloatMatrix second_moments(const TensorView& x, Device device, const Poll& poll = {});
+
+}  // namespace halfbyte::quantize
