@@ -17,6 +17,7 @@ void bind_all(nb::module_& module) {
   bind_layouts(module);
   bind_linear(module);
   bind_products(module);
+  bind_quantize(module);
   bind_bench(module);
 }
 

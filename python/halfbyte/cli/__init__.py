@@ -20,6 +20,8 @@ _SUBCOMMANDS = {
     "generate": "halfbyte.cli._generate",
     "chat": "halfbyte.cli._chat",
     "inspect": "halfbyte.cli._inspect",
+    "quantize": "halfbyte.cli._quantize",
+    "perplexity": "halfbyte.cli._perplexity",
     "bench": "halfbyte.bench.command",
 }
 

@@ -1,9 +1,12 @@
 """Results go to stdout, and all else to stderr. Text from a model or a file is only ever shown as text."""
 
+import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TextIO
 
 from rich.console import Console
@@ -11,6 +14,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 # All control characters but tab and line feed.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_LOG_SECONDS = 30
 
 
 class _Console(Console):
@@ -51,10 +56,22 @@ def size_text(size_bytes: float) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Appears at the first call, so that it does not share its line with a download's bar."""
+def progress_bar(label: str, logged: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Appears at the first call, so that it does not share its line with a download's bar.
+
+    Where there is no terminal, work that is `logged` prints a line now and then.
+    """
+    if logged and not sys.stderr.isatty():
+        yield _progress_lines(label)
+        return
     columns = (TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bar = Progress(
+        *columns,
+        console=console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        speed_estimate_period=math.inf,  # One step may take longer than the default.
+    )
     task = bar.add_task(label)
 
     def update(done: int, total: int) -> None:
@@ -66,6 +83,19 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def _progress_lines(label: str) -> Callable[[int, int], None]:
+    started = shown = time.monotonic()
+
+    def update(done: int, total: int) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= _LOG_SECONDS and 0 < done < total:
+            shown = now
+            left = timedelta(seconds=round((now - started) * (total - done) / done))
+            note(f"{label}: {done / total:.0%}, about {left} left")
+
+    return update
 
 
 def _write(file: TextIO, text: str) -> None:

@@ -1,0 +1,144 @@
+// Quantizing a decoder, writing its layers, and scoring the result.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <new>
+#include <optional>
+
+#include "arrays.h"
+#include "layouts/writers.h"
+#include "models/decoder_quantizer.h"
+#include "module.h"
+#include "quantize/rounding.h"
+#include "quantize/scores.h"
+
+namespace halfbyte::bindings {
+namespace {
+
+using namespace nb::literals;
+using models::DecoderQuantizer;
+using quantize::GridRule;
+using Arrays = nb::typed<nb::dict, nb::str, nb::object>;
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+/// NumPy takes no bfloat16 through DLPack, so the scales of that type go as int16.
+template <class Write>
+Arrays exported(const Write& write) {
+  Arrays arrays;
+  for (auto& [name, tensor] : without_gil(write)) {
+    if (tensor.view.dtype == DType::bfloat16) tensor.view.dtype = DType::int16;
+    arrays[name.c_str()] = export_array(tensor.view, tensor.memory);
+  }
+  return arrays;
+}
+
+void bind_writers(nb::module_& module) {
+  nb::enum_<layouts::WrittenPacking>(module, "WrittenPacking")
+      .value("awq_gemm", layouts::WrittenPacking::awq_gemm)
+      .value("gptq", layouts::WrittenPacking::gptq)
+      .value("compressed_tensors", layouts::WrittenPacking::compressed_tensors);
+  module.def("check_writable", layouts::check_writable, "format"_a, "packing"_a);
+  module.def("has_zero_of_0", layouts::has_zero_of_0, "matrix"_a);
+
+  const char* doc = "DLPack arrays by their on-disk names. An int16 array holds the bits of bfloat16.";
+  module.def(
+      "write_awq",
+      [](const QuantizedMatrix& matrix) { return exported([&] { return layouts::write_awq(matrix); }); },
+      "matrix"_a, doc);
+  module.def(
+      "write_gptq",
+      [](const QuantizedMatrix& matrix, GptqVersion version) {
+        return exported([&] { return layouts::write_gptq(matrix, version); });
+      },
+      "matrix"_a, "version"_a, doc);
+  module.def(
+      "write_compressed",
+      [](const QuantizedMatrix& matrix, DType scale_dtype, bool zero_points, bool group_indices) {
+        return exported([&] {
+          return layouts::write_compressed(matrix, {scale_dtype, zero_points, group_indices});
+        });
+      },
+      "matrix"_a, "scale_dtype"_a, "zero_points"_a, "group_indices"_a, doc);
+}
+
+/// `read` returns an array or None. `progress` gets the number of the block's weights that are done.
+models::QuantizedBlock quantize_next_block(
+    DecoderQuantizer& quantizer, const nb::typed<nb::callable, nb::object(std::string)>& read,
+    const nb::typed<nb::callable, nb::object(std::int64_t)>& progress) {
+  const auto reader = [&read](const std::string& name) -> std::optional<Weight> {
+    const nb::gil_scoped_acquire gil;
+    const auto array = std::make_shared<Array>(name, read(name));
+    if (!array->view()) return std::nullopt;
+    return DenseWeight{array->view(), array};
+  };
+  const auto report = [&progress](std::int64_t done) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    progress(done);
+  };
+  return without_gil([&] { return quantizer.quantize_next_block(reader, report); });
+}
+
+void bind_methods(nb::module_& module) {
+  nb::class_<GridRule>(module, "GridRule")
+      .def(nb::init<int, std::int64_t, bool, bool, bool>(), "bits"_a, "group_size"_a, "symmetric"_a,
+           "nonzero_zeros"_a = false, "bfloat16_scales"_a = false);
+  module.def(
+      "round_to_nearest",
+      [](nb::handle weight, const GridRule& rule) {
+        const Array array("weight", weight);
+        return without_gil([&] { return quantize::round_to_nearest(array.view(), rule); });
+      },
+      "weight"_a, "rule"_a);
+  module.def("rounded_format", quantize::rounded_format, "out_features"_a, "in_features"_a, "bits"_a);
+
+  nb::enum_<models::CalibratedMethod>(module, "CalibratedMethod")
+      .value("gptq", models::CalibratedMethod::gptq)
+      .value("awq", models::CalibratedMethod::awq);
+  nb::class_<models::QuantizedBlock>(module, "QuantizedBlock")
+      .def_ro("matrices", &models::QuantizedBlock::matrices)
+      .def_ro("vectors", &models::QuantizedBlock::vectors);
+  nb::class_<DecoderQuantizer>(module, "DecoderQuantizer")
+      .def(
+          "__init__",
+          [](DecoderQuantizer* self, const DecoderConfig& config, models::CalibratedMethod method,
+             const GridRule& rule, bool act_order, Device device, nb::handle embeddings) {
+            new (self) DecoderQuantizer(config, {method, rule, act_order, device},
+                                        Array("embeddings", embeddings).view());
+          },
+          "config"_a, "method"_a, "rule"_a, "act_order"_a, "device"_a, "embeddings"_a)
+      .def("quantize_next_block", quantize_next_block, "read"_a, "progress"_a);
+}
+
+void bind_scores(nb::module_& module) {
+  nb::class_<quantize::Scores>(module, "Scores")
+      .def_ro("loss", &quantize::Scores::loss)
+      .def_ro("reference_loss", &quantize::Scores::reference_loss)
+      .def_ro("divergence", &quantize::Scores::divergence)
+      .def_ro("agreements", &quantize::Scores::agreements);
+  module.def(
+      "score_logits",
+      [](nb::handle logits, nb::handle reference, const std::vector<std::int32_t>& targets) {
+        const Array found("logits", logits);
+        const Array wanted("reference", reference);
+        return without_gil([&] { return quantize::score_logits(found.view(), wanted.view(), targets); });
+      },
+      "logits"_a, "reference"_a.none(), "targets"_a);
+}
+
+}  // namespace
+
+void bind_quantize(nb::module_& module) {
+  bind_writers(module);
+  bind_methods(module);
+  bind_scores(module);
+}
+
+}  // namespace halfbyte::bindings

@@ -1,0 +1,76 @@
+"""Quantize a dense model, or convert a quantized one to another format."""
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from halfbyte.cli import _terminal
+from halfbyte.formats.writers import WRITERS
+from halfbyte.quantization._quantize import Job
+from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, CALIBRATION_TOKENS, METHODS, Choices
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
+    add("-o", "--output", required=True, metavar="DIR", help="the new model folder")
+    add("--format", choices=WRITERS, default="compressed-tensors", help="default: %(default)s")
+    add("--force", action="store_true", help="replace a model folder at DIR")
+    add("--revision", help="a branch, tag or commit on the Hub")
+
+    add = parser.add_argument_group("quantizing a dense model").add_argument
+    add("--method", choices=METHODS, help="default: rtn; with --calibration gptq, or awq for that format")
+    add("--bits", type=int, choices=[4, 8], help="default: 4")
+    add(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="default: the largest of 128, 64 and 32 that fits; -1 is a row",
+    )
+    add(
+        "--symmetric",
+        action=argparse.BooleanOptionalAction,
+        help="no zero points (default at 8 bits and for the gptq format)",
+    )
+    add("--act-order", action="store_true", default=None, help="GPTQ groups inputs of similar size")
+
+    add = parser.add_argument_group("calibrating").add_argument
+    add("--calibration", type=Path, metavar="FILE", help="text like that which the model will see")
+    add(
+        "--calibration-tokens", type=int, metavar="N", help=f"the most to use (default: {CALIBRATION_TOKENS})"
+    )
+    add("--context", type=int, metavar="N", help=f"tokens in a sequence (default: {CALIBRATION_CONTEXT})")
+    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    choices = Choices(**{name: getattr(arguments, name) for name in Choices.__dataclass_fields__})
+    job = Job(arguments.model, arguments.revision, arguments.format, choices, arguments.device)
+    _terminal.note(f"{arguments.model}: {job}")
+    with _unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as progress:
+        job.run(arguments.output, arguments.force, progress)
+    size = sum(path.stat().st_size for path in Path(arguments.output).expanduser().iterdir())
+    _terminal.note(
+        f"Wrote {arguments.output}: {_terminal.size_text(size)} in {time.perf_counter() - started:.1f} s"
+    )
+    return 0
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """So that `kill` and a closed terminal clean up as Ctrl-C does. What `nohup` ignores stays ignored."""
+    fatal = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,102 @@
+"""`halfbyte quantize` and `halfbyte perplexity`."""
+
+import json
+import os
+import resource
+import signal
+
+import pytest
+from tiny_models import tiny_config, write_model, write_tokenizer
+
+from halfbyte.cli import _terminal, main
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "dense", tiny_config())
+    write_tokenizer(tmp_path / "dense")
+    (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog.\r\n" * 8, "utf-16")
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as error:
+            status = error.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_quantize_convert_and_score(run, monkeypatch):
+    monkeypatch.setattr(_terminal, "_LOG_SECONDS", 0)
+    status, out, err = run("quantize dense -o awq --format awq --calibration text --device cpu")
+    assert (status, out) == (0, "")
+    assert "awq, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
+    assert "Quantizing: 50%, about 0:00:0" in err
+    assert "Wrote awq: " in err
+    assert run("quantize awq -o packed")[0] == 0
+
+    status, out, _ = run("perplexity packed text --against awq --activations float --device cpu --json")
+    result = json.loads(out)
+    assert (status, result["tokens"], result["top1_agreement"]) == (0, 360, 1)
+    assert result["kl_divergence"] < 1e-9
+    rows = dict(line.rsplit(None, 1) for line in run("perplexity awq text --against dense")[1].splitlines())
+    assert float(rows["Perplexity"]) == pytest.approx(result["perplexity"], rel=0.01)
+    assert 1e-4 < float(rows["KL divergence"]) < 0.1
+
+
+def test_only_force_replaces_and_never_the_source(run, tmp_path):
+    assert run("quantize dense -o out")[0] == 0
+    before = snapshot(tmp_path)
+    for line, message in [("-o out --bits 8", "exists; --force"), ("-o dense --force", "replace the input")]:
+        status, _, err = run(f"quantize dense {line}")
+        assert status == 1
+        assert message in err.splitlines()[-1]
+    assert snapshot(tmp_path) == before
+    assert run("quantize dense -o out --bits 8 --force")[0] == 0
+    assert '"num_bits": 8' in (tmp_path / "out/config.json").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatch, number):
+    assert run("quantize dense -o out")[0] == 0
+    before = snapshot(tmp_path)
+
+    def interrupt(done, total):
+        if done > 0.6 * total:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(_terminal, "_progress_lines", lambda label: interrupt)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    try:
+        assert run("quantize dense -o out --force --calibration text --device cpu")[0] == 128 + number
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_write_that_fails_leaves_nothing(run, tmp_path):
+    before, limits = snapshot(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        status, _, err = run("quantize dense -o out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert "File too large; nothing was written" in err.splitlines()[-1]
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "line", ["perplexity dense none.txt", "quantize dense -o out --calibration none.txt"]
+)
+def test_a_missing_text_is_noticed_first(run, line):
+    assert run(line) == (1, "", "halfbyte: error: none.txt: no such file or directory\n")
