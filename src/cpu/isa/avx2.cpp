@@ -16,6 +16,7 @@ using Words = std::uint32_t __attribute__((vector_size(32)));
 using NibbleSums = std::int16_t __attribute__((vector_size(32)));
 using Halves = std::uint16_t __attribute__((vector_size(16)));
 
+constexpr int kTileVectors = 2;
 constexpr int kFloatTileRows = 5;
 constexpr int kInt8TileRows = 4;
 

@@ -16,6 +16,7 @@ using Words = std::uint32_t __attribute__((vector_size(64)));
 using NibbleSums = Ints;
 using Halves = std::uint16_t __attribute__((vector_size(32)));
 
+constexpr int kTileVectors = 2;
 constexpr int kFloatTileRows = 6;
 constexpr int kInt8TileRows = 6;
 

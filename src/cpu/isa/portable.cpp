@@ -12,7 +12,8 @@ using Shorts = std::int16_t __attribute__((vector_size(16)));
 using UnsignedShorts = std::uint16_t __attribute__((vector_size(16)));
 using Halves = std::uint16_t __attribute__((vector_size(8)));
 
-/// The rows whose sums fit in the registers, at two vectors a row.
+/// The vectors of a row, and the rows, whose sums fit in the registers.
+constexpr int kTileVectors = 2;
 constexpr int kFloatTileRows = 4;
 constexpr int kInt8TileRows = 3;
 

@@ -16,7 +16,7 @@ inline constexpr int kPanelVectors = kPanelChannels / kLanes;
 template <int kTileRows, class Vector = Floats>
 struct Sums {
   static constexpr int kRows = kTileRows;
-  static constexpr int kVectors = kRows == 1 ? std::min(kPanelVectors, 4) : 2;
+  static constexpr int kVectors = kRows == 1 ? std::min(kPanelVectors, 4) : kTileVectors;
   Vector at[kRows][kVectors] = {};
 };
 
