@@ -16,12 +16,12 @@ namespace halfbyte {
 ///
 ///   floating   (x + shift) / smooth, and the weights as they are.
 ///   int4       Codes of `input_type()` from a quantizer of the layer's `dtype`, and the weights as they are.
-///   fp8        E4M3 codes, and weights rounded to E4M3: with t the largest magnitude among a row's group
-///   scales,
-///              e4m3(value(code) * (scale * (kFp8LargestScale / t))), which stands for t / kFp8LargestScale
-///              times as much.
+///   fp8        E4M3 codes, and weights rounded to E4M3. With t the largest magnitude among a row's
+///              group scales, a weight is e4m3(value(code) * (scale * (kFp8LargestScale / t))), and
+///              stands for t / kFp8LargestScale times as much.
 ///   int8       W8A8: int8 codes from a float32 quantizer, less their zero, summed exactly.
-///              With 4-bit weights, on the CPU only: (x + shift) / smooth in the int8 blocks of `Linear`.
+///              With 4-bit weights, on the CPU only: (x + shift) / smooth, rounded to int8 in small
+///              blocks.
 struct ScaledFormat {
   static constexpr float kFp8LargestScale = 32;
 
@@ -44,6 +44,19 @@ struct ScaledFormat {
     return shifted ? CodeType::uint4 : weights;
   }
 };
+
+/// The format of valid weights on a route.
+inline ScaledFormat scaled_format(const SvdqWeights& weights, Activations route) {
+  const QuantizedMatrix& matrix = weights.residual;
+  const CodeType narrow = weights.e2m1 ? CodeType::e2m1 : CodeType::int4;
+  return {matrix.out_features,
+          matrix.in_features,
+          matrix.int8_inputs ? CodeType::int8 : narrow,
+          weights.low_rank.rank,
+          weights.shifted,
+          weights.dtype,
+          route};
+}
 
 /// z = activations * weights^T + bias + (low_rank * rank_scales) * up^T, and then the epilogue. A GPU rounds
 /// low_rank * rank_scales, and operands that it widens to 16 bits, to the layer's `dtype`.
@@ -73,5 +86,12 @@ struct ScaledCall {
 
   std::int64_t rows() const { return x ? x.shape[0] : codes.codes.shape[0]; }
 };
+
+/// The columns of y in a layer of `outputs` channels.
+constexpr std::int64_t output_columns(std::int64_t outputs, const Epilogue& epilogue,
+                                      Ending ending = Ending::none) {
+  if (std::holds_alternative<LinearAttention>(epilogue.stage)) return outputs / 3;
+  return epilogue.nonlinearity == Nonlinearity::glu || ending == Ending::swiglu ? outputs / 2 : outputs;
+}
 
 }  // namespace halfbyte

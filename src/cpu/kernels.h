@@ -72,6 +72,8 @@ struct QueryTile {
 
 inline constexpr int kAttendScratchFloats = (kPageTokens + 3 * kMaxTileQueries) * kMaxHeadSize;
 
+struct ScaledKernels;
+
 struct Kernels {
   const char* name;
   LinearKernels floating;
@@ -92,6 +94,7 @@ struct Kernels {
   void (*product)(const ProductCall&, const ProductTile&, TileParameters* scratch);
 
   RwkvKernels rwkv;
+  const ScaledKernels* scaled;
 };
 
 /// The sets that this processor can run, fastest first.

@@ -24,6 +24,7 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
   }
   QuantizedMatrix joined{0, first.in_features, first.bits, first.group_size};
   joined.input_order = first.input_order;
+  joined.int8_inputs = first.int8_inputs;
   reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
@@ -51,7 +52,7 @@ void append_row(QuantizedMatrix& joined, const QuantizedMatrix& part, std::int64
 bool can_join(const QuantizedMatrix& first, const QuantizedMatrix& second) {
   return first.in_features == second.in_features && first.bits == second.bits &&
          first.group_size == second.group_size && first.input_order == second.input_order &&
-         first.offsets.empty() == second.offsets.empty();
+         first.offsets.empty() == second.offsets.empty() && first.int8_inputs == second.int8_inputs;
 }
 
 QuantizedMatrix stack_rows(std::span<const QuantizedMatrix* const> parts) {

@@ -7,8 +7,8 @@
 
 namespace halfbyte::layouts {
 
-/// Whether both have the same inputs, bits, group size and input order, and either both or neither have
-/// offsets. A symmetric matrix joins one with integer zeros.
+/// Whether both have the same inputs, bits, group size, input order and rounding of inputs, and either both
+/// or neither have offsets. A symmetric matrix joins one with integer zeros.
 bool can_join(const QuantizedMatrix& first, const QuantizedMatrix& second);
 
 /// The rows of each part in turn. Throws an ArgumentError unless all can be joined.

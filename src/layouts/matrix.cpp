@@ -70,6 +70,31 @@ void validate(const QuantizedMatrix& matrix) {
   check_finite("scales", matrix.scales);
   check_finite("offsets", matrix.offsets);
   if (!matrix.input_order.empty()) check_order(matrix);
+  check_int8_inputs(format_of(matrix));
+  if (matrix.int8_inputs) validate(*matrix.int8_inputs);
+}
+
+void validate(const Int8Inputs& inputs) {
+  if (inputs.scale != 0 && !(std::isnormal(inputs.scale) && inputs.scale > 0)) {
+    fail("input scale: expected a positive number, or 0 for a scale of each row's own, found ", inputs.scale);
+  }
+  if (inputs.zero < -128 || inputs.zero > 127) fail("input zero: expected -128 to 127, found ", inputs.zero);
+  if (inputs.zero != 0 && inputs.scale == 0)
+    fail("input zero: expected 0 without a fixed scale, found ", inputs.zero);
+  if (!(inputs.levels >= 1 && inputs.levels <= 128))
+    fail("input levels: expected 1 to 128, found ", inputs.levels);
+}
+
+void check_int8_inputs(const WeightFormat& format) {
+  if (!format.int8_inputs) return;
+  if (format.bits != 8 || format.group_size < format.in_features) {
+    fail("int8_inputs: expected 8 bits in one group, found ", format.bits, " bits in groups of ",
+         format.group_size);
+  }
+  if (format.zero_kind != ZeroKind::symmetric || format.ordered_columns != 0) {
+    fail("int8_inputs: expected a symmetric matrix without an input order, found ",
+         format.ordered_columns == 0 ? "zeros or offsets" : "an input order");
+  }
 }
 
 WeightFormat format_of(const QuantizedMatrix& matrix) {
@@ -77,6 +102,7 @@ WeightFormat format_of(const QuantizedMatrix& matrix) {
   if (!matrix.zeros.empty()) format.zero_kind = ZeroKind::integer;
   if (!matrix.offsets.empty()) format.zero_kind = ZeroKind::offset;
   format.ordered_columns = std::ssize(matrix.input_order);
+  format.int8_inputs = matrix.int8_inputs.has_value();
   return format;
 }
 
@@ -84,6 +110,7 @@ WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest
   if (format.dense()) return format;
   WeightFormat result = format;
   result.bits = std::max(format.bits, 4);
+  result.int8_inputs = false;
   const std::int64_t pitch = group_pitch(format, smallest, largest);
   result.group_size = std::gcd(pitch, largest);
   const std::int64_t columns = format.columns();

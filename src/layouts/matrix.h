@@ -14,6 +14,10 @@ inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 /// Throws an ArgumentError unless the sizes agree, codes and zeros are in range, scales and offsets are
 /// finite, and the input order holds every input once.
 void validate(const QuantizedMatrix& matrix);
+void validate(const Int8Inputs& inputs);
+
+/// Throws an ArgumentError unless a format with `int8_inputs` is that of a W8A8 layer.
+void check_int8_inputs(const WeightFormat& format);
 
 WeightFormat format_of(const QuantizedMatrix& matrix);
 

@@ -4,18 +4,20 @@
 #include "core/runtime.h"
 #include "layouts/matrix.h"
 #include "ops/linear_backends.h"
+#include "ops/scaled/w8a8_linear.h"
 #include "ops/tensor_checks.h"
 
 namespace halfbyte::ops {
 namespace {
 
-const LinearBackend& backend_for(const LinearOptions& options) {
+const LinearBackend& backend_for(const WeightFormat& format, const LinearOptions& options) {
   if (options.activations == Activations::fp8 || options.activations == Activations::int4) {
     fail<UnsupportedError>("activations: only SVDQuant layers have an ",
                            options.activations == Activations::fp8 ? "fp8" : "int4", " route");
   }
+  if (format.int8_inputs && options.activations != Activations::floating) return w8a8_linear_backend();
   if (options.device.kind == DeviceKind::cuda) {
-    if (options.activations == Activations::int8) {
+    if (options.activations == Activations::int8 && !format.dense()) {
       fail<UnsupportedError>("activations: int8 runs only on the CPU, not on ", to_string(options.device));
     }
     Runtime::of(options.device);  // Throws if the GPU or the back end is missing.
@@ -34,6 +36,7 @@ void check_size(const char* name, std::int64_t size, std::int64_t least = 1) {
 void check_format(const WeightFormat& format) {
   check_size("out_features", format.out_features);
   check_size("in_features", format.in_features);
+  layouts::check_int8_inputs(format);
   if (format.dense()) {
     if (!is_float(format.dense_dtype) || format.bits != 8 * size_of(format.dense_dtype)) {
       fail("weight: expected a float type of ", format.bits, " bits, found ", to_string(format.dense_dtype));
@@ -106,7 +109,7 @@ LinearPtr pack_linear(const QuantizedMatrix& weight, std::span<const float> bias
                       const LinearOptions& options) {
   layouts::validate(weight);
   check_bias(bias, weight.out_features);
-  return backend_for(options).pack(weight, bias, options);
+  return backend_for(layouts::format_of(weight), options).pack(weight, bias, options);
 }
 
 LinearPtr pack_dense_linear(const TensorView& weight, std::span<const float> bias, DType gpu_dtype,
@@ -120,18 +123,17 @@ LinearPtr pack_dense_linear(const TensorView& weight, std::span<const float> bia
       gpu_dtype != DType::bfloat16) {
     fail("dtype: expected float16 or bfloat16 on a GPU, found ", to_string(gpu_dtype));
   }
-  return backend_for(options).pack_dense(weight, bias, gpu_dtype, options);
+  return backend_for({.bits = 16}, options).pack_dense(weight, bias, gpu_dtype, options);
 }
 
 LinearPtr random_linear(const WeightFormat& format, std::uint64_t seed, const LinearOptions& options) {
   check_format(format);
-  return backend_for(options).random(format, seed, options);
+  return backend_for(format, options).random(format, seed, options);
 }
 
 LinearPlan plan_linear(const WeightFormat& format, std::int64_t rows, const LinearOptions& options) {
   check_format(format);
-  if (rows < 0) fail("rows: expected at least 0, found ", rows);
-  return backend_for(options).plan(format, rows, options);
+  return backend_for(format, options).plan(format, checked_rows(rows), options);
 }
 
 }  // namespace halfbyte::ops

@@ -56,7 +56,8 @@ class PackedLinear {
 
 using LinearPtr = std::shared_ptr<const PackedLinear>;
 
-/// `bias` is empty or has N values.
+/// `bias` is empty or has N values. Weights with `int8_inputs` make a W8A8 layer, unless activations are
+/// `floating`.
 LinearPtr pack_linear(const QuantizedMatrix& weight, std::span<const float> bias,
                       const LinearOptions& options);
 

@@ -101,4 +101,9 @@ void check_workspace(const Workspace& workspace) {
   }
 }
 
+std::int64_t checked_rows(std::int64_t rows) {
+  if (rows < 0) fail("rows: expected at least 0, found ", rows);
+  return rows;
+}
+
 }  // namespace halfbyte::ops

@@ -31,4 +31,7 @@ void check_indices(const TensorView& indices, std::int64_t limit, Device device)
 
 void check_workspace(const Workspace& workspace);
 
+/// Returns `rows`, which is not negative.
+std::int64_t checked_rows(std::int64_t rows);
+
 }  // namespace halfbyte::ops

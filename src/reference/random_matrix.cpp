@@ -38,6 +38,7 @@ float weight_range(const WeightFormat& format) {
 
 QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
   QuantizedMatrix matrix{format.out_features, format.in_features, format.bits, format.group_size};
+  if (format.int8_inputs) matrix.int8_inputs = Int8Inputs{};
   if (format.ordered_columns > 0) matrix.input_order = random_order(format, random_bits(seed, 0));
   matrix.codes = random_codes(matrix.out_features * matrix.columns(), format.bits, random_bits(seed, 1));
 

@@ -6,6 +6,7 @@
 #include "cpu/simd/linear.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/rwkv.h"
+#include "cpu/simd/scaled/kernels.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -43,6 +44,7 @@ consteval Kernels make_kernels(const char* name) {
       .read_lines = read_lines,
       .product = product_tile,
       .rwkv = kRwkvKernels,
+      .scaled = &scaled::kKernels,
   };
 }
 

@@ -18,6 +18,7 @@
 #include "core/arithmetic.h"
 #include "core/floats.h"
 #include "cpu/kernels.h"
+#include "cpu/scaled/kernels.h"
 
 #define HALFBYTE_PRAGMA(text) _Pragma(#text)
 

@@ -2,6 +2,7 @@
 // checked, and calls have at least one row.
 #pragma once
 
+#include "ops/packed_linear.h"
 #include "ops/scaled/layer.h"
 
 namespace halfbyte::ops {
@@ -13,7 +14,13 @@ struct ScaledBackend {
   void (*quantize)(const TensorView& x, const ActivationQuantizer&, const ActivationCodes& out, Stream,
                    Workspace);
   std::size_t (*quantize_workspace_bytes)(const ActivationQuantizer&, std::int64_t rows, std::int64_t width);
+
+  /// What a W8A8 layer of rank 0 would take and run, without making it.
+  LinearPlan (*plan)(const ScaledFormat&, std::int64_t rows, const LinearOptions&);
 };
+
+/// Throws if the device cannot be used.
+const ScaledBackend& scaled_backend(Device device);
 
 const ScaledBackend& cpu_scaled_backend();
 const ScaledBackend& cuda_scaled_backend();  ///< Only in CUDA builds.
