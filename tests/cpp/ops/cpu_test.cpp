@@ -1,15 +1,19 @@
 // What only the CPU back end has or promises.
 #include <omp.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstring>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
 #include "cpu/streaming_read.h"
 #include "cpu/threads.h"
+#include "cpu/weight_memory.h"
 #include "ops/linear_fixture.h"
 #include "reference/reference.h"
 
@@ -56,6 +60,24 @@ TEST(CpuStreamingRead, ReadsEveryByteOnce) {
     std::uint8_t expected = 0;
     for (std::size_t i = 0; i < bytes; ++i) expected ^= data[i];
     EXPECT_EQ(cpu::streaming_read(data, bytes), expected) << bytes;
+  }
+}
+
+TEST(CpuWeightMemory, ADroppedLayerFreesItsPagesAndSparesItsNeighbours) {
+  constexpr std::size_t kBytes = 300'001;
+  std::vector<std::shared_ptr<void>> layers;
+  for (int i = 0; i < 250; ++i) {  // More than one chunk holds.
+    std::memset(layers.emplace_back(cpu::allocate_weights(kBytes)).get(), i + 1, kBytes);
+  }
+  void* dropped = layers[1].get();
+  layers[1].reset();
+  std::vector<unsigned char> resident(ceil_div(kBytes, sysconf(_SC_PAGESIZE)));
+  ASSERT_EQ(mincore(dropped, kBytes, resident.data()), 0);
+  EXPECT_EQ(std::ranges::count(resident, 0), std::ssize(resident));
+  for (int i = 0; i < 250; ++i) {
+    const auto* bytes = static_cast<const std::uint8_t*>(layers[i].get());
+    if (bytes == nullptr) continue;
+    EXPECT_EQ(std::count(bytes, bytes + kBytes, i + 1), kBytes) << i;
   }
 }
 
