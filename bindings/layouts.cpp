@@ -116,7 +116,7 @@ void bind_nunchaku(nb::module_& module) {
       .def_prop_ro("out_features", [](const SvdqWeights& self) { return self.residual.out_features; })
       .def_prop_ro("in_features", [](const SvdqWeights& self) { return self.residual.in_features; })
       .def_prop_ro("rank", [](const SvdqWeights& self) { return self.low_rank.rank; })
-      .def_ro("dtype", &SvdqWeights::dtype);
+      .def_rw("dtype", &SvdqWeights::dtype);
 
   module.def("unpack_nunchaku", unpack_nunchaku, "tensors"_a, "out_features"_a, "in_features"_a, "shifted"_a);
   module.def("unpack_nunchaku_w4a16", unpack_nunchaku_w4a16, "tensors"_a, "codes"_a);

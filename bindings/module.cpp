@@ -16,6 +16,8 @@ void bind_all(nb::module_& module) {
   bind_kv_cache(module);
   bind_layouts(module);
   bind_linear(module);
+  bind_call_arrays(module);
+  bind_svdq(module);
   bind_products(module);
   bind_quantize(module);
   bind_bench(module);

@@ -8,6 +8,7 @@ namespace halfbyte::bindings {
 namespace nb = nanobind;
 
 void bind_bench(nb::module_& module);
+void bind_call_arrays(nb::module_& module);
 void bind_errors(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_layouts(nb::module_& module);
@@ -17,6 +18,7 @@ void bind_model_config(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_rwkv_model(nb::module_& module);
+void bind_svdq(nb::module_& module);
 void bind_types(nb::module_& module);
 
 }  // namespace halfbyte::bindings

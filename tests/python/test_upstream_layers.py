@@ -51,7 +51,7 @@ def test_output(fixtures, name, device, activations, dtype):
 
 
 @pytest.mark.parametrize("name", W8A8)
-@pytest.mark.parametrize(("activations", "expected"), [("float", "expected_y")])
+@pytest.mark.parametrize(("activations", "expected"), [("auto", "expected_y_w8a8"), ("float", "expected_y")])
 def test_w8a8_output(fixtures, name, device, activations, expected):
     layer, tensors = load(fixtures, name, device=device, activations=activations)
     y = layer(tensors["x"])

@@ -26,6 +26,7 @@ _NAMES = {
 }
 _UNUSED_NAMES = ("smooth_orig", "smooth_factor_orig")
 LAYER_NAMES = frozenset((*_NAMES, *filter(None, _NAMES.values()), *_UNUSED_NAMES))
+MODULATION_NAMES = ("qweight", "wscales", "wzeros", "bias")
 
 _STORED_TYPES = ("int8", "uint8", "float16", "bfloat16", "float32")
 

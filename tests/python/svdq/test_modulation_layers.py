@@ -2,6 +2,11 @@
 
 import numpy as np
 import pytest
+
+from accuracy import TOLERANCE, relative_error
+from halfbyte import ArgumentError, CheckpointError, Linear
+from halfbyte.formats import read_layer
+from halfbyte.formats.nunchaku import write_modulation
 from svdq_layers import (
     SVDQUANT,
     Golden,
@@ -13,11 +18,6 @@ from svdq_layers import (
     stored,
     wide,
 )
-
-from accuracy import TOLERANCE, relative_error
-from halfbyte import ArgumentError, CheckpointError, Linear
-from halfbyte.formats import read_layer
-from halfbyte.formats.nunchaku import write_modulation
 
 TENSORS, WEIGHT = random_modulation(24, 192)
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from halfbyte.formats.tensors import open_file, read_metadata
+from halfbyte.svdq import SvdqLinear
 
 BF16 = ml_dtypes.bfloat16
 SHIFT = 11 / 64
@@ -40,6 +41,12 @@ class Plain:
 
     def dense_bias(self):
         return wide(self.bias) + SHIFT * self.shifted * self.residual().sum(axis=1)
+
+    def layer(self, device="cpu", activations="auto", **options):
+        sizes = self.sizes()
+        return SvdqLinear.from_checkpoint(
+            stored(self), **sizes, device=device, activations=activations, **options
+        )
 
     def __call__(self, x):
         return wide(x) @ self.weight().T + self.dense_bias()
@@ -156,6 +163,34 @@ class Golden:
         return {
             key.removeprefix(start): value for key, value in self.tensors.items() if key.startswith(start)
         }
+
+
+def code_values(codes, width):
+    """The codes one to a number, as the upstream files hold them."""
+    raw = np.asarray(codes.codes)
+    if codes.type == "int8":
+        return raw.view(np.int8)
+    fields = np.stack((raw & 15, raw >> 4), axis=-1).reshape(*raw.shape[:-1], -1)[..., :width]
+    return (fields ^ 8).astype(np.int8) - 8 if codes.type == "int4" else fields
+
+
+def rotated(z, query_weight, key_weight, rotary):
+    """What `RotatedHeads` makes of z [..., tokens, N]."""
+    heads = z.reshape(*z.shape[:-1], 3, -1, 128).copy()
+    sines, cosines = (wide(rotary)[:, None, :, part] for part in (0, 1))
+    for third, weight in enumerate((query_weight, key_weight)):
+        v = heads[..., third, :, :]
+        v *= wide(weight) / np.sqrt((v**2).mean(axis=-1, keepdims=True) + 1e-6)
+        even, odd = v[..., 0::2].copy(), v[..., 1::2].copy()
+        v[..., 0::2], v[..., 1::2] = even * cosines - odd * sines, even * sines + odd * cosines
+    return heads.reshape(z.shape)
+
+
+def random_heads(tokens):
+    """The arrays of a `RotatedHeads`."""
+    angles = normal(tokens, 64, dtype=np.float32, scale=3)
+    norms = 1 + normal(2, 128, dtype=np.float32, scale=0.2)
+    return *norms, np.stack((np.sin(angles), np.cos(angles)), axis=-1)
 
 
 def assert_same_bytes(found, expected):

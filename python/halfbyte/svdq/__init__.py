@@ -1,0 +1,18 @@
+"""What goes with `halfbyte.SvdqLinear`: its endings, the quantizers, and the fused MLP."""
+
+from halfbyte.svdq._codes import ActivationCodes, quantize_activations
+from halfbyte.svdq._linear import Requantization, SvdqLinear
+from halfbyte.svdq._mlp import SvdqMlp
+from halfbyte.svdq._stages import LinearAttention, RotatedHeads
+from halfbyte.svdq._weights import quantize_weights
+
+__all__ = [
+    "ActivationCodes",
+    "LinearAttention",
+    "Requantization",
+    "RotatedHeads",
+    "SvdqLinear",
+    "SvdqMlp",
+    "quantize_activations",
+    "quantize_weights",
+]

@@ -1,0 +1,254 @@
+"""A linear layer whose activations are quantized too."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte import _core
+from halfbyte._arguments import as_list, real_number, whole_number
+from halfbyte._arrays import to_numpy
+from halfbyte._calls import Call
+from halfbyte.errors import ArgumentError
+from halfbyte.formats.nunchaku import read_svdq, write_svdq
+from halfbyte.svdq._codes import ActivationCodes, export_codes, finished_codes, new_codes
+from halfbyte.svdq._options import LAYER_TYPES, ROUTES, check_input, choice, float_type, layer_options
+from halfbyte.svdq._stages import LinearAttention, RotatedHeads, export_attention, export_heads
+
+_NONLINEARITIES = {name: _core.Nonlinearity[name] for name in ("gelu", "silu", "glu")}
+
+
+@dataclass(frozen=True, eq=False)
+class Requantization:
+    """Quantizes the outputs as the input of `layer`, so that the call returns `ActivationCodes`.
+
+    Attributes:
+        y: A contiguous array to fill with the outputs themselves.
+    """
+
+    layer: "SvdqLinear"
+    _: KW_ONLY
+    y: Any = None
+
+
+class SvdqLinear:
+    """An SVDQuant (INT4 or NVFP4, with a low-rank branch) or W8A8 layer. Make one with `from_checkpoint`.
+
+    A layer never changes, and may be called from several threads and streams at once. The methods named
+    `with_...` and `without_...` return a new layer that shares this one's quantized weights.
+    """
+
+    def __init__(self, packed: _core.SvdqLinear) -> None:
+        if not isinstance(packed, _core.SvdqLinear):
+            raise ArgumentError("an SvdqLinear is made by SvdqLinear.from_checkpoint")
+        self._packed = packed
+        self._inputs = packed.in_features
+        self._outputs = packed.out_features
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        tensors: Mapping[str, Any],
+        in_features: int,
+        out_features: int,
+        shifted: bool = False,
+        device: object = "cpu",
+        activations: str = "auto",
+        *,
+        dtype: object = None,
+        kernel: str | None = None,
+    ) -> "SvdqLinear":
+        """Packs one layer of a Nunchaku checkpoint.
+
+        Args:
+            tensors: The layer's arrays under their on-disk names (`qweight`, `wscales`, ...), without the
+                module's prefix. Other entries are ignored, and none is kept.
+            in_features: The true size, which the file pads.
+            out_features: The same.
+            shifted: Whether the layer follows a GELU. No file says so, and INT4 results are wrong without it.
+            device: "cpu", "cuda", "cuda:N" or "auto".
+            activations: "fp8", "int4", "int8", "float", or "auto" for the fastest of them on the device.
+            dtype: float16 or bfloat16, in place of the file's type. A GPU takes inputs of this type.
+            kernel: A name as `kernel` returns it, to use instead of the automatic choice.
+        """
+        options = layer_options(device, activations, kernel)
+        sizes = whole_number("out_features", out_features, 1), whole_number("in_features", in_features, 1)
+        if not isinstance(shifted, bool | np.bool_):
+            raise ArgumentError(f"shifted: expected True or False, found {shifted!r}")
+        weights = read_svdq(tensors, *sizes, bool(shifted))
+        if dtype is not None:
+            weights.dtype = float_type(dtype, LAYER_TYPES)
+        return cls(_core.SvdqLinear(weights, options))
+
+    def __call__(
+        self,
+        x: Any,
+        *,
+        nonlinearity: str | None = None,
+        stage: Requantization | RotatedHeads | LinearAttention | None = None,
+        dtype: object = None,
+        stream: object = None,
+    ) -> Any:
+        """Maps [..., in_features] to [..., out_features]. Arrays and streams are as for `Linear`.
+
+        Args:
+            x: An array, or `ActivationCodes` from `quantize`.
+            nonlinearity: "gelu" (the tanh form), "silu", or "glu", which is `y[0::2] * gelu(y[1::2])`.
+            stage: What follows the nonlinearity, in the same kernel.
+            dtype: The result's type. By default it is that of `x`, and for codes the layer's.
+        """
+        function = _core.Nonlinearity.none
+        if nonlinearity is not None:
+            function = choice("nonlinearity", nonlinearity, _NONLINEARITIES)
+        coded = isinstance(x, ActivationCodes)
+        with Call("codes", x.codes, stream) if coded else Call("x", x, stream) as call:
+            if not coded:
+                check_input(call, self._inputs)
+            inputs = (None, export_codes(call, x)) if coded else (call.rows("x", x), None)
+            if isinstance(stage, Requantization):
+                return self._requantize(call, inputs, function, stage)
+
+            width = self._outputs // 2 if nonlinearity == "glu" else self._outputs
+            heads = attention = None
+            if isinstance(stage, RotatedHeads):
+                heads = export_heads(call, stage)
+            elif isinstance(stage, LinearAttention):
+                attention, width = export_attention(call, stage), width // 3
+            elif stage is not None:
+                raise ArgumentError(f"stage: expected a stage of halfbyte.svdq, found {type(stage).__name__}")
+            usual_type = self.dtype if coded else call.dtype
+            y = call.new_rows(width, usual_type if dtype is None else float_type(dtype).name)
+            self._packed.run(
+                *inputs, call.rows("y", y), function, call.stream, call.allocate, None, heads, attention
+            )
+            return call.result(y)
+
+    def quantize(self, x: Any, *, stream: object = None) -> ActivationCodes:
+        """The first half of a call: smooths, quantizes and projects `x` as this layer does."""
+        with Call("x", x, stream) as call:
+            check_input(call, self._inputs)
+            codes = self._new_codes(call)
+            self._packed.quantize(call.rows("x", x), export_codes(call, codes), call.stream, call.allocate)
+            return finished_codes(call, codes)
+
+    def with_lora(self, name: str, down: Any, up: Any, strength: float = 1.0) -> "SvdqLinear":
+        """Adds `strength * up @ down`, from `down` [rank, in_features] and `up` [out_features, rank]."""
+        matrices = to_numpy("down", down), to_numpy("up", up)
+        return SvdqLinear(self._packed.with_lora(_name(name), *matrices, real_number("strength", strength)))
+
+    def with_lora_strength(self, name: str, strength: float) -> "SvdqLinear":
+        """Touches no device memory. At 0 the results have the bits that they have without the LoRA."""
+        return SvdqLinear(self._packed.with_lora_strength(_name(name), real_number("strength", strength)))
+
+    def without_lora(self, name: str) -> "SvdqLinear":
+        return SvdqLinear(self._packed.without_lora(_name(name)))
+
+    def with_rank_scales(self, scales: Iterable[float]) -> "SvdqLinear":
+        """Replaces `rank_scales`."""
+        values = [real_number("scales", value) for value in as_list("scales", scales, "a list of numbers")]
+        return SvdqLinear(self._packed.with_rank_scales(values))
+
+    def dequantize(self) -> NDArray[np.float32]:
+        """The weights [out_features, in_features] of the dense layer that this is on the "float" route."""
+        return self._dense()[0]
+
+    def dense_bias(self) -> NDArray[np.float32]:
+        """The bias that goes with `dequantize()`. That of a shifted layer is not the stored one."""
+        return self._dense()[1]
+
+    def to_checkpoint(self) -> dict[str, NDArray[Any]]:
+        """An INT4 layer's tensors as Nunchaku stores them, with any LoRAs as further ranks."""
+        return write_svdq(self._packed.weights())
+
+    def kernel(self, rows: int = 1) -> str:
+        """The name of the kernel that a call with this many rows runs."""
+        return self._packed.kernel(whole_number("rows", rows, 0, 2**63 - 1))
+
+    @property
+    def in_features(self) -> int:
+        return self._inputs
+
+    @property
+    def out_features(self) -> int:
+        return self._outputs
+
+    @property
+    def rank(self) -> int:
+        """Of the low-rank branch, with its padding and the LoRAs."""
+        return self._packed.rank
+
+    @property
+    def rank_scales(self) -> tuple[float, ...]:
+        """What each 16 ranks are multiplied by: at first 1, and for a LoRA its strength."""
+        return tuple(self._packed.rank_scales)
+
+    @property
+    def loras(self) -> dict[str, float]:
+        """The strength of each LoRA."""
+        return dict(self._packed.loras)
+
+    @property
+    def weight_type(self) -> str:
+        """One of "int4", "e2m1" (NVFP4) and "int8"."""
+        return self._packed.weight_type.name
+
+    @property
+    def shifted(self) -> bool:
+        return self._packed.shifted
+
+    @property
+    def dtype(self) -> str:
+        return self._packed.dtype.name
+
+    @property
+    def activations(self) -> str:
+        """The route in use; never "auto"."""
+        return next(name for name, route in ROUTES.items() if route == self._packed.activations)
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return str(self._packed.device)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed layer takes on its device."""
+        return self._packed.bytes
+
+    def __repr__(self) -> str:
+        names = ("in_features", "out_features", "rank", "weight_type", "activations", "device")
+        return f"SvdqLinear({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def _requantize(
+        self, call: Call, inputs: tuple[Any, Any], function: _core.Nonlinearity, stage: Requantization
+    ) -> ActivationCodes:
+        after = stage.layer
+        if not isinstance(after, SvdqLinear) or (after._inputs, after.device) != (self._outputs, self.device):
+            raise ArgumentError(
+                f"layer: expected an SvdqLinear with {self._outputs} inputs on {self.device}, found {after!r}"
+            )
+        codes = after._new_codes(call)
+        target = after._packed, export_codes(call, codes)
+        self._packed.run(*inputs, call.export("y", stage.y), function, call.stream, call.allocate, target)
+        return finished_codes(call, codes)
+
+    def _new_codes(self, call: Call) -> ActivationCodes:
+        if (code_type := self._packed.input_type) is None:
+            raise ArgumentError(f"layer: expected one that takes codes, found the {self.activations} route")
+        return new_codes(call, code_type, self._inputs, self.rank)
+
+    def _dense(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        weight, bias = (
+            np.empty((self._outputs, self._inputs), np.float32),
+            np.empty(self._outputs, np.float32),
+        )
+        self._packed.dequantize(weight, bias)
+        return weight, bias
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable():
+        raise ArgumentError(f"name: expected a printable string, found {name!r}")
+    return name
