@@ -3,5 +3,6 @@
 from halfbyte.torch import _products  # noqa: F401
 from halfbyte.torch._linear import Linear
 from halfbyte.torch._parallel import ColumnParallelLinear, RowParallelLinear
+from halfbyte.torch._svdq import SvdqLinear
 
-__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear"]
+__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "SvdqLinear"]

@@ -1,0 +1,173 @@
+"""SVDQuant and W8A8 layers, as operators and as a module."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from halfbyte import svdq
+from halfbyte._arguments import whole_number
+from halfbyte.errors import ArgumentError, DeviceError
+from halfbyte.formats.nunchaku import LAYER_NAMES
+from halfbyte.torch._library import define, needs_dispatcher
+from halfbyte.torch._module import PackedModule, Tensors, host_copy, packed_of, torch_device
+
+
+@dataclass
+class _Slot:
+    """A LoRA changes the layer and leaves the handle, so that compiled code stays valid."""
+
+    layer: svdq.SvdqLinear
+
+
+def _layer_of(handle: torch.Tensor, x: torch.Tensor, out_features: int | None = None) -> svdq.SvdqLinear:
+    slot = packed_of(handle)
+    if not isinstance(slot, _Slot) or out_features not in (None, slot.layer.out_features):
+        raise ArgumentError(
+            f"handle: expected that of an SvdqLinear with {out_features} outputs, found another"
+        )
+    _check_device(x, handle)
+    return slot.layer
+
+
+def _check_device(x: torch.Tensor, handle: torch.Tensor) -> None:
+    if x.device != handle.device:
+        raise ArgumentError(f"x: expected a tensor on {handle.device}, found one on {x.device}")
+
+
+def _linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlinearity: str | None) -> Any:
+    return _layer_of(handle, x, out_features)(x, nonlinearity=nonlinearity)
+
+
+def _qkv(x: torch.Tensor, handle: torch.Tensor, out_features: int, *heads: Any) -> Any:
+    *tensors, epsilon = heads
+    stage = svdq.RotatedHeads(*(tensor.contiguous() for tensor in tensors), epsilon=epsilon)
+    return _layer_of(handle, x, out_features)(x, stage=stage)
+
+
+def _mlp(x: torch.Tensor, handle: torch.Tensor, out_features: int, first: torch.Tensor) -> Any:
+    return svdq.SvdqMlp(_layer_of(first, x), _layer_of(handle, x, out_features))(x)
+
+
+def _fake(x: torch.Tensor, handle: torch.Tensor, out_features: int, *others: Any) -> torch.Tensor:
+    _check_device(x, handle)
+    return x.new_empty((*x.shape[:-1], out_features))
+
+
+def _fake_linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlinearity: str | None) -> Any:
+    return _fake(x, handle, out_features // 2 if nonlinearity == "glu" else out_features)
+
+
+_LAYER = "Tensor x, Tensor handle, int out_features"
+_HEADS = "Tensor query_norm_weight, Tensor key_norm_weight, Tensor rotary, float epsilon"
+_LINEAR = define(f"svdq_linear({_LAYER}, str? nonlinearity) -> Tensor", _linear, _fake_linear)
+_QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}) -> Tensor", _qkv, _fake)
+_MLP = define(f"svdq_mlp({_LAYER}, Tensor first_handle) -> Tensor", _mlp, _fake)
+
+
+class SvdqLinear(PackedModule):
+    """`halfbyte.SvdqLinear` in place of `torch.nn.Linear`. Make one with `from_checkpoint`.
+
+    Its state is the checkpoint's tensors, under their on-disk names. LoRAs move and are pickled with it, but
+    are no part of `state_dict()`.
+    """
+
+    def __init__(
+        self, tensors: Tensors, in_features: int, out_features: int, options: dict[str, Any]
+    ) -> None:
+        """A layer on the meta device, which keeps `tensors` themselves."""
+        super().__init__(tensors)
+        self.in_features = whole_number("in_features", in_features, 1)
+        self.out_features = whole_number("out_features", out_features, 1)
+        self._options = options
+        self._loras: dict[str, tuple[torch.Tensor, torch.Tensor, float]] = {}
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        tensors: Mapping[str, Any],
+        in_features: int,
+        out_features: int,
+        shifted: bool = False,
+        device: object = "cpu",
+        activations: str = "auto",
+        *,
+        dtype: object = None,
+    ) -> "SvdqLinear":
+        """As `halfbyte.SvdqLinear.from_checkpoint`, but the layer keeps its tensors on the host."""
+        if not isinstance(tensors, Mapping):
+            raise ArgumentError(f"tensors: expected a mapping, found {type(tensors).__name__}")
+        target = torch_device(device)
+        kept = {
+            name: host_copy(name, torch.tensor([value]) if isinstance(value, float) else value)
+            for name, value in tensors.items()
+            if name in (*LAYER_NAMES, "wzeros") and value is not None
+        }
+        options = {"shifted": shifted, "activations": activations, "dtype": dtype}
+        layer = cls(kept, in_features, out_features, options)
+        layer._place(target)
+        return layer
+
+    def forward(self, x: torch.Tensor, nonlinearity: str | None = None) -> torch.Tensor:
+        run = _LINEAR if self._needs_operator(x) else _linear
+        return run(x, self.handle, self.out_features, nonlinearity)
+
+    def rotated_heads(
+        self,
+        x: torch.Tensor,
+        query_norm_weight: torch.Tensor,
+        key_norm_weight: torch.Tensor,
+        rotary: torch.Tensor,
+        epsilon: float = 1e-6,
+    ) -> torch.Tensor:
+        """The layer with the ending `halfbyte.svdq.RotatedHeads`."""
+        run = _QKV if self._needs_operator(x) else _qkv
+        norms = query_norm_weight.float(), key_norm_weight.float()
+        return run(x, self.handle, self.out_features, *norms, rotary, epsilon)
+
+    def mlp(self, x: torch.Tensor, second: "SvdqLinear") -> torch.Tensor:
+        """`second(gelu(self(x)))`, as `halfbyte.svdq.SvdqMlp` runs it."""
+        if not isinstance(second, SvdqLinear):
+            raise ArgumentError(f"second: expected an SvdqLinear, found {type(second).__name__}")
+        run = _MLP if self._needs_operator(x) else _mlp
+        return run(x, second.handle, second.out_features, self.handle)
+
+    def load_lora(self, name: str, down: Any, up: Any, strength: float = 1.0) -> None:
+        """Adds `strength * up @ down`, from `down` [rank, in_features] and `up` [out_features, rank]."""
+        matrices = host_copy("down", down), host_copy("up", up)
+        self._packed.layer = self.layer.with_lora(name, *matrices, strength)
+        self._loras = {**self._loras, name: (*matrices, strength)}
+
+    def set_lora_strength(self, name: str, strength: float) -> None:
+        self._packed.layer = self.layer.with_lora_strength(name, strength)
+        self._loras = {**self._loras, name: (*self._loras[name][:2], strength)}
+
+    def unload_lora(self, name: str) -> None:
+        self._packed.layer = self.layer.without_lora(name)
+        self._loras = {other: lora for other, lora in self._loras.items() if other != name}
+
+    @property
+    def layer(self) -> svdq.SvdqLinear:
+        """The packed layer as it is now, with its other endings, `dequantize`, `kernel` and `nbytes`."""
+        return self._slot().layer
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+    def _slot(self) -> _Slot:
+        if not isinstance(self._packed, _Slot):
+            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
+        return self._packed
+
+    def _needs_operator(self, x: object) -> bool:
+        if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
+            raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+        return needs_dispatcher(x) or self._packed is None
+
+    def _pack(self, tensors: Tensors, device: torch.device) -> _Slot:
+        sizes = self.in_features, self.out_features
+        layer = svdq.SvdqLinear.from_checkpoint(tensors, *sizes, device=device, **self._options)
+        for name, lora in self._loras.items():
+            layer = layer.with_lora(name, *lora)
+        return _Slot(layer)

@@ -1,0 +1,97 @@
+"""`halfbyte.torch.SvdqLinear` and its operators."""
+
+import pickle
+
+import pytest
+
+from accuracy import relative_error
+from halfbyte import ArgumentError, DeviceError
+from svdq_layers import gelu, normal, random_heads, random_plain, rotated, stored, wide
+
+torch = pytest.importorskip("torch")
+
+from halfbyte.torch import SvdqLinear  # noqa: E402
+
+FIRST, SECOND = random_plain(384, 100, dtype="float16"), random_plain(24, 384, shifted=True, dtype="float16")
+HEADS = random_heads(1)
+
+
+class Endings(torch.nn.Module):
+    def __init__(self, device, route):
+        super().__init__()
+        self.first, self.second = (
+            SvdqLinear.from_checkpoint(stored(plain), **plain.sizes(), device=device, activations=route)
+            for plain in (FIRST, SECOND)
+        )
+        self.heads = [torch.from_numpy(array).to(device) for array in HEADS]
+
+    def forward(self, x):
+        layer = self.first
+        return layer(x), layer(x, "glu"), layer.rotated_heads(x, *self.heads), layer.mlp(x, self.second)
+
+
+def inputs(rows, device, seed=1):
+    return torch.from_numpy(normal(rows, 100, dtype="float16", seed=seed)).to(device)
+
+
+def assert_equal(found, expected):
+    assert all(torch.equal(*pair) for pair in zip(found, expected, strict=True))
+
+
+def test_results(device):
+    x = inputs(5, device)
+    z = FIRST(x.cpu().numpy())
+    expected = z, z[:, 0::2] * gelu(z[:, 1::2]), rotated(z, *HEADS), SECOND(gelu(z))
+    for y, exact in zip(Endings(device, "float")(x), expected, strict=True):
+        assert relative_error(y.cpu().numpy(), exact) < 3e-3
+
+
+def test_compiled_code_follows_the_rows_and_the_loras(device):
+    model = Endings(device, "auto")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for rows in (1, 33):
+        x = inputs(rows, device)
+        assert_equal(compiled(x), model(x))
+    before = compiled(x)
+    model.first.load_lora("style", normal(4, 100), normal(384, 4))
+    assert not torch.equal(compiled(x)[0], before[0])
+    assert_equal(compiled(x), model(x))
+
+
+def test_opcheck(device):
+    model, x = Endings(device, "auto"), inputs(3, device)
+    first, operators = model.first.handle, torch.ops.halfbyte
+    torch.library.opcheck(operators.svdq_linear, (x, first, 384, "glu"))
+    torch.library.opcheck(operators.svdq_qkv, (x, first, 384, *model.heads, 1e-6))
+    torch.library.opcheck(operators.svdq_mlp, (x, model.second.handle, 24, first))
+    with pytest.raises(ArgumentError, match="handle: expected that of an SvdqLinear with 5 outputs"):
+        operators.svdq_linear(x, first, 5, None)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("route", ["auto", "int4", "float"])
+def test_cuda_graph(device, route):
+    model, x = Endings(device, route), inputs(33, device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = model(x)
+    x.copy_(inputs(33, device, seed=2))
+    graph.replay()
+    assert_equal(results, model(x))
+
+
+def test_loras_move_with_the_layer_and_stay_out_of_its_state(device):
+    layer = Endings("cpu", "float").first
+    down, up = normal(4, 100, scale=0.1), normal(384, 4)
+    layer.load_lora("style", down, up)
+    layer.set_lora_strength("style", 0.5)
+    assert layer.state_dict().keys() == stored(FIRST).keys()
+    with pytest.raises(DeviceError, match="meta device"):
+        layer.to("meta").unload_lora("style")
+
+    moved = pickle.loads(pickle.dumps(layer)).to(device)
+    x = inputs(5, device)
+    expected = FIRST(x.cpu().numpy()) + 0.5 * wide(x.cpu()) @ (wide(up) @ wide(down)).T
+    assert relative_error(moved(x).cpu().numpy(), expected) < 3e-3
+    moved.unload_lora("style")
+    assert torch.equal(moved(x), Endings(device, "float").first(x))
