@@ -1,4 +1,5 @@
 // Building a model and generating from it. Whatever may take the engine's lock runs without the GIL.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -10,34 +11,25 @@
 #include "arrays.h"
 #include "engine/engine.h"
 #include "module.h"
+#include "weight_reader.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
 using engine::Engine;
-using Reader = nb::typed<nb::callable, nb::object(std::string)>;
+using Tokens = std::vector<std::int32_t>;
+using State = std::optional<RwkvState>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-/// `read` returns None, an array, or a QuantizedMatrix that is then left empty.
-std::shared_ptr<Engine> load_decoder(const DecoderConfig& config, const Reader& read,
-                                     const ModelOptions& options) {
-  const auto reader = [&read](const std::string& name) -> std::optional<Weight> {
-    const nb::gil_scoped_acquire gil;
-    const nb::object weight = read(name);
-    if (weight.is_none()) return std::nullopt;
-    if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
-    const auto array = std::make_shared<Array>(name, weight);
-    return DenseWeight{array->view(), array};
-  };
+template <class Config>
+std::shared_ptr<Engine> load(const Config& config, const Reader& read, const ModelOptions& options) {
   const nb::gil_scoped_release released;
-  return engine::load(config, reader, options);
+  return engine::load(config, weight_reader(read), options);
 }
 
-void fill_logits(Engine& engine, const std::vector<std::int32_t>& tokens, nb::handle out) {
-  const Array logits("logits", out, Access::write);
-  const nb::gil_scoped_release released;
-  Generation generation = engine.start_logits(tokens, logits.view());
+/// Python sees Ctrl-C between two steps.
+void finish(Generation generation) {
   while (!generation.done()) {
     generation.step();
     const nb::gil_scoped_acquire gil;
@@ -45,11 +37,24 @@ void fill_logits(Engine& engine, const std::vector<std::int32_t>& tokens, nb::ha
   }
 }
 
+void fill_logits(Engine& engine, const Tokens& tokens, nb::handle out, const State& state) {
+  const Array logits("logits", out, Access::write);
+  const nb::gil_scoped_release released;
+  finish(engine.start_logits(tokens, logits.view(), state));
+}
+
+RwkvState prefill(Engine& engine, const Tokens& tokens, const State& state) {
+  State result;
+  finish(engine.start_prefill(tokens, state, result));
+  return result.value();  // NOLINT(bugprone-unchecked-optional-access): the last step sets it, or throws.
+}
+
 void bind_generation(nb::module_& module) {
-  using Tokens = std::vector<std::int32_t>;
   nb::class_<Request>(module, "Request")
-      .def(nb::init<Tokens, std::int64_t, float, std::int32_t, float, std::uint64_t, Tokens>(), "prompt"_a,
-           "max_tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a, "seed"_a, "stop_tokens"_a);
+      .def(nb::init<Tokens, std::int64_t, float, std::int32_t, float, std::uint64_t, Tokens, float, float,
+                    float, State>(),
+           "prompt"_a, "max_tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a, "seed"_a, "stop_tokens"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "penalty_decay"_a, "state"_a.none());
 
   nb::enum_<Finish>(module, "Finish")
       .value("none", Finish::none)
@@ -70,6 +75,17 @@ void bind_generation(nb::module_& module) {
 
 }  // namespace
 
+WeightReader weight_reader(const Reader& read) {
+  return [&read](const std::string& name) -> std::optional<Weight> {
+    const nb::gil_scoped_acquire gil;
+    const nb::object weight = read(name);
+    if (weight.is_none()) return std::nullopt;
+    if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
+    const auto array = std::make_shared<Array>(name, weight);
+    return DenseWeight{array->view(), array};
+  };
+}
+
 void bind_model(nb::module_& module) {
   bind_generation(module);
 
@@ -80,10 +96,12 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Engine>(module, "Engine")
       .def("start", &Engine::start, "requests"_a, WithoutGil())
-      .def("logits", fill_logits, "tokens"_a, "out"_a)
+      .def("logits", fill_logits, "tokens"_a, "out"_a, "state"_a.none() = nb::none())
+      .def("prefill", prefill, "tokens"_a, "state"_a.none(), WithoutGil())
       .def("memory_use", &Engine::memory_use, WithoutGil());
 
-  module.def("load_decoder", load_decoder, "config"_a, "read"_a, "options"_a);
+  module.def("load_decoder", load<DecoderConfig>, "config"_a, "read"_a, "options"_a);
+  module.def("load_rwkv", load<RwkvConfig>, "config"_a, "read"_a, "options"_a);
 }
 
 }  // namespace halfbyte::bindings

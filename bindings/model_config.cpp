@@ -59,6 +59,7 @@ void bind_config(nb::module_& module) {
       .def_rw("prefill_chunk", &ModelOptions::prefill_chunk)
       .def_rw("max_cache_tokens", &ModelOptions::max_cache_tokens)
       .def_rw("kv_cache_bits", &ModelOptions::kv_cache_bits)
+      .def_rw("state_dtype", &ModelOptions::state_dtype)
       .def_rw("head_bits", &ModelOptions::head_bits);
 }
 

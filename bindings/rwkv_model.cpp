@@ -1,17 +1,85 @@
-// The RWKV-7 model's configuration, state and tokenizer.
+// The RWKV-7 model's configuration, state, tokenizer and benchmark.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "arrays.h"
+#include "bench/rwkv_bench.h"
 #include "halfbyte/world_tokenizer.h"
+#include "models/rwkv.h"
+#include "models/rwkv_plan.h"
 #include "module.h"
+#include "weight_reader.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
+
+void bind_config(nb::module_& module) {
+  nb::class_<RwkvConfig>(module, "RwkvConfig")
+      .def(nb::init<>())
+      .def_rw("vocabulary_size", &RwkvConfig::vocabulary_size)
+      .def_rw("hidden_size", &RwkvConfig::hidden_size)
+      .def_rw("intermediate_size", &RwkvConfig::intermediate_size)
+      .def_rw("layers", &RwkvConfig::layers)
+      .def_rw("decay_rank", &RwkvConfig::decay_rank)
+      .def_rw("rate_rank", &RwkvConfig::rate_rank)
+      .def_rw("value_rank", &RwkvConfig::value_rank)
+      .def_rw("gate_rank", &RwkvConfig::gate_rank)
+      .def_rw("max_context", &RwkvConfig::max_context)
+      .def("validate", nb::overload_cast<const RwkvConfig&>(&models::validate));
+  module.def("validate_rwkv", nb::overload_cast<const RwkvConfig&, const ModelOptions&>(&models::validate),
+             "config"_a, "options"_a);
+  module.def("rwkv_state_bytes", models::slot_bytes, "config"_a, "options"_a);
+  module.def("plan_rwkv_matrix", models::plan_rwkv_matrix, "module"_a, "format"_a, "options"_a,
+             "prefill_rows"_a);
+}
+
+template <TensorView (RwkvState::*kPart)() const>
+nb::ndarray<nb::numpy, const float> state_part(const RwkvState& state) {
+  const TensorView view = (state.*kPart)();
+  std::array<std::size_t, TensorView::kMaxRank> shape{};
+  std::ranges::copy(view.shape, shape.begin());
+  return {static_cast<const float*>(view.data), static_cast<std::size_t>(view.rank), shape.data()};
+}
+
+void bind_state(nb::module_& module) {
+  nb::class_<RwkvState>(module, "RwkvState")
+      .def(
+          "__init__",
+          [](RwkvState* self, nb::handle wkv, nb::handle att_shift, nb::handle ffn_shift) {
+            new (self) RwkvState(Array("wkv", wkv).view(), Array("att_shift", att_shift).view(),
+                                 Array("ffn_shift", ffn_shift).view());
+          },
+          "wkv"_a, "att_shift"_a.none(), "ffn_shift"_a.none())
+      .def("wkv", state_part<&RwkvState::wkv>, nb::rv_policy::reference_internal)
+      .def("att_shift", state_part<&RwkvState::att_shift>, nb::rv_policy::reference_internal)
+      .def("ffn_shift", state_part<&RwkvState::ffn_shift>, nb::rv_policy::reference_internal);
+}
+
+void bind_rwkv_bench(nb::module_& module) {
+  using bench::RwkvBench;
+  nb::class_<RwkvBench>(module, "RwkvBench")
+      .def(
+          "__init__",
+          [](RwkvBench* self, const RwkvConfig& config, const Reader& read, const ModelOptions& options) {
+            new (self) RwkvBench(config, weight_reader(read), options);
+          },
+          "config"_a, "read"_a, "options"_a)
+      .def(
+          "measure",
+          [](const RwkvBench& self, int sequences, std::int64_t context, bool prefill) {
+            return self.measure({sequences, context, prefill});
+          },
+          "sequences"_a, "context"_a, "prefill"_a)
+      .def("nonzero_share", &RwkvBench::nonzero_share);
+}
 
 void bind_tokenizer(nb::module_& module) {
   nb::class_<WorldTokenizer>(module, "WorldTokenizer")
@@ -44,6 +112,11 @@ void bind_tokenizer(nb::module_& module) {
 
 }  // namespace
 
-void bind_rwkv_model(nb::module_& module) { bind_tokenizer(module); }
+void bind_rwkv_model(nb::module_& module) {
+  bind_config(module);
+  bind_state(module);
+  bind_tokenizer(module);
+  bind_rwkv_bench(module);
+}
 
 }  // namespace halfbyte::bindings

@@ -14,6 +14,7 @@
 #include "halfbyte/error.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/quantized_matrix.h"
+#include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte {
@@ -60,6 +61,23 @@ struct DecoderConfig {
   bool mlp_bias = false;     ///< gate_proj, up_proj and down_proj have them.
 };
 
+/// RWKV-7, with heads of 64 channels.
+struct RwkvConfig {
+  std::int64_t vocabulary_size = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  int layers = 0;
+
+  // Of the low-rank branches w, a, v and g. The first layer has no v.
+  int decay_rank = 0;
+  int rate_rank = 0;
+  int value_rank = 0;
+  int gate_rank = 0;
+
+  /// The most tokens of one request. The model itself has no limit, and a state carries on past this one.
+  std::int64_t max_context = std::int64_t{1} << 30;
+};
+
 /// A contiguous float host tensor. It must stay valid until `owner` is dropped or, if there is no owner,
 /// until the model is built.
 struct DenseWeight {
@@ -69,9 +87,10 @@ struct DenseWeight {
 
 using Weight = std::variant<DenseWeight, QuantizedMatrix>;
 
-/// Returns the weight with this Transformers name, such as "model.layers.0.mlp.up_proj.weight" or
-/// "model.layers.0.self_attn.q_proj.bias", or nothing if there is none. A model asks for each name once, and
-/// drops one layer's weights before it asks for the next layer's.
+/// Returns the weight with this name, or nothing if there is none. A decoder asks by the names of
+/// Transformers, such as "model.layers.0.mlp.up_proj.weight", and RWKV-7 by the names and shapes of BlinkDL's
+/// files, such as "blocks.0.att.w1". A model asks for each name once, and drops one layer's weights before it
+/// asks for the next layer's.
 using WeightReader = std::function<std::optional<Weight>(const std::string& name)>;
 
 struct ModelOptions {
@@ -100,6 +119,9 @@ struct ModelOptions {
   /// 4 or 8 stores keys and values in that many bits. 0 keeps them in `dtype`.
   int kv_cache_bits = 0;
 
+  /// Of an RWKV-7 model's state matrices: float32, the default, or float16.
+  std::optional<DType> state_dtype;
+
   /// 4 or 8 rounds a dense head to that many bits. On the CPU a tied embedding is then the rounded head; a
   /// GPU keeps the dense embedding beside it.
   int head_bits = 0;
@@ -113,6 +135,15 @@ struct Request {
   float top_p = 1;
   std::uint64_t seed = 0;
   std::vector<std::int32_t> stop_tokens;
+
+  /// Each token generated so far has its logit lowered by presence_penalty + count * frequency_penalty. After
+  /// every step the counts are multiplied by `penalty_decay`, and then the new token's rises by 1.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float penalty_decay = 1;
+
+  /// For RWKV-7: what the model has read before the prompt.
+  std::optional<RwkvState> state;
 };
 
 enum class Finish {
@@ -154,9 +185,16 @@ class Model {
  public:
   Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options = {});
 
-  /// Writes the logits after each token, from a fresh state, to a contiguous float32 host tensor
+  /// If there are weights "blocks.N.att.time_state", a fresh state starts from them.
+  Model(const RwkvConfig& config, const WeightReader& weights, const ModelOptions& options = {});
+
+  /// Writes the logits after each token, from `state` or afresh, to a contiguous float32 host tensor
   /// [tokens, vocabulary].
-  void logits(std::span<const std::int32_t> tokens, const TensorView& logits) const;
+  void logits(std::span<const std::int32_t> tokens, const TensorView& logits,
+              const std::optional<RwkvState>& state = {}) const;
+
+  /// For RWKV-7: the state after the tokens, read from `state` or afresh.
+  RwkvState prefill(std::span<const std::int32_t> tokens, const std::optional<RwkvState>& state = {}) const;
 
   /// The continuation of each request, without its stop token.
   std::vector<std::vector<std::int32_t>> generate(std::vector<Request> requests) const;

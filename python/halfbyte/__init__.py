@@ -3,6 +3,7 @@
 from halfbyte import _core
 from halfbyte._generation import Stream
 from halfbyte._model import Model, load
+from halfbyte._models.rwkv_state import RwkvState
 from halfbyte._products import quantized_matmul
 from halfbyte._text.world import WorldTokenizer
 from halfbyte.errors import (
@@ -29,6 +30,7 @@ __all__ = [
     "Linear",
     "Model",
     "OutOfMemoryError",
+    "RwkvState",
     "Stream",
     "UnsupportedError",
     "WorldTokenizer",

@@ -7,7 +7,8 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from halfbyte import _core
 from halfbyte._arguments import INT32_MAX, as_list, real_number, token_ids, whole_number
-from halfbyte._text.streaming import CharacterStream, StopFilter
+from halfbyte._models.rwkv_state import RwkvState
+from halfbyte._text.streaming import CharacterStream, ReplyStart, StopFilter
 from halfbyte.errors import ArgumentError
 
 _Piece = TypeVar("_Piece", str, int)
@@ -23,6 +24,10 @@ class SamplingOptions(TypedDict, total=False):
     stop: str | Sequence[str]
     stop_tokens: Sequence[int]
     ignore_eos: bool
+    presence_penalty: float
+    frequency_penalty: float
+    penalty_decay: float
+    state: RwkvState | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Sampling:
     stop: str | Sequence[str] = ()
     stop_tokens: Sequence[int] = ()
     ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_decay: float = 1.0
+    state: RwkvState | None = None
 
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else as_list("stop", self.stop, "strings")
@@ -44,7 +53,11 @@ class Sampling:
         return [str(stop) for stop in stops]
 
     def requests(
-        self, prompts: list[list[int]], end_tokens: list[int], vocabulary_size: int
+        self,
+        prompts: list[list[int]],
+        end_tokens: list[int],
+        vocabulary_size: int,
+        state: _core.RwkvState | None,
     ) -> list[_core.Request]:
         """Prompt i draws with the seed `seed + i`."""
         seed = secrets.randbits(64) if self.seed is None else whole_number("seed", self.seed, 0, 2**64 - 1)
@@ -55,9 +68,14 @@ class Sampling:
         stop_tokens = token_ids("stop_tokens", self.stop_tokens, vocabulary_size)
         if not self.ignore_eos:
             stop_tokens += end_tokens
+        presence = real_number("presence_penalty", self.presence_penalty)
+        frequency = real_number("frequency_penalty", self.frequency_penalty)
+        decay = real_number("penalty_decay", self.penalty_decay)
+        seeds = [(seed + index) % 2**64 for index in range(len(prompts))]
+        rest = (stop_tokens, presence, frequency, decay, state)
         return [
-            _core.Request(prompt, max_tokens, temperature, top_k, top_p, (seed + index) % 2**64, stop_tokens)
-            for index, prompt in enumerate(prompts)
+            _core.Request(prompt, max_tokens, temperature, top_k, top_p, own_seed, *rest)
+            for prompt, own_seed in zip(prompts, seeds, strict=True)
         ]
 
 
@@ -84,11 +102,17 @@ class TextContinuation(Continuation):
     """The same as text. A `reply` stands on its own, rather than carrying on the prompt's last word."""
 
     def __init__(
-        self, prompt: list[int], decode: Callable[[Sequence[int]], str], stops: list[str], reply: bool
+        self,
+        prompt: list[int],
+        decode: Callable[[Sequence[int]], str],
+        stops: list[str],
+        reply: bool,
+        start: ReplyStart | None = None,
     ) -> None:
         super().__init__(prompt)
         self._characters = CharacterStream(decode, [] if reply else prompt)
         self._stops = StopFilter(stops)
+        self._start = start
 
     def push(self, token: int, finish: _core.Finish) -> list[Any]:
         text = "".join(map(self._characters.push, super().push(token, finish)))
@@ -99,6 +123,8 @@ class TextContinuation(Continuation):
             self.finish_reason = "stop"
         elif self.finish_reason:
             text += self._stops.flush()
+        if self._start:
+            text = self._start.push(text)
         return [text] if text else []
 
     def join(self, pieces: list[Any]) -> Any:

@@ -13,9 +13,14 @@ from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
 from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
-from halfbyte._models.source import DecoderSource, Progress, model_options
-from halfbyte._text.tokenizer import Messages, Tokenizer, end_tokens
-from halfbyte.errors import ArgumentError, OutOfMemoryError
+from halfbyte._models import rwkv_state
+from halfbyte._models.families import Source, open_source
+from halfbyte._models.rwkv_source import RwkvSource
+from halfbyte._models.rwkv_state import RwkvState
+from halfbyte._models.source import Progress, model_options
+from halfbyte._text.tokenizer import Messages, Tokenizer
+from halfbyte._text.world_chat import WorldText
+from halfbyte.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,56 +39,64 @@ def load(
     revision: str | None = None,
     *,
     head: str | None = None,
+    state_dtype: object = None,
+    vocabulary: str | os.PathLike[str] | None = None,
     batch_invariant: bool = False,
     max_batch: int = 256,
     prefill_chunk: int | None = None,
     max_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, dense or quantized.
+    """Loads a Llama, Mistral, Qwen2, Qwen3 or RWKV-7 checkpoint, dense or quantized.
 
     Args:
-        path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub.
+        path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub. For RWKV-7 also a
+            .pth or safetensors file, which on the Hub is named as OWNER/REPOSITORY/FILE.
         device: "auto", "cpu", "cuda" or "cuda:N".
         dtype: Of the activations and an unquantized cache. By default float32 on the CPU. On a GPU it is
-            bfloat16 if the checkpoint was saved in that or float32, and otherwise float16.
+            bfloat16 for a decoder that was saved in that or float32, and otherwise float16.
         weights: "int8" or "int4" rounds a dense checkpoint while loading.
         kv_cache: "int8" or "int4" stores keys and values in that many bits.
         activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
         max_context: Lowers the limit on the length of a sequence.
         revision: A branch, tag or commit on the Hub.
         head: "int8" or "int4" rounds a dense output head while loading.
+        state_dtype: Of an RWKV-7 model's state: float32, the default, or float16.
+        vocabulary: The World vocabulary of an RWKV-7 model. By default the one beside it, or that of the
+            `rwkv` package.
         batch_invariant: Makes each request's bits independent of the others, at some cost in speed.
         max_batch: The most requests that run at once.
         prefill_chunk: The most prompt tokens in one step. By default 2048 on a GPU and 256 on the CPU.
         max_cache_tokens: Limits the cache of all running requests. By default the free memory does.
         progress: Is called with the number of weights loaded so far, and their total.
     """
-    options = model_options(device, dtype, weights, kv_cache, activations, head)
+    options = model_options(device, dtype, weights, kv_cache, activations, head, state_dtype)
     options.batch_invariant = bool(batch_invariant)
     options.max_batch = _arguments.whole_number("max_batch", max_batch, 1)
     if prefill_chunk is not None:
         options.prefill_chunk = _arguments.whole_number("prefill_chunk", prefill_chunk, 1)
     if max_cache_tokens is not None:
         options.max_cache_tokens = _arguments.whole_number("max_cache_tokens", max_cache_tokens, 1)
-    return Model(DecoderSource(path_or_hub_id, revision, options, max_context), progress)
+    return Model(open_source(path_or_hub_id, revision, options, max_context, vocabulary), progress)
 
 
 class Model:
     """A language model on one device, made by `load`. Calls from several threads are batched together."""
 
-    def __init__(self, source: DecoderSource, progress: Progress | None) -> None:
-        self._folder = source.checkpoint.folder
+    def __init__(self, source: Source, progress: Progress | None) -> None:
+        self._path = source.path
         self._config = source.config
         self._device = str(source.options.device)
         self._dtype = source.dtype.name
-        self._tokenizer = Tokenizer(self._folder) if (self._folder / "tokenizer.json").exists() else None
-        ends = end_tokens(self._folder, source.checkpoint.config, self._tokenizer)
+        self._tokenizer = source.tokenizer()
+        self._missing_tokenizer = source.missing_tokenizer
+        ends = source.end_tokens(self._tokenizer)
         self._end_tokens = sorted(token for token in ends if 0 <= token < self.vocabulary_size)
         self._engine = source.load(progress)
+        self._states = source.states() if isinstance(source, RwkvSource) else None
 
     def __repr__(self) -> str:
-        return f"<halfbyte.Model {str(self._folder)!r} on {self.device}, {self.dtype}>"
+        return f"<halfbyte.Model {str(self._path)!r} on {self.device}, {self.dtype}>"
 
     @property
     def device(self) -> str:
@@ -118,8 +131,8 @@ class Model:
         """The text of token ids, without the special tokens."""
         return self._require_tokenizer().decode(self._ids("token_ids", token_ids))
 
-    def logits(self, token_ids: _TokenIds) -> NDArray[np.float32]:
-        """The logits after each token, from a fresh state: float32 [tokens, vocabulary]."""
+    def logits(self, token_ids: _TokenIds, state: RwkvState | None = None) -> NDArray[np.float32]:
+        """The logits after each token, from `state` or afresh: float32 [tokens, vocabulary]."""
         ids = self._ids("token_ids", token_ids)
         if not 1 <= len(ids) <= self.max_context:
             raise ArgumentError(f"token_ids: expected 1 to {self.max_context} tokens, found {len(ids)}")
@@ -127,8 +140,18 @@ class Model:
             logits = np.empty((len(ids), self.vocabulary_size), np.float32)
         except MemoryError:
             raise OutOfMemoryError(f"out of host memory for the logits of {len(ids)} tokens") from None
-        self._engine.logits(ids, logits)
+        self._engine.logits(ids, logits, self._state_values(state))
         return logits
+
+    def prefill(self, prompt: str | _TokenIds, state: RwkvState | None = None) -> RwkvState:
+        """For RWKV-7: the state after a text or token ids, read from `state` or afresh."""
+        states = self._require_states()
+        ids = self.encode(prompt) if isinstance(prompt, str) else self._ids("prompt", prompt)
+        return RwkvState(self._engine.prefill(ids, self._state_values(state)), states.owner)
+
+    def load_state(self, path: str | os.PathLike[str]) -> RwkvState:
+        """For RWKV-7: reads a file of `RwkvState.save`, or of state tuning."""
+        return self._require_states().read(path)
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # A string is also a sequence of strings.
@@ -182,6 +205,10 @@ class Model:
             stop: Text that ends a continuation, and is left out of it.
             stop_tokens: Token ids that do so, beside the checkpoint's end-of-sequence tokens.
             ignore_eos: Goes on past the checkpoint's end-of-sequence tokens.
+            presence_penalty: Lowers the logit of each token that has been generated.
+            frequency_penalty: Lowers it by this much more for each time.
+            penalty_decay: Multiplies those counts after every step.
+            state: For RWKV-7: what the model has read before each prompt.
         """
         sampling = Sampling(max_tokens, temperature, **options)
         if isinstance(prompts, str):
@@ -248,15 +275,25 @@ class Model:
         sampling = Sampling(max_tokens, temperature, **options)
         tokenizer = self._require_tokenizer()
         prompt = tokenizer.encode_chat(messages, template_variables)
-        continuation = TextContinuation(prompt, tokenizer.decode, sampling.stop_strings(), reply=True)
+        stops = [*sampling.stop_strings(), *tokenizer.reply_stops]
+        start = tokenizer.reply_start(template_variables)
+        continuation = TextContinuation(prompt, tokenizer.decode, stops, reply=True, start=start)
         return Stream(self._start([continuation], sampling), continuation)
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def _require_tokenizer(self) -> Tokenizer | WorldText:
         if self._tokenizer is None:
             raise ArgumentError(
-                f"{self._folder} has no tokenizer.json, so this model takes token ids, not text"
+                f"{self._path} has {self._missing_tokenizer}, so this model takes token ids, not text"
             )
         return self._tokenizer
+
+    def _require_states(self) -> rwkv_state.States:
+        if self._states is None:
+            raise UnsupportedError(f"state: only an RWKV-7 model has one, and {self._path} is none")
+        return self._states
+
+    def _state_values(self, state: object) -> _core.RwkvState | None:
+        return None if state is None else self._require_states().values(state)
 
     def _ids(self, name: str, values: object) -> list[int]:
         return _arguments.token_ids(name, values, self.vocabulary_size)
@@ -272,7 +309,8 @@ class Model:
 
     def _start(self, continuations: list[Continuation], sampling: Sampling) -> _core.Generation:
         prompts = [continuation.prompt for continuation in continuations]
-        return self._engine.start(sampling.requests(prompts, self._end_tokens, self.vocabulary_size))
+        state = self._state_values(sampling.state)
+        return self._engine.start(sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state))
 
     def _complete(self, continuations: list[Continuation], sampling: Sampling) -> list[Any]:
         pieces: list[list[Any]] = [[] for _ in continuations]

@@ -89,11 +89,17 @@ void check_decoding(engine::Engine& engine, int sequences) {
 
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
                                  const WeightFormat& block_format, const ModelProblem& problem) {
-  if (problem.sequences < 1) fail("sequences: expected at least 1, found ", problem.sequences);
   config.max_context = std::max(problem.context, kCheckedPromptTokens) + kMostReplays;
+  const std::size_t free_before = Runtime::of(options.device).free_bytes();
+  return measure_network(models::random_decoder(config, options, block_format, 0), options, problem,
+                         free_before);
+}
+
+ModelMeasurement measure_network(const std::shared_ptr<const models::Network>& network,
+                                 const ModelOptions& options, const ModelProblem& problem,
+                                 std::size_t free_before) {
+  if (problem.sequences < 1) fail("sequences: expected at least 1, found ", problem.sequences);
   const Runtime& runtime = Runtime::of(options.device);
-  const std::size_t free_before = runtime.free_bytes();
-  const auto network = models::random_decoder(config, options, block_format, 0);
 
   // The check has its own engine, so that its buffers for logits do not count as the model's memory.
   check_decoding(*std::make_shared<engine::Engine>(network, options), problem.sequences);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "core/operands.h"
 #include "engine/engine.h"
@@ -23,6 +24,11 @@ struct ModelMeasurement {
   /// How far the device's free memory fell, which also counts graphs, kernels and the allocator's rounding.
   std::size_t taken_bytes = 0;
 };
+
+/// Checks and times a network. `free_before` is the device's free memory before that was made.
+ModelMeasurement measure_network(const std::shared_ptr<const models::Network>& network,
+                                 const ModelOptions& options, const ModelProblem& problem,
+                                 std::size_t free_before);
 
 /// Checks and times a decoder of random weights. It sets `config.max_context` itself.
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,

@@ -57,6 +57,7 @@ void check_request(const Request& request, const models::NetworkInfo& info) {
   if (std::isnan(request.top_p) || request.top_p <= 0 || request.top_p > 1) {
     fail("top_p: expected more than 0 and at most 1, found ", request.top_p);
   }
+  check_penalties(request);
 }
 
 }  // namespace
@@ -83,10 +84,21 @@ Engine::Engine(std::shared_ptr<const models::Network> network, const ModelOption
   validate(options);
 }
 
+void Engine::check(const Request& request) const {
+  check_request(request, info());
+  if (request.state) recurrent_network().check_state(*request.state);
+}
+
+const models::RecurrentNetwork& Engine::recurrent_network() const {
+  const auto* network = dynamic_cast<const models::RecurrentNetwork*>(network_.get());
+  if (network == nullptr) fail<UnsupportedError>("state: only an RWKV-7 model has one");
+  return *network;
+}
+
 Generation Engine::start(std::vector<Request> requests) {
   std::list<Sequence> sequences;
   for (Request& request : requests) {
-    check_request(request, info());
+    check(request);
     // The last token is never run, so it needs no place in the context.
     request.max_tokens = std::min(request.max_tokens, info().max_context - std::ssize(request.prompt) + 1);
     sequences.push_back({.index = sequences.size(), .request = std::move(request)});
@@ -94,14 +106,23 @@ Generation Engine::start(std::vector<Request> requests) {
   return enqueue(std::move(sequences));
 }
 
-Generation Engine::start_logits(std::span<const std::int32_t> tokens, const TensorView& logits) {
-  Request request{.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 1};
-  check_request(request, info());
+Generation Engine::start_logits(std::span<const std::int32_t> tokens, const TensorView& logits,
+                                const std::optional<RwkvState>& state) {
+  Request request{.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 1, .state = state};
+  check(request);
   check_shape("logits", logits, {std::ssize(tokens), info().vocabulary_size});
   check_dtype("logits", logits, {DType::float32});
   check_device("logits", logits, Device::cpu());
   check_contiguous("logits", logits);
   return enqueue({{.request = std::move(request), .logits = static_cast<float*>(logits.data)}});
+}
+
+Generation Engine::start_prefill(std::span<const std::int32_t> tokens, const std::optional<RwkvState>& state,
+                                 std::optional<RwkvState>& result) {
+  recurrent_network();
+  Request request{.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 1, .state = state};
+  check(request);
+  return enqueue({{.request = std::move(request), .final_state = &result}});
 }
 
 Generation Engine::enqueue(std::list<Sequence> sequences) {
@@ -170,11 +191,22 @@ void Engine::admit() {
   abandon(*first.job, std::make_exception_ptr(error));
 }
 
-void Engine::run_logits(Sequence& sequence) {
+void* Engine::slot(const Sequence& sequence) const {
+  return static_cast<char*>(cache_.data()) + sequence.pages.front() * info().page.bytes();
+}
+
+Slice Engine::begin_slice(Sequence& sequence, std::span<const std::int32_t> tokens) {
   batch_.push_back(&sequence);
+  const std::optional<RwkvState>& state = sequence.request.state;
+  if (state && sequence.cached == 0) recurrent_network().write_state(*state, slot(sequence));
+  // A given state counts as one earlier token, so that the sequence does not start afresh.
+  return {tokens, (state ? 1 : 0) + sequence.cached + std::ssize(tokens), sequence.pages};
+}
+
+void Engine::run_logits(Sequence& sequence) {
   const std::int64_t count = std::min({sequence.unread(), prefill_chunk_, kMaxLogitRows});
-  const Slice slice{std::span(sequence.request.prompt).subspan(sequence.cached, count),
-                    sequence.cached + count, sequence.pages};
+  const Slice slice =
+      begin_slice(sequence, std::span(sequence.request.prompt).subspan(sequence.cached, count));
   runner_.logits(slice, cache_, sequence.logits + sequence.cached * info().vocabulary_size);
   sequence.cached += count;
   if (sequence.unread() == 0) end(sequence);
@@ -184,12 +216,12 @@ void Engine::run_tokens() {
   slices_.clear();
   const auto add = [&](Sequence& sequence, std::span<const std::int32_t> tokens) {
     const Request& request = sequence.request;
-    Slice slice{tokens, sequence.cached + std::ssize(tokens), sequence.pages};
-    if (slice.length >= std::ssize(request.prompt)) {
+    Slice slice = begin_slice(sequence, tokens);
+    if (std::ssize(tokens) >= sequence.unread() && sequence.final_state == nullptr) {
       slice.sampling = SamplingRow{random_bits(request.seed, sequence.generated), request.temperature,
                                    request.top_p, request.top_k};
+      slice.penalties = sequence.repetitions.penalties();
     }
-    batch_.push_back(&sequence);
     slices_.push_back(slice);
   };
 
@@ -206,14 +238,21 @@ void Engine::run_tokens() {
 
   auto token = runner_.sample(slices_, cache_).begin();
   for (std::size_t i = 0; i < batch_.size(); ++i) {
-    batch_[i]->cached = slices_[i].length;
-    if (slices_[i].sampling) accept(*batch_[i], *token++);
+    Sequence& sequence = *batch_[i];
+    sequence.cached += std::ssize(slices_[i].tokens);
+    if (slices_[i].sampling) {
+      accept(sequence, *token++);
+    } else if (sequence.unread() == 0) {
+      *sequence.final_state = recurrent_network().read_state(slot(sequence));
+      end(sequence);
+    }
   }
 }
 
 void Engine::accept(Sequence& sequence, std::int32_t token) {
   const std::vector<std::int32_t>& stops = sequence.request.stop_tokens;
   sequence.last_token = token;
+  sequence.repetitions.add(token, sequence.request);
   Finish finish = ++sequence.generated == sequence.request.max_tokens ? Finish::length : Finish::none;
   if (std::ranges::find(stops, token) != stops.end()) finish = Finish::stop;
   sequence.job->events.push_back({sequence.index, token, finish});

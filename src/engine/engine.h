@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "engine/page_pool.h"
+#include "engine/repetitions.h"
 #include "engine/runner.h"
 #include "halfbyte/model.h"
 #include "models/network.h"
@@ -35,8 +36,10 @@ void validate(const ModelOptions& options);
 /// The most prompt tokens in one step.
 std::int64_t prefill_chunk(const ModelOptions& options);
 
-/// An engine for a decoder of named weights.
+/// An engine for a model of named weights.
 std::shared_ptr<Engine> load(const DecoderConfig& config, const WeightReader& weights,
+                             const ModelOptions& options);
+std::shared_ptr<Engine> load(const RwkvConfig& config, const WeightReader& weights,
                              const ModelOptions& options);
 
 /// Must be owned by a shared_ptr. All methods are safe to call from several threads.
@@ -49,7 +52,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   /// A generation without tokens, whose steps fill `logits` as `Model::logits` does. Nothing is written once
   /// it has been dropped.
-  Generation start_logits(std::span<const std::int32_t> tokens, const TensorView& logits);
+  Generation start_logits(std::span<const std::int32_t> tokens, const TensorView& logits,
+                          const std::optional<RwkvState>& state = {});
+
+  /// Likewise, but its last step sets `result` as `Model::prefill` returns it.
+  Generation start_prefill(std::span<const std::int32_t> tokens, const std::optional<RwkvState>& state,
+                           std::optional<RwkvState>& result);
 
   const models::NetworkInfo& info() const { return network_->info(); }
   MemoryUse memory_use() const;
@@ -63,22 +71,28 @@ class Engine : public std::enable_shared_from_this<Engine> {
     std::size_t index = 0;  ///< In its job.
     Request request;        ///< `max_tokens` is cut to the context.
     float* logits = nullptr;
+    std::optional<RwkvState>* final_state = nullptr;
 
     std::vector<std::int32_t> pages;
     std::int64_t cached = 0;  ///< Tokens that have been run.
     std::int64_t generated = 0;
     std::int32_t last_token = 0;
+    Repetitions repetitions;
     bool ended = false;
 
     std::int64_t unread() const { return std::ssize(request.prompt) - cached; }
     std::int64_t most_tokens() const { return std::ssize(request.prompt) + request.max_tokens - 1; }
   };
 
+  void check(const Request& request) const;
+  const models::RecurrentNetwork& recurrent_network() const;  ///< Throws if it is of another kind.
   Generation enqueue(std::list<Sequence> sequences);
 
   // These need the lock.
   void step();
   void admit();
+  Slice begin_slice(Sequence& sequence, std::span<const std::int32_t> tokens);
+  void* slot(const Sequence& sequence) const;
   void run_logits(Sequence& sequence);
   void run_tokens();
   void accept(Sequence& sequence, std::int32_t token);

@@ -2,6 +2,7 @@
 
 #include "engine/engine.h"
 #include "models/decoder.h"
+#include "models/rwkv.h"
 
 namespace halfbyte {
 
@@ -11,12 +12,29 @@ std::shared_ptr<engine::Engine> engine::load(const DecoderConfig& config, const 
   return std::make_shared<Engine>(models::load_decoder(config, options, weights), options);
 }
 
+std::shared_ptr<engine::Engine> engine::load(const RwkvConfig& config, const WeightReader& weights,
+                                             const ModelOptions& options) {
+  engine::validate(options);
+  return std::make_shared<Engine>(std::make_shared<models::Rwkv>(config, options, weights), options);
+}
+
 Model::Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options)
     : engine_(engine::load(config, weights, options)) {}
 
-void Model::logits(std::span<const std::int32_t> tokens, const TensorView& logits) const {
-  Generation generation = engine_->start_logits(tokens, logits);
+Model::Model(const RwkvConfig& config, const WeightReader& weights, const ModelOptions& options)
+    : engine_(engine::load(config, weights, options)) {}
+
+void Model::logits(std::span<const std::int32_t> tokens, const TensorView& logits,
+                   const std::optional<RwkvState>& state) const {
+  Generation generation = engine_->start_logits(tokens, logits, state);
   while (!generation.done()) generation.step();
+}
+
+RwkvState Model::prefill(std::span<const std::int32_t> tokens, const std::optional<RwkvState>& state) const {
+  std::optional<RwkvState> result;
+  Generation generation = engine_->start_prefill(tokens, state, result);
+  while (!generation.done()) generation.step();
+  return result.value();  // NOLINT(bugprone-unchecked-optional-access): the last step sets it, or throws.
 }
 
 std::vector<std::vector<std::int32_t>> Model::generate(std::vector<Request> requests) const {

@@ -6,12 +6,14 @@
 
 #include "core/arithmetic.h"
 #include "ops/decoder_ops.h"
+#include "ops/penalties.h"
 
 namespace halfbyte::engine {
 namespace {
 
 constexpr std::size_t kMaxGraphs = 64;
 constexpr std::uint64_t kMinTableWidth = 16;
+constexpr std::uint64_t kMinPenalties = 256;
 
 std::int32_t* integers(const TensorView& tensor) { return static_cast<std::int32_t*>(tensor.data); }
 
@@ -21,6 +23,7 @@ std::int32_t* integers(const TensorView& tensor) { return static_cast<std::int32
 struct Runner::Layout {
   models::Step step;
   SamplingRow* sampling = nullptr;
+  Penalty* penalties = nullptr;
   TensorView sampled;
 
   std::size_t input_bytes = 0;
@@ -36,15 +39,19 @@ Runner::Runner(std::shared_ptr<const models::Network> network)
 Runner::Shape Runner::shape_of(std::span<const Slice> slices, bool every_token) const {
   models::StepSize size{.sequences = std::ssize(slices)};
   std::int64_t longest = 0;
+  std::uint64_t penalties = 0;
   for (const Slice& slice : slices) {
     size.tokens += std::ssize(slice.tokens);
     size.logit_rows += slice.sampling ? 1 : 0;
     longest = std::max(longest, slice.length);
+    penalties += slice.penalties.size();
   }
   if (every_token) size.logit_rows = size.tokens;
   // A graph holds the table's width, so the width changes only when the longest sequence has doubled.
   const auto pages = static_cast<std::uint64_t>(ceil_div(longest, network_->info().page.tokens));
-  return {size, static_cast<std::int64_t>(std::bit_ceil(std::max(pages, kMinTableWidth)))};
+  if (penalties > 0) penalties = std::bit_ceil(std::max(penalties, kMinPenalties));  // Likewise.
+  return {size, static_cast<std::int64_t>(std::bit_ceil(std::max(pages, kMinTableWidth))),
+          static_cast<std::int64_t>(penalties)};
 }
 
 Runner::Layout Runner::lay_out_transfers(const Shape& shape, models::Arena& arena) {
@@ -56,6 +63,7 @@ Runner::Layout Runner::lay_out_transfers(const Shape& shape, models::Arena& aren
   layout.step.page_table = arena.take(DType::int32, {sequences, shape.table_width});
   layout.step.logit_rows = arena.take(DType::int32, {logit_rows});
   layout.sampling = static_cast<SamplingRow*>(arena.take(sequences * sizeof(SamplingRow)));
+  layout.penalties = static_cast<Penalty*>(arena.take(shape.penalties * sizeof(Penalty)));
   layout.input_bytes = arena.used_bytes();
   layout.sampled = arena.take(DType::int32, {logit_rows});
   layout.staging_bytes = arena.used_bytes();
@@ -80,7 +88,7 @@ void Runner::reserve(const Shape& shape) {
   const models::StepSize& size = shape.size;
   const models::StepSize& held = capacity_.size;
   if (size.tokens <= held.tokens && size.sequences <= held.sequences && size.logit_rows <= held.logit_rows &&
-      shape.table_width <= capacity_.table_width) {
+      shape.table_width <= capacity_.table_width && shape.penalties <= capacity_.penalties) {
     return;
   }
   // Doubling keeps the reallocations, each of which drops the graphs, few.
@@ -89,7 +97,8 @@ void Runner::reserve(const Shape& shape) {
   };
   const Shape capacity{{fit(size.tokens, held.tokens), fit(size.sequences, held.sequences),
                         fit(size.logit_rows, held.logit_rows)},
-                       fit(shape.table_width, capacity_.table_width)};
+                       fit(shape.table_width, capacity_.table_width),
+                       std::max(shape.penalties, capacity_.penalties)};
   release();
   const Layout layout = device_layout(capacity);  // Without memory, it gives the sizes.
   const std::size_t bytes = layout.bytes_before_scratch + network_->scratch_bytes(capacity.size);
@@ -113,7 +122,8 @@ Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape,
   Layout device = device_layout(shape);
 
   std::int32_t start = 0;
-  std::int64_t sampled = 0;
+  std::int32_t sampled = 0;
+  Penalty* penalty = host.penalties;
   for (std::int64_t s = 0; s < std::ssize(slices); ++s) {
     const Slice& slice = slices[s];
     const auto count = static_cast<std::int32_t>(slice.tokens.size());
@@ -127,11 +137,13 @@ Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape,
     std::fill(std::copy_n(slice.pages.begin(), pages, row), row + shape.table_width, 0);
     if (slice.sampling) {
       integers(host.step.logit_rows)[sampled] = start - 1;
+      for (const Penalty& given : slice.penalties) *penalty++ = {sampled, given.token, given.amount};
       host.sampling[sampled++] = *slice.sampling;
     }
     device.step.max_new_tokens = std::max(device.step.max_new_tokens, count);
   }
   integers(host.step.token_starts)[slices.size()] = start;
+  std::fill(penalty, host.penalties + shape.penalties, Penalty{});
   if (shape.size.logit_rows == start) {
     std::iota(integers(host.step.logit_rows), integers(host.step.logit_rows) + start, 0);
   }
@@ -147,7 +159,7 @@ Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape,
 void Runner::replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work) {
   const std::pair cache_now(cache.data(), cache.pages());
   if (std::exchange(captured_cache_, cache_now) != cache_now) graphs_.clear();
-  const std::pair key(shape.size.sequences, shape.table_width);
+  const std::tuple key(shape.size.sequences, shape.table_width, shape.penalties);
   if (const auto graph = graphs_.find(key); graph != graphs_.end()) {
     graph->second();
     return;
@@ -162,8 +174,9 @@ std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, cons
   const Shape shape = shape_of(slices, false);
   const Layout device = upload(slices, shape, cache);
   const std::int64_t rows = shape.size.logit_rows;
-  const auto work = [network = network_.get(), device, rows] {
+  const auto work = [network = network_.get(), device, rows, penalties = shape.penalties] {
     network->forward(device.step);
+    if (penalties > 0) ops::penalize({device.step.logits, device.penalties, penalties, device.step.stream});
     if (rows > 0) ops::sample({device.step.logits, device.sampling, device.sampled, device.step.stream});
   };
   if (rows == shape.size.tokens) {

@@ -8,9 +8,11 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "core/operands.h"
+#include "core/penalty_call.h"
 #include "core/runtime.h"
 #include "engine/page_pool.h"
 #include "models/arena.h"
@@ -24,6 +26,7 @@ struct Slice {
   std::int64_t length = 0;               ///< Of the sequence, these tokens included.
   std::span<const std::int32_t> pages;
   std::optional<SamplingRow> sampling;  ///< Given if a token is to follow the last of these.
+  std::span<const Penalty> penalties;   ///< For that token. The runner fills in their row.
 };
 
 /// Its buffers grow to the largest step so far. Each call has finished on the device when it returns.
@@ -47,6 +50,7 @@ class Runner {
   struct Shape {
     models::StepSize size;
     std::int64_t table_width = 0;
+    std::int64_t penalties = 0;  ///< With their padding.
   };
   struct Layout;
 
@@ -67,8 +71,9 @@ class Runner {
   std::shared_ptr<void> device_memory_;
   std::size_t device_bytes_ = 0;
 
-  /// By sequences and table width. They hold the addresses of the buffers and of `captured_cache_`.
-  std::map<std::pair<std::int64_t, std::int64_t>, std::function<void()>> graphs_;
+  /// By sequences, table width and penalties. They hold the addresses of the buffers and of
+  /// `captured_cache_`.
+  std::map<std::tuple<std::int64_t, std::int64_t, std::int64_t>, std::function<void()>> graphs_;
   std::pair<void*, std::int64_t> captured_cache_;
 };
 

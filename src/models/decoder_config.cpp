@@ -5,16 +5,10 @@
 #include <numbers>
 
 #include "core/check.h"
-#include "core/floats.h"
-#include "core/runtime.h"
 #include "ops/decoder_ops.h"
 
 namespace halfbyte::models {
 namespace {
-
-void check_size(const char* name, std::int64_t size, std::int64_t largest) {
-  if (size < 1 || size > largest) fail(name, ": expected 1 to ", largest, ", found ", size);
-}
 
 void check_positive(const char* name, double value) {
   if (!std::isfinite(value) || value <= 0) fail(name, ": expected a positive number, found ", value);
@@ -28,21 +22,6 @@ void validate(const RopeConfig& rope) {
   check_positive("rope low_frequency_factor", rope.low_frequency_factor);
   check_positive("rope high_frequency_factor - low_frequency_factor",
                  rope.high_frequency_factor - rope.low_frequency_factor);
-}
-
-void validate(const ModelOptions& options) {
-  Runtime::of(options.device);
-  const DType dtype = activation_dtype(options);
-  if (!is_float(dtype)) fail("dtype: expected a float type, found ", to_string(dtype));
-  if (options.device.kind == DeviceKind::cuda && dtype == DType::float32) {
-    fail("dtype: expected float16 or bfloat16 on a GPU, found float32");
-  }
-  const auto check_bits = [](const char* name, int bits) {
-    if (bits != 0 && bits != 4 && bits != 8) fail(name, ": expected 0, 4 or 8, found ", bits);
-  };
-  check_bits("weight_bits", options.weight_bits);
-  check_bits("kv_cache_bits", options.kv_cache_bits);
-  check_bits("head_bits", options.head_bits);
 }
 
 }  // namespace
@@ -70,15 +49,8 @@ void validate(const DecoderConfig& config) {
 void validate(const DecoderConfig& config, const ModelOptions& options) {
   validate(config);
   validate(options);
+  if (options.state_dtype) fail("state_dtype: only an RWKV-7 model has a state; leave this option out");
   ops::check_head_size(options.device, config.head_size);
-}
-
-DType activation_dtype(const ModelOptions& options) {
-  return options.dtype.value_or(options.device.kind == DeviceKind::cpu ? DType::float32 : DType::float16);
-}
-
-LinearOptions linear_options(const ModelOptions& options) {
-  return {options.device, options.activations, options.batch_invariant};
 }
 
 std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size) {

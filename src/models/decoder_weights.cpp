@@ -3,11 +3,11 @@
 #include <cstring>
 
 #include "core/check.h"
-#include "core/floats.h"
 #include "layouts/join.h"
 #include "layouts/matrix.h"
 #include "models/decoder.h"
 #include "models/decoder_plan.h"
+#include "models/weight_checks.h"
 #include "quantize/rounding.h"
 
 namespace halfbyte::models {
@@ -18,65 +18,6 @@ struct Part {
   WeightFormat format;
   std::vector<float> bias;
 };
-
-/// What is wrong with a weight is the checkpoint's fault, and not the caller's.
-template <class Work>
-auto blame_checkpoint(const std::string& prefix, const Work& work) {
-  try {
-    return work();
-  } catch (const ArgumentError& error) {
-    fail<CheckpointError>(prefix, error.what());
-  }
-}
-
-void check_dense(const std::string& name, const TensorView& tensor,
-                 std::initializer_list<std::int64_t> shape) {
-  blame_checkpoint("", [&] {
-    check_shape(name, tensor, shape);
-    check_dtype(name, tensor, {DType::float32, DType::float16, DType::bfloat16});
-    check_device(name, tensor, Device::cpu());
-    check_contiguous(name, tensor);
-  });
-}
-
-WeightFormat checked_format(const std::string& name, const Weight& weight) {
-  if (const auto* matrix = std::get_if<QuantizedMatrix>(&weight)) {
-    blame_checkpoint(name + ": ", [&] { layouts::validate(*matrix); });
-    return layouts::format_of(*matrix);
-  }
-  const TensorView& tensor = std::get<DenseWeight>(weight).tensor;
-  check_dense(name, tensor, {kAnySize, kAnySize});
-  return {.out_features = tensor.shape[0],
-          .in_features = tensor.shape[1],
-          .bits = 8 * size_of(tensor.dtype),
-          .dense_dtype = tensor.dtype};
-}
-
-template <class Bits>
-bool any_has_all(const TensorView& tensor, Bits mask) {
-  const auto* values = static_cast<const Bits*>(tensor.data);
-  const std::int64_t count = tensor.elements();
-  Bits found = 0;
-  for (std::int64_t i = 0; i < count; ++i) found |= (values[i] & mask) == mask;
-  return found != 0;
-}
-
-/// Looks only at the exponents, which takes a fraction of the time that reading the file does.
-void check_finite(const std::string& name, const TensorView& tensor) {
-  if (tensor.dtype == DType::float32
-          ? any_has_all<std::uint32_t>(tensor, 0x7F800000)
-          : any_has_all<std::uint16_t>(tensor, tensor.dtype == DType::float16 ? 0x7C00 : 0x7F80)) {
-    fail<CheckpointError>(name, ": expected finite values, found an infinity or a NaN");
-  }
-}
-
-std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size) {
-  const auto* dense = std::get_if<DenseWeight>(&weight);
-  if (dense == nullptr) fail<CheckpointError>(name, ": expected a float vector, found a quantized matrix");
-  check_dense(name, dense->tensor, {size});
-  check_finite(name, dense->tensor);
-  return to_floats(dense->tensor);
-}
 
 /// Copies the rows of each part, as `rows_of` finds them, to their places in the joined layer.
 template <class Rows>
@@ -148,19 +89,13 @@ class NamedLayers final : public LayerSource {
   }
 
   std::vector<float> norm_weight(const std::string& name, std::int64_t size) override {
-    return checked_vector(name + ".weight", require(name + ".weight"), size);
+    return checked_vector(name + ".weight", required_weight(reader_, name + ".weight"), size);
   }
 
  private:
-  Weight require(const std::string& name) const {
-    std::optional<Weight> weight = reader_(name);
-    if (!weight) fail<CheckpointError>(name, ": this weight is missing");
-    return std::move(*weight);
-  }
-
   Part read_part(const ProjectionGroup& group, const Projection& projection) const {
     const std::string name = projection.name + ".weight";
-    Part part{require(name)};
+    Part part{required_weight(reader_, name)};
     part.format = checked_format(name, part.matrix);
     check_format(group, projection, part.format);
     part.bias = read_bias(projection);
@@ -181,7 +116,8 @@ class NamedLayers final : public LayerSource {
 
   std::vector<float> read_bias(const Projection& projection) const {
     const std::string name = projection.name + ".bias";
-    if (projection.has_bias) return checked_vector(name, require(name), projection.out_features);
+    if (projection.has_bias)
+      return checked_vector(name, required_weight(reader_, name), projection.out_features);
 
     // Older GPTQ writers give every layer a bias of zeros.
     if (const std::optional<Weight> stray = reader_(name)) {

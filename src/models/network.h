@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::models {
 
 /// A sequence's state lies in pages. The cache is an array [planes, pages, plane_bytes], and a page is one
-/// index along the middle axis. A model whose state has a fixed size asks for one page per `max_context`.
+/// index along the middle axis. A model whose state has a fixed size has pages longer than any sequence.
 struct PageFormat {
   std::int64_t tokens = 0;
   std::int64_t planes = 0;
@@ -65,6 +66,18 @@ class Network {
   /// Queues operators and nothing else, so that a step can be captured and each kernel can start while the
   /// one before it ends.
   virtual void forward(const Step& step) const = 0;
+};
+
+/// A network whose state has a fixed size. The cache has one plane, and a sequence has one page: its slot. A
+/// sequence whose length in a step is that of its new tokens starts afresh, whatever its slot holds.
+class RecurrentNetwork : public Network {
+ public:
+  /// Throws an ArgumentError unless the state has this network's shape.
+  virtual void check_state(const RwkvState& state) const = 0;
+
+  /// Both have finished on the device when they return.
+  virtual void write_state(const RwkvState& state, void* slot) const = 0;
+  virtual RwkvState read_state(const void* slot) const = 0;
 };
 
 }  // namespace halfbyte::models

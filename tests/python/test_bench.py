@@ -13,6 +13,7 @@ from halfbyte import ArgumentError
 from halfbyte.bench import cases, chart, command, own, peers, report, runner, tables
 from halfbyte.bench.attention import AttentionCase, Step
 from halfbyte.bench.cases import Decoder, LinearCase, Matrix, ModelCase
+from halfbyte.bench.rwkv_model import Rwkv, Sizes
 from halfbyte.bench.worker import Worker, WorkerError
 from halfbyte.cli import main
 
@@ -96,6 +97,17 @@ def test_every_kind_of_case(device):
     assert found["decode"]["value"] == pytest.approx(3e3 / found["decode"]["step_ms"])
     assert found["prefill"]["value"] == pytest.approx(70e3 / found["prefill"]["step_ms"])
     assert found["decode"]["model_bytes"] >= found["decode"]["weight_bytes"] > 2 * 1000 * 512 * 2
+
+
+def test_rwkv_cases_are_as_sparse_as_a_trained_model(device):
+    sizes = Sizes(3, 256, 1024, decay_rank=16, rate_rank=16, value_rank=8, gate_rank=32, vocabulary_size=500)
+    chosen = [ModelCase("decode", Rwkv(sizes), 3, 8), ModelCase("prefill", Rwkv(sizes), 1, 70, prefill=True)]
+    results = measure([*chosen, ModelCase("int8", Rwkv(sizes, 8), 1, 8)], device)
+    assert results["failures"] == {}
+    found = results["cases"]
+    assert [case["nonzero_share"] for case in found.values()] == pytest.approx([0.1] * 3, abs=0.02)
+    assert found["decode"]["value"] == pytest.approx(3e3 / found["decode"]["step_ms"])
+    assert found["int8"]["weight_bytes"] < 0.7 * found["decode"]["weight_bytes"]
 
 
 def test_attention_cases(device):

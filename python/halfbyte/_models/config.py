@@ -149,7 +149,9 @@ def gpu_dtype(config: Mapping[str, Any]) -> _core.DType:
 def _model_type(keys: _Keys) -> str:
     model_type = keys.word("model_type")
     if model_type not in _FAMILIES:
-        raise UnsupportedError(f"model type {model_type!r} is not supported, only {', '.join(_FAMILIES)}")
+        raise UnsupportedError(
+            f"model type {model_type!r} is not supported, only {', '.join(_FAMILIES)}, rwkv7"
+        )
     expected = _FAMILIES[model_type].architecture
     for architecture in keys.names("architectures"):
         if architecture.lower() != expected.lower():

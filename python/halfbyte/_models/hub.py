@@ -1,4 +1,4 @@
-"""The folder of a model that is named by a path or by a Hugging Face Hub id."""
+"""The folder or file of a model that is named by a path or by a Hugging Face Hub id."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats import read_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.-]*\.(?:pth|safetensors))", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 10
 
 _SIDE_FILES = (
@@ -19,7 +20,21 @@ _SIDE_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "rwkv_vocab_v20230424.txt",
 )
+
+
+def find_file(source: object, revision: str | None) -> Path | None:
+    """Downloads one file that is named as OWNER/REPOSITORY/FILE, unless there is a local folder OWNER."""
+    named = _HUB_FILE.fullmatch(source) if isinstance(source, str) else None
+    if not named or Path(named[0].partition("/")[0]).exists():
+        return None
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.hf_hub_download(named[1], named[2], revision=revision))
+    except Exception as error:
+        raise CheckpointError(f"{source}: no such file here, and {_reason(error)}") from None
 
 
 def find_folder(
@@ -58,6 +73,10 @@ def _from_hub(repo: str, revision: str | None, check: Callable[[Path], object]) 
 
     files = {file.rfilename for file in listing.siblings or []}
     if "config.json" not in files:
+        if models := sorted(name for name in files if name.endswith(".pth")):
+            raise ArgumentError(
+                f"model: name one .pth file of the {len(models)} there, such as {repo}/{models[0]}"
+            )
         raise UnsupportedError(f"{repo}: no config.json, so it is not a Transformers checkpoint")
     config = download("config.json", revision)
     check(config)
@@ -91,12 +110,16 @@ def _weight_files(repo: str, files: set[str], download: Callable[[str], Path]) -
 def _reason(error: BaseException) -> str:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE forbids asking the Hub"
     if isinstance(error, errors.GatedRepoError):
         return "the model is gated: accept its terms on the Hub, then run `hf auth login`"
     if isinstance(error, errors.RevisionNotFoundError):
         return "the Hub has no such revision"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "the repository on the Hub has no such file"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "the Hub has no such model (for a private one, run `hf auth login`)"
     if isinstance(error, errors.HfHubHTTPError):

@@ -14,9 +14,10 @@ from halfbyte._arguments import whole_number
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._models.config import decoder_config, gpu_dtype
 from halfbyte._models.hub import find_folder
+from halfbyte._text.tokenizer import Tokenizer, end_tokens
 from halfbyte.errors import ArgumentError, CheckpointError
 from halfbyte.formats import Checkpoint, read_json
-from halfbyte.formats.files import naming
+from halfbyte.formats.files import first_of, naming
 
 _BITS = {None: 0, "int4": 4, "int8": 8}
 _EMBEDDING = "model.embed_tokens"
@@ -34,6 +35,15 @@ def _bits(name: str, width: object) -> int:
     return _BITS[width]
 
 
+def _dtype(name: str, dtype: object, expected: str) -> _core.DType | None:
+    if dtype is None:
+        return None
+    text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if text not in _core.DType.__members__:
+        raise ArgumentError(f"{name}: expected {expected}, found {dtype!r}")
+    return _core.DType[text]
+
+
 def model_options(
     device: object,
     dtype: object,
@@ -41,6 +51,7 @@ def model_options(
     kv_cache: str | None,
     activations: str,
     head: str | None = None,
+    state_dtype: object = None,
 ) -> _core.ModelOptions:
     options = _core.ModelOptions()
     options.weight_bits = _bits("weights", weights)
@@ -48,16 +59,15 @@ def model_options(
     options.kv_cache_bits = _bits("kv_cache", kv_cache)
     options.device = resolve_device(device)
     options.activations = resolve_activations(activations)
-    if dtype is not None:
-        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-        if name not in _core.DType.__members__:
-            raise ArgumentError(f"dtype: expected float32, float16 or bfloat16, found {dtype!r}")
-        options.dtype = _core.DType[name]
+    options.dtype = _dtype("dtype", dtype, "float32, float16 or bfloat16")
+    options.state_dtype = _dtype("state_dtype", state_dtype, "float32 or float16")
     return options
 
 
 class DecoderSource:
     """Opening it checks that the config, the names of the tensors and the options agree."""
+
+    missing_tokenizer = "no tokenizer.json"
 
     def __init__(
         self,
@@ -66,9 +76,10 @@ class DecoderSource:
         options: _core.ModelOptions,
         max_context: int | None,
     ) -> None:
-        folder = find_folder(path_or_hub_id, revision, check=_read_config)
+        folder = find_folder(path_or_hub_id, revision, check=read_config)
         if folder.is_dir():
-            _read_config(folder / "config.json")  # An unknown architecture matters more than its tensors.
+            read_config(folder / "config.json")  # An unknown architecture matters more than its tensors.
+        self.path = folder
         self.checkpoint = Checkpoint(folder)
         self.config = decoder_config(self.checkpoint.config)
         if max_context is not None:
@@ -98,6 +109,14 @@ class DecoderSource:
         self._check_tensor_names(names.norms)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
             raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
+
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
+
+    def end_tokens(self, tokenizer: object) -> set[int]:
+        return end_tokens(
+            self.path, self.checkpoint.config, tokenizer if isinstance(tokenizer, Tokenizer) else None
+        )
 
     def load(self, progress: Progress | None) -> _core.Engine:
         self._check_tied_head()
@@ -153,7 +172,7 @@ class DecoderSource:
         missing = [module for module in self._matrices if not self.checkpoint.has_module(module)]
         missing += [name for name in vectors if name not in tensors]
         if missing:
-            raise CheckpointError(f"{folder}: no weights for {_first_of(missing)}")
+            raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
 
         known = {*self._matrices, *vectors, f"{_HEAD}.weight"}
         unused = [
@@ -162,7 +181,7 @@ class DecoderSource:
             if name not in known and name.rpartition(".")[0] not in known and not _IGNORED.search(name)
         ]
         if unused:
-            raise CheckpointError(f"{folder}: the model in config.json has no place for {_first_of(unused)}")
+            raise CheckpointError(f"{folder}: the model in config.json has no place for {first_of(unused)}")
 
     def _check_tied_head(self) -> None:
         """Some writers store a tied head once more."""
@@ -176,11 +195,7 @@ class DecoderSource:
             )
 
 
-def _read_config(path: Path) -> _core.DecoderConfig:
+def read_config(path: Path) -> _core.DecoderConfig:
     config = read_json(path)
     with naming(path):
         return decoder_config(config)
-
-
-def _first_of(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

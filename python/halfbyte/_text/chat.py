@@ -40,7 +40,7 @@ class ChatTemplate:
             raise self._failure(error) from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        _check_messages(messages)
+        check_messages(messages)
         names = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
         try:
             return self._template.render({**names, "messages": messages})
@@ -53,7 +53,7 @@ class ChatTemplate:
         return CheckpointError(f"{self._path}: the chat template failed: {_one_line(error)}")
 
 
-def _check_messages(messages: object) -> None:
+def check_messages(messages: object) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise ArgumentError(f"messages: expected a list of at least one message, found {messages!r:.60}")
     for index, message in enumerate(messages):

@@ -71,3 +71,19 @@ class StopFilter:
     def flush(self) -> str:
         text, self._held = self._held, ""
         return text
+
+
+class ReplyStart:
+    """Shows `added` before a reply, and leaves out a `dropped` text and white space at its start."""
+
+    def __init__(self, added: str, dropped: str) -> None:
+        self._added = added
+        self._dropped = dropped
+        self._begun = False
+
+    def push(self, piece: str) -> str:
+        if self._begun or not piece:
+            return piece
+        text, self._dropped = piece.removeprefix(self._dropped).lstrip(), ""
+        self._begun = bool(text)
+        return self._added + text if text else ""

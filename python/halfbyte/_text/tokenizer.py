@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from halfbyte._text.chat import ChatTemplate
+from halfbyte._text.streaming import ReplyStart
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats import read_json, read_text
 
@@ -17,6 +18,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 class Tokenizer:
     """Encodes by `tokenizer.json`, with the special tokens that the files beside it name."""
+
+    reply_stops: tuple[str, ...] = ()  # A reply ends with a special token.
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -55,6 +58,10 @@ class Tokenizer:
         self._template = self._template or self._read_template()
         text = self._template.render(messages, {**self._special, **(variables or {})})
         return self._encode(text, add_special_tokens=False)
+
+    def reply_start(self, variables: Mapping[str, Any] | None) -> ReplyStart | None:
+        """A template ends where the reply begins."""
+        return None
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without the special tokens."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from halfbyte.bench import attention, vecquant
 from halfbyte.bench.operator_case import OperatorCase
+from halfbyte.bench.rwkv_model import RWKV_0B4, RWKV_1B5, RWKV_7B, Rwkv
 from halfbyte.errors import ArgumentError
 
 
@@ -72,7 +73,7 @@ class ModelCase:
     """Whole steps of a model, in tokens per second."""
 
     name: str
-    decoder: Decoder
+    model: Decoder | Rwkv
     sequences: int
     context: int
     prefill: bool = False  # Times the step that reads `context` tokens, not the steps that follow it.
@@ -120,6 +121,14 @@ def _gpu_cases() -> Iterator[Case]:
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
     yield ModelCase("llama8b.prefill.1x2048", LLAMA_8B, sequences=1, context=2048, prefill=True)
 
+    # A state has one size whatever it has read, so decoding needs no long prompt.
+    for family, sizes in (("rwkv7", RWKV_7B), ("rwkv7.1b5", RWKV_1B5)):
+        for sequences in (1, 16, 64, 256):
+            yield ModelCase(f"{family}.fp16.b{sequences}", Rwkv(sizes), sequences, context=8)
+        yield ModelCase(f"{family}.fp16.prefill.1x4096", Rwkv(sizes), 1, context=4096, prefill=True)
+        for bits in (8, 4):
+            yield ModelCase(f"{family}.int{bits}.b1", Rwkv(sizes, bits), 1, context=8)
+
 
 def _cpu_cases() -> Iterator[Case]:
     for family, activations, sizes in (("cpu.w4a8", "int8", (1, 4, 16, 64)), ("cpu.w4a32", "float", (1, 16))):
@@ -128,6 +137,11 @@ def _cpu_cases() -> Iterator[Case]:
             yield LinearCase(family, matrices, rows, "float32")
     yield from attention.cpu_cases()
     yield vecquant.CPU_CASE
+
+    for weights, bits in (("fp16", 0), ("int8", 8)):
+        family, model = f"cpu.rwkv7.0b4.{weights}", Rwkv(RWKV_0B4, bits)
+        yield ModelCase(f"{family}.b1", model, 1, context=8)
+        yield ModelCase(f"{family}.prefill.1x64", model, 1, context=64, prefill=True)
 
 
 def select(kind: str, prefixes: Sequence[str] = ()) -> list[Case]:

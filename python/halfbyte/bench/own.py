@@ -6,7 +6,8 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._devices import resolve_activations
-from halfbyte.bench.cases import Matrix, ModelCase
+from halfbyte.bench import rwkv_model
+from halfbyte.bench.cases import Decoder, Matrix, ModelCase
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,27 @@ def time_product(target: Target, matrix: Matrix, rows: int, dtype: str, kernel: 
     return {"us": 1e6 * seconds, "error": error}
 
 
-def time_model(target: Target, case: ModelCase) -> dict[str, float]:
+def _measure_decoder(target: Target, decoder: Decoder, case: ModelCase) -> _core.ModelMeasurement:
     config, options = _core.DecoderConfig(), _core.ModelOptions()
-    for name, size in asdict(case.decoder).items():
+    for name, size in asdict(decoder).items():
         setattr(config, name, size)
     options.device = _core.Device(target.device)
-    block_format = _format(case.decoder.block()[0])
-    result = _core.measure_decoder(config, options, block_format, case.sequences, case.context, case.prefill)
+    block_format = _format(decoder.block()[0])
+    return _core.measure_decoder(config, options, block_format, case.sequences, case.context, case.prefill)
+
+
+def time_model(target: Target, case: ModelCase) -> dict[str, float]:
+    sparsity = {}
+    if isinstance(case.model, Decoder):
+        result = _measure_decoder(target, case.model, case)
+    else:
+        bench = rwkv_model.build(target.device, case.model)
+        result = bench.measure(case.sequences, case.context, case.prefill)
+        sparsity["nonzero_share"] = bench.nonzero_share()
 
     counted = result.weight_bytes + result.buffer_bytes
     # The host's free memory moves with the file cache and with other programs, so it says nothing.
-    taken = result.taken_bytes - result.cache_bytes if options.device.is_cuda else 0
+    taken = result.taken_bytes - result.cache_bytes if _core.Device(target.device).is_cuda else 0
     return {
         "value": case.sequences * (case.context if case.prefill else 1) / result.seconds,
         "step_ms": 1e3 * result.seconds,
@@ -73,4 +84,5 @@ def time_model(target: Target, case: ModelCase) -> dict[str, float]:
         "weight_bytes": result.weight_bytes,
         "buffer_bytes": result.buffer_bytes,
         "cache_bytes": result.cache_bytes,
+        **sparsity,
     }

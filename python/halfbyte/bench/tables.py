@@ -128,7 +128,9 @@ def _models(cases: Record) -> Table:
             f"{case['step_ms']:.2f}" if "step_ms" in case else "",
             gigabytes(case.get("model_bytes")),
             gigabytes(case.get("cache_bytes")),
+            f"{case['nonzero_share']:.1%}" if "nonzero_share" in case else "",
         ]
         for name, case in cases.items()
     ]
-    return _table("Whole models", ["case", "tokens/s", "ms a step", "GB without cache", "GB of cache"], rows)
+    titles = ["case", "tokens/s", "ms a step", "GB without cache", "GB of cache", "channel mix not zero"]
+    return _table("Whole models", titles, rows)

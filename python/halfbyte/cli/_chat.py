@@ -16,8 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     model = _common.load_model(arguments)
+    options = _common.sampling_options(model, arguments)
     # A missing template or a wrong option should show before the user has typed anything.
-    _common.start_reply(model, [{"role": "user", "content": ""}], arguments).close()
+    _common.start_reply(model, [{"role": "user", "content": ""}], arguments, options).close()
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif line:
             asked = [*turns, {"role": "user", "content": line}]
             try:
-                reply = _common.show(_common.start_reply(model, asked, arguments))
+                reply = _common.show(_common.start_reply(model, asked, arguments, options))
                 turns = [*asked, {"role": "assistant", "content": reply}]
             except (KeyboardInterrupt, halfbyte.ArgumentError, halfbyte.OutOfMemoryError) as error:
                 # The conversation goes on without this turn.

@@ -10,13 +10,15 @@ from halfbyte.cli import _terminal
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
+    parser.add_argument("model", metavar="MODEL", help="a folder, an RWKV-7 file, or a Hugging Face Hub id")
     add = parser.add_argument_group("loading").add_argument
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="of the activations")
     add("--weights", choices=["int8", "int4"], help="round a dense checkpoint while loading")
     add("--head", choices=["int8", "int4"], help="round a dense output head while loading")
     add("--kv-cache", choices=["int8", "int4"], help="quantize the cached keys and values")
+    add("--state-dtype", choices=["float32", "float16"], help="of an RWKV-7 model's state")
+    add("--vocabulary", metavar="FILE", help="the World vocabulary of an RWKV-7 model")
     add("--activations", choices=["auto", "float", "int8"], default="auto", help="float never quantizes them")
     add("--max-context", type=int, metavar="N", help="lower the limit on the length of a sequence")
     add("--revision", help="a branch, tag or commit on the Hub")
@@ -29,19 +31,28 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> 
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that reach P")
+    add("--presence-penalty", type=float, default=0.0, metavar="X", help="lower each generated token's logit")
+    add("--frequency-penalty", type=float, default=0.0, metavar="X", help="and by this much for each time")
+    add("--penalty-decay", type=float, default=1.0, metavar="X", help="multiply those counts at every step")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
     add("--system", metavar="TEXT", help="the system message of the conversation")
+    add("--think", action=argparse.BooleanOptionalAction, help="have a reasoning model reason, or not")
+    add("--state", metavar="FILE", help="start an RWKV-7 model from a saved or a tuned state")
 
 
-def sampling_options(arguments: argparse.Namespace) -> SamplingOptions:
+def sampling_options(model: halfbyte.Model, arguments: argparse.Namespace) -> SamplingOptions:
     return SamplingOptions(
         top_k=arguments.top_k,
         top_p=arguments.top_p,
         seed=arguments.seed,
         stop=arguments.stop,
         ignore_eos=arguments.ignore_eos,
+        presence_penalty=arguments.presence_penalty,
+        frequency_penalty=arguments.frequency_penalty,
+        penalty_decay=arguments.penalty_decay,
+        state=None if arguments.state is None else model.load_state(arguments.state),
     )
 
 
@@ -54,6 +65,8 @@ def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
             dtype=arguments.dtype,
             weights=arguments.weights,
             head=arguments.head,
+            state_dtype=arguments.state_dtype,
+            vocabulary=arguments.vocabulary,
             kv_cache=arguments.kv_cache,
             activations=arguments.activations,
             max_context=arguments.max_context,
@@ -69,11 +82,19 @@ def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
 
 
 def start_reply(
-    model: halfbyte.Model, turns: Sequence[dict[str, str]], arguments: argparse.Namespace
+    model: halfbyte.Model,
+    turns: Sequence[dict[str, str]],
+    arguments: argparse.Namespace,
+    options: SamplingOptions,
 ) -> halfbyte.Stream[str]:
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    variables = None if arguments.think is None else {"enable_thinking": arguments.think}
     return model.stream_chat(
-        [*system, *turns], arguments.max_tokens, arguments.temperature, **sampling_options(arguments)
+        [*system, *turns],
+        arguments.max_tokens,
+        arguments.temperature,
+        template_variables=variables,
+        **options,
     )
 
 

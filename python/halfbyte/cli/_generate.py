@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+from halfbyte import _output
 from halfbyte.cli import _common
 from halfbyte.errors import ArgumentError
 
@@ -12,21 +13,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
     parser.add_argument("--chat", action="store_true", help="send it as a message, through the chat template")
+    parser.add_argument("--save-state", metavar="FILE", help="save an RWKV-7 model's state after the text")
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
     _common.add_sampling_arguments(parser, max_tokens=256)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.system is not None and not arguments.chat:
         raise ArgumentError("--system: only a conversation has a system message; add --chat")
+    if arguments.think is not None and not arguments.chat:
+        raise ArgumentError("--think: only a conversation has this choice; add --chat")
+    if arguments.save_state is not None and arguments.chat:
+        raise ArgumentError("--save-state: saves the state after a plain prompt; leave out --chat")
     prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
+    if arguments.save_state is not None:
+        _continue_and_save(prompt, arguments)
+        return 0
     model = _common.load_model(arguments)
+    options = _common.sampling_options(model, arguments)
     if arguments.chat:
-        stream = _common.start_reply(model, [{"role": "user", "content": prompt}], arguments)
+        stream = _common.start_reply(model, [{"role": "user", "content": prompt}], arguments, options)
     else:
-        options = _common.sampling_options(arguments)
         stream = model.stream(prompt, arguments.max_tokens, arguments.temperature, **options)
     _common.show(stream)
     return 0
+
+
+def _continue_and_save(prompt: str, arguments: argparse.Namespace) -> None:
+    """The state is that after the prompt and the text that was shown."""
+    with _output.new_file(arguments.save_state, arguments.force, inputs=[arguments.model]) as path:
+        model = _common.load_model(arguments)
+        options = _common.sampling_options(model, arguments)
+        state = model.prefill(prompt, options["state"])  # First, as other models than RWKV-7 refuse it.
+        text = _common.show(model.stream(prompt, arguments.max_tokens, arguments.temperature, **options))
+        (model.prefill(text, state) if text else state).save(path)
 
 
 def _read_standard_input() -> str:

@@ -7,10 +7,12 @@ from collections import defaultdict
 from rich.table import Table
 
 from halfbyte import _core
+from halfbyte._models.families import Source, open_source
+from halfbyte._models.rwkv_source import RwkvSource
 from halfbyte._models.source import DecoderSource, model_options
 from halfbyte.cli import _common, _terminal
 
-_IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.\w+\.")
+_IN_BLOCK = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")
 _ZEROS = {
     _core.ZeroKind.symmetric: "symmetric",
     _core.ZeroKind.integer: "zeros",
@@ -30,11 +32,18 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.kv_cache,
         arguments.activations,
         arguments.head,
+        arguments.state_dtype,
     )
     options.batch_invariant = arguments.batch_invariant
-    source = DecoderSource(arguments.model, arguments.revision, options, arguments.max_context)
+    source = open_source(
+        arguments.model, arguments.revision, options, arguments.max_context, arguments.vocabulary
+    )
     layers = source.plan()
-    for label, text in _summary(arguments.model, source, layers).items():
+    if isinstance(source, RwkvSource):
+        summary = _rwkv_summary(arguments.model, source, layers)
+    else:
+        summary = _summary(arguments.model, source, layers)
+    for label, text in summary.items():
         _terminal.write(f"{label:<9}{_terminal.printable(text)}\n")
     _terminal.write("\n")
     console = _terminal.console()
@@ -46,8 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
     config, options = source.config, source.options
-    weights = sum(layer.format.out_features * layer.format.in_features for layer in layers)
-    size = sum(layer.bytes for layer in layers)
     per_token = _core.cache_bytes_per_token(config, options)
     whole = _terminal.size_text(per_token * config.max_context)
     width = f"int{options.kv_cache_bits}" if options.kv_cache_bits else source.dtype.name
@@ -55,14 +62,40 @@ def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer])
         "Model": f"{name} ({str(source.checkpoint.config['model_type']).lower()})",
         "Shape": f"{config.layers} blocks of width {config.hidden_size}, {config.query_heads} query and "
         f"{config.kv_heads} KV heads of {config.head_size}, vocabulary {config.vocabulary_size}",
-        "Device": f"{options.device} ({_core.device_name(options.device)}), {source.dtype.name}",
-        "Weights": f"{weights:,} in {_terminal.size_text(size)}, {8 * size / weights:.2f} bits each",
+        **_device_and_weights(source, layers),
         "Cache": f"{width}, {_terminal.size_text(per_token)} a token, "
         f"{whole} for the whole context of {config.max_context}",
     }
 
 
-def _table(source: DecoderSource, layers: list[_core.PlannedLayer]) -> Table:
+def _rwkv_summary(name: str, source: RwkvSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
+    config, options = source.config, source.options
+    ranks = f"w {config.decay_rank}, a {config.rate_rank}, v {config.value_rank}, g {config.gate_rank}"
+    others = source.other_weights()
+    per_sequence = _terminal.size_text(_core.rwkv_state_bytes(config, options))
+    return {
+        "Model": f"{name} (rwkv7{', with a tuned state' if source.is_tuned else ''})",
+        "Shape": f"{config.layers} blocks of width {config.hidden_size}, ranks {ranks}, "
+        f"vocabulary {config.vocabulary_size}",
+        **_device_and_weights(source, layers, *map(sum, zip(*others.values(), strict=True))),
+        "Of these": ", ".join(f"{kind} {_terminal.size_text(size)}" for kind, (_, size) in others.items()),
+        "State": f"{(options.state_dtype or _core.DType.float32).name}, {per_sequence} a sequence",
+    }
+
+
+def _device_and_weights(
+    source: Source, layers: list[_core.PlannedLayer], other_weights: int = 0, other_bytes: int = 0
+) -> dict[str, str]:
+    device = source.options.device
+    weights = other_weights + sum(layer.format.out_features * layer.format.in_features for layer in layers)
+    size = other_bytes + sum(layer.bytes for layer in layers)
+    return {
+        "Device": f"{device} ({_core.device_name(device)}), {source.dtype.name}",
+        "Weights": f"{weights:,} in {_terminal.size_text(size)}, {8 * size / weights:.2f} bits each",
+    }
+
+
+def _table(source: Source, layers: list[_core.PlannedLayer]) -> Table:
     """Layers that differ only in their block share a row."""
     blocks: dict[tuple[str, ...], list[int]] = defaultdict(list)
     sizes: dict[tuple[str, ...], int] = defaultdict(int)
@@ -83,14 +116,19 @@ def _table(source: DecoderSource, layers: list[_core.PlannedLayer]) -> Table:
     return table
 
 
-def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ...]:
+def _describe(source: Source, layer: _core.PlannedLayer) -> tuple[str, ...]:
     """The name, the shape, the format, the bits and the kernel."""
     matrix = layer.format
-    name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
+    if isinstance(source, RwkvSource):
+        name = _IN_BLOCK.sub("", layer.parts[0])
+        layout = source.describe(f"{layer.parts[0]}.weight").layout
+    else:
+        name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
+        layout = source.checkpoint.describe(layer.parts[0]).layout
     kernel = layer.decode_kernel
     if layer.prefill_kernel not in ("", kernel):
         kernel += f"\n{layer.prefill_kernel} ({_core.prefill_chunk(source.options)} rows)"
-    if name == "embed_tokens":
+    if name == "embed_tokens" and isinstance(source, DecoderSource):
         if not source.config.tied_head or (source.options.head_bits and matrix.dense):
             name, kernel = "embedding", "lookup"
         else:
@@ -98,7 +136,6 @@ def _describe(source: DecoderSource, layer: _core.PlannedLayer) -> tuple[str, ..
                 "head" if source.options.head_bits and source.options.device.is_cuda else "embedding = head"
             )
 
-    layout = source.checkpoint.describe(layer.parts[0]).layout
     if matrix.dense:
         details = [layout, matrix.dense_dtype.name]
     else:

@@ -21,6 +21,10 @@ def naming(place: object) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from None
 
 
+def first_of(names: list[str]) -> str:
+    return f"{names[0]!r:.200}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 def read_bytes(path: Path, limit: int = -1) -> bytes:
     """The file, or its first `limit` bytes. Refuses the pointer that Git leaves when LFS is not installed."""
     try:

@@ -1,0 +1,142 @@
+"""Where each kind of RWKV-7 checkpoint keeps the tensors that BlinkDL's files name."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from halfbyte.errors import CheckpointError, UnsupportedError
+from halfbyte.formats.files import first_of
+
+HEAD_SIZE = 64
+MIXES = "rwkvag"
+LINEARS = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value")
+LOW_RANK = tuple(f"att.{branch}{side}" for branch in "wavg" for side in "12")
+TUNED_STATE = "att.time_state"
+
+_VALUE_BRANCH = ("att.v0", "att.v1", "att.v2")
+_BLOCK_NUMBER = re.compile(r"(?:blocks|layers)\.([0-9]{1,4})\.")
+
+
+def _norm(ours: str, theirs: str) -> dict[str, str]:
+    return {f"{ours}.{part}": f"{theirs}.{part}" for part in ("weight", "bias")}
+
+
+# BlinkDL's names, and those of flash-linear-attention (fla).
+_OUTSIDE_BLOCKS = {
+    "emb.weight": "model.embeddings.weight",
+    **_norm("blocks.0.ln0", "model.layers.0.pre_norm"),
+    **_norm("ln_out", "model.norm"),
+    "head.weight": "lm_head.weight",
+}
+_IN_BLOCKS = {
+    **_norm("ln1", "attn_norm"),
+    **_norm("ln2", "ffn_norm"),
+    **_norm("att.ln_x", "attn.g_norm"),
+    **{f"att.x_{mix}": f"attn.x_{mix}" for mix in MIXES},
+    **{f"att.{branch}0": f"attn.{branch}_lora.lora.2.bias" for branch in "wav"},
+    **{f"att.{branch}1": f"attn.{branch}_lora.lora.0.weight" for branch in "wavg"},
+    **{f"att.{branch}2": f"attn.{branch}_lora.lora.2.weight" for branch in "wavg"},
+    **{f"att.{name}": f"attn.{name}" for name in ("k_k", "k_a", "r_k")},
+    **{
+        f"att.{name}.weight": f"attn.{name[0]}_proj.weight"
+        for name in ("receptance", "key", "value", "output")
+    },
+    **{f"ffn.{name}": f"ffn.{name}" for name in ("x_k", "key.weight", "value.weight")},
+}
+
+# A tensor that tells another model of the family, newest first.
+_RELATIVES = {
+    r"\.qkv\.": "RWKV-7b",
+    r"ffn\.(s_emb|s0|s1|s2)\b": "RWKV-7a (DeepEmbed)",
+    r"\.time_maa_": "RWKV-6",
+    r"\.time_faaaa$|\.gate\.weight$": "RWKV-5",
+    r"\.time_first$": "RWKV-4",
+}
+
+# Keys of fla's config that change the arithmetic, and the value, beside null, that does not.
+_NEUTRAL_VALUES = {
+    "attn": None,
+    "hidden_act": "sqrelu",
+    "norm_bias": True,
+    "norm_eps": 1e-5,
+    "norm_first": True,
+    "tie_word_embeddings": False,
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    transposed: bool = False
+    row: int | None = None  # Of a tensor that holds several.
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+def is_matrix(name: str) -> bool:
+    """Whether a BlinkDL name is that of a linear layer, which may be stored quantized."""
+    return name.removesuffix(".weight").endswith((*LINEARS, "head"))
+
+
+def count_layers(stored: Collection[str]) -> int:
+    return 1 + max((int(found[1]) for name in stored if (found := _BLOCK_NUMBER.search(name))), default=0)
+
+
+def find_places(stored: Collection[str]) -> dict[str, Place]:
+    """The place of each tensor that the model reads. Refuses a checkpoint with more or fewer."""
+    _check_version(stored)
+    fla = any(name.startswith("model.layers.") for name in stored)
+    prefix = "rwkv7." if any(name.startswith("rwkv7.") for name in stored) else ""
+
+    def place(ours: str, theirs: str) -> Place:
+        if not fla:
+            return Place(ours if ours == "head.weight" else prefix + ours)
+        if theirs[:-1].endswith("attn.x_") and (joined := f"{theirs[:-1]}x") in stored:
+            return Place(joined, row=MIXES.index(theirs[-1]))
+        return Place(theirs, transposed=ours.endswith(LOW_RANK))
+
+    places = {ours: place(ours, theirs) for ours, theirs in _OUTSIDE_BLOCKS.items()}
+    for layer in range(count_layers(stored)):
+        for ours, theirs in _IN_BLOCKS.items():
+            places[f"blocks.{layer}.{ours}"] = place(
+                f"blocks.{layer}.{ours}", f"model.layers.{layer}.{theirs}"
+            )
+        if any(name.endswith(TUNED_STATE) for name in stored):
+            places[f"blocks.{layer}.{TUNED_STATE}"] = Place(f"{prefix}blocks.{layer}.{TUNED_STATE}")
+    known = {found.name for found in places.values()}
+    for name in _VALUE_BRANCH:  # The first layer's is never used, and only some files have it.
+        del places[f"blocks.0.{name}"]
+
+    modules = {found.module for name, found in places.items() if is_matrix(name)}
+    packed = {name.rpartition(".")[0] for name in stored if name.endswith((".qweight", ".weight_packed"))}
+    packed &= modules
+    if unknown := sorted(n for n in stored if n not in known and n.rpartition(".")[0] not in packed):
+        raise CheckpointError(f"RWKV-7 has no place for {first_of(unknown)}")
+    if missing := [p.name for p in places.values() if p.name not in stored and p.module not in packed]:
+        raise CheckpointError(f"no weights for {first_of(missing)}")
+    return places
+
+
+def check_config(config: Mapping[str, Any]) -> None:
+    """Refuses by name what a `config.json` asks for beyond RWKV-7 as published."""
+    for key, neutral in _NEUTRAL_VALUES.items():
+        if config.get(key) not in (None, neutral):
+            raise UnsupportedError(f"{key} = {config[key]!r:.80} is not supported")
+    widths = config.get("value_dim")
+    for width in widths if isinstance(widths, list) else [widths]:
+        if width not in (None, config.get("hidden_size")):
+            raise UnsupportedError(f"value_dim = {width!r:.80}, other than hidden_size, is not supported")
+
+
+def _check_version(stored: Collection[str]) -> None:
+    if stored and all(name.endswith(TUNED_STATE) for name in stored):
+        raise CheckpointError("a tuned state, not a model: give it to --state or Model.load_state")
+    if not any(name.endswith(("att.receptance.weight", ".k_k", ".r_proj.weight")) for name in stored):
+        raise UnsupportedError("not an RWKV-7 checkpoint; a model of another family is named by its folder")
+    for pattern, version in _RELATIVES.items():
+        for name in stored:
+            if re.search(pattern, name):
+                raise UnsupportedError(f"{name!r:.80} belongs to {version}, and only RWKV-7 is supported")

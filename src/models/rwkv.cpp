@@ -1,0 +1,273 @@
+// A block is eleven operator calls. The residual stream x is float32 on both devices:
+//
+//     mixed       = token_shift(ln1(x))                     six mixes in one call
+//     r, k, v     = receptance(mixed), key(mixed), value(mixed)
+//     low         = down(mixed)                             the branches w, a, g and v in one call
+//     w, a, g, v  = up(low)                                 likewise, with the value residual
+//     x           = x + output(update_state(r, w, k, v, a, g))
+//     hidden      = key(token_shift(ln2(x)))
+//     x           = x + value(relu(hidden)^2)               which skips the zeros
+#include "models/rwkv.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "core/floats.h"
+#include "core/runtime.h"
+#include "models/options.h"
+
+namespace halfbyte::models {
+namespace {
+
+using rwkv::Activation;
+using rwkv::kHeadSize;
+
+constexpr int kRowAlignment = 8;  ///< Elements, for 16-byte loads.
+constexpr int kFirstBranchMix = 2;
+
+/// What one slot holds, in the shapes of RwkvState.
+struct Slot {
+  TensorView att_shift;
+  TensorView ffn_shift;
+  TensorView wkv;
+};
+
+Slot lay_out_slot(const RwkvConfig& config, DType state_dtype, Arena& arena) {
+  return {arena.take(DType::float32, {config.layers, config.hidden_size}),
+          arena.take(DType::float32, {config.layers, config.hidden_size}),
+          arena.take(state_dtype, {config.layers, config.hidden_size / kHeadSize, kHeadSize, kHeadSize})};
+}
+
+/// One layer of a tensor in the first slot, with the slots in place of the layers as its first axis.
+TensorView in_all_slots(const TensorView& tensor, int layer, std::int64_t slots, std::size_t slot_bytes) {
+  TensorView view = tensor.slice(0, layer, 1);
+  view.shape[0] = slots;
+  view.strides[0] = static_cast<std::int64_t>(slot_bytes / size_of(view.dtype));
+  return view;
+}
+
+rwkv::Norm norm_of(const TensorView& x, const NormWeights& weights) {
+  return {.x = x, .weight = weights.weight, .bias = weights.bias};
+}
+
+}  // namespace
+
+/// What the calls of one step share.
+struct Rwkv::Pass {
+  TensorView x;
+
+  /// In the order of the mixes. A branch's result takes the place of its input, but for the value's.
+  std::array<TensorView, rwkv::kMaxMixes> mixed;
+  std::array<TensorView, kBranches> low;
+  TensorView receptance;
+  TensorView key;
+  TensorView value;
+  TensorView first_value;
+  TensorView hidden;
+  TensorView picked;  ///< The normalized rows of x that go through the head.
+
+  rwkv::Batch batch;
+  Slot first_slot;
+  std::int64_t slots = 0;
+  Stream stream;
+  Workspace workspace;
+
+  const TensorView& branch(int index) const { return mixed[kFirstBranchMix + index]; }
+
+  LinearCall linear(const TensorView& input, const TensorView& output) const {
+    return {.x = input, .y = output, .stream = stream, .workspace = workspace};
+  }
+};
+
+std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options) {
+  Arena arena;
+  lay_out_slot(config, options.state_dtype.value_or(DType::float32), arena);
+  return arena.used_bytes();
+}
+
+Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights)
+    : config_(config),
+      weights_(load_rwkv_weights(config, options, weights)),
+      dtype_(activation_dtype(options)),
+      state_dtype_(options.state_dtype.value_or(DType::float32)),
+      batch_invariant_(options.batch_invariant),
+      info_{options.device,
+            config.vocabulary_size,
+            config.max_context,
+            {std::numeric_limits<std::int32_t>::max(), 1, slot_bytes(config, options)},
+            weights_.bytes} {
+  // Steps run on a stream that does not wait for the default one.
+  Runtime::of(info_.device).synchronize({});
+}
+
+Rwkv::Pass Rwkv::lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows) const {
+  const auto rows = [&] { return arena.take(dtype_, {tokens, config_.hidden_size}); };
+  Pass pass{.x = arena.take(DType::float32, {tokens, config_.hidden_size}),
+            .receptance = rows(),
+            .key = rows(),
+            .value = rows(),
+            .first_value = rows(),
+            .hidden = arena.take(dtype_, {tokens, config_.intermediate_size}),
+            .picked = arena.take(dtype_, {logit_rows, config_.hidden_size})};
+  std::ranges::generate(pass.mixed, rows);
+  const std::array ranks = branch_ranks(config_);
+  for (int i = 0; i < kBranches; ++i) {
+    pass.low[i] = arena.take(dtype_, {tokens, round_up(ranks[i], kRowAlignment)});
+    pass.low[i].shape[1] = ranks[i];
+  }
+  return pass;
+}
+
+std::size_t Rwkv::scratch_bytes(const StepSize& size) const {
+  std::size_t workspace = rwkv::state_update_workspace_bytes(info_.device, size.tokens, config_.hidden_size);
+  const auto fit = [&](const ops::LinearPtr& layer, std::int64_t rows) {
+    if (rows > 0) workspace = std::max(workspace, layer->workspace_bytes(rows, false));
+  };
+  for (const TimeMixWeights& mix : weights_.time_mixes) {
+    for (const ops::LinearPtr& layer : {mix.receptance, mix.key, mix.value, mix.output})
+      fit(layer, size.tokens);
+  }
+  for (const ChannelMixWeights& mix : weights_.channel_mixes) {
+    fit(mix.key, size.tokens);
+    workspace = std::max(workspace, mix.value.workspace_bytes(size.tokens));
+  }
+  fit(weights_.head, size.logit_rows);
+  Arena arena;
+  lay_out(arena, size.tokens, size.logit_rows);
+  arena.take(std::max(workspace, Arena::kAlignmentBytes));
+  return arena.used_bytes();
+}
+
+void Rwkv::forward(const Step& step, const Observer& observe) const {
+  const std::int64_t sequences = step.lengths.shape[0];
+  Arena scratch(step.scratch.data, info_.device);
+  Pass pass = lay_out(scratch, step.tokens.shape[0], step.logits.shape[0]);
+  pass.workspace = {scratch.take(0), step.scratch.bytes - scratch.used_bytes()};
+  pass.stream = step.stream;
+  pass.batch = {.sequences = static_cast<int>(sequences),
+                .token_starts = step.token_starts,
+                .slots = {step.page_table.data, DType::int32, {sequences}, info_.device},
+                .lengths = step.lengths};
+  pass.batch.slots.strides[0] = step.page_table.strides[0];
+  Arena cache(step.cache, info_.device);
+  pass.first_slot = lay_out_slot(config_, state_dtype_, cache);
+  pass.slots = step.cache_pages;
+
+  rwkv::layer_norm({norm_of(weights_.embedding, weights_.first_norm), step.tokens, pass.x, step.stream});
+  for (int layer = 0; layer < config_.layers; ++layer) {
+    mix_time(layer, pass);
+    mix_channels(layer, pass, observe);
+  }
+  if (step.logits.shape[0] == 0) return;
+  rwkv::layer_norm({norm_of(pass.x, weights_.last_norm), step.logit_rows, pass.picked, step.stream});
+  weights_.head->run(pass.linear(pass.picked, step.logits));
+}
+
+void Rwkv::mix_time(int layer, const Pass& pass) const {
+  const TimeMixWeights& weights = weights_.time_mixes[layer];
+  rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
+                     .batch = pass.batch,
+                     .shift = in_all_slots(pass.first_slot.att_shift, layer, pass.slots, info_.page.bytes()),
+                     .count = rwkv::kMaxMixes,
+                     .mixes = weights.mixes,
+                     .outs = pass.mixed,
+                     .stream = pass.stream});
+  const TensorView& value = layer == 0 ? pass.first_value : pass.value;
+  weights.receptance->run(pass.linear(pass.mixed[0], pass.receptance));
+  weights.key->run(pass.linear(pass.mixed[1], pass.key));
+  weights.value->run(pass.linear(pass.branch(kValue), value));
+  run_branches(weights, pass);
+
+  const TensorView& heads = pass.mixed[0];
+  rwkv::update_state({.receptance = pass.receptance,
+                      .decay = pass.branch(kDecay),
+                      .key = pass.key,
+                      .value = value,
+                      .rate = pass.branch(kRate),
+                      .gate = pass.branch(kGate),
+                      .w0 = weights.w0,
+                      .a0 = weights.a0,
+                      .k_k = weights.k_k,
+                      .k_a = weights.k_a,
+                      .r_k = weights.r_k,
+                      .norm_weight = weights.head_norm.weight,
+                      .norm_bias = weights.head_norm.bias,
+                      .batch = pass.batch,
+                      .state = in_all_slots(pass.first_slot.wkv, layer, pass.slots, info_.page.bytes()),
+                      .initial_state = weights.initial_state,
+                      .out = heads,
+                      .stream = pass.stream,
+                      .workspace = pass.workspace});
+  LinearCall output = pass.linear(heads, pass.x);
+  output.ending = Ending::add;
+  output.other = pass.x;
+  weights.output->run(output);
+}
+
+void Rwkv::run_branches(const TimeMixWeights& weights, const Pass& pass) const {
+  rwkv::ProductsCall down{.count = weights.branches,
+                          .constant_weights = true,
+                          .batch_invariant = batch_invariant_,
+                          .stream = pass.stream};
+  rwkv::ProductsCall up = down;
+  up.order = weights.up_order;
+  for (int i = 0; i < weights.branches; ++i) {
+    down.products[i] = {.x = pass.branch(i), .weight = weights.down[i], .y = pass.low[i]};
+    up.products[i] = {.x = pass.low[i], .weight = weights.up[i], .y = pass.branch(i)};
+  }
+  down.products[kDecay].after = Activation::tanh;
+  down.products[kGate].after = Activation::sigmoid;
+  if (weights.branches > kValue) {
+    rwkv::Product& residual = up.products[kValue];
+    residual.y = residual.value = pass.value;
+    residual.first_value = pass.first_value;
+    residual.gate_bias = weights.v0;
+  }
+  rwkv::products(down);
+  rwkv::products(up);
+}
+
+void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) const {
+  const ChannelMixWeights& weights = weights_.channel_mixes[layer];
+  rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
+                     .batch = pass.batch,
+                     .shift = in_all_slots(pass.first_slot.ffn_shift, layer, pass.slots, info_.page.bytes()),
+                     .mixes = {weights.mix},
+                     .outs = {pass.mixed[0]},
+                     .stream = pass.stream});
+  weights.key->run(pass.linear(pass.mixed[0], pass.hidden));
+  if (observe) observe(pass.hidden);
+  weights.value({pass.hidden, pass.x, pass.x, pass.stream, pass.workspace});
+}
+
+void Rwkv::check_state(const RwkvState& state) const {
+  check_shape("state", state.wkv(), {config_.layers, config_.hidden_size / kHeadSize, kHeadSize, kHeadSize});
+}
+
+void Rwkv::write_state(const RwkvState& state, void* slot) const {
+  Runtime& runtime = Runtime::of(info_.device);
+  const auto write = [&](const TensorView& to, const TensorView& from) {
+    std::vector<std::uint16_t> halves(to.dtype == DType::float16 ? from.elements() : 0);
+    std::transform(static_cast<const float*>(from.data), static_cast<const float*>(from.data) + halves.size(),
+                   halves.begin(), to_float16);
+    runtime.copy_now(to.data, halves.empty() ? from.data : halves.data(), to.elements() * size_of(to.dtype));
+  };
+  Arena arena(slot, info_.device);
+  const Slot to = lay_out_slot(config_, state_dtype_, arena);
+  write(to.att_shift, state.att_shift());
+  write(to.ffn_shift, state.ffn_shift());
+  write(to.wkv, state.wkv());
+}
+
+RwkvState Rwkv::read_state(const void* slot) const {
+  std::vector<std::byte> copy(info_.page.bytes());
+  Runtime::of(info_.device).copy_now(copy.data(), slot, copy.size());
+  Arena arena(copy.data(), Device::cpu());
+  const Slot found = lay_out_slot(config_, state_dtype_, arena);
+  return {found.wkv, found.att_shift, found.ffn_shift};
+}
+
+}  // namespace halfbyte::models

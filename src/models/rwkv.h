@@ -1,0 +1,50 @@
+// The RWKV-7 network.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "halfbyte/model.h"
+#include "models/arena.h"
+#include "models/network.h"
+#include "models/rwkv_weights.h"
+
+namespace halfbyte::models {
+
+/// The memory of one sequence's state.
+std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options);
+
+class Rwkv final : public RecurrentNetwork {
+ public:
+  /// Is given each channel mix's activations before the ReLU, once the work that writes them is queued.
+  using Observer = std::function<void(const TensorView& hidden)>;
+
+  Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights);
+
+  const NetworkInfo& info() const override { return info_; }
+  std::size_t scratch_bytes(const StepSize& size) const override;
+  void forward(const Step& step) const override { forward(step, {}); }
+  void forward(const Step& step, const Observer& observe) const;
+
+  void check_state(const RwkvState& state) const override;
+  void write_state(const RwkvState& state, void* slot) const override;
+  RwkvState read_state(const void* slot) const override;
+
+ private:
+  struct Pass;
+
+  Pass lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows) const;
+  void mix_time(int layer, const Pass& pass) const;
+  void run_branches(const TimeMixWeights& weights, const Pass& pass) const;
+  void mix_channels(int layer, const Pass& pass, const Observer& observe) const;
+
+  RwkvConfig config_;
+  RwkvWeights weights_;
+  DType dtype_;
+  DType state_dtype_;
+  bool batch_invariant_;
+  NetworkInfo info_;
+};
+
+}  // namespace halfbyte::models

@@ -1,0 +1,68 @@
+#include "models/weight_checks.h"
+
+#include "core/floats.h"
+#include "layouts/matrix.h"
+
+namespace halfbyte::models {
+namespace {
+
+template <class Bits>
+bool any_has_all(const TensorView& tensor, Bits mask) {
+  const auto* values = static_cast<const Bits*>(tensor.data);
+  const std::int64_t count = tensor.elements();
+  Bits found = 0;
+  for (std::int64_t i = 0; i < count; ++i) found |= (values[i] & mask) == mask;
+  return found != 0;
+}
+
+}  // namespace
+
+void check_host_floats(const std::string& name, const TensorView& tensor,
+                       std::initializer_list<std::int64_t> shape) {
+  check_shape(name, tensor, shape);
+  check_dtype(name, tensor, {DType::float32, DType::float16, DType::bfloat16});
+  check_device(name, tensor, Device::cpu());
+  check_contiguous(name, tensor);
+}
+
+void check_dense(const std::string& name, const TensorView& tensor,
+                 std::initializer_list<std::int64_t> shape) {
+  blame_checkpoint("", [&] { check_host_floats(name, tensor, shape); });
+}
+
+Weight required_weight(const WeightReader& reader, const std::string& name) {
+  std::optional<Weight> weight = reader(name);
+  if (!weight) fail<CheckpointError>(name, ": this weight is missing");
+  return std::move(*weight);
+}
+
+WeightFormat checked_format(const std::string& name, const Weight& weight) {
+  if (const auto* matrix = std::get_if<QuantizedMatrix>(&weight)) {
+    blame_checkpoint(name + ": ", [&] { layouts::validate(*matrix); });
+    return layouts::format_of(*matrix);
+  }
+  const TensorView& tensor = std::get<DenseWeight>(weight).tensor;
+  check_dense(name, tensor, {kAnySize, kAnySize});
+  return {.out_features = tensor.shape[0],
+          .in_features = tensor.shape[1],
+          .bits = 8 * size_of(tensor.dtype),
+          .dense_dtype = tensor.dtype};
+}
+
+void check_finite(const std::string& name, const TensorView& tensor) {
+  if (tensor.dtype == DType::float32
+          ? any_has_all<std::uint32_t>(tensor, 0x7F800000)
+          : any_has_all<std::uint16_t>(tensor, tensor.dtype == DType::float16 ? 0x7C00 : 0x7F80)) {
+    fail<CheckpointError>(name, ": expected finite values, found an infinity or a NaN");
+  }
+}
+
+std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size) {
+  const auto* dense = std::get_if<DenseWeight>(&weight);
+  if (dense == nullptr) fail<CheckpointError>(name, ": expected a float vector, found a quantized matrix");
+  check_dense(name, dense->tensor, {size});
+  check_finite(name, dense->tensor);
+  return to_floats(dense->tensor);
+}
+
+}  // namespace halfbyte::models
