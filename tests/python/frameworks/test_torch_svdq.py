@@ -46,6 +46,13 @@ def test_results(device):
         assert relative_error(y.cpu().numpy(), exact) < 3e-3
 
 
+def test_nvfp4_scales_are_kept_as_float8():
+    plain = random_plain(kind="nvfp4")
+    layer = SvdqLinear.from_checkpoint(stored(plain), **plain.sizes())
+    assert layer.state_dict()["wscales"].dtype == torch.float8_e4m3fn
+    assert relative_error(layer.layer.dequantize(), plain.weight()) < 2e-7
+
+
 def test_compiled_code_follows_the_rows_and_the_loras(device):
     model = Endings(device, "auto")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
