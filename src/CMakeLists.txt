@@ -15,6 +15,9 @@ target_sources(halfbyte PRIVATE ${host_sources})
 set(isa_sources ${host_sources})
 list(FILTER isa_sources INCLUDE REGEX "^cpu/isa/")
 set_source_files_properties(${isa_sources} TARGET_DIRECTORY halfbyte PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# On AArch64, GCC moves a block's loads to its start before it assigns registers, and then spills the sums.
+set_property(SOURCE cpu/isa/neon.cpp TARGET_DIRECTORY halfbyte APPEND PROPERTY
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 set_source_files_properties(bench/environment.cpp TARGET_DIRECTORY halfbyte PROPERTIES
   COMPILE_DEFINITIONS HALFBYTE_COMPILER="${CMAKE_CXX_COMPILER_ID}-${CMAKE_CXX_COMPILER_VERSION}")
 

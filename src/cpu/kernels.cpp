@@ -4,6 +4,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace halfbyte::cpu {
@@ -32,6 +34,10 @@ std::vector<const Kernels*> detect() {
     }
     found.push_back(&kAvx2Kernels);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found.push_back(&kNeonKernels);
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+  found.push_back(&kNeonKernels);
 #endif
   found.push_back(&kPortableKernels);
   return found;

@@ -106,5 +106,6 @@ inline const Kernels& best_kernels() { return *available_kernels().front(); }
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
 
 }  // namespace halfbyte::cpu
