@@ -17,6 +17,7 @@ from halfbyte.errors import (
 )
 from halfbyte.kv_cache import KvCache
 from halfbyte.linear import Linear
+from halfbyte.svdq import SvdqLinear
 
 __version__: str = _core.VERSION
 
@@ -32,6 +33,7 @@ __all__ = [
     "OutOfMemoryError",
     "RwkvState",
     "Stream",
+    "SvdqLinear",
     "UnsupportedError",
     "WorldTokenizer",
     "load",

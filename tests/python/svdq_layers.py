@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from halfbyte import SvdqLinear
 from halfbyte.formats.tensors import open_file, read_metadata
-from halfbyte.svdq import SvdqLinear
 
 BF16 = ml_dtypes.bfloat16
 SHIFT = 11 / 64

@@ -6,9 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from accuracy import relative_error
-from halfbyte import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte import ArgumentError, CheckpointError, SvdqLinear, UnsupportedError
 from halfbyte.formats.tensors import open_file
-from halfbyte.svdq import SvdqLinear
 from svdq_layers import BF16, assert_same_bytes, normal, random_modulation, random_plain, stored, vector, wide
 
 PLAIN = random_plain(200, 150, 24)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from accuracy import relative_error
-from halfbyte import svdq
-from halfbyte.svdq import SvdqLinear
+from halfbyte import SvdqLinear, svdq
 from svdq_layers import SHIFT, Golden, Plain, assert_same_bytes, code_values, stored, wide
 
 PLAIN_LAYERS = ["linear_int4", "linear_int4_padded_fp16", "linear_nvfp4", "qkv_nvfp4"]
