@@ -124,4 +124,22 @@ class SvdqMlp {
 ///   int8   W8A8 with dynamic inputs: a float32 scale of max |row| / 127.
 SvdqWeights quantize_weights(const TensorView& weight, CodeType type, DType dtype = DType::bfloat16);
 
+struct SvdqOptions {
+  CodeType type = CodeType::int4;  ///< Or e2m1.
+  std::int64_t rank = 32;
+  bool shifted = false;  ///< For an INT4 layer that follows a GELU.
+  DType dtype = DType::bfloat16;
+
+  /// From 0 to 1: input k is divided by max |x[k]| ^ smoothing / max |weight[k]| ^ (1 - smoothing). By
+  /// default, of a few values and no smoothing at all, what gives the int4 route the least error on the
+  /// samples.
+  std::optional<float> smoothing;
+};
+
+/// SVDQuant of the dense layer x * weight^T + bias: smoothing, a low-rank branch from a truncated SVD, and a
+/// 4-bit residual. All are float host tensors. `bias` [N] is optional, and so is `samples` [any, K], inputs
+/// that the layer is given in use; without them nothing is smoothed.
+SvdqWeights quantize_svdq(const TensorView& weight, const TensorView& bias, const TensorView& samples,
+                          const SvdqOptions& options = {});
+
 }  // namespace halfbyte
