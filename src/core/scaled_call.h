@@ -31,11 +31,12 @@ struct ScaledFormat {
   std::int64_t rank = 0;
   bool shifted = false;
   DType dtype = DType::bfloat16;
-  Activations route = Activations::floating;  ///< Never `automatic` in a layer. W8A8 layers have `int8`.
+  Activations route = Activations::floating;  ///< Never `automatic` in a layer. W8A8 on a GPU has `int8`.
 
   /// Whether the route has an `ActivationQuantizer`, and so also takes `ActivationCodes`.
   constexpr bool takes_codes() const {
-    return route == Activations::int4 || route == Activations::fp8 || weights == CodeType::int8;
+    return route == Activations::int4 || route == Activations::fp8 ||
+           (route == Activations::int8 && weights == CodeType::int8);
   }
 
   /// If it `takes_codes`.

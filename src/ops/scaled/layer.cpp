@@ -12,11 +12,12 @@ namespace {
 Activations route_for(const SvdqWeights& weights, const LinearOptions& options) {
   const Activations asked = options.activations;
   if (weights.residual.int8_inputs) {
-    if (asked != Activations::automatic && asked != Activations::int8) {
-      fail<UnsupportedError>(
-          "activations: W8A8 weights have only the int8 route here; Linear runs them on floats");
+    if (asked == Activations::fp8 || asked == Activations::int4) {
+      fail<UnsupportedError>("activations: the fp8 and int4 routes need 4-bit weights, not W8A8");
     }
-    return Activations::int8;
+    if (asked != Activations::floating) return Activations::int8;
+    if (options.device.kind == DeviceKind::cpu) return asked;
+    fail<UnsupportedError>("activations: on a GPU, only Linear runs W8A8 weights on floats");
   }
   if (options.device.kind == DeviceKind::cpu)
     return asked == Activations::automatic ? Activations::int8 : asked;

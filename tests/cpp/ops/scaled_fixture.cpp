@@ -288,6 +288,7 @@ void ScaledProblem::check(const std::vector<std::string>& kernels) const {
 std::vector<LayerKind> ScaledTest::kinds(bool all) {
   std::vector<LayerKind> kinds{kW8a8};
   if (all) kinds.push_back({CodeType::int8, Activations::int8, false, {.scale = 0.015F, .zero = -37}});
+  if (all && !on_gpu()) kinds.push_back({CodeType::int8, Activations::floating});
   for (const Activations route :
        {Activations::int4, Activations::floating, Activations::fp8, Activations::int8}) {
     if (on_gpu() && route == Activations::int8) continue;
@@ -301,8 +302,9 @@ std::vector<LayerKind> ScaledTest::kinds(bool all) {
 LinearOptions ScaledTest::options(const LayerKind& kind) {
   LinearOptions options{GetParam().device, kind.route};
   if (!on_gpu())
-    options.kernel = concat(GetParam().cpu_kernels->name, '_',
-                            kind.weights == CodeType::int8 ? "w8a8" : route_name(kind.route));
+    options.kernel = concat(
+        GetParam().cpu_kernels->name, '_',
+        kind.weights == CodeType::int8 && kind.route == Activations::int8 ? "w8a8" : route_name(kind.route));
   return options;
 }
 

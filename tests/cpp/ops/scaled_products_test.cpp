@@ -113,7 +113,9 @@ TEST_P(ScaledTest, SumsBeyondSixteenBits) {
   // The largest products, all of one sign, with activations at both ends of their range.
   for (const LayerKind& kind : kinds(true)) {
     // Errors that all point one way are beyond the tolerances of the routes that round an operand or a sum.
-    if (kind.weights != CodeType::int8 && (on_gpu() || kind.route == Activations::int8)) continue;
+    const bool exact = kind.weights == CodeType::int8 ? kind.route == Activations::int8
+                                                      : !on_gpu() && kind.route != Activations::int8;
+    if (!exact) continue;
     ScaledPair layer{make_weights(kind, 8, 1024, 0)};
     std::vector<std::uint8_t>& codes = layer.weights.residual.codes;
     const int top = kind.weights == CodeType::e2m1 ? 7 : (1 << bits_of(kind.weights)) - 1;

@@ -193,8 +193,7 @@ TEST(SvdqErrors, NameWhatIsWrongWithTheWeights) {
   EXPECT_EQ(refusal([](auto& w) { w.residual.int8_inputs = Int8Inputs{}; }),
             "ArgumentError: int8_inputs: expected 8 bits in one group, found 4 bits in groups of 64");
   EXPECT_EQ(refusal([](auto&) {}, CodeType::int8, {.activations = Activations::fp8}),
-            "UnsupportedError: activations: W8A8 weights have only the int8 route here; Linear runs them on "
-            "floats");
+            "UnsupportedError: activations: the fp8 and int4 routes need 4-bit weights, not W8A8");
   EXPECT_TRUE(refusal([](auto&) {}, CodeType::int4, {.kernel = "none"})
                   .starts_with("ArgumentError: kernel: expected one of "));
 }

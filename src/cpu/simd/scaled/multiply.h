@@ -69,15 +69,19 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
   const RowChunk* x = slab.chunks;
   for (std::int64_t k = 0; k < residual.columns; k += layout.columns, x += slab.rows) {
     const auto columns = static_cast<int>(std::min<std::int64_t>(layout.columns, residual.columns - k));
-    if (residual.type == CodeType::int8) {
+    BlockProduct bytes{words, scales, columns, layout.block_columns};
+    if (residual.type != CodeType::int8) {
+      const PanelChunk chunk{residual, panel, k, columns};
+      chunk.expand_to_bytes(words);
+      chunk.expand_scales(layout.block_columns, scales);
+    } else if (layout.floats) {
+      bytes.weights = reinterpret_cast<const std::uint32_t*>(residual.codes_at(panel, k));
+      std::fill_n(scales, kChannels, 1.0F);  // The one scale is among the channel's factors.
+    } else {
       add_product(ByteProduct{reinterpret_cast<const std::byte*>(residual.codes_at(panel, k)), columns}, x,
                   slab.rows, sums);
       continue;
     }
-    const PanelChunk chunk{residual, panel, k, columns};
-    chunk.expand_to_bytes(words);
-    chunk.expand_scales(layout.block_columns, scales);
-    const BlockProduct bytes{words, scales, columns, layout.block_columns};
     if (!layout.floats) {
       add_product(bytes, x, slab.rows, sums);
       continue;
@@ -115,7 +119,7 @@ inline void multiply(const ScaledPanels& weights, const ScaledCall& call, const 
     const std::int64_t n = panel * kChannels + c;
     const auto factors = load<Floats>(&residual.factors[n]);
     const auto bias = load<Floats>(&residual.bias[n]);
-    const bool integers = residual.type == CodeType::int8;
+    const bool integers = residual.type == CodeType::int8 && weights.format.takes_codes();
     const Ints zero_sums = integers ? load<Ints>(&residual.zero_sums[n]) : Ints{};
     for (int r = 0; r < slab.rows; ++r) {
       float* at = sums + r * kChannels + c;
