@@ -53,10 +53,7 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
 
   const auto add_layer = [&](const ProjectionGroup& group, std::vector<std::string> names,
                              WeightFormat format) {
-    if (format.dense() && options.device.kind == DeviceKind::cuda) {
-      format.bits = 16;
-      format.dense_dtype = activation_dtype(options);
-    }
+    format = loaded_format(format, 0, options);
     const auto plan = [&](std::int64_t rows) {
       return ops::plan_linear(format, rows, linear_options(options));
     };

@@ -5,10 +5,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte import _core
 from halfbyte.errors import CheckpointError, UnsupportedError
 from halfbyte.formats.files import first_of
 
 HEAD_SIZE = 64
+END_TOKEN = 0
 MIXES = "rwkvag"
 LINEARS = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value")
 LOW_RANK = tuple(f"att.{branch}{side}" for branch in "wavg" for side in "12")
@@ -91,21 +96,17 @@ def find_places(stored: Collection[str]) -> dict[str, Place]:
     fla = any(name.startswith("model.layers.") for name in stored)
     prefix = "rwkv7." if any(name.startswith("rwkv7.") for name in stored) else ""
 
-    def place(ours: str, theirs: str) -> Place:
+    def place(name: str) -> Place:
         if not fla:
-            return Place(ours if ours == "head.weight" else prefix + ours)
-        if theirs[:-1].endswith("attn.x_") and (joined := f"{theirs[:-1]}x") in stored:
-            return Place(joined, row=MIXES.index(theirs[-1]))
-        return Place(theirs, transposed=ours.endswith(LOW_RANK))
+            return Place(name if name == "head.weight" else prefix + name)
+        found = fla_place(name)
+        if found.name[:-1].endswith("attn.x_") and (joined := f"{found.name[:-1]}x") in stored:
+            return Place(joined, row=MIXES.index(name[-1]))
+        return found
 
-    places = {ours: place(ours, theirs) for ours, theirs in _OUTSIDE_BLOCKS.items()}
-    for layer in range(count_layers(stored)):
-        for ours, theirs in _IN_BLOCKS.items():
-            places[f"blocks.{layer}.{ours}"] = place(
-                f"blocks.{layer}.{ours}", f"model.layers.{layer}.{theirs}"
-            )
-        if any(name.endswith(TUNED_STATE) for name in stored):
-            places[f"blocks.{layer}.{TUNED_STATE}"] = Place(f"{prefix}blocks.{layer}.{TUNED_STATE}")
+    in_blocks = [*_IN_BLOCKS, *([TUNED_STATE] if any(name.endswith(TUNED_STATE) for name in stored) else [])]
+    names = [f"blocks.{layer}.{name}" for layer in range(count_layers(stored)) for name in in_blocks]
+    places = {name: place(name) for name in (*_OUTSIDE_BLOCKS, *names)}
     known = {found.name for found in places.values()}
     for name in _VALUE_BRANCH:  # The first layer's is never used, and only some files have it.
         del places[f"blocks.0.{name}"]
@@ -118,6 +119,43 @@ def find_places(stored: Collection[str]) -> dict[str, Place]:
     if missing := [p.name for p in places.values() if p.name not in stored and p.module not in packed]:
         raise CheckpointError(f"no weights for {first_of(missing)}")
     return places
+
+
+def fla_place(name: str) -> Place:
+    """A tuned state, which that layout has no name for, keeps its own."""
+    if name in _OUTSIDE_BLOCKS or name.endswith(TUNED_STATE):
+        return Place(_OUTSIDE_BLOCKS.get(name, name))
+    _, layer, rest = name.split(".", 2)
+    return Place(f"model.layers.{layer}.{_IN_BLOCKS[rest]}", transposed=rest in LOW_RANK)
+
+
+def as_in_fla(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    """A tensor in the shape that its `fla_place` has."""
+    if ".att.x_" in name:
+        return values.reshape(1, 1, -1)
+    if values.shape[:-1] == (1, 1):
+        return values.ravel()
+    return np.ascontiguousarray(values.T) if fla_place(name).transposed else values
+
+
+def fla_config(config: _core.RwkvConfig, dtype: _core.DType) -> dict[str, Any]:
+    return {
+        "model_type": "rwkv7",
+        "architectures": ["RWKV7ForCausalLM"],
+        "dtype": dtype.name,
+        "vocab_size": config.vocabulary_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.layers,
+        "head_dim": HEAD_SIZE,
+        "decay_low_rank_dim": config.decay_rank,
+        "a_low_rank_dim": config.rate_rank,
+        "v_low_rank_dim": config.value_rank,
+        "gate_low_rank_dim": config.gate_rank,
+        "bos_token_id": END_TOKEN,
+        "eos_token_id": END_TOKEN,
+        **_NEUTRAL_VALUES,
+    }
 
 
 def check_config(config: Mapping[str, Any]) -> None:

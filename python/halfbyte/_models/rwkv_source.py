@@ -22,8 +22,10 @@ from halfbyte.formats.files import naming
 from halfbyte.formats.layers import StoredLayer
 from halfbyte.formats.pth import open_tensor_file
 
+# In the config of a quantized copy, so that it takes the states of the model that it was made from.
+FINGERPRINT_KEY = "halfbyte_fingerprint"
+
 _WORLD_SIZE = 65536  # Of the models that use the World vocabulary. Those trained on the Pile have 50304.
-_END_TOKEN = 0
 
 # What the tensors say counts. These keys of a config must agree with it; others are known to be unreliable.
 _CONFIG_SIZES = {"vocab_size": "vocabulary_size", "hidden_size": "hidden_size", "num_hidden_layers": "layers"}
@@ -70,11 +72,15 @@ class RwkvSource:
 
         self._samples: dict[str, bytes] = {}
 
-    def tokenizer(self) -> Tokenizer | WorldText | None:
+    def tokenizer_file(self) -> Path | None:
+        """The one that lies with the weights."""
         folder = self.path if self._checkpoint else self.path.parent
-        path = self._vocabulary or max(folder.glob("rwkv_vocab*.txt"), default=None)
-        if path is None and (folder / "tokenizer.json").exists():
-            return Tokenizer(folder)
+        return max([*folder.glob("rwkv_vocab*.txt")] or folder.glob("tokenizer.json"), default=None)
+
+    def tokenizer(self) -> Tokenizer | WorldText | None:
+        path = self._vocabulary or self.tokenizer_file()
+        if path is not None and path.name == "tokenizer.json":
+            return Tokenizer(path.parent)
         if path is None and self.config.vocabulary_size == _WORLD_SIZE:
             path = packaged_vocabulary()
         if path is None:
@@ -89,7 +95,7 @@ class RwkvSource:
 
     def end_tokens(self, tokenizer: object) -> set[int]:
         """Converted configs often name another."""
-        return {_END_TOKEN}
+        return {rwkv_layouts.END_TOKEN}
 
     def load(self, progress: Progress | None) -> _core.Engine:
         sizes = {name: math.prod(self.shape(name)) for name in self.places}
@@ -103,10 +109,7 @@ class RwkvSource:
             if progress:
                 progress(done, total)
             done += sizes[name]
-            weight = self.read(name)
-            if isinstance(weight, np.ndarray) and not name.endswith(rwkv_layouts.TUNED_STATE):
-                self._samples[name] = weight.reshape(-1)[: self.config.hidden_size].astype("<f4").tobytes()
-            return weight
+            return self.read(name)
 
         try:
             engine = _core.load_rwkv(self.config, read, self.options)
@@ -121,10 +124,15 @@ class RwkvSource:
             progress(total, total)
         return engine
 
+    def fingerprint(self) -> str:
+        """Once every weight has been read. Saved states hold it, so how it is made must never change."""
+        given = self._checkpoint.config.get(FINGERPRINT_KEY) if self._checkpoint else None
+        if isinstance(given, str):
+            return given
+        return hashlib.sha256(b"".join(self._samples[name] for name in sorted(self._samples))).hexdigest()
+
     def states(self) -> States:
-        """Once it is loaded. Saved states hold the fingerprint, so how it is made must never change."""
-        samples = b"".join(self._samples[name] for name in sorted(self._samples))
-        return States(Owner(self._name, hashlib.sha256(samples).hexdigest()), self.config)
+        return States(Owner(self._name, self.fingerprint()), self.config)
 
     def plan(self) -> list[_core.PlannedLayer]:
         """The matrices that `load` makes, by their BlinkDL names."""
@@ -155,6 +163,12 @@ class RwkvSource:
 
     def read(self, name: str) -> _core.QuantizedMatrix | NDArray[Any]:
         """A weight by its BlinkDL name, as those files have it."""
+        weight = self._read(name)
+        if isinstance(weight, np.ndarray) and not name.endswith(rwkv_layouts.TUNED_STATE):
+            self._samples[name] = weight.reshape(-1)[: self.config.hidden_size].astype("<f4").tobytes()
+        return weight
+
+    def _read(self, name: str) -> _core.QuantizedMatrix | NDArray[Any]:
         place = self.places[name]
         if rwkv_layouts.is_matrix(name):
             weights = self._layer(name).weights()

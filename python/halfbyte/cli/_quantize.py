@@ -10,13 +10,13 @@ from pathlib import Path
 
 from halfbyte.cli import _terminal
 from halfbyte.formats.writers import WRITERS
-from halfbyte.quantization._quantize import Job
+from halfbyte.quantization._quantize import prepare
 from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, CALIBRATION_TOKENS, METHODS, Choices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hugging Face Hub id")
+    add("model", metavar="MODEL", help="a folder, an RWKV-7 file, or a Hugging Face Hub id")
     add("-o", "--output", required=True, metavar="DIR", help="the new model folder")
     add("--format", choices=WRITERS, default="compressed-tensors", help="default: %(default)s")
     add("--force", action="store_true", help="replace a model folder at DIR")
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     started = time.perf_counter()
     choices = Choices(**{name: getattr(arguments, name) for name in Choices.__dataclass_fields__})
-    job = Job(arguments.model, arguments.revision, arguments.format, choices, arguments.device)
+    job = prepare(arguments.model, arguments.revision, arguments.format, choices, arguments.device)
     _terminal.note(f"{arguments.model}: {job}")
     with _unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as progress:
         job.run(arguments.output, arguments.force, progress)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from halfbyte import _core
 from halfbyte._devices import resolve_device
+from halfbyte._models.families import open_source
 from halfbyte._models.source import DecoderSource, Progress, model_options
 from halfbyte._output import PathLike, new_folder
 from halfbyte._text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from halfbyte.formats.files import naming
 from halfbyte.formats.saving import copy_side_files, save_json, save_weights
 from halfbyte.formats.writers import WRITERS, GptqWriter
 from halfbyte.quantization._recipe import FEWEST_CALIBRATION_TOKENS, Choices, Recipe
+from halfbyte.quantization._rwkv import RwkvJob
 from halfbyte.quantization._samples import Sample, read_sample, spread_windows, tokenize
 
 _Tensors = Iterator[tuple[str, NDArray[Any]]]
@@ -46,7 +48,7 @@ def quantize(
     """Writes a quantized copy of a dense model, or converts a quantized one to another format exactly.
 
     Args:
-        path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub.
+        path_or_hub_id: A folder, an RWKV-7 file, or the id of a model on the Hugging Face Hub.
         output: The new folder. It appears only when it is complete.
         format: "awq", "gptq" or "compressed-tensors".
         method: "rtn", "gptq" or "awq". By default "rtn" without `calibration`; with it, "awq" for the format
@@ -66,23 +68,36 @@ def quantize(
     choices = Choices(
         method, bits, group_size, symmetric, act_order or None, calibration, calibration_tokens, context
     )
-    Job(path_or_hub_id, revision, format, choices, device).run(output, force, progress)
+    prepare(path_or_hub_id, revision, format, choices, device).run(output, force, progress)
 
 
-class Job:
-    """Making it checks the model and the options, and reads no weights but those that the config needs."""
+def prepare(
+    path_or_hub_id: PathLike, revision: str | None, format: str, choices: Choices, device: str
+) -> "DecoderJob | RwkvJob":
+    """Checks the model and the options, and reads no weights but those that the config needs."""
+    if not isinstance(format, str) or format not in WRITERS:
+        raise ArgumentError(f"format: expected awq, gptq or compressed-tensors, found {format!r}")
+    resolved = resolve_device(device)
+    sample = None if choices.calibration is None else read_sample("calibration", choices.calibration)
+    source = open_source(path_or_hub_id, revision, model_options("cpu", None, None, None, "float"), None)
+    if isinstance(source, DecoderSource):
+        return DecoderJob(source, format, choices, sample, resolved)
+    return RwkvJob(source, format, choices)
+
+
+class DecoderJob:
+    """`sample` is `choices.calibration`, once it has been read."""
 
     def __init__(
-        self, path_or_hub_id: PathLike, revision: str | None, format: str, choices: Choices, device: str
+        self,
+        source: DecoderSource,
+        format: str,
+        choices: Choices,
+        sample: str | list[object] | None,
+        device: _core.Device,
     ) -> None:
-        if not isinstance(format, str) or format not in WRITERS:
-            raise ArgumentError(f"format: expected awq, gptq or compressed-tensors, found {format!r}")
         self._format = format
-        self._device = resolve_device(device)
-        sample = None if choices.calibration is None else read_sample("calibration", choices.calibration)
-        source = DecoderSource(
-            path_or_hub_id, revision, model_options("cpu", None, None, None, "float"), None
-        )
+        self._device = device
         source.plan()  # A wrong shape in the last block should not show only after hours.
         self._checkpoint, self._config = source.checkpoint, source.config
         self._inputs: list[PathLike] = [self._checkpoint.folder]

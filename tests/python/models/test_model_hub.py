@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import tiny_rwkv
 from safetensors.numpy import load_file
 from tiny_models import tiny_config, write_reciting_model
 
@@ -59,7 +60,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def generate(hub, model="test/model", **variables):
+def generate(hub, model="test/model", *options, **variables):
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -71,7 +72,7 @@ def generate(hub, model="test/model", **variables):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         **variables,
     }
-    command = [sys.executable, "-m", "halfbyte", "generate", model, "?", "--device", "cpu"]
+    command = [sys.executable, "-m", "halfbyte", "generate", model, "?", "--device", "cpu", *options]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
@@ -88,6 +89,16 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
     hub.down = True
     assert generate(hub).stdout == "Yes.\n"
     assert generate(hub, HF_HUB_OFFLINE="1").stdout == "Yes.\n"
+
+
+def test_one_file_of_a_repository_is_named_after_it(hub):
+    (hub.folder / "config.json").unlink()
+    tiny_rwkv.write_reciting_model(hub.folder, [byte + 1 for byte in b"No."])
+    assert "such as test/model/reciter.pth" in generate(hub).stderr
+    vocabulary = ("--vocabulary", hub.folder / "rwkv_vocab_v20230424.txt")
+    assert generate(hub, "test/model/reciter.pth", *vocabulary).stdout == "No.\n"
+    assert hub.asked == {"reciter.pth"}
+    assert generate(hub, "test/model/reciter.pth", *vocabulary, HF_HUB_OFFLINE="1").stdout == "No.\n"
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_come(hub):
