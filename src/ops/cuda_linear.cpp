@@ -1,6 +1,7 @@
 // A linear layer on a GPU: owns the packed weights, and turns a call into launches.
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
 #include "core/check.h"
 #include "cuda/linear/kernels.h"
@@ -144,8 +145,18 @@ class CudaLinear final : public PackedLinear {
       piece.x = call.x.slice(0, first, count);
       piece.y = call.y.slice(0, first, count);
       if (call.other) piece.other = call.other.slice(0, first, count);
-      run_piece(piece, storage_.kernel(count, options(), kernel));
+      run_piece(piece, kernel.empty() ? chosen_kernel(count) : storage_.kernel(count, options(), kernel));
     }
+  }
+
+  /// Choosing takes microseconds, and a layer is mostly called with as many rows as the last time.
+  KernelConfig chosen_kernel(std::int64_t rows) const {
+    const std::scoped_lock lock(last_choice_.mutex);
+    if (last_choice_.rows != rows) {
+      last_choice_.kernel = storage_.kernel(rows, options(), {});
+      last_choice_.rows = rows;
+    }
+    return last_choice_.kernel;
   }
 
   void run_piece(const LinearCall& call, const KernelConfig& config) const {
@@ -195,6 +206,12 @@ class CudaLinear final : public PackedLinear {
   Storage storage_;
   std::shared_ptr<void> memory_;
   cuda::ExactParameters exact_;
+
+  mutable struct {
+    std::mutex mutex;
+    std::int64_t rows = 0;
+    KernelConfig kernel;
+  } last_choice_;
 };
 
 LinearPtr pack(const QuantizedMatrix& weight, std::span<const float> bias, const LinearOptions& options) {
