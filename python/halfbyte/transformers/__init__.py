@@ -2,5 +2,6 @@
 
 from halfbyte.transformers._cache import Cache
 from halfbyte.transformers._loading import load
+from halfbyte.transformers._rounding import quantize
 
-__all__ = ["Cache", "load"]
+__all__ = ["Cache", "load", "quantize"]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import halfbyte
+
 
 @pytest.fixture(autouse=True)
 def _torch_has_the_device(request):
@@ -21,7 +23,7 @@ def torchrun():
     pytest.importorskip("torch")
 
     def run(script, *arguments):
-        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(Path(module).parents[1]) for module in (__file__, halfbyte.__file__)]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(paths)}
         command = [
             sys.executable,
