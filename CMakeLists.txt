@@ -43,6 +43,9 @@ target_compile_features(halfbyte PUBLIC cxx_std_20)
 target_link_libraries(halfbyte PRIVATE $<BUILD_INTERFACE:halfbyte_internal> OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 add_subdirectory(src)
+if(NOT HALFBYTE_CUDA STREQUAL "EMULATED")
+  include(cmake/install.cmake)
+endif()
 
 if(HALFBYTE_PYTHON)
   add_subdirectory(bindings)

@@ -2,6 +2,7 @@
 #
 #   make run        a short checked benchmark, then an answer from a small real model
 #   make test       the C++ and Python tests (needs GoogleTest)
+#   make emulate    the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
 #   make lint       clang-format, ruff, mypy and clang-tidy
 #   make sanitize   the small GPU tests under compute-sanitizer
 #   make build      only the package, for .venv/bin/halfbyte and .venv/bin/python
@@ -12,6 +13,7 @@ HALFBYTE_CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo AUTO |
 HALFBYTE_CUDA_ARCHITECTURES ?=
 HALFBYTE_WERROR ?= OFF
 JOBS ?= $(shell nproc)
+PYTEST_OPTIONS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
@@ -19,12 +21,12 @@ BUILD := build/make
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/pip" install --quiet --no-compile --disable-pip-version-check
 CPP_TESTS := $(BUILD)/tests/cpp/halfbyte_tests
-CPP_FILES = $(shell find include src bindings tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CPP_FILES = $(shell find include src bindings tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # The build whose host files clang-tidy reads. Only a CUDA build lists all of them.
 TIDY_BUILD ?= $(BUILD)
 
-.PHONY: run test lint lint-style lint-types lint-tidy sanitize build build-tests clean
+.PHONY: run test lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
 .NOTPARALLEL:
 
 # A download that fails is said in one line, and is no failure of the build.
@@ -49,7 +51,15 @@ run: build
 
 test: build-tests .venv/extra-test
 	$(CPP_TESTS) --gtest_brief=1
-	"$(BIN)/python" -m pytest -q
+	PATH="$(BIN):$$PATH" .ci/installed-library $(BUILD)
+	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -q $(PYTEST_OPTIONS)
+
+emulate: .venv/ready
+	@"$(BIN)/cmake" -S . -B build/emulated -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DHALFBYTE_TESTS=ON \
+	  -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) -DHALFBYTE_CUDA=EMULATED -DHALFBYTE_CUDA_ARCHITECTURES=90a > /dev/null
+	@"$(BIN)/cmake" --build build/emulated --parallel $(JOBS)
+	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
+	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='*Small*cuda*'
 
 lint: lint-style lint-types lint-tidy
 
