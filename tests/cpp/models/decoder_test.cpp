@@ -139,7 +139,7 @@ TEST(DecoderErrors, NameTheOption) {
             "ArgumentError: kv_cache_bits: expected 0, 4 or 8, found 16");
   EXPECT_EQ(error_of([&] { tiny.load({.max_batch = 0}); }),
             "ArgumentError: max_batch: expected at least 1, found 0");
-  EXPECT_THROW(Model({}, tiny.reader()), ArgumentError);
+  EXPECT_THROW(Model(DecoderConfig{}, tiny.reader()), ArgumentError);
   EXPECT_THROW(Model(tiny.config, nullptr), ArgumentError);
 }
 
