@@ -43,11 +43,12 @@ struct PanelChunk {
 };
 
 /// Writes [columns, 32]. `fp8_factors` is null on the float route.
-inline void bytes_to_floats(const BlockProduct& bytes, int bias, const float* fp8_factors, float* to) {
+inline void bytes_to_floats(const WeightBytes& bytes, int block_columns, int bias, const float* fp8_factors,
+                            float* to) {
   for (int k = 0; k < bytes.columns; k += 4) {
-    const float* scales = bytes.scales + k / bytes.block_columns * kChannels;
+    const float* scales = bytes.scales + k / block_columns * kChannels;
     for (int c = 0; c < kChannels; c += kLanes) {
-      const auto word = load<Words>(bytes.weights + k / 4 * kChannels + c);
+      const auto word = load<Words>(bytes.words + k / 4 * kChannels + c);
       auto scale = load<Floats>(scales + c);
       if (fp8_factors != nullptr) scale *= load<Floats>(fp8_factors + c);
       HALFBYTE_UNROLL
@@ -69,13 +70,13 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
   const RowChunk* x = slab.chunks;
   for (std::int64_t k = 0; k < residual.columns; k += layout.columns, x += slab.rows) {
     const auto columns = static_cast<int>(std::min<std::int64_t>(layout.columns, residual.columns - k));
-    BlockProduct bytes{words, scales, columns, layout.block_columns};
+    WeightBytes bytes{words, scales, columns};
     if (residual.type != CodeType::int8) {
       const PanelChunk chunk{residual, panel, k, columns};
       chunk.expand_to_bytes(words);
       chunk.expand_scales(layout.block_columns, scales);
     } else if (layout.floats) {
-      bytes.weights = reinterpret_cast<const std::uint32_t*>(residual.codes_at(panel, k));
+      bytes.words = reinterpret_cast<const std::uint32_t*>(residual.codes_at(panel, k));
       std::fill_n(scales, kChannels, 1.0F);  // The one scale is among the channel's factors.
     } else {
       add_product(ByteProduct{reinterpret_cast<const std::byte*>(residual.codes_at(panel, k)), columns}, x,
@@ -83,12 +84,14 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
       continue;
     }
     if (!layout.floats) {
-      add_product(bytes, x, slab.rows, sums);
+      if (layout.block_columns == 16) add_product(BlockProduct<16>{bytes}, x, slab.rows, sums);
+      if (layout.block_columns == 32) add_product(BlockProduct<32>{bytes}, x, slab.rows, sums);
+      if (layout.block_columns == 64) add_product(BlockProduct<64>{bytes}, x, slab.rows, sums);
       continue;
     }
     const float* fp8_factors =
         residual.fp8_factors.empty() ? nullptr : &residual.fp8_factors[panel * kChannels];
-    bytes_to_floats(bytes, weight_bias(residual.type), fp8_factors, floats);
+    bytes_to_floats(bytes, layout.block_columns, weight_bias(residual.type), fp8_factors, floats);
     add_product(FloatProduct{floats, 0, columns}, x, slab.rows, sums);
   }
 }

@@ -17,12 +17,13 @@ inline constexpr int kChannels = ResidualPanels::kChannels;
 
 /// `weights` is [columns, 32], for the columns of the chunk from `first`.
 struct FloatProduct {
-  static constexpr int kTileRows = 6;
+  /// With nothing to unpack, twelve sums fit in sixteen registers.
+  static constexpr int kTileRows = std::max(kFloatTileRows, 12 / kTileVectors);
 
   template <int kRows, int kVectors>
   HALFBYTE_INLINE void add(const RowChunk* x, int channel, float* sums) const {
     Floats dots[kRows][kVectors] = {};
-    for (int k = 0; k < columns; ++k) {
+    for (std::int64_t k = 0; k < columns; ++k) {
       HALFBYTE_FOR_TILE {
         const auto weight = load<Floats>(weights + k * kChannels + channel + v * kLanes);
         dots[r][v] = multiply_add(weight, broadcast(x[r].floats[first + k]), dots[r][v]);
@@ -39,48 +40,52 @@ struct FloatProduct {
   int columns;
 };
 
-/// `weights` is [columns / 4, 32] words of small unsigned bytes, and `scales` is [blocks, 32]. The blocks of
-/// `ChunkLayout` are short enough for `NibbleSums`.
+/// A chunk of weights as small unsigned bytes.
+struct WeightBytes {
+  const std::uint32_t* words;  ///< [columns / 4, 32]
+  const float* scales;         ///< [blocks, 32]
+  int columns;
+};
+
+/// The blocks of `ChunkLayout` are short enough for `NibbleSums`.
+template <int kBlockColumns>
 struct BlockProduct {
-  static constexpr int kTileRows = 6;
+  static constexpr int kTileRows = kInt8TileRows;
 
   template <int kRows, int kVectors>
   HALFBYTE_INLINE void add(const RowChunk* x, int channel, float* sums) const {
-    for (int k = 0, block = 0; k < columns; ++block) {
+    const std::uint32_t* words = weights.words + channel;
+    const float* scales = weights.scales + channel;
+    for (std::int64_t block = 0; block < weights.columns / kBlockColumns; ++block, scales += kChannels) {
       NibbleSums dots[kRows][kVectors] = {};
-      const int end = k + block_columns;
-      do {
+      HALFBYTE_UNROLL
+      for (int k = 0; k < kBlockColumns; k += 4, words += kChannels) {
         HALFBYTE_FOR_TILE {
-          const auto codes = load<Words>(weights + k / 4 * kChannels + channel + v * kLanes);
-          dots[r][v] = dot_nibbles(dots[r][v], codes, Words{} + load<std::uint32_t>(x[r].bytes + k));
+          const Words four = Words{} + load<std::uint32_t>(x[r].bytes + block * kBlockColumns + k);
+          dots[r][v] = dot_nibbles(dots[r][v], load<Words>(words + v * kLanes), four);
         }
-        k += 4;
-      } while (k < end);
+      }
       HALFBYTE_FOR_TILE {
-        const Floats scale =
-            load<Floats>(scales + block * kChannels + channel + v * kLanes) * x[r].scales[block];
+        const Floats dot = as_floats(total(dots[r][v]) + x[r].corrections[block]);
+        const Floats scale = load<Floats>(scales + v * kLanes) * x[r].scales[block];
         float* sum = sums + r * kChannels + v * kLanes;
-        store(sum,
-              multiply_add(as_floats(total(dots[r][v]) + x[r].corrections[block]), scale, load<Floats>(sum)));
+        store(sum, multiply_add(dot, scale, load<Floats>(sum)));
       }
     }
   }
 
-  const std::uint32_t* weights;
-  const float* scales;
-  int columns;
-  int block_columns;
+  WeightBytes weights;
 };
 
 /// `weights` is a panel's own memory. The sums are int32.
 struct ByteProduct {
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileRows = kInt8TileRows;
 
   template <int kRows, int kVectors>
   HALFBYTE_INLINE void add(const RowChunk* x, int channel, float* sums) const {
     Ints dots[kRows][kVectors] = {};
     const std::byte* words = weights + 4 * channel;
-    for (int k = 0; k < columns; k += 4, words += 4 * kChannels) {
+    for (std::int64_t k = 0; k < columns; k += 4, words += 4 * kChannels) {
       prefetch_ahead(words, kVectors * sizeof(Words));
       HALFBYTE_FOR_TILE {
         dots[r][v] = dot_bytes(dots[r][v], load<Words>(words + v * sizeof(Words)),
@@ -101,12 +106,13 @@ struct ByteProduct {
 
 /// Rows that fill no tile go one by one, with a wider strip of channels.
 template <class Product>
-[[gnu::noinline]] void add_product(const Product product, const RowChunk* x, int rows, float* sums) {
+[[gnu::noinline]] void add_product(const Product product, const RowChunk* x, int rows,
+                                   float* __restrict sums) {
   constexpr int kWide = std::min(kChannels / kLanes, 4);
   int row = 0;
   for (; row + Product::kTileRows <= rows; row += Product::kTileRows) {
-    for (int c = 0; c < kChannels; c += 2 * kLanes)
-      product.template add<Product::kTileRows, 2>(x + row, c, sums + row * kChannels + c);
+    for (int c = 0; c < kChannels; c += kTileVectors * kLanes)
+      product.template add<Product::kTileRows, kTileVectors>(x + row, c, sums + row * kChannels + c);
   }
   for (; row < rows; ++row) {
     for (int c = 0; c < kChannels; c += kWide * kLanes)
