@@ -12,6 +12,7 @@
 #include "bench/environment.h"
 #include "bench/linear_bench.h"
 #include "bench/model_bench.h"
+#include "bench/scaled_bench.h"
 #include "bench/timing.h"
 #include "bench/vecquant_bench.h"
 #include "core/runtime.h"
@@ -92,6 +93,39 @@ void bind_vecquant_bench(nb::module_& module) {
       "The seconds per call and the relative error.");
 }
 
+void bind_scaled_bench(nb::module_& module) {
+  using bench::ScaledEnding;
+  using bench::ScaledMeasurement;
+  nb::enum_<ScaledEnding>(module, "ScaledEnding")
+      .value("none", ScaledEnding::none)
+      .value("gelu", ScaledEnding::gelu)
+      .value("silu", ScaledEnding::silu)
+      .value("glu", ScaledEnding::glu)
+      .value("requantization", ScaledEnding::requantization)
+      .value("rotated_heads", ScaledEnding::rotated_heads)
+      .value("linear_attention", ScaledEnding::linear_attention);
+  nb::class_<ScaledMeasurement>(module, "ScaledMeasurement")
+      .def_ro("seconds", &ScaledMeasurement::seconds)
+      .def_ro("plain_seconds", &ScaledMeasurement::plain_seconds)
+      .def_ro("unfused_seconds", &ScaledMeasurement::unfused_seconds)
+      .def_ro("error", &ScaledMeasurement::error)
+      .def_ro("kernel", &ScaledMeasurement::kernel)
+      .def_ro("bytes", &ScaledMeasurement::bytes)
+      .def_ro("workspace_bytes", &ScaledMeasurement::workspace_bytes)
+      .def_ro("copies", &ScaledMeasurement::copies);
+  module.def(
+      "measure_scaled",
+      [](Device device, std::size_t rotation_bytes, std::int64_t out_features, std::int64_t in_features,
+         CodeType weights, std::int64_t rank, bool shifted, Activations activations, std::int64_t rows,
+         std::int64_t batch, ScaledEnding ending) {
+        const ScaledFormat format{out_features, in_features,     weights,    rank,
+                                  shifted,      DType::bfloat16, activations};
+        return bench::measure_scaled(device, {format, rows, batch, ending}, rotation_bytes);
+      },
+      "device"_a, "rotation_bytes"_a, "out_features"_a, "in_features"_a, "weights"_a, "rank"_a, "shifted"_a,
+      "activations"_a, "rows"_a, "batch"_a, "ending"_a);
+}
+
 void bind_model_bench(nb::module_& module) {
   using bench::ModelMeasurement;
   nb::class_<ModelMeasurement>(module, "ModelMeasurement")
@@ -116,6 +150,7 @@ void bind_bench(nb::module_& module) {
   bind_linear_bench(module);
   bind_attention_bench(module);
   bind_vecquant_bench(module);
+  bind_scaled_bench(module);
   bind_model_bench(module);
 }
 

@@ -30,7 +30,8 @@ std::vector<T> pick_rows(const std::vector<T>& table, std::int64_t all_rows,
   return picked;
 }
 
-/// Some rows of a contiguous float matrix on any device.
+}  // namespace
+
 std::vector<float> fetch_rows(const TensorView& matrix, const std::vector<std::int64_t>& rows) {
   const std::int64_t row_bytes = matrix.shape[1] * size_of(matrix.dtype);
   std::vector<std::byte> host(rows.size() * row_bytes);
@@ -39,8 +40,6 @@ std::vector<float> fetch_rows(const TensorView& matrix, const std::vector<std::i
   }
   return to_floats(TensorView(host.data(), matrix.dtype, {std::ssize(rows), matrix.shape[1]}));
 }
-
-}  // namespace
 
 float random_bell(std::uint64_t seed, std::uint64_t index) {
   const std::uint64_t bits = random_bits(seed, index);

@@ -25,6 +25,9 @@ double checked(double error, double allowed, const char* when);
 /// each equal stretch between them, so that they do not share a position within a kernel's tiles.
 std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count);
 
+/// Some rows of a contiguous float matrix on any device.
+std::vector<float> fetch_rows(const TensorView& matrix, const std::vector<std::int64_t>& rows);
+
 /// The exact weights of some output channels of a matrix.
 struct ChannelSample {
   explicit ChannelSample(const QuantizedMatrix& matrix);

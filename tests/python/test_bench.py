@@ -48,7 +48,7 @@ def names(*prefixes):
 
 def test_selection():
     assert names("w4a16.m1") == ["w4a16.m1"]
-    assert names("w8", "w8a16.m1") == ["w8a16.m1", "w8a16.m16"]
+    assert names("w8a1", "w8a16.m1") == ["w8a16.m1", "w8a16.m16"]
     assert names("variant.g64.m16") == ["w4a16.m16", "variant.g64.m16"]
     assert names("llama8b") == ["llama8b.decode.b1", "llama8b.decode.b32", "llama8b.prefill.1x2048"]
     with pytest.raises(ArgumentError, match=r"w4a16, .* found 'cpu'"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from halfbyte.bench import attention, vecquant
+from halfbyte.bench import attention, scaled, vecquant
 from halfbyte.bench.operator_case import OperatorCase
 from halfbyte.bench.rwkv_model import RWKV_0B4, RWKV_1B5, RWKV_7B, Rwkv
 from halfbyte.errors import ArgumentError
@@ -116,6 +116,7 @@ def _gpu_cases() -> Iterator[Case]:
 
     yield from attention.gpu_cases()
     yield vecquant.GPU_CASE
+    yield from scaled.gpu_cases()
 
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
@@ -137,6 +138,7 @@ def _cpu_cases() -> Iterator[Case]:
             yield LinearCase(family, matrices, rows, "float32")
     yield from attention.cpu_cases()
     yield vecquant.CPU_CASE
+    yield from scaled.cpu_cases()
 
     for weights, bits in (("fp16", 0), ("int8", 8)):
         family, model = f"cpu.rwkv7.0b4.{weights}", Rwkv(RWKV_0B4, bits)

@@ -22,6 +22,9 @@ PEERS = {
     "humming": Peer("Humming", "humming", "humming-kernels"),
     "cudnn": Peer("cuDNN fp16", "torch", "torch"),
     "flash": Peer("FlashAttention-2 fp16", "torch", "torch"),
+    "cublas-bf16": Peer("cuBLAS bf16", "torch", "torch"),
+    "cublas-int8": Peer("cuBLAS int8", "torch", "torch"),
+    "torch-ending": Peer("PyTorch's ending", "torch", "torch"),
 }
 
 # Large and square, so that its time gives the rate of the tensor cores.

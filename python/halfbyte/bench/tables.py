@@ -18,13 +18,15 @@ def show(report: Record, console: Console) -> None:
     cases = all_cases(report)
     linear = {name: case for name, case in cases.items() if "products" in case}
     models = {name: case for name, case in cases.items() if case["unit"] == "tok/s"}
-    operators = {name: case for name, case in cases.items() if name not in linear | models}
+    endings = {name: case for name, case in cases.items() if "plain" in case.get("baselines", {})}
+    operators = {name: case for name, case in cases.items() if name not in linear | models | endings}
     console.print(Text(f"{report['device']}, halfbyte {report['versions']['halfbyte']}", "bold"))
     for table in (
         _totals("One block's products, in µs", linear),
         _products(linear),
         _sweep(linear),
         _totals("Other operators, in µs", operators),
+        _endings(endings),
         _models(models),
     ):
         if table.row_count:
@@ -115,6 +117,18 @@ def _sweep(cases: Record) -> Table:
                     [name, part, chosen, figure(times.get(chosen)), *winner, f"{passed}/{len(times)}"]
                 )
     return _table("Kernel sweep", ["case", "product", "automatic", "µs", "best", "µs", "passed"], rows)
+
+
+def _endings(cases: Record) -> Table:
+    rows = []
+    for name, case in cases.items():
+        value, baselines = case["value"], case["baselines"]
+        plain, unfused = baselines["plain"], baselines.get("unfused")
+        if "torch-ending" in baselines:
+            unfused = plain + baselines["torch-ending"]
+        speed_up = _against(unfused, value, "{:.2f}x")
+        rows.append([name, figure(value), figure(plain), figure(unfused, ""), speed_up])
+    return _table("Fused endings, in µs", ["case", "fused", "without it", "unfused", "speed-up"], rows)
 
 
 def _models(cases: Record) -> Table:
