@@ -177,6 +177,14 @@ SvdqWeights round_weights(nb::handle weight, CodeType type, DType dtype) {
   return quantize_weights(array.view(), type, dtype);
 }
 
+SvdqWeights svdquant(nb::handle weight, nb::handle bias, nb::handle samples, const SvdqOptions& options) {
+  const Array weight_array("weight", weight);
+  const Array bias_array("bias", bias);
+  const Array sample_array("samples", samples);
+  const nb::gil_scoped_release release;
+  return quantize_svdq(weight_array.view(), bias_array.view(), sample_array.view(), options);
+}
+
 void bind_layer(nb::module_& module) {
   nb::class_<SvdqLinear>(module, "SvdqLinear")
       .def(nb::init<const SvdqWeights&, const LinearOptions&>(), "weights"_a, "options"_a, WithoutGil())
@@ -228,6 +236,12 @@ void bind_svdq(nb::module_& module) {
   module.def("quantize_activations", quantize, "x"_a, "out"_a, "dtype"_a, "shift"_a, "smooth"_a.none(),
              "down"_a.none(), "by_reciprocal"_a, "glu"_a, "device"_a, "stream"_a, "allocate"_a.none());
   module.def("quantize_weights", round_weights, "weight"_a, "type"_a, "dtype"_a);
+
+  module.attr("MAX_RANK") = LowRank::kMaxRank;
+  nb::class_<SvdqOptions>(module, "SvdqOptions")
+      .def(nb::init<CodeType, std::int64_t, bool, DType, std::optional<float>>(), "type"_a, "rank"_a,
+           "shifted"_a, "dtype"_a, "smoothing"_a.none());
+  module.def("quantize_svdq", svdquant, "weight"_a, "bias"_a.none(), "samples"_a.none(), "options"_a);
 }
 
 }  // namespace halfbyte::bindings

@@ -104,8 +104,8 @@ def _read_float8(path: Path, header: Callable[[], tuple[dict[str, Any], int]], n
         entries, data_start = header()
         begin, end = entries[name]["data_offsets"]
         values = np.fromfile(path, np.uint8, end - begin, offset=data_start + begin)
-        return values.view(ml_dtypes.float8_e4m3fn).reshape(entries[name]["shape"])
-    except (OSError, ValueError, KeyError) as error:
+        return np.ndarray(entries[name]["shape"], ml_dtypes.float8_e4m3fn, values)
+    except (OSError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(f"cannot be read: {error}") from None
 
 

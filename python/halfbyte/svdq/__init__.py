@@ -4,7 +4,7 @@ from halfbyte.svdq._codes import ActivationCodes, quantize_activations
 from halfbyte.svdq._linear import Requantization, SvdqLinear
 from halfbyte.svdq._mlp import SvdqMlp
 from halfbyte.svdq._stages import LinearAttention, RotatedHeads
-from halfbyte.svdq._weights import quantize_weights
+from halfbyte.svdq._weights import quantize_layer, quantize_weights
 
 __all__ = [
     "ActivationCodes",
@@ -14,5 +14,6 @@ __all__ = [
     "SvdqLinear",
     "SvdqMlp",
     "quantize_activations",
+    "quantize_layer",
     "quantize_weights",
 ]

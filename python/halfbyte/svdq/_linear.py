@@ -13,10 +13,11 @@ from halfbyte._arrays import to_numpy
 from halfbyte._calls import Call
 from halfbyte.errors import ArgumentError
 from halfbyte.formats.nunchaku import read_svdq, write_svdq
-from halfbyte.svdq._codes import ActivationCodes, export_codes, finished_codes, new_codes
+from halfbyte.svdq._codes import ActivationCodes, CodeFields, export_codes, finished_codes, new_codes
 from halfbyte.svdq._options import LAYER_TYPES, ROUTES, check_input, choice, float_type, layer_options
 from halfbyte.svdq._stages import LinearAttention, RotatedHeads, export_attention, export_heads
 
+_Inputs = tuple[object, CodeFields | None]
 _NONLINEARITIES = {name: _core.Nonlinearity[name] for name in ("gelu", "silu", "glu")}
 
 
@@ -106,8 +107,10 @@ class SvdqLinear:
         with Call("codes", x.codes, stream) if coded else Call("x", x, stream) as call:
             if not coded:
                 check_input(call, self._inputs)
-            inputs = (None, export_codes(call, x)) if coded else (call.rows("x", x), None)
+            inputs: _Inputs = (None, export_codes(call, x)) if coded else (call.rows("x", x), None)
             if isinstance(stage, Requantization):
+                if dtype is not None:
+                    raise ArgumentError(f"dtype: expected None, as the result is codes, found {dtype!r}")
                 return self._requantize(call, inputs, function, stage)
 
             width = self._outputs // 2 if nonlinearity == "glu" else self._outputs
@@ -222,7 +225,7 @@ class SvdqLinear:
         return f"SvdqLinear({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     def _requantize(
-        self, call: Call, inputs: tuple[Any, Any], function: _core.Nonlinearity, stage: Requantization
+        self, call: Call, inputs: _Inputs, function: _core.Nonlinearity, stage: Requantization
     ) -> ActivationCodes:
         after = stage.layer
         if not isinstance(after, SvdqLinear) or (after._inputs, after.device) != (self._outputs, self.device):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._arguments import real_number, whole_number
 from halfbyte._arrays import to_numpy
 from halfbyte.svdq._linear import SvdqLinear
 from halfbyte.svdq._options import LAYER_TYPES, choice, float_type, layer_options
@@ -28,3 +29,49 @@ def quantize_weights(
         to_numpy("weight", weight), choice("type", type, _WEIGHT_TYPES), float_type(dtype, LAYER_TYPES)
     )
     return SvdqLinear(_core.SvdqLinear(weights, options))
+
+
+def quantize_layer(
+    weight: Any,
+    bias: Any = None,
+    samples: Any = None,
+    *,
+    type: str = "int4",
+    rank: int = 32,
+    shifted: bool = False,
+    smoothing: float | None = None,
+    dtype: object = "bfloat16",
+    device: object = "cpu",
+    activations: str = "auto",
+) -> SvdqLinear:
+    """SVDQuant of `x @ weight.T + bias`: smoothing, a low-rank branch from an SVD, and a 4-bit residual.
+
+    Args:
+        samples: [..., in_features], inputs that the layer is given in use. Without them nothing is smoothed.
+        type: "int4", or "e2m1" for NVFP4.
+        shifted: For an INT4 layer that follows a GELU.
+        smoothing: From 0 to 1, how much of the inputs' range moves into the weights. By default the best of a
+            few values on the samples.
+    """
+    options = layer_options(device, activations)
+    weights = svdquant(weight, bias, samples, svdq_options(type, rank, shifted, smoothing, dtype))
+    return SvdqLinear(_core.SvdqLinear(weights, options))
+
+
+def svdq_options(
+    type: str, rank: int, shifted: bool, smoothing: float | None, dtype: object
+) -> _core.SvdqOptions:
+    return _core.SvdqOptions(
+        choice("type", type, {name: _WEIGHT_TYPES[name] for name in ("int4", "e2m1")}),
+        whole_number("rank", rank, 0, _core.MAX_RANK),
+        bool(shifted),
+        float_type(dtype, LAYER_TYPES),
+        None if smoothing is None else real_number("smoothing", smoothing),
+    )
+
+
+def svdquant(weight: Any, bias: Any, samples: Any, options: _core.SvdqOptions) -> _core.SvdqWeights:
+    if samples is not None and (samples := to_numpy("samples", samples)).ndim > 2 and samples.size:
+        samples = samples.reshape(-1, samples.shape[-1])
+    bias = None if bias is None else to_numpy("bias", bias)
+    return _core.quantize_svdq(to_numpy("weight", weight), bias, samples, options)

@@ -181,7 +181,6 @@ def test_w8a8(fixtures, device):
     layer = load(file, device, "auto")
     assert relative_error(layer(codes), expected["y_quant"]) < 1e-3
     assert relative_error(layer(x), expected["y_quant"]) < 1e-2
-    assert relative_error(wide(x) @ layer.dequantize().T + layer.dense_bias(), expected["y_unquant"]) < 1e-6
 
     unbiased = load(file, device, "auto", file.under("layer") | {"bias": None})
     for function in ("silu", "glu"):
@@ -201,3 +200,10 @@ def test_linear_attention(fixtures, device):
         y = layer(x, stage=svdq.LinearAttention(sums=sums))
         assert relative_error(y, file["expect.y_quant"]) < tolerance
         assert relative_error(sums, file["expect.vk_quant"]) < tolerance
+
+
+@pytest.mark.parametrize("name", ["linear_w8a8", "litela_w8a8"])
+def test_w8a8_on_floats(fixtures, name):
+    file, attends = Golden(fixtures, name), "litela" in name
+    layer = load(file, "cpu", "float", file.under("layer") | ({"bias": None} if attends else {}))
+    assert_near(layer(file["input.x"], stage=svdq.LinearAttention() if attends else None), file, "y", layer)
