@@ -1,0 +1,105 @@
+"""A Nunchaku checkpoint's tensors and config, checked before anything is built."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halfbyte import _arguments
+from halfbyte._models.hub import find_file
+from halfbyte.diffusers._layers import HEAD_SIZE
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.formats.files import naming, read_json
+from halfbyte.formats.tensors import StoredTensor, open_file, read_metadata
+
+MODEL_CLASS = "NunchakuFluxTransformer2dModel"
+
+_FLUX_CLASSES = (MODEL_CLASS, "NunchakuFluxTransformer2DModelV2", "FluxTransformer2DModel")
+_FOLDER_FILES = ("transformer_blocks.safetensors", "unquantized_layers.safetensors")
+
+# With FLUX.1's values, which a config may leave out.
+_SIZES = {
+    "num_layers": 19,
+    "num_single_layers": 38,
+    "num_attention_heads": 24,
+    "attention_head_dim": HEAD_SIZE,
+    "in_channels": 64,
+    "joint_attention_dim": 4096,
+    "pooled_projection_dim": 768,
+    "patch_size": 1,
+}
+_LARGEST_SIZE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    tensors: dict[str, StoredTensor]
+    config: dict[str, Any]
+
+
+def open_source(source: object, revision: str | None) -> Source:
+    path = _arguments.path("source", source)
+    if downloaded := find_file(source, revision):
+        path = downloaded
+    elif revision is not None:
+        raise ArgumentError(f"revision: only a file on the Hub has one, and {str(path)!r} is a local path")
+
+    if path.is_dir():
+        if not (path / _FOLDER_FILES[0]).exists():
+            raise CheckpointError(
+                f"{path}: no {_FOLDER_FILES[0]}; name the checkpoint's file, not its folder"
+            )
+        tensors = {name: tensor for file in _FOLDER_FILES for name, tensor in open_file(path / file).items()}
+        metadata = {"config": json.dumps(read_json(path / "config.json"))}
+    else:
+        tensors, metadata = open_file(path), read_metadata(path)
+    with naming(path):
+        return Source(path, tensors, _flux_config(metadata, tensors))
+
+
+def check_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with its defaults, if the blocks can run it."""
+    config = {**_SIZES, "axes_dims_rope": [16, 56, 56], **config}
+    sizes = {key: config[key] for key in _SIZES} | {"out_channels": config.get("out_channels") or 1}
+    for key, size in sizes.items():
+        lowest = 0 if key.endswith("layers") else 1
+        if type(size) is not int or not lowest <= size <= _LARGEST_SIZE:
+            raise CheckpointError(f"config: {key}: expected {lowest} to {_LARGEST_SIZE}, found {size!r}")
+    if config["attention_head_dim"] != HEAD_SIZE:
+        raise UnsupportedError(
+            f"heads of {config['attention_head_dim']} are not supported, only of {HEAD_SIZE}"
+        )
+    axes = config["axes_dims_rope"]
+    even = isinstance(axes, list | tuple) and all(type(a) is int and a > 0 and a % 2 == 0 for a in axes)
+    if not even or sum(axes) != HEAD_SIZE:
+        raise CheckpointError(f"config: axes_dims_rope: expected even parts of {HEAD_SIZE}, found {axes!r}")
+    return config
+
+
+def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    _check_class(metadata.get("model_class"))
+    if "config" not in metadata:
+        raise CheckpointError("not a Nunchaku checkpoint: its header has no config")
+    try:
+        config = json.loads(metadata["config"])
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"config: not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise CheckpointError(f"config: expected a JSON object, found {type(config).__name__}")
+    _check_class(config.get("_class_name"))
+    config = check_config(config)
+    for key, prefix in (
+        ("num_layers", "transformer_blocks"),
+        ("num_single_layers", "single_transformer_blocks"),
+    ):
+        found = len({name.split(".")[1] for name in tensors if name.startswith(f"{prefix}.")})
+        if found != config[key]:
+            raise CheckpointError(f"config: {key} is {config[key]}, but the file has {found} {prefix}")
+    return {key: value for key, value in config.items() if key not in ("_class_name", "quantization_config")}
+
+
+def _check_class(name: object) -> None:
+    if name is not None and name not in _FLUX_CLASSES:
+        raise UnsupportedError(f"the model class {name!r} is not supported, only FLUX.1 ({MODEL_CLASS})")

@@ -1,0 +1,190 @@
+"""Nunchaku's FLUX.1 files through diffusers."""
+
+import copy
+import json
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from accuracy import relative_error
+from halfbyte import ArgumentError, CheckpointError, UnsupportedError
+
+torch = pytest.importorskip("torch")
+diffusers = pytest.importorskip("diffusers")
+
+from flux_models import (  # noqa: E402
+    CONFIG,
+    DOUBLE,
+    SINGLE,
+    model_inputs,
+    output,
+    random_checkpoint,
+    stock_model,
+    write_checkpoint,
+)
+
+from halfbyte.diffusers import load_transformer  # noqa: E402
+
+TENSORS, DENSE = random_checkpoint("int4")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_checkpoint(tmp_path / "flux.safetensors", TENSORS)
+
+
+@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_it_is_the_stock_model_with_the_same_weights(tmp_path, kind, batch):
+    tensors, dense = random_checkpoint(kind)
+    model = load_transformer(write_checkpoint(tmp_path / "flux", tensors), "cpu", "float", dtype="float32")
+    assert relative_error(output(model, batch), output(stock_model(dense), batch)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("route", "tolerance"), [("float", 2e-2), ("auto", 5e-2), ("fp8", 5e-2), ("int4", 0.2)]
+)
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_routes(path, device, route, tolerance, dtype):
+    model = load_transformer(path, device, route, dtype=dtype)
+    assert (model.dtype, model.device.type) == (dtype or torch.bfloat16, device)
+    assert relative_error(output(model), output(stock_model(DENSE))) < tolerance
+
+
+def test_an_attention_mask_is_applied_and_other_options_are_refused(path):
+    model = load_transformer(path, "cpu", "float", dtype="float32")
+    options = {"joint_attention_kwargs": {"attention_mask": torch.arange(9)[None, None, None] % 2 == 0}}
+    assert relative_error(output(model, **options), output(stock_model(DENSE), **options)) < 1e-4
+    with pytest.raises(UnsupportedError, match="ip_adapter_masks"):
+        output(model, joint_attention_kwargs={"ip_adapter_masks": None})
+
+
+def test_a_stock_pipeline(path):
+    def latents(transformer):
+        absent = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
+        pipeline = diffusers.FluxPipeline(
+            diffusers.FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent
+        )
+        inputs = model_inputs(transformer)
+        return pipeline.to("cpu")(
+            prompt_embeds=inputs["encoder_hidden_states"],
+            pooled_prompt_embeds=inputs["pooled_projections"],
+            height=32,
+            width=48,
+            num_inference_steps=2,
+            generator=torch.Generator().manual_seed(0),
+            output_type="latent",
+        ).images.numpy()
+
+    model = load_transformer(path, "cpu", "float", dtype="float32")
+    assert relative_error(latents(model), latents(stock_model(DENSE))) < 1e-4
+
+
+def test_it_is_a_module_like_any_other(path, device):
+    model = load_transformer(path, "cpu", "float")
+    assert model.state_dict().keys() == TENSORS.keys()
+    assert model.nbytes < 0.6 * sum(2 * value.size for value in DENSE.values())
+    moved = copy.deepcopy(model).to(device)
+    assert relative_error(output(moved), output(model)) < 2e-2
+    compiled = torch.compile(moved, fullgraph=True, backend="eager")
+    np.testing.assert_array_equal(output(compiled), output(moved))
+    for name, value in model.dequantize().items():
+        assert relative_error(value.numpy(), DENSE[name]) < 1e-6, name
+
+
+def test_the_older_folder(tmp_path, path):
+    with pytest.raises(CheckpointError, match="name the checkpoint's file, not its folder"):
+        load_transformer(tmp_path)
+    for name, blocks in (("transformer_blocks", True), ("unquantized_layers", False)):
+        part = {key: tensor for key, tensor in TENSORS.items() if ("blocks" in key) == blocks}
+        save_file(part, tmp_path / f"{name}.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    np.testing.assert_array_equal(*(output(load_transformer(source, "cpu")) for source in (tmp_path, path)))
+
+
+@pytest.mark.parametrize(
+    ("header", "error", "message"),
+    [
+        (
+            {"model_class": "NunchakuSanaTransformer2DModel"},
+            UnsupportedError,
+            "NunchakuSanaTransformer2DModel",
+        ),
+        ({"config": {"_class_name": "QwenImageTransformer2DModel"}}, UnsupportedError, "QwenImage"),
+        ({"config": CONFIG | {"attention_head_dim": 64}}, UnsupportedError, "heads of 64"),
+        ({"config": CONFIG | {"num_layers": 2}}, CheckpointError, "num_layers is 2, but the file has 1"),
+        ({"config": CONFIG | {"in_channels": "16"}}, CheckpointError, "in_channels: expected"),
+        (
+            {"config": CONFIG | {"in_channels": 8}},
+            CheckpointError,
+            r"x_embedder.weight: expected .*\[256, 8\]",
+        ),
+        ({"config": CONFIG | {"axes_dims_rope": [64]}}, CheckpointError, "axes_dims_rope: expected"),
+        ({"config": []}, CheckpointError, "config: expected a JSON object"),
+    ],
+)
+def test_other_headers_are_refused(tmp_path, header, error, message):
+    with pytest.raises(error, match=message):
+        load_transformer(write_checkpoint(tmp_path / "flux", TENSORS, **header))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({SINGLE + "mlp_fc2.qweight": None}, f"no tensor '{SINGLE}mlp_fc2.qweight'"),
+        ({DOUBLE + "norm_k.weight": None}, f"no tensor '{DOUBLE}norm_k.weight'"),
+        (
+            {DOUBLE + "out_proj.lora_up": None},
+            f"{DOUBLE}out_proj: lora_up or proj_up: this tensor is missing",
+        ),
+        ({DOUBLE + "out_proj.extra": np.ones(1, np.float32)}, f"no place for '{DOUBLE}out_proj.extra'"),
+        ({"proj_out.bias": np.full(16, np.nan, np.float32)}, "proj_out.bias: expected finite"),
+    ],
+)
+def test_damage(tmp_path, change, message):
+    tensors = {name: tensor for name, tensor in (TENSORS | change).items() if tensor is not None}
+    with pytest.raises(CheckpointError, match=f"flux: .*{message}"):
+        load_transformer(write_checkpoint(tmp_path / "flux", tensors))
+
+
+def test_other_files_and_arguments(tmp_path, path):
+    save_file(DENSE, tmp_path / "dense")
+    with pytest.raises(CheckpointError, match="not a Nunchaku checkpoint"):
+        load_transformer(tmp_path / "dense")
+    with pytest.raises(CheckpointError, match="no such file"):
+        load_transformer(tmp_path / "absent")
+    with pytest.raises(ArgumentError, match="revision: only a file on the Hub"):
+        load_transformer(path, revision="main")
+    with pytest.raises(UnsupportedError, match="keep the file"):
+        load_transformer(path).save_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("route", "expected", "tolerance"),
+    [("float", "y_unquant", 2e-2), ("auto", "y_unquant", 5e-2), ("int4", "y_quant", 5e-2)],
+)
+def test_upstream_model(fixtures, device, route, expected, tolerance):
+    from safetensors.torch import load_file as load_torch
+
+    model = load_transformer(fixtures / "svdquant/flux_tiny.safetensors", device, route)
+    given = load_torch(fixtures / "svdquant/flux_tiny_io.safetensors", device)
+    y = model(**{key[6:]: value for key, value in given.items() if key.startswith("input.")}).sample
+    assert relative_error(y.float().cpu().numpy(), given[f"expect.{expected}"].cpu().numpy()) < tolerance
+
+
+def test_upstream_weights(fixtures):
+    found = load_transformer(fixtures / "svdquant/flux_tiny.safetensors", "cpu").dequantize()
+    expected = load_file(fixtures / "svdquant/flux_tiny_dequant.safetensors")
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert relative_error(found[name].numpy(), value) < 1e-6, name
+
+
+def test_the_benchmark(device, capsys):
+    main = runpy.run_path(str(Path(__file__).parents[3] / "bench/flux_step.py"))["main"]
+    main(f"--device {device} --heads 1 --blocks 2 2 --pixels 32 --text-tokens 3 --repeats 1".split())
+    assert float(re.search(r"difference of the outputs: (\S+)", capsys.readouterr().out)[1]) < 5e-2
