@@ -74,6 +74,9 @@ def prepare(model: Any) -> tuple[Any, Rotations]:
         what = f"{min(kinds)} layers" if kinds else "an encoder"
         raise UnsupportedError(f"{type(model).__name__}: a halfbyte Cache cannot serve {what}")
 
+    if decoder.training:
+        raise ArgumentError("model: expected one in evaluation mode, found one in training mode")
+
     before = decoder.config._attn_implementation
     decoder.config._attn_implementation = NAME
     if not hasattr(decoder, "_halfbyte_rotations"):

@@ -185,7 +185,9 @@ def test_other_misuse_is_named():
     model = dense_model("mistral", sliding_window=11)
     with pytest.raises(halfbyte.ArgumentError, match="key_bits: expected 4, 8 or None, found 3"):
         Cache(model, key_bits=3)
-    cache = Cache(model)
+    with pytest.raises(halfbyte.ArgumentError, match="evaluation mode"):
+        Cache(model.train())
+    cache = Cache(model.eval())
     with pytest.raises(halfbyte.UnsupportedError, match="begins after 11 tokens"):
         logits(model, IDS, past_key_values=cache)
     with pytest.raises(halfbyte.UnsupportedError, match="cannot be copied"):

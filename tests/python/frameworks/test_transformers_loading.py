@@ -86,6 +86,33 @@ def test_other_classes_of_model(tmp_path):
     assert error(base(IDS).last_hidden_state.detach(), dense.model(IDS).last_hidden_state.detach()) < EXACT
 
 
+def test_names_that_transformers_changes_while_loading(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = dense_model().config.to_dict()
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=0)
+    folder, dense = write_twins(tmp_path, transformers.LlavaForConditionalGeneration(config))
+    assert "language_model.model.layers.0.mlp.up_proj.qweight" in load_file(folder / "model.safetensors")
+    model = load(folder, transformers.AutoModelForImageTextToText, activations="float")
+    assert isinstance(model.model.language_model.layers[0].mlp.up_proj, Linear)
+    assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
+
+
+def w8a8(layer):
+    tensors = {"weight": (layer.codes - 128).astype(np.int8), "weight_scale": layer.scales}
+    groups = {"W8A8": ["Linear"]}
+    return tensors, {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+
+
+def test_a_w8a8_checkpoint(tmp_path):
+    folder, dense = write_twins(tmp_path, dense_model(), w8a8, bits=8, group_size=-1, symmetric=True)
+    assert error(logits(load(folder, activations="float"), IDS), logits(dense, IDS)) < EXACT
+    model = load(folder)
+    found = logits(model, IDS)
+    assert 10 * EXACT < error(found, logits(dense, IDS)) < 5e-2
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load(tmp_path / "saved"), IDS), found)
+
+
 def test_a_quantized_head_is_not_tied(tmp_path):
     folder, dense = write_twins(tmp_path, dense_model(), pattern="proj|lm_head")
     reconfigure(folder, lambda config: config.update(tie_word_embeddings=True))
