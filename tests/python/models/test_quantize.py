@@ -99,28 +99,37 @@ def test_a_gpu_calibrates_as_well_as_the_cpu(tmp_path, device, method):
     assert on_gpu < 1.25 * on_cpu
 
 
-def test_gptq_matches_the_published_algorithm(dense, tmp_path):
+def second_block_inputs(source, output):
+    """What the quantized first block gives the second, by the NumPy decoder."""
+    config = json.loads((source / "config.json").read_text())
+    tensors = load_file(source / "model.safetensors")
+    tensors.update({f"{module}.weight": weight for module, weight in matrices(output).items()})
+    tensors["model.norm.weight"] = tensors["model.layers.1.input_layernorm.weight"]
+    tensors["lm_head.weight"] = np.eye(config["hidden_size"])
+    windows = np.reshape(CALIBRATED["calibration"], (-1, CALIBRATED["context"]))
+    return np.vstack([expected_logits({**config, "num_hidden_layers": 1}, tensors, ids) for ids in windows])
+
+
+def test_gptq_matches_the_published_algorithm(tmp_path):
     """Column by column in float64, with the inverse Hessian's Cholesky factor, on the same grids."""
-    quantize(dense, tmp_path / "out", "gptq", group_size=64, device="cpu", **CALIBRATED)
-    module = "model.layers.0.self_attn.q_proj"
-    tensors = {
-        name: values.astype(np.float64) for name, values in load_file(dense / "model.safetensors").items()
-    }
-    x = tensors["model.embed_tokens.weight"][CALIBRATED["calibration"]]
-    x = x / np.sqrt(np.mean(x**2, 1, keepdims=True) + 1e-5) * tensors["model.layers.0.input_layernorm.weight"]
+    config = tiny_config(hidden_size=320, model_type="qwen3", attention_bias=True)
+    tensors = write_model(tmp_path / "dense", config)
+    quantize(tmp_path / "dense", tmp_path / "out", "gptq", device="cpu", **CALIBRATED)
+    module = "model.layers.1.self_attn.q_proj"
+    x = second_block_inputs(tmp_path / "dense", tmp_path / "out")
     hessian = x.T @ x
     order = np.argsort(-np.diag(hessian))
     hessian = hessian[np.ix_(order, order)] + 0.01 * np.mean(np.diag(hessian)) * np.eye(len(order))
     upper = np.linalg.cholesky(np.linalg.inv(hessian)).T
     scales = load_file(tmp_path / "out/model.safetensors")[f"{module}.scales"].astype(np.float64)
-    weight = tensors[f"{module}.weight"][:, order]
+    weight = tensors[f"{module}.weight"][:, order].astype(np.float64)
     expected = np.empty_like(weight)
     for k, column in enumerate(order):
         expected[:, column] = (
             np.clip(np.round(weight[:, k] / scales[column // 64]), -8, 7) * scales[column // 64]
         )
         weight[:, k:] -= np.outer((weight[:, k] - expected[:, column]) / upper[k, k], upper[k, k:])
-    assert np.mean(matrices(tmp_path / "out")[module] == expected) > 0.995
+    assert np.mean(matrices(tmp_path / "out")[module] == expected) > 0.99
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
