@@ -131,7 +131,10 @@ class DecoderSource:
             if module not in sizes:
                 return self.checkpoint.tensor(name)
             if kind == "bias":
-                return biases.pop(module)
+                bias = biases.pop(module)  # None also if it is all zeros, which the config may call for.
+                return (
+                    self.checkpoint.tensor(name) if bias is None and name in self.checkpoint.tensors else bias
+                )
             if progress:
                 progress(done, total)
             done += sizes[module]

@@ -69,6 +69,18 @@ def test_batch_invariant_logits_do_not_depend_on_the_chunk(tmp_path, device, wei
         np.testing.assert_array_equal(logits, whole)
 
 
+def test_a_bias_of_zeros_is_still_a_bias(tmp_path):
+    config = tiny_config(model_type="qwen2")
+    tensors = random_tensors(config)
+    tensors["model.layers.0.self_attn.q_proj.bias"][:] = 0
+    write_model(tmp_path, config, tensors)
+    ids = random_ids(5)
+    assert (
+        relative_error(halfbyte.load(tmp_path, "cpu").logits(ids), expected_logits(config, tensors, ids))
+        < 1e-4
+    )
+
+
 def test_projections_of_different_types_run_apart(tmp_path, device):
     config = tiny_config(attention_bias=True, mlp_bias=True)
     tensors = random_tensors(config)
