@@ -4,11 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/check.h"
 #include "core/floats.h"
-#include "layouts/stored.h"
 #include "models/decoder_config.h"
 #include "models/sequence_attention.h"
+#include "models/weight_checks.h"
 #include "quantize/awq.h"
 #include "quantize/gptq.h"
 
@@ -80,13 +79,11 @@ class BlockPass {
 
  private:
   DenseWeight read(const std::string& name, std::initializer_list<std::int64_t> shape) const {
-    std::optional<Weight> weight = reader_(name);
-    auto* dense = weight ? std::get_if<DenseWeight>(&*weight) : nullptr;
-    if (dense == nullptr) fail<CheckpointError>(name, ": expected dense weights");
-    layouts::check_stored(name, dense->tensor, layouts::kFloatTypes, shape);
-    if (!std::ranges::all_of(to_floats(dense->tensor), [](float value) { return std::isfinite(value); })) {
-      fail<CheckpointError>(name, ": expected finite values, found an infinity or a NaN");
-    }
+    Weight weight = required_weight(reader_, name);
+    auto* dense = std::get_if<DenseWeight>(&weight);
+    if (dense == nullptr) fail(name, ": expected dense weights, found quantized ones");
+    check_dense(name, dense->tensor, shape);
+    check_finite(name, dense->tensor);
     return std::move(*dense);
   }
 
@@ -198,8 +195,7 @@ DecoderQuantizer::DecoderQuantizer(const DecoderConfig& config, const QuantizerO
                                    const TensorView& embeddings)
     : config_(config), options_(options), sequence_tokens_(embeddings.shape[1]) {
   validate(config, {.device = options.device});
-  layouts::check_stored("embeddings", embeddings, layouts::kFloatTypes,
-                        {kAnySize, kAnySize, config.hidden_size});
+  check_host_floats("embeddings", embeddings, {kAnySize, kAnySize, config.hidden_size});
   if (embeddings.elements() == 0) fail("embeddings: expected at least one token, found none");
   hidden_ = FloatMatrix(TensorView(embeddings.data, embeddings.dtype,
                                    {embeddings.shape[0] * sequence_tokens_, config.hidden_size}));

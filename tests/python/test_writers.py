@@ -70,6 +70,7 @@ def test_upstream_layers_convert_exactly(fixtures, name, format):
     ("name", "format", "reason"),
     [
         ("awq_gemv_fast_g128", "awq", "float offsets"),
+        ("ct_w8a8_dynamic", "compressed-tensors", "W8A8"),
         ("gptq_v1_b4_g32_actorder", "awq", "no act-order"),
         ("gptq_v1_b4_g128_ragged", "compressed-tensors", "whole groups of 128"),
         ("gptq_v1_b4_zero0_borrow", "gptq", "only gptq_v2"),
