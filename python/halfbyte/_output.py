@@ -67,7 +67,9 @@ def _staged(
     except OSError as error:
         if error.errno is None or isinstance(error, BrokenPipeError):
             raise
-        raise OSError(error.errno, f"{error.strerror}; nothing was written to", str(target)) from None
+        foreign = error.filename and _STAGING_SUFFIX not in str(error.filename)
+        cause = f"{error.filename}: {error.strerror}" if foreign else error.strerror
+        raise OSError(error.errno, f"{cause}; nothing was written to", str(target)) from None
 
 
 def _check_place(target: Path, force: bool, folder: bool) -> None:

@@ -51,8 +51,14 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.perf_counter()
     choices = Choices(**{name: getattr(arguments, name) for name in Choices.__dataclass_fields__})
     job = prepare(arguments.model, arguments.revision, arguments.format, choices, arguments.device)
-    _terminal.note(f"{arguments.model}: {job}")
-    with _unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as progress:
+    unsaid = [f"{arguments.model}: {job}"]
+    with _unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as show:
+
+        def progress(done: int, total: int) -> None:
+            if unsaid:  # Only now has the output been accepted.
+                _terminal.note(unsaid.pop())
+            show(done, total)
+
         job.run(arguments.output, arguments.force, progress)
     size = sum(path.stat().st_size for path in Path(arguments.output).expanduser().iterdir())
     _terminal.note(

@@ -1,6 +1,7 @@
 """Quantized matrices as the tensors and the `quantization_config` of each format."""
 
 import re
+import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
@@ -58,9 +59,13 @@ class Writer(ABC):
     @abstractmethod
     def config(self) -> dict[str, Any]: ...
 
-    def warnings(self) -> list[str]:
-        """Reasons for which other readers may refuse the result."""
-        return []
+    def warn(self, output: object) -> None:
+        """If other readers may refuse the result."""
+        if caveat := self._caveat():
+            warnings.warn(f"{output}: {caveat}", RuntimeWarning, stacklevel=4)
+
+    def _caveat(self) -> str | None:
+        return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
         _core.check_writable(stored, self.packing)
@@ -125,12 +130,12 @@ class GptqWriter(Writer):
             "meta": {"quantizer": [f"halfbyte:{_core.VERSION}"]},
         }
 
-    def warnings(self) -> list[str]:
+    def _caveat(self) -> str | None:
         if self.version == _core.GptqVersion.v2:
-            return ["written as gptq_v2, since a zero point is 0; engines that know only v1 would misread it"]
+            return "written as gptq_v2, since a zero point is 0; engines that know only v1 would misread it"
         if not all(scheme.symmetric for scheme in self._schemes.values()):
-            return ["some engines refuse GPTQ files that are not symmetric"]
-        return []
+            return "some engines refuse GPTQ files that are not symmetric"
+        return None
 
 
 class CompressedWriter(Writer):
@@ -157,10 +162,10 @@ class CompressedWriter(Writer):
             "ignore": self._dense + ([] if _HEAD in self._schemes else [_HEAD]),
         }
 
-    def warnings(self) -> list[str]:
+    def _caveat(self) -> str | None:
         if any(scheme.act_order for scheme in self._schemes.values()):
-            return ["recent releases of compressed-tensors refuse act-order groups; the gptq format has them"]
-        return []
+            return "recent releases of compressed-tensors refuse act-order groups; the gptq format has them"
+        return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
         super()._check_layer(module, stored)

@@ -16,7 +16,7 @@ from halfbyte._models.families import open_source
 from halfbyte._models.source import DecoderSource, Progress, model_options
 from halfbyte._output import PathLike, new_folder
 from halfbyte._text.tokenizer import Tokenizer
-from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.files import naming
 from halfbyte.formats.saving import copy_side_files, save_json, save_weights
 from halfbyte.formats.writers import WRITERS, GptqWriter
@@ -136,8 +136,7 @@ class DecoderJob:
 
     def run(self, output: PathLike, force: bool, progress: Progress | None) -> None:
         with new_folder(output, force, self._inputs, self._size_bytes()) as folder:
-            for message in self._writer.warnings():
-                warnings.warn(f"{os.fspath(output)}: {message}", CheckpointWarning, stacklevel=3)
+            self._writer.warn(output)
             copy_side_files(self._checkpoint.folder, folder)
             self._save_configs(folder)
             save_weights(folder, self._tensors(progress or (lambda done, total: None)))

@@ -1,9 +1,7 @@
 """From an RWKV-7 checkpoint to a quantized folder, in the layout of flash-linear-attention."""
 
 import math
-import os
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from halfbyte._models import rwkv_layouts
 from halfbyte._models.rwkv_source import FINGERPRINT_KEY, RwkvSource
 from halfbyte._models.source import Progress
 from halfbyte._output import PathLike, new_folder
-from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.files import naming
 from halfbyte.formats.saving import copy_side_files, save_json, save_weights
 from halfbyte.formats.writers import WRITERS
@@ -59,8 +57,7 @@ class RwkvJob:
             size * (self._recipe.bits if name in self._rounded else 16) for name, size in sizes.items()
         )
         with new_folder(output, force, [source.path], bits // 8) as folder:
-            for message in self._writer.warnings():
-                warnings.warn(f"{os.fspath(output)}: {message}", CheckpointWarning, stacklevel=3)
+            self._writer.warn(output)
             self._copy_tokenizer(folder)
             save_weights(folder, self._tensors(sizes, progress or (lambda done, total: None)))
             quantization = self._writer.config()

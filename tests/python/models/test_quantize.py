@@ -1,6 +1,7 @@
 """`halfbyte.quantization.quantize`."""
 
 import json
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -15,8 +16,6 @@ from halfbyte.quantization import perplexity, quantize
 FORMATS = ["awq", "gptq", "compressed-tensors"]
 CALIBRATED = {"calibration": random_ids(512, seed=1), "context": 128}
 PROMPT = random_ids(96)
-
-lenient = pytest.mark.filterwarnings("ignore::halfbyte.CheckpointWarning")
 
 
 def write_outlier_model(folder, dtype=np.float16, **changes):
@@ -72,7 +71,7 @@ def test_calibration_lowers_the_divergence(tmp_path, changes):
     source = write_outlier_model(tmp_path / "dense", **changes)
     rounded = divergence(source, tmp_path / "out")
     for options in ({"method": "awq"}, {"method": "gptq"}, {"method": "gptq", "act_order": True}):
-        with pytest.warns(match="act-order") if "act_order" in options else np.errstate():
+        with pytest.warns(match="act-order") if "act_order" in options else nullcontext():
             assert divergence(source, tmp_path / "out", **options, **CALIBRATED) < 0.6 * rounded, options
 
 
@@ -172,7 +171,7 @@ def test_the_same_input_gives_the_same_bytes(dense, tmp_path):
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
-@lenient
+@pytest.mark.filterwarnings("ignore:.*not symmetric")
 def test_converting_through_every_format_changes_nothing(tmp_path):
     quantize(write_outlier_model(tmp_path / "dense", ml_dtypes.bfloat16), tmp_path / "0", "awq", **CALIBRATED)
     for i, format in enumerate(["gptq", "compressed-tensors", "awq"]):
@@ -188,7 +187,7 @@ def test_a_zero_point_of_0_makes_gptq_v2(tmp_path):
     tensors["model.layers.1.mlp.down_proj.weight"][0] = np.linspace(0, 1, 192)
     write_model(tmp_path / "dense", config, tensors)
     quantize(tmp_path / "dense", tmp_path / "awq", "awq")
-    with pytest.warns(halfbyte.CheckpointWarning, match="written as gptq_v2"):
+    with pytest.warns(RuntimeWarning, match="written as gptq_v2"):
         quantize(tmp_path / "awq", tmp_path / "gptq", "gptq")
     np.testing.assert_equal(matrices(tmp_path / "gptq"), matrices(tmp_path / "awq"))
 
@@ -218,6 +217,7 @@ def test_upstream_models_convert_exactly_or_not_at_all(fixtures, tmp_path, name,
     [{"method": "awq", **CALIBRATED}, {"symmetric": True}, {"bits": 8, "group_size": -1}],
     ids=["awq", "symmetric", "8"],
 )
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_compressed_tensors_reads_the_same_weights(tmp_path, options):
     pytest.importorskip("compressed_tensors")
     transformers = pytest.importorskip("transformers")

@@ -58,8 +58,8 @@ def test_only_force_replaces_and_never_the_source(run, tmp_path):
     before = snapshot(tmp_path)
     for line, message in [("-o out --bits 8", "exists; --force"), ("-o dense --force", "replace the input")]:
         status, _, err = run(f"quantize dense {line}")
-        assert status == 1
-        assert message in err.splitlines()[-1]
+        assert (status, err.count("\n")) == (1, 1)
+        assert message in err
     assert snapshot(tmp_path) == before
     assert run("quantize dense -o out --bits 8 --force")[0] == 0
     assert '"num_bits": 8' in (tmp_path / "out/config.json").read_text()
