@@ -75,7 +75,11 @@ class RwkvSource:
     def tokenizer_file(self) -> Path | None:
         """The one that lies with the weights."""
         folder = self.path if self._checkpoint else self.path.parent
-        return max([*folder.glob("rwkv_vocab*.txt")] or folder.glob("tokenizer.json"), default=None)
+        found = sorted(folder.glob("rwkv_vocab*.txt"))
+        # Beside a single file of a World model, a tokenizer.json is likely to be another model's.
+        if not found and (self._checkpoint or self.config.vocabulary_size != _WORLD_SIZE):
+            found = list(folder.glob("tokenizer.json"))
+        return found[-1] if found else None
 
     def tokenizer(self) -> Tokenizer | WorldText | None:
         path = self._vocabulary or self.tokenizer_file()

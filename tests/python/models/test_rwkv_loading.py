@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from tiny_models import write_tokenizer
 from tiny_rwkv import random_tensors, write_fla, write_pth, write_reciting_model, write_vocabulary
 
 import halfbyte
@@ -83,9 +84,12 @@ def test_the_vocabulary_comes_from_the_option_the_folder_or_the_package(tmp_path
     packaged = write_vocabulary(tmp_path / "site/rwkv")
     monkeypatch.syspath_prepend(tmp_path / "site")
     world = write_pth(tmp_path / "world.pth", random_tensors(1, 64, 32, vocabulary=65536))
-    assert halfbyte.load(world, "cpu").encode("abcd") == [257]
-
     small = write_pth(tmp_path / "small.pth", TENSORS)
+    write_tokenizer(tmp_path)
+    assert halfbyte.load(world, "cpu").encode("abcd") == [257]
+    assert halfbyte.load(small, "cpu").encode("abcd")[-4:] == list(b"abcd")
+
+    (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(halfbyte.ArgumentError, match="--vocabulary"):
         halfbyte.load(small, "cpu").generate("abcd")
     beside = write_vocabulary(tmp_path)
