@@ -2,6 +2,7 @@
 #
 #   make run        a short checked benchmark, then an answer from a small real model
 #   make test       the C++ and Python tests (needs GoogleTest)
+#   make test-neon  the small operator tests for AArch64, under qemu-user (needs a cross compiler)
 #   make emulate    the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
 #   make lint       clang-format, ruff, mypy and clang-tidy
 #   make sanitize   the small GPU tests under compute-sanitizer
@@ -26,7 +27,7 @@ CPP_FILES = $(shell find include src bindings tests examples -name '*.h' -o -nam
 # The build whose host files clang-tidy reads. Only a CUDA build lists all of them.
 TIDY_BUILD ?= $(BUILD)
 
-.PHONY: run test lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
+.PHONY: run test test-neon lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
 .NOTPARALLEL:
 
 # A download that fails is said in one line, and is no failure of the build.
@@ -60,6 +61,9 @@ emulate: .venv/ready
 	@"$(BIN)/cmake" --build build/emulated --parallel $(JOBS)
 	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
 	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='*Small*cuda*'
+
+test-neon:
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/neon.mk
 
 lint: lint-style lint-types lint-tidy
 

@@ -1,5 +1,5 @@
-# Cross-compiles the linear layers and their tests for AArch64, and runs them under qemu-user. They use every
-# function of the NEON vector layer. `make test-neon` runs this file.
+# Cross-compiles the CPU operators and their tests for AArch64, and runs the small ones under qemu-user.
+# `make test-neon` runs this file. Only the NEON kernels are optimized, which keeps the build short.
 #
 # On Debian it needs g++-aarch64-linux-gnu, googletest and qemu-user.
 
@@ -8,20 +8,16 @@ GTEST ?= /usr/src/googletest/googletest
 OUT := build/neon
 PROGRAM := $(OUT)/tests.elf
 
-SOURCES := $(addprefix src/,core/check.cpp core/runtime.cpp core/tensor.cpp layouts/matrix.cpp \
-  $(addprefix cpu/,isa/neon.cpp isa/portable.cpp kernels.cpp linear.cpp packed_weights.cpp streaming_read.cpp \
-    threads.cpp weight_memory.cpp) \
-  ops/cpu_linear.cpp ops/packed_linear.cpp ops/tensor_checks.cpp reference/linear.cpp reference/random_matrix.cpp) \
-  $(addprefix tests/cpp/,ops/cpu_test.cpp ops/linear_fixture.cpp ops/linear_products_test.cpp \
-    support/backends.cpp support/device_tensor.cpp support/expectations.cpp)
-OBJECTS := $(SOURCES:%.cpp=$(OUT)/%.o) $(OUT)/gtest-all.o $(OUT)/gtest_main.o
+LIBRARY := $(shell find $(addprefix src/,core layouts reference cpu ops) -name '*.cpp' ! -name 'cuda_*')
+TESTS := $(wildcard tests/cpp/support/*.cpp $(addprefix tests/cpp/ops/,*_fixture.cpp *_check.cpp *_tolerances.cpp \
+  *products_test.cpp attention_test.cpp cpu_test.cpp rwkv_test.cpp))
+OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(LIBRARY) $(TESTS)) $(OUT)/gtest-all.o $(OUT)/gtest_main.o
 
 COMPILE := $(CROSS)-g++ -std=c++20 -fopenmp -DHALFBYTE_CUDA=0 -Iinclude -Isrc -Itests/cpp -isystem $(GTEST)/include
 OPTIMIZE := -O0
 $(OUT)/src/cpu/isa/neon.o: OPTIMIZE := -O3 -ffp-contract=off -fno-schedule-insns
-$(OUT)/src/reference/%.o: OPTIMIZE := -O1
 
-FILTER ?= *Small*neon*float32:*Extreme*neon*:*NanStays*neon*:CpuVectors.Widen*
+FILTER ?= *Small*neon*_float32:*Extreme*neon*:*NanStays*neon*:CpuVectors.Widen*
 on = qemu-aarch64 -L /usr/$(CROSS) -cpu $(1) $(PROGRAM)
 
 # A Neoverse N1 has the dot products. A Cortex-A53 lacks them, and must get only the portable kernels.
