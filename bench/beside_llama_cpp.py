@@ -91,9 +91,9 @@ def write_gguf(source: DecoderSource, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.norm_epsilon)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name in source.checkpoint.tensors:
-        values = source.checkpoint.tensor(name)
-        values = values.astype(np.float32 if values.ndim == 1 else np.float16, copy=False)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+        if theirs := names.get_name(name, try_suffixes=(".weight", ".bias")):
+            values = source.checkpoint.tensor(name)
+            writer.add_tensor(theirs, values.astype("float32" if values.ndim == 1 else "float16", copy=False))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
