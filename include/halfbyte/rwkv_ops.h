@@ -127,7 +127,7 @@ struct StateUpdateCall {
   TensorView rate;
   TensorView gate;
 
-  // float32 [C]. They may be read before earlier work on the stream has finished.
+  // float32 [C]
   TensorView w0;
   TensorView a0;
   TensorView k_k;

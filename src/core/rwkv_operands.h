@@ -13,6 +13,14 @@ inline constexpr float kDecayLimit = 0.60653066F;  ///< exp(-1/2)
 inline constexpr float kLeastKeyNorm = 1e-12F;
 inline constexpr int kHeadStateSize = kHeadSize * kHeadSize;
 
+/// The rows and the columns that a GPU block takes of a product with many rows.
+inline constexpr int kGpuTileSize = 128;
+
+/// Where GPU blocks divide a head, they hand on S r and each head's bonus as floats.
+constexpr std::size_t split_update_bytes(std::int64_t rows, std::int64_t channels) {
+  return rows * (channels + channels / kHeadSize) * sizeof(float);
+}
+
 /// A `Batch` with its defaults applied. It has at least one sequence.
 struct Sequences {
   Sequences(const Batch& batch, std::int64_t rows)

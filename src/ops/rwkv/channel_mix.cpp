@@ -1,69 +1,128 @@
 #include "ops/rwkv/channel_mix.h"
 
-#include "core/runtime.h"
+#include <algorithm>
+
 #include "cpu/kernels.h"
 #include "layouts/matrix.h"
-#include "ops/packed_linear.h"
 #include "ops/rwkv/checks.h"
+#include "ops/rwkv/choice.h"
 #include "ops/rwkv/input_rows.h"
 #include "ops/tensor_checks.h"
 
+#if HALFBYTE_CUDA
+#include "cuda/rwkv/kernels.h"
+#endif
+
 namespace halfbyte::rwkv {
-
-struct ChannelMix::Weights {
-  Device device;
-  PackedRows sparse;
-};
-
 namespace {
 
-void check_cpu(Device device) {
-  if (device.kind != DeviceKind::cpu)
-    fail<UnsupportedError>("RWKV-7 runs only on the CPU, not on ", to_string(device));
+bool on_gpu(const LinearOptions& options) { return options.device.kind == DeviceKind::cuda; }
+
+/// The most rows that a GPU multiplies sparsely. The two kernels round differently, and a named one is dense.
+std::int64_t sparse_rows(const LinearOptions& options) {
+  return options.batch_invariant || !options.kernel.empty() ? 0 : kMaxSparseRows;
+}
+
+bool has_sparse_copy(const LinearOptions& options) { return !on_gpu(options) || sparse_rows(options) > 0; }
+
+/// Empty where the dense product runs.
+std::string sparse_kernel(std::int64_t rows, const LinearOptions& options) {
+  if (!on_gpu(options)) return concat(cpu::best_kernels().name, "_sparse");
+  return has_sparse_copy(options) && rows <= kMaxSparseRows ? "sparse" : "";
 }
 
 }  // namespace
 
-ChannelMix::ChannelMix(const TensorView& weight, DType /*gpu_dtype*/, const LinearOptions& options) {
+struct ChannelMix::Weights {
+  WeightFormat format;
+  LinearOptions options;
+  ops::LinearPtr dense;  ///< Only on a GPU.
+  PackedRows sparse;
+
+  void run_on_gpu([[maybe_unused]] const ChannelMixCall& call) const {
+#if HALFBYTE_CUDA
+    const std::int64_t rows = call.hidden.shape[0];
+    if (rows <= sparse_rows(options)) {
+      const std::size_t bytes = cuda::sparse_mix_bytes(sparse.view, rows);
+      return cuda::sparse_channel_mix(
+          sparse.view, call, scratch_memory(call.workspace, bytes, options.device, call.stream).get());
+    }
+    cuda::square_positive(call.hidden, call.stream);
+    dense->run({.x = call.hidden,
+                .y = call.y,
+                .ending = call.residual ? Ending::add : Ending::none,
+                .other = call.residual,
+                .stream = call.stream,
+                .workspace = call.workspace});
+#endif
+  }
+};
+
+ChannelMix::ChannelMix(const TensorView& weight, DType gpu_dtype, const LinearOptions& options) {
   ops::check_tensor("weight", weight, {kAnySize, kAnySize}, weight.dtype, Device::cpu());
   ops::check_float("weight", weight);
   if (weight.elements() == 0 || std::max(weight.shape[0], weight.shape[1]) > layouts::kMaxSize) {
     fail("weight: expected sizes of 1 to ", layouts::kMaxSize, ", found shape ", shape_text(weight));
   }
-  check_cpu(options.device);
-  weights_ = std::make_shared<Weights>(
-      Weights{options.device, pack_input_rows(weight, weight.dtype, options.device)});
+  const DType dtype = on_gpu(options) ? gpu_dtype : weight.dtype;
+  Weights weights{{weight.shape[0], weight.shape[1], 8 * size_of(dtype)}, options};
+  weights.format.dense_dtype = dtype;
+  if (on_gpu(options)) weights.dense = ops::pack_dense_linear(weight, {}, dtype, options);
+  if (has_sparse_copy(options)) weights.sparse = pack_input_rows(weight, dtype, options.device);
+  weights_ = std::make_shared<Weights>(std::move(weights));
 }
 
 ChannelMix::ChannelMix(const QuantizedMatrix& weight, const LinearOptions& options) {
   layouts::validate(weight);
-  if (!weight.input_order.empty() || !weight.offsets.empty()) {
-    fail<UnsupportedError>("weight: the channel mix takes neither an input order nor float offsets");
+  if (!weight.input_order.empty() || !weight.offsets.empty() || weight.int8_inputs) {
+    fail<UnsupportedError>("weight: the channel mix takes no input order, float offsets or W8A8 layer");
   }
-  check_cpu(options.device);
-  weights_ = std::make_shared<Weights>(Weights{options.device, pack_input_rows(weight, options.device)});
+  Weights weights{layouts::format_of(weight), options};
+  if (on_gpu(options)) weights.dense = ops::pack_linear(weight, {}, options);
+  if (has_sparse_copy(options)) weights.sparse = pack_input_rows(weight, options.device);
+  weights_ = std::make_shared<Weights>(std::move(weights));
 }
 
 void ChannelMix::operator()(const ChannelMixCall& call) const {
-  check_call(call, in_features(), out_features(), weights_->device);
-  cpu::channel_mix(weights_->sparse.view, call, cpu::best_kernels().rwkv);
+  check_call(call, in_features(), out_features(), weights_->options.device);
+  if (!weights_->dense) return cpu::channel_mix(weights_->sparse.view, call, cpu::best_kernels().rwkv);
+  if (weights_->format.dense()) check_dtype("hidden", call.hidden, {weights_->format.dense_dtype});
+  if (call.hidden.shape[0] > 0) weights_->run_on_gpu(call);
 }
 
-std::size_t ChannelMix::workspace_bytes(std::int64_t /*rows*/) const { return 0; }
-std::string ChannelMix::kernel(std::int64_t /*rows*/) const {
-  return concat(cpu::best_kernels().name, "_sparse");
+std::size_t ChannelMix::workspace_bytes(std::int64_t rows) const {
+  if (rows < 0) fail("rows: expected at least 0, found ", rows);
+  std::size_t bytes = weights_->dense ? weights_->dense->workspace_bytes(rows, false) : 0;
+#if HALFBYTE_CUDA
+  if (weights_->dense && has_sparse_copy(weights_->options)) {
+    bytes = std::max(bytes, cuda::sparse_mix_bytes(weights_->sparse.view, std::min(rows, kMaxSparseRows)));
+  }
+#endif
+  return bytes;
 }
-std::size_t ChannelMix::bytes() const { return weights_->sparse.bytes; }
-std::int64_t ChannelMix::in_features() const { return weights_->sparse.view.inputs; }
-std::int64_t ChannelMix::out_features() const { return weights_->sparse.view.columns; }
+
+std::string ChannelMix::kernel(std::int64_t rows) const {
+  const std::string sparse = sparse_kernel(rows, weights_->options);
+  return sparse.empty() ? weights_->dense->kernel(rows) : sparse;
+}
+
+std::size_t ChannelMix::bytes() const {
+  return weights_->sparse.bytes + (weights_->dense ? weights_->dense->bytes() : 0);
+}
+std::int64_t ChannelMix::in_features() const { return weights_->format.in_features; }
+std::int64_t ChannelMix::out_features() const { return weights_->format.out_features; }
 
 }  // namespace halfbyte::rwkv
 
 namespace halfbyte::ops {
 
 LinearPlan plan_channel_mix(const WeightFormat& format, std::int64_t rows, const LinearOptions& options) {
-  const LinearPlan dense = plan_linear(format, rows, options);
-  return {rwkv::input_rows_bytes(format), dense.stored_bits, concat(cpu::best_kernels().name, "_sparse")};
+  LinearPlan plan = plan_linear(format, rows, options);
+  if (!rwkv::on_gpu(options)) plan.bytes = 0;
+  if (rwkv::has_sparse_copy(options)) plan.bytes += rwkv::input_rows_bytes(format);
+  if (std::string sparse = rwkv::sparse_kernel(rows, options); !sparse.empty())
+    plan.kernel = std::move(sparse);
+  return plan;
 }
 
 }  // namespace halfbyte::ops

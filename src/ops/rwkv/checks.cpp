@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <span>
 #include <vector>
 
+#include "core/runtime.h"
 #include "core/rwkv_operands.h"
 #include "layouts/matrix.h"
 #include "ops/tensor_checks.h"
@@ -276,6 +276,25 @@ void check_call(const ChannelMixCall& call, std::int64_t inputs, std::int64_t ou
   }
   ops::check_workspace(call.workspace);
   operands.check_apart();
+}
+
+void check_addition(const TensorView& x, const TensorView& y, const TensorView& out) {
+  check_extent("x", x);
+  Operands operands(x.device);
+  const Shape shape{x.shape[0], x.shape[1]};
+  operands.input("x", x, shape);
+  operands.input("y", y, shape);
+  operands.output("out", out, shape);
+  operands.check_apart();
+}
+
+std::shared_ptr<void> scratch_memory(const Workspace& workspace, std::size_t bytes, Device device,
+                                     Stream stream) {
+  if (bytes == 0) return nullptr;
+  if (workspace.data == nullptr) return Runtime::of(device).allocate_on(stream, bytes);
+  if (workspace.bytes < bytes)
+    fail("workspace: expected at least ", bytes, " bytes, found ", workspace.bytes);
+  return {std::shared_ptr<void>(), workspace.data};
 }
 
 }  // namespace halfbyte::rwkv

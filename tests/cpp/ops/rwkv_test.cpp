@@ -7,6 +7,8 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "ops/rwkv/choice.h"
+#include "ops/rwkv/elementwise.h"
 #include "ops/rwkv/input_rows.h"
 #include "reference/random_matrix.h"
 #include "reference/reference.h"
@@ -259,11 +261,14 @@ TEST_P(RwkvTest, SmallTokenShiftsKeepSequencesApart) {
 
 TEST_P(RwkvTest, SmallProductsOfEveryKindInBothOrders) {
   for (const WeightOrder order : {WeightOrder::out_in, WeightOrder::in_out}) {
-    for (const std::int64_t rows : {1, 4, 19, 131}) {
+    for (const std::int64_t rows : {1, 11, 131}) {
       check_products(rows, {{rows < 100 ? 520 : 200, 24}, {32, 136}, {96, 8}, {40, 72}}, order, {8, 0});
       check_products(rows, {{67, 5}, {1, 3}, {13, 70}, {35, 33}}, order, {1, 1});
     }
     check_products(2, {{4400, 9}}, order, {});
+    // Without an activation on x, aligned operands take kernels of their own.
+    for (const std::int64_t rows : {1, 13, 70})
+      check_products(rows, {{rows == 1 ? 4400 : 168, rows == 1 ? 8 : 136}}, order, {8, 0});
   }
 }
 
@@ -294,9 +299,15 @@ TEST_P(RwkvTest, SmallStateUpdatesKeepSequencesApart) {
   }
 }
 
-TEST_P(RwkvTest, StateUpdatesOfManyHeads) {
-  rwkv::StateUpdateCall call = random_update(2 * 18, on_gpu() ? 70 : 3, 2, DType::float32);
-  call.batch.sequences = 2;
+TEST_P(RwkvTest, SmallStateUpdatesWithHeadsWholeAndDivided) {
+  const int multiprocessors = on_gpu() ? gpu_info(place().device).multiprocessors : 4;
+  for (const int blocks : {1, 2, 4}) {
+    const int heads = multiprocessors / blocks;
+    EXPECT_EQ(rwkv::blocks_per_head(37, 1, heads, {.multiprocessors = multiprocessors}), blocks);
+    check_update(random_update(37, heads, 1, DType::float32));
+  }
+  rwkv::StateUpdateCall call = random_update(70, 1, 3, DType::float16);
+  call.batch = ragged({3, 67});
   check_update(call);
 }
 
@@ -352,6 +363,21 @@ TEST_P(RwkvTest, SmallChannelMixesReadNoWeightsOfIdleInputs) {
        .y = y,
        .stream = place().stream});
   EXPECT_TRUE(matches(owner(y).download(), {{20, NAN}, {0, 0}}));
+}
+
+TEST_P(RwkvTest, SmallAdditions) {
+  for (const std::int64_t width : {7, 4100}) {
+    const TensorView x = random(dtype(), {2, width});
+    const TensorView y = random(DType::float32, {2, width}, 1, {.row_gap = 4});
+    const TensorView out = blank(dtype(), {2, width});
+    rwkv::add(x, y, out, place().stream);
+    std::vector<double> sums(2 * width);
+    std::ranges::transform(owner(x).initial(), owner(y).initial(), sums.begin(), std::plus<double>());
+    expect_near(out, sums, kFloatNoise);
+  }
+  const TensorView counters = integers({0, 7});
+  rwkv::advance(counters, -3, place().stream);
+  EXPECT_EQ(owner(counters).download(), (std::vector<float>{-3, 4}));
 }
 
 TEST_P(RwkvTest, SmallWrongArgumentsAreNamed) {

@@ -1,0 +1,30 @@
+// The launchers of the RWKV-7 kernels. Calls are checked and have at least one row.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/rwkv_operands.h"
+#include "cuda/common/launch.h"
+
+namespace halfbyte::cuda {
+
+void layer_norm(const rwkv::LayerNormCall& call);
+void token_shift(const rwkv::TokenShiftCall& call);
+
+void few_row_products(const rwkv::ProductsCall& call);
+void tiled_products(const rwkv::ProductsCall& call);
+
+/// With more than one block for each head, `workspace` holds `split_update_bytes`.
+void update_state(const rwkv::StateUpdateCall& call, int blocks_per_head, void* workspace);
+
+/// `workspace` holds `sparse_mix_bytes`.
+void sparse_channel_mix(const rwkv::InputRows& weights, const rwkv::ChannelMixCall& call, void* workspace);
+std::size_t sparse_mix_bytes(const rwkv::InputRows& weights, std::int64_t rows);
+
+/// x = max(x, 0)^2
+void square_positive(const TensorView& x, Stream stream);
+void add(const TensorView& x, const TensorView& y, const TensorView& out, Stream stream);
+void advance(const TensorView& counters, std::int32_t amount, Stream stream);
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,310 @@
+// Layer norm, and layer norm with token shift.
+//
+// A block takes a run of rows. It first finds their means and variances, and then goes down the run a quad of
+// columns to a thread, with the parameters and the previous token in registers. With few rows the columns are
+// divided among blocks too, each of which finds the statistics again.
+//
+// The block with a sequence's first row reads that sequence's slot, and also normalizes its last row and
+// writes the slot. So no block reads what another writes.
+#include <algorithm>
+
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/rwkv/kernels.h"
+#include "cuda/rwkv/quads.cuh"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpThreads;
+constexpr int kPassColumns = 4 * kThreads;
+constexpr int kMaxRunRows = 8;
+
+struct Arguments {
+  FloatRows x;
+  FloatRows residual;
+  FloatRows weight;
+  FloatRows bias;
+  FloatRows sum;
+  float epsilon;
+  int rows;
+  rwkv::Sequences sequences;
+  const std::int32_t* indices;
+  FloatRows shift;
+  std::int64_t slots;
+  int count;  ///< Of outs. A plain norm has one, and no mixes.
+  FloatRows mixes[rwkv::kMaxMixes];
+  FloatRows outs[rwkv::kMaxMixes];
+  int run_rows;
+};
+
+/// Of some of a row's values.
+struct Moments {
+  float count;
+  float mean;
+  float squares;  ///< Of the distances from that mean.
+};
+
+struct Scaling {
+  float mean;
+  float factor;
+};
+
+/// Over each run of `kLanes` lanes.
+template <int kLanes>
+__device__ Moments merge(const Moments& own) {
+  const float count = warp_sum<kLanes>(own.count);
+  const float mean = warp_sum<kLanes>(__fmul_rn(own.count, own.mean)) / fmaxf(count, 1);
+  const float offset = own.mean - mean;
+  return {count, mean, warp_sum<kLanes>(fmaf(own.count * offset, offset, own.squares))};
+}
+
+struct RowRole {
+  bool starts_sequence;
+  bool fresh;
+  int last_row;
+  std::int64_t slot;
+};
+
+/// Statistics have these places: the run's rows, the last rows of the sequences that they start, and the row
+/// before the run.
+constexpr int kLastRows = kMaxRunRows;
+constexpr int kRowBefore = 2 * kMaxRunRows;
+
+struct Shared {
+  Moments parts[kRowBefore + 1][kWarps];
+  Scaling scalings[kRowBefore + 1];
+  RowRole roles[kMaxRunRows];
+};
+
+template <bool kWhole, bool kShifted>
+class NormBlock {
+ public:
+  __device__ NormBlock(const Arguments& arguments, Shared& shared)
+      : a_(arguments),
+        shared_(shared),
+        first_(blockIdx.x * a_.run_rows),
+        rows_(min(a_.run_rows, a_.rows - first_)) {}
+
+  /// A decode step finds its parameters and its slot in no cache.
+  __device__ void prefetch() const {
+    const int column = first_column();
+    if (a_.run_rows > 1 || column >= a_.x.width || threadIdx.x % 8 != 0) return;
+    ptx::prefetch_l2(a_.weight.address(0, column));
+    ptx::prefetch_l2(a_.bias.address(0, column));
+    if constexpr (kShifted) {
+      for (int i = 0; i < a_.count; ++i) ptx::prefetch_l2(a_.mixes[i].address(0, column));
+      if (a_.sequences.single_rows) {
+        ptx::prefetch_l2(a_.shift.address(likely_slot(a_.sequences, first_, a_.slots), column));
+      }
+    }
+  }
+
+  __device__ void find_statistics() const {
+    RowRole role{};
+    const int thread = static_cast<int>(threadIdx.x);
+    if (kShifted && thread < rows_) {
+      const rwkv::Sequences& sequences = a_.sequences;
+      const int s = sequences.owner(first_ + thread);
+      role = {first_ + thread == sequences.first_row(s), sequences.fresh(s), sequences.end_row(s) - 1,
+              sequences.slot(s)};
+    }
+    for (int i = 0; i < rows_; ++i) measure(source_row(i), i);
+    if constexpr (kShifted) {
+      if (thread < rows_) shared_.roles[thread] = role;
+      if (!a_.sequences.single_rows) {
+        __syncthreads();
+        if (!shared_.roles[0].starts_sequence) measure(first_ - 1, kRowBefore);
+        for (int i = 0; i < rows_; ++i) {
+          if (writes_later_row(i)) measure(shared_.roles[i].last_row, kLastRows + i);
+        }
+      }
+    }
+    __syncthreads();
+    // Places that were not measured give numbers that nobody reads.
+    const int place = min(thread / kWarps, kRowBefore);
+    const Moments all = merge<kWarps>(shared_.parts[place][thread % kWarps]);
+    if (thread == place * kWarps)
+      shared_.scalings[place] = {all.mean, rsqrtf(all.squares / all.count + a_.epsilon)};
+    __syncthreads();
+  }
+
+  __device__ void write() const {
+    for (int column = first_column(); column < a_.x.width; column += gridDim.y * kPassColumns)
+      write_quad(column);
+  }
+
+ private:
+  __device__ static int first_column() { return blockIdx.y * kPassColumns + 4 * threadIdx.x; }
+
+  __device__ int source_row(int i) const {
+    return !kShifted && a_.indices != nullptr ? a_.indices[first_ + i] : first_ + i;
+  }
+
+  __device__ bool writes_later_row(int i) const {
+    return shared_.roles[i].starts_sequence && shared_.roles[i].last_row != first_ + i;
+  }
+
+  __device__ Quad add_residual(uint4 x, int row, int column) const {
+    Quad sum = to_quad(x, a_.x.dtype);
+    if (!a_.residual) return sum;
+    const Quad residual = a_.residual.load<kWhole>(row, column);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum.at[i] += residual.at[i];
+    return sum;
+  }
+
+  __device__ Quad load_sum(int row, int column) const {
+    return add_residual(a_.x.fetch<kWhole>(row, column), row, column);
+  }
+
+  /// One pass: a thread sums distances from its own first value, which cancels any large mean.
+  __device__ void measure(int row, int place) const {
+    constexpr int kBatch = kWhole ? 4 : 1;
+    float count = 0;
+    float pivot = 0;
+    float sum = 0;
+    float squares = 0;
+    for (int first = 4 * threadIdx.x; first < a_.x.width; first += kBatch * kPassColumns) {
+      uint4 bits[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int column = first + b * kPassColumns;
+        bits[b] = a_.x.fetch<kWhole>(row, column < a_.x.width ? column : first);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int column = first + b * kPassColumns;
+        if (column >= a_.x.width) break;
+        const Quad values = add_residual(bits[b], row, column);
+        if (count == 0) pivot = values.at[0];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (!kWhole && column + i >= a_.x.width) break;
+          const float distance = values.at[i] - pivot;
+          count += 1;
+          sum += distance;
+          squares = fmaf(distance, distance, squares);
+        }
+      }
+    }
+    const float offset = sum / fmaxf(count, 1);
+    const Moments warp = merge<kWarpThreads>({count, pivot + offset, fmaf(-offset, sum, squares)});
+    if (lane_index() == 0) shared_.parts[place][threadIdx.x / kWarpThreads] = warp;
+  }
+
+  __device__ void write_quad(int column) const {
+    const uint4 weight_bits = a_.weight.fetch<kWhole>(0, column);
+    const uint4 bias_bits = a_.bias.fetch<kWhole>(0, column);
+    uint4 mix_bits[rwkv::kMaxMixes] = {};
+#pragma unroll
+    for (int m = 0; kShifted && m < rwkv::kMaxMixes; ++m) {
+      if (m < a_.count) mix_bits[m] = a_.mixes[m].fetch<kWhole>(0, column);
+    }
+    const auto normalized = [&](Quad values, int place) {
+      const Quad weight = to_quad(weight_bits, a_.weight.dtype);
+      const Quad bias = to_quad(bias_bits, a_.bias.dtype);
+      const Scaling scaling = shared_.scalings[place];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values.at[i] = fmaf((values.at[i] - scaling.mean) * scaling.factor, weight.at[i], bias.at[i]);
+      }
+      return kShifted ? to_quad(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
+    };
+
+    Quad previous{};
+    if (kShifted && !shared_.roles[0].starts_sequence)
+      previous = normalized(load_sum(first_ - 1, column), kRowBefore);
+#pragma unroll 1
+    for (int i = 0; i < rows_; ++i) {
+      const int row = first_ + i;
+      const RowRole role = kShifted ? shared_.roles[i] : RowRole{};
+      uint4 stored{};
+      if (role.starts_sequence && !role.fresh) stored = a_.shift.fetch<kWhole>(role.slot, column);
+      const Quad sum = load_sum(source_row(i), column);
+      if (a_.sum) a_.sum.store<kWhole>(row, column, sum);
+      const Quad u = normalized(sum, i);
+      if constexpr (kShifted) {
+        if (role.starts_sequence) {
+          previous = to_quad(stored, a_.shift.dtype);
+          a_.shift.store<kWhole>(
+              role.slot, column,
+              role.last_row == row ? u : normalized(load_sum(role.last_row, column), kLastRows + i));
+        }
+#pragma unroll
+        for (int m = 0; m < rwkv::kMaxMixes; ++m) {
+          if (m >= a_.count) break;
+          Quad mixed = to_quad(mix_bits[m], a_.mixes[m].dtype);
+#pragma unroll
+          for (int c = 0; c < 4; ++c) mixed.at[c] = fmaf(previous.at[c] - u.at[c], mixed.at[c], u.at[c]);
+          a_.outs[m].store<kWhole>(row, column, mixed);
+        }
+        previous = u;
+      } else {
+        a_.outs[0].store<kWhole>(row, column, u);
+      }
+    }
+  }
+
+  const Arguments& a_;
+  Shared& shared_;
+  int first_;
+  int rows_;
+};
+
+template <bool kWhole, bool kShifted>
+__global__ void __launch_bounds__(kThreads, 2) norm_kernel(const __grid_constant__ Arguments arguments) {
+  __shared__ Shared shared;
+  ptx::griddepcontrol_launch_dependents();
+  const NormBlock<kWhole, kShifted> block(arguments, shared);
+  block.prefetch();
+  ptx::griddepcontrol_wait();
+  block.find_statistics();
+  block.write();
+}
+
+Arguments norm_arguments(const rwkv::Norm& norm, const rwkv::Batch& batch, std::int64_t rows) {
+  return {FloatRows(norm.x),      FloatRows(norm.residual),    FloatRows(norm.weight),
+          FloatRows(norm.bias),   FloatRows(norm.sum),         norm.epsilon,
+          static_cast<int>(rows), rwkv::Sequences(batch, rows)};
+}
+
+template <bool kShifted>
+void launch_norm(const Queue& queue, Arguments a) {
+  const int multiprocessors = gpu_info(queue.device).multiprocessors;
+  a.run_rows = std::clamp(ceil_div(a.rows, 4 * multiprocessors), 1, kMaxRunRows);
+  const int runs = ceil_div(a.rows, a.run_rows);
+  const Grid grid{dim3(runs, std::min(ceil_div(a.x.width, kPassColumns), ceil_div(multiprocessors, runs))),
+                  kThreads};
+  const auto whole = [](const FloatRows& rows) { return rows.in_units_of(4); };
+  if (std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, whole) &&
+      std::ranges::all_of(a.mixes, whole) && std::ranges::all_of(a.outs, whole)) {
+    return launch<norm_kernel<true, kShifted>>(queue, grid, a);
+  }
+  launch<norm_kernel<false, kShifted>>(queue, grid, a);
+}
+
+}  // namespace
+
+void layer_norm(const rwkv::LayerNormCall& call) {
+  Arguments arguments = norm_arguments(call.norm, {}, call.out.shape[0]);
+  arguments.indices = static_cast<const std::int32_t*>(call.indices.data);
+  arguments.count = 1;
+  arguments.outs[0] = FloatRows(call.out);
+  launch_norm<false>({call.out.device, call.stream}, arguments);
+}
+
+void token_shift(const rwkv::TokenShiftCall& call) {
+  Arguments arguments = norm_arguments(call.norm, call.batch, call.norm.x.shape[0]);
+  arguments.shift = FloatRows(call.shift);
+  arguments.slots = call.shift.shape[0];
+  arguments.count = call.count;
+  for (int i = 0; i < call.count; ++i) {
+    arguments.mixes[i] = FloatRows(call.mixes[i]);
+    arguments.outs[i] = FloatRows(call.outs[i]);
+  }
+  launch_norm<true>({call.shift.device, call.stream}, arguments);
+}
+
+}  // namespace halfbyte::cuda

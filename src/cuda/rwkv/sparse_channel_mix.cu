@@ -1,0 +1,219 @@
+// The channel mix of a few rows, which reads only the weights of active inputs.
+//
+// A warp takes 256 columns and a piece of up to 128 inputs of one group. It lists the piece's active inputs,
+// and then has several of their rows in flight at a time. That is some two thousand warps for a large model,
+// all resident at once. A block adds its warps' sums, and a second kernel adds the blocks', in a fixed order.
+#include <algorithm>
+
+#include "cuda/common/with_bits.h"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/rwkv/kernels.h"
+#include "cuda/rwkv/quads.cuh"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kLaneColumns = 8;
+constexpr int kSlabColumns = kLaneColumns * kWarpThreads;
+constexpr int kPieceInputs = 128;
+constexpr int kMaxSplits = 32;
+static_assert(kSlabColumns == kThreads, "a thread adds up one column");
+
+struct Arguments {
+  rwkv::InputRows weights;
+  FloatRows hidden;
+  FloatRows residual;
+  FloatRows y;
+  float* parts;  ///< [rows, splits, padded columns]
+  int splits;
+};
+
+HALFBYTE_HOST_DEVICE int pieces_per_group(const rwkv::InputRows& weights) {
+  return ceil_div(weights.group_size, kPieceInputs);
+}
+
+int splits_of(const rwkv::InputRows& weights) {
+  return std::min(ceil_div(weights.groups() * pieces_per_group(weights), kWarps), kMaxSplits);
+}
+
+struct Active {
+  int input;
+  float value;
+};
+
+/// A lane's eight weights of one input.
+template <int kBits>
+struct alignas(kBits) LaneWeights {
+  static constexpr int kWords = kBits / 4;
+
+  /// Within the slab.
+  __device__ static int column(int lane, int i) {
+    if constexpr (kBits == 16) return kLaneColumns * lane + i;
+    constexpr int kLine = rwkv::InputRows::kLineWords;
+    const int word = lane * kWords + i % kWords;
+    return word / kLine * (kLine * 32 / kBits) + i / kWords * kLine + word % kLine;
+  }
+
+  /// `biased_zero` is 2^23 + zero. Under the exponent of 2^23 a code is a float, without a conversion.
+  template <class T>
+  __device__ float weight(int i, float biased_zero) const {
+    if constexpr (kBits == 16) {
+      const float2 pair = unpack_pair<T>(words[i / 2]);
+      return i % 2 == 0 ? pair.x : pair.y;
+    } else {
+      return __uint_as_float((words[i % kWords] >> (i / kWords * kBits) & ((1U << kBits) - 1)) |
+                             0x4B000000U) -
+             biased_zero;
+    }
+  }
+
+  std::uint32_t words[kWords];
+};
+
+/// Returns how many inputs from `first` up to `end` are active. A NaN is, and reaches the output.
+template <class T>
+__device__ int list_active(const FloatRows& hidden, int first, int end, Active* list) {
+  const auto* row = reinterpret_cast<const std::uint16_t*>(hidden.address(blockIdx.z, 0));
+  const int lane = lane_index();
+  std::uint32_t bits[kPieceInputs / kWarpThreads];
+#pragma unroll
+  for (int i = 0; i < kPieceInputs / kWarpThreads; ++i) {
+    const int input = first + i * kWarpThreads + lane;
+    bits[i] = input < end ? row[input] : 0;
+  }
+  int count = 0;
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kPieceInputs / kWarpThreads; ++i) {
+    const float value = unpack_pair<T>(bits[i]).x;
+    const bool active = !(value <= 0);
+    const unsigned votes = __ballot_sync(kAllLanes, active);
+    if (active)
+      list[count + __popc(votes & ((1U << lane) - 1))] = {first + i * kWarpThreads + lane, value * value};
+    count += __popc(votes);
+  }
+  __syncwarp();
+  return count;
+}
+
+template <class T, int kBits>
+__global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
+    sparse_mix_kernel(const __grid_constant__ Arguments a) {
+  using Weights = LaneWeights<kBits>;
+  constexpr int kBatch = 8;
+  __shared__ Active lists[kWarps][kPieceInputs];
+  __shared__ float parts[kWarps][kSlabColumns];
+  ptx::griddepcontrol_launch_dependents();
+  const rwkv::InputRows& w = a.weights;
+  const int warp = warp_index();
+  const int slab = blockIdx.x * kSlabColumns;
+  // Where the slab is only one panel wide, the upper lanes repeat the lower ones, and their sums are dropped.
+  const int lane =
+      slab + kSlabColumns <= w.padded_columns() ? lane_index() : lane_index() % (kWarpThreads / 2);
+  const std::byte* rows = w.rows + slab * kBits / 8 + lane * sizeof(Weights);
+  const std::int64_t row_bytes = w.row_bytes();
+  const int per_group = pieces_per_group(w);
+  const Active* list = lists[warp];
+  ptx::griddepcontrol_wait();
+
+  float totals[kLaneColumns] = {};
+#pragma unroll 1
+  for (int piece = blockIdx.y * kWarps + warp; piece < w.groups() * per_group; piece += a.splits * kWarps) {
+    const int group = piece / per_group;
+    const int first = group * w.group_size + piece % per_group * kPieceInputs;
+    float scales[kLaneColumns];
+    float zeros[kLaneColumns];
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) {
+      const std::int64_t at = std::int64_t{group} * w.padded_columns() + slab + Weights::column(lane, i);
+      scales[i] = kBits == 16 ? 1 : w.scales[at];
+      zeros[i] = __uint_as_float(0x4B000000U |
+                                 (kBits == 16 || w.zeros == nullptr ? 1U << (kBits - 1) : w.zeros[at]));
+    }
+    const int count = list_active<T>(
+        a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), lists[warp]);
+    float sums[kLaneColumns] = {};
+#pragma unroll 1
+    for (int done = 0; done < count; done += kBatch) {
+      Weights batch[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        batch[b] = done + b < count
+                       ? *reinterpret_cast<const Weights*>(rows + list[done + b].input * row_bytes)
+                       : Weights{};
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const float value = done + b < count ? list[done + b].value : 0;
+#pragma unroll
+        for (int i = 0; i < kLaneColumns; ++i)
+          sums[i] = fmaf(value, batch[b].template weight<T>(i, zeros[i]), sums[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i)
+      totals[i] = kBits == 16 ? totals[i] + sums[i] : fmaf(sums[i], scales[i], totals[i]);
+  }
+
+#pragma unroll
+  for (int i = 0; i < kLaneColumns; ++i) parts[warp][Weights::column(lane_index(), i)] = totals[i];
+  __syncthreads();
+  const int column = slab + threadIdx.x;
+  if (column >= w.padded_columns()) return;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kWarps; ++i) sum += parts[i][threadIdx.x];
+  a.parts[(std::int64_t{blockIdx.z} * a.splits + blockIdx.y) * w.padded_columns() + column] = sum;
+}
+
+/// One warp to a block, so that the loads are spread over many multiprocessors.
+__global__ void __launch_bounds__(kWarpThreads) add_splits_kernel(const __grid_constant__ Arguments a) {
+  constexpr int kBatch = 16;
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  const int column = 4 * (blockIdx.x * kWarpThreads + threadIdx.x);
+  if (column >= a.weights.columns) return;
+  const std::int64_t pitch = a.weights.padded_columns();
+  const float* parts = a.parts + blockIdx.y * a.splits * pitch + column;
+  uint4 residual{};
+  Quad total{};
+  for (int first = 0; first < a.splits; first += kBatch) {
+    float4 batch[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      batch[b] =
+          first + b < a.splits ? *reinterpret_cast<const float4*>(parts + (first + b) * pitch) : float4{};
+    }
+    if (first == 0 && a.residual) residual = a.residual.fetch<false>(blockIdx.y, column);
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch; ++i) total.at[i % 4] += as_quad(batch[i / 4]).at[i % 4];
+  }
+  const Quad added = to_quad(residual, a.residual.dtype);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) total.at[i] += added.at[i];
+  a.y.store<false>(blockIdx.y, column, total);
+}
+
+}  // namespace
+
+std::size_t sparse_mix_bytes(const rwkv::InputRows& weights, std::int64_t rows) {
+  return rows * splits_of(weights) * weights.padded_columns() * sizeof(float);
+}
+
+void sparse_channel_mix(const rwkv::InputRows& weights, const rwkv::ChannelMixCall& call, void* workspace) {
+  const Arguments arguments{weights,           FloatRows(call.hidden),         FloatRows(call.residual),
+                            FloatRows(call.y), static_cast<float*>(workspace), splits_of(weights)};
+  const Queue queue{call.y.device, call.stream};
+  const auto rows = static_cast<int>(call.y.shape[0]);
+  const Grid grid{dim3(ceil_div(weights.columns, kSlabColumns), arguments.splits, rows), kThreads};
+  with_type(call.hidden.dtype, [&]<class T>() {
+    with_bits(weights.bits,
+              [&]<int kBits>() { launch<sparse_mix_kernel<T, kBits>>(queue, grid, arguments); });
+  });
+  launch<add_splits_kernel>(queue, {dim3(ceil_div(weights.columns, 4 * kWarpThreads), rows), kWarpThreads},
+                            arguments);
+}
+
+}  // namespace halfbyte::cuda
