@@ -18,6 +18,7 @@ void bind_model_config(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_rwkv_model(nb::module_& module);
+void bind_rwkv_ops(nb::module_& module);
 void bind_svdq(nb::module_& module);
 void bind_types(nb::module_& module);
 
