@@ -59,6 +59,16 @@ inline ScaledFormat scaled_format(const SvdqWeights& weights, Activations route)
           route};
 }
 
+/// A layer's quantizer, as yet without its tensors.
+inline ActivationQuantizer layer_quantizer(const ScaledFormat& format,
+                                           const std::optional<Int8Inputs>& int8) {
+  const CodeType type = format.takes_codes() ? format.input_type() : CodeType::int8;
+  return {.type = type,
+          .dtype = type == CodeType::int8 ? DType::float32 : format.dtype,
+          .shift = format.shifted ? SvdqWeights::kShift : 0,
+          .int8 = int8.value_or(Int8Inputs{})};
+}
+
 /// z = activations * weights^T + bias + (low_rank * rank_scales) * up^T, and then the epilogue. A GPU rounds
 /// low_rank * rank_scales, and operands that it widens to 16 bits, to the layer's `dtype`.
 ///

@@ -17,15 +17,6 @@ inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() { emulator::note_dependency_wait(); }
 inline std::int32_t ld_relaxed(const std::int32_t* address) { return *address; }
 
-inline std::uint32_t prmt(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
-  std::uint32_t result = __byte_perm(low, high, selector);
-  for (int i = 0; i < 4; ++i) {
-    if ((selector >> 4 * i & 8) == 0) continue;
-    result = (result >> 8 * i & 0x80) != 0 ? result | 0xFFU << 8 * i : result & ~(0xFFU << 8 * i);
-  }
-  return result;
-}
-
 using emulator::shared_address;
 template <class T>
 T* computed_once(T* pointer) {

@@ -163,10 +163,7 @@ LowRank LowRankPanels::unpack(const ScaledFormat& format) const {
 
 ActivationQuantizer ScaledPanels::quantizer() const {
   const SvdqWeights& plain = residual->description;
-  ActivationQuantizer result{.type = format.takes_codes() ? format.input_type() : CodeType::int8,
-                             .shift = format.shifted ? SvdqWeights::kShift : 0,
-                             .int8 = plain.residual.int8_inputs.value_or(Int8Inputs{})};
-  result.dtype = result.type == CodeType::int8 ? DType::float32 : format.dtype;
+  ActivationQuantizer result = layer_quantizer(format, plain.residual.int8_inputs);
   if (!plain.smooth.empty()) result.smooth = {plain.smooth.data(), DType::float32, {format.in_features}};
   if (format.rank > 0) result.down = {low_rank.down.data(), format.dtype, {format.rank, format.in_features}};
   return result;

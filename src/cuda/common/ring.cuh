@@ -32,6 +32,7 @@ class RingCursor {
 
   __device__ int stage() const { return stage_; }
   __device__ ptx::Mbarrier* full_barrier() const { return full_ + stage_; }
+  __device__ ptx::Mbarrier* empty_barrier() const { return empty_ + stage_; }
 
   __device__ void advance() {
     if (++stage_ == stages_) {

@@ -15,4 +15,11 @@ __device__ inline float lg2(float x) {
   return result;
 }
 
+/// Good to about 11 bits.
+__device__ inline float tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 }  // namespace halfbyte::cuda::ptx

@@ -17,6 +17,11 @@ __device__ inline std::uint32_t mapa(const void* local, int rank) {
   return remote;
 }
 
+/// `barrier` comes from `mapa`.
+__device__ inline void mbarrier_arrive_remote(std::uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 /// Stores four floats in another block and counts their bytes on a barrier of that block.
 __device__ inline void st_async(std::uint32_t to, const float* values, std::uint32_t barrier) {
   asm volatile(

@@ -48,6 +48,16 @@ __device__ inline void cp_async_bulk_tensor_2d(void* to, const CUtensorMap& map,
       : "memory");
 }
 
+/// To the same place, and the same barrier, in each block of the cluster that has a bit in `blocks`.
+__device__ inline void cp_async_bulk_tensor_2d_multicast(void* to, const CUtensorMap& map, int2 at,
+                                                         Mbarrier* barrier, std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(shared_address(barrier)), "h"(blocks)
+      : "memory");
+}
+
 __device__ inline void cp_async_bulk_tensor_3d(void* to, const CUtensorMap& map, int3 at, Mbarrier* barrier,
                                                CachePolicy policy) {
   asm volatile(

@@ -4,6 +4,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <type_traits>
 
@@ -28,6 +29,12 @@ __device__ void pin_registers(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int kCount>
+__device__ void pin_registers(int (&values)[kCount]) {
+#pragma unroll
+  for (int& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
 /// Makes the compiler finish these A operands before the fence, rather than between the instructions.
 template <int kCount>
 __device__ void pin_registers(std::uint32_t (&operands)[kCount][4]) {
@@ -45,7 +52,7 @@ __device__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Describes a B operand whose columns are 128 bytes of K each, in the 128-byte swizzle, within a tile that
+/// Describes an operand with 128 bytes of K to a row or column, in the 128-byte swizzle, within a tile that
 /// starts on a multiple of 1024 bytes.
 __device__ inline std::uint64_t swizzled_descriptor(std::uint32_t address) {
   constexpr std::uint64_t kEightColumnStride = std::uint64_t{1024 >> 4} << 32;
@@ -76,7 +83,8 @@ __device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, uns
   "%113, %114, %115, %116, %117, %118, %119"
 #define HALFBYTE_NAMES_256 HALFBYTE_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define HALFBYTE_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define HALFBYTE_D(i) "+f"(d[i])
+#define HALFBYTE_D4(i) HALFBYTE_D(i), HALFBYTE_D((i) + 1), HALFBYTE_D((i) + 2), HALFBYTE_D((i) + 3)
 #define HALFBYTE_D8(i) HALFBYTE_D4(i), HALFBYTE_D4((i) + 4)
 #define HALFBYTE_D16(i) HALFBYTE_D8(i), HALFBYTE_D8((i) + 8)
 #define HALFBYTE_D32(i) HALFBYTE_D16(i), HALFBYTE_D16((i) + 16)
@@ -108,6 +116,30 @@ HALFBYTE_WGMMA(192, "{%96, %97, %98, %99}, %100", HALFBYTE_D64(0), HALFBYTE_D32(
 HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_D32(64), HALFBYTE_D16(96),
                HALFBYTE_D8(112))
 HALFBYTE_WGMMA(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
+
+#define HALFBYTE_WGMMA_SHARED(FORM, FLAGS)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256" FORM " {" HALFBYTE_NAMES_256 "}, %128, %129, " \
+               FLAGS ";" : HALFBYTE_D64(0), HALFBYTE_D64(64) : "l"(a), "l"(b))
+
+/// Starts d[64, 256] += a * b over 32 bytes of K, with both operands in shared memory.
+template <class T>
+__device__ void wgmma_m64n256(float (&d)[128], std::uint64_t a, std::uint64_t b) {
+  if constexpr (std::is_same_v<T, __nv_fp8_e4m3>) {
+    HALFBYTE_WGMMA_SHARED("k32.f32.e4m3.e4m3", "1, 1, 1");
+  } else if constexpr (std::is_same_v<T, half>) {
+    HALFBYTE_WGMMA_SHARED("k16.f32.f16.f16", "1, 1, 1, 0, 0");
+  } else {
+    HALFBYTE_WGMMA_SHARED("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+  }
+}
+
+#undef HALFBYTE_D
+#define HALFBYTE_D(i) "+r"(d[i])
+template <class T>
+__device__ void wgmma_m64n256(int (&d)[128], std::uint64_t a, std::uint64_t b) {
+  static_assert(std::is_same_v<T, std::int8_t>);
+  HALFBYTE_WGMMA_SHARED("k32.s32.s8.s8", "1");
+}
 // clang-format on
 
 }  // namespace halfbyte::cuda::ptx

@@ -32,10 +32,11 @@ Activations route_for(const SvdqWeights& weights, const LinearOptions& options) 
 }  // namespace
 
 const ScaledBackend& scaled_backend(Device device) {
-  if (device.kind == DeviceKind::cpu) return cpu_scaled_backend();
   Runtime::of(device);  // Throws if the GPU or the back end is missing.
-  // The GPU back end, cuda_scaled_backend(), is to be returned here.
-  fail<UnsupportedError>("SVDQuant and W8A8 layers run only on the CPU, not on ", to_string(device));
+#if HALFBYTE_CUDA
+  if (device.kind == DeviceKind::cuda) return cuda_scaled_backend();
+#endif
+  return cpu_scaled_backend();
 }
 
 void ScaledLayer::run(const ScaledCall& call, const std::string& kernel) const {

@@ -1,0 +1,256 @@
+// The epilogue of both tile kernels: from a tile's accumulators to memory. Stages are chosen at run time.
+#pragma once
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/scaled/strip.cuh"
+
+namespace halfbyte::cuda::scaled {
+
+/// The scales of a thread's two rows. They are loaded before the product, and used after it.
+struct RowScales {
+  float at[2] = {1, 1};
+
+  __device__ RowScales(const Product& product, const Position& position) {
+    if (product.kind != OperandKind::int8 && product.kind != OperandKind::e4m3) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (position.has_row(half)) at[half] = product.activation_scales[position.row(half)];
+    }
+  }
+};
+
+/// Takes out what the inputs' zero has added, while the sums are still exact.
+__device__ inline void integers_to_floats(int (&sums)[kTileSums], const Product& product, const Position& at,
+                                          float (&result)[kTileSums]) {
+  if (product.zero_terms != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kTileSums / 2; ++i) {
+      const int term = product.zero_terms[at.column(i / 8) + i % 8];
+      sums[sum_index(i / 8, 0, i % 8)] -= term;
+      sums[sum_index(i / 8, 1, i % 8)] -= term;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kTileSums; ++i) result[i] = static_cast<float>(sums[i]);
+}
+
+/// Applies scales and bias. `affine(run, pair)` gives those of two of the thread's channels.
+template <class Affine>
+__device__ void scale_sums(float (&sums)[kTileSums], const RowScales& rows, Affine affine) {
+#pragma unroll
+  for (int i = 0; i < kTileSums / 4; ++i) {
+    const float4 two = affine(i / 4, i % 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* pair = sums + sum_index(i / 4, half, i % 4 * 2);
+      pair[0] = fmaf(pair[0] * two.x, rows.at[half], two.y);
+      pair[1] = fmaf(pair[1] * two.z, rows.at[half], two.w);
+    }
+  }
+}
+
+template <class T>
+class Finisher {
+ public:
+  /// `staging` has room for a `StagedStrip`.
+  __device__ Finisher(const Product& product, const Tile& tile, std::byte* staging)
+      : finish_(product.finish),
+        tiling_(product.tiling),
+        tile_(tile),
+        staging_(staging),
+        warp_(threadIdx.x / kWarpThreads) {}
+
+  __device__ Position position(int channel) const {
+    return Position::of(tile_.first_token + warp_ * kPatchRows, tile_.end_token, channel);
+  }
+
+  /// Called by all eight warps. Uses up `sums`.
+  __device__ void run(float (&sums)[kTileSums]) const {
+    if (tile_.first_token >= tile_.end_token) return;
+      // A loop halves the code. Registers cannot be indexed, so the second strip moves into the first one's.
+#pragma unroll 1
+    for (int channel = tile_.first_channel; channel < tile_.end_channel; channel += kStripChannels) {
+      Strip strip{{}, position(channel), channel};
+      strip.for_each([&](Eight& v, int run, int half) {
+        v.update([&](float, int i) { return sums[sum_index(run, half, i)]; });
+      });
+      finish_strip(strip);
+#pragma unroll
+      for (int i = 0; i < kTileSums / 2; ++i) sums[i] = sums[i + kTileSums / 2];
+    }
+  }
+
+ private:
+  using Stage = Finish::Stage;
+  using Staged = StagedStrip<T>;
+
+  template <class Function>
+  static __device__ void apply(Strip& strip, Function function) {
+    strip.for_each([&](Eight& v, int, int) { v.update([&](float z, int) { return function(z); }); });
+  }
+
+  __device__ void finish_strip(Strip& strip) const {
+    if (finish_.nonlinearity == Nonlinearity::glu || finish_.ending == Ending::swiglu)
+      return store_gated(strip);
+    if (finish_.nonlinearity == Nonlinearity::gelu) apply(strip, [](float z) { return gelu(z); });
+    if (finish_.nonlinearity == Nonlinearity::silu) apply(strip, [](float z) { return silu(z); });
+    if (finish_.ending != Ending::none) combine_with_other(strip);
+
+    const bool rotated =
+        finish_.stage == Stage::rotate_heads && strip.first_channel < tiling_.channels / 3 * 2;
+    if (rotated) rotate_head(strip);
+    if (finish_.stage == Stage::linear_attention) {
+      const bool queries = strip.first_channel < tiling_.split;
+      strip.for_each([&](Eight& v, int run, int) {
+        if (queries || run % 2 == 0) v.update([](float z, int) { return z < 0 ? 0 : z; });
+      });
+      if (!queries) return sum_keys_and_values(strip);
+    }
+
+#pragma unroll 1
+    for (const Matrix& output : finish_.outputs) {
+      if (output.data != nullptr) store_strip(strip, output);
+    }
+    if (rotated && finish_.pool != nullptr) pool(strip);
+    if (finish_.stage == Stage::requantize) requantize(strip);
+  }
+
+  __device__ void store_strip(Strip& strip, const Matrix& output) const {
+    const Position& at = strip.at;
+    if (takes_words(output, strip.first_channel + kStripChannels)) {
+      return strip.for_each([&](const Eight& v, int run, int half) {
+        if (at.has_row(half)) store_words<T>(output, at.row(half), at.column(run), v);
+      });
+    }
+    strip.for_each([&](const Eight& v, int run, int half) {
+      if (at.has_row(half)) store<T>(output, at.row(half), at.column(run), v);
+    });
+  }
+
+  __device__ void store_gated(Strip& strip) const {
+    strip.for_each([&](const Eight& z, int run, int half) {
+      Values<4> v;
+      if (finish_.ending == Ending::swiglu) {
+        v.update([&](float, int i) { return silu(z[2 * i]) * z[2 * i + 1]; });
+      } else {
+        v.update([&](float, int i) { return z[2 * i] * gelu(z[2 * i + 1]); });
+      }
+      if (strip.at.has_row(half))
+        store<T>(finish_.outputs[0], strip.at.row(half), strip.at.column(run) / 2, v);
+    });
+  }
+
+  __device__ void combine_with_other(Strip& strip) const {
+    strip.for_each([&](Eight& v, int run, int half) {
+      if (!strip.at.has_row(half)) return;
+      const Eight other = load<T>(finish_.other, strip.at.row(half), strip.at.column(run));
+      if (finish_.ending == Ending::add) return v.update([&](float z, int i) { return z + other[i]; });
+      v.update([&](float z, int i) { return z * silu(other[i]); });
+    });
+  }
+
+  /// A strip is one head, and four lanes hold a row of it.
+  __device__ void rotate_head(Strip& strip) const {
+    static_assert(RotatedHeads::kHeadSize == kStripChannels);
+    float factors[2] = {};
+    strip.for_each([&](const Eight& v, int, int half) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) factors[half] = fmaf(v[i], v[i], factors[half]);
+    });
+#pragma unroll
+    for (float& factor : factors) factor = rsqrtf(warp_sum<4>(factor) / kStripChannels + finish_.epsilon);
+
+    const Matrix& weights = finish_.head_weights[strip.first_channel < tiling_.channels / 3 ? 0 : 1];
+    const int entries[] = {strip.at.row(0) % finish_.rotary_rows, strip.at.row(1) % finish_.rotary_rows};
+    Eight weight;
+    strip.for_each([&](Eight& v, int run, int half) {
+      const int column = strip.at.column(run) - strip.first_channel;
+      if (half == 0) weight = load_floats(weights, 0, column);
+      const Eight turn = load_floats(finish_.rotary, entries[half], column);
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const float even = v[i] * factors[half] * weight[i];
+        const float odd = v[i + 1] * factors[half] * weight[i + 1];
+        v[i] = even * turn[i + 1] - odd * turn[i];
+        v[i + 1] = even * turn[i] + odd * turn[i + 1];
+      }
+    });
+  }
+
+  /// A warp takes 16 channels.
+  __device__ void pool(Strip& strip) const {
+    static_assert(RotatedHeads::kPoolRows == kTileTokens);
+    const Staged staged(strip, staging_);
+    float* means =
+        finish_.pool + std::int64_t{tile_.token_tile} * (tiling_.channels / 3 * 2) + strip.first_channel;
+#pragma unroll 1
+    for (int channel = 16 * warp_; channel < 16 * warp_ + 16; channel += 8) {
+      float sums[4] = {};
+#pragma unroll
+      for (int token = 0; token < kTileTokens; token += Staged::kStepTokens) {
+        Staged::add_tokens(sums, staged.load(token, channel));
+      }
+      if (lane_index() >= 4) continue;
+      const float share = __frcp_rn(tile_.end_token - tile_.first_token);
+      means[channel + 2 * lane_index()] = sums[0] * share;
+      means[channel + 2 * lane_index() + 1] = sums[1] * share;
+    }
+  }
+
+  /// A strip is two heads. A warp takes eight channels of a head's K, and all of its V.
+  __device__ void sum_keys_and_values(Strip& strip) const {
+    constexpr int kHead = LinearAttention::kHeadSize;
+    const Staged staged(strip, staging_);
+    const int keys = warp_ / 4 * 2 * kHead;
+    const int first_key = warp_ % 4 * 8;
+    if (strip.first_channel + keys >= tile_.end_channel) return;
+    float sums[3][4] = {};
+#pragma unroll 1
+    for (int token = 0; token < kTileTokens; token += Staged::kStepTokens) {
+      const auto b = staged.load(token, keys + first_key);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int values = keys + kHead + 16 * i;
+        Staged::multiply(sums[i], staged.load(token, values), staged.load(token, values + 8), b);
+      }
+      Staged::add_tokens(sums[2], b);
+    }
+    const int head = (strip.first_channel + keys - tiling_.split) / (2 * kHead);
+    float* part = finish_.attention_parts + first_key + lane_index() % 4 * 2 +
+                  (std::int64_t{tile_.token_tile} * (tiling_.split / kHead) + head) * AttentionPass::kSums;
+#pragma unroll
+    for (int i = 0; i < 5; ++i) {
+      const int row = 8 * i + lane_index() / 4;
+      const float* pair = sums[i / 2] + i % 2 * 2;
+      if (row <= kHead) *reinterpret_cast<float2*>(part + row * kHead) = make_float2(pair[0], pair[1]);
+    }
+  }
+
+  __device__ void requantize(Strip& strip) const {
+    uint4 words[kStripRuns][2];
+    strip.for_each([&](const Eight& v, int run, int half) { words[run][half] = pack<T>(v); });
+    using Accumulator = RankAccumulator<T>;
+#pragma unroll 1
+    for (int rank = 0; rank < finish_.projection.rank; rank += Accumulator::kRanks) {
+      Accumulator accumulator(finish_.projection, rank);
+#pragma unroll
+      for (int run = 0; run < kStripRuns; ++run) accumulator.add(words[run], strip.at.column(run));
+      accumulator.store(strip.at, tile_.channel_tile, strip.first_channel > tile_.first_channel);
+    }
+    if (finish_.quantizer.out.data == nullptr) return;
+    PatchWords patch{{{words[0][0], words[0][1]}, {words[1][0], words[1][1]}}};
+#pragma unroll 1
+    for (int column = 0; column < kStripChannels; column += kPatchColumns) {
+      quantize_patch<T>(finish_.quantizer, position(strip.first_channel + column), patch);
+      patch = {{{words[2][0], words[2][1]}, {words[3][0], words[3][1]}}};
+    }
+  }
+
+  const Finish& finish_;
+  const Tiling& tiling_;
+  Tile tile_;
+  std::byte* staging_;
+  int warp_;
+};
+
+}  // namespace halfbyte::cuda::scaled

@@ -1,0 +1,87 @@
+// Where the weights of an SVDQuant or W8A8 layer lie on a GPU, and how its product is cut into tiles.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "core/scaled_call.h"
+
+namespace halfbyte::cuda::scaled {
+
+inline constexpr int kTileTokens = 128;
+inline constexpr int kTileChannels = 256;
+inline constexpr int kTileWarps = 8;  ///< Each holds 16 tokens of all channels.
+
+/// An accumulator gives a thread two neighbouring columns in every eight. The weights' rows are shuffled
+/// within each run of 32, so that its eight columns there are neighbouring channels: one 16-byte store.
+inline constexpr int kRunChannels = 32;
+
+/// The row that holds a channel, and also the channel that a row holds.
+HALFBYTE_HOST_DEVICE constexpr int stored_row(int channel) {
+  return (channel & ~30) | (channel & 6) << 2 | (channel & 24) >> 2;
+}
+
+HALFBYTE_HOST_DEVICE constexpr int padded_rank(std::int64_t rank) {
+  return static_cast<int>(round_up(rank, LowRank::kRanksPerScale));
+}
+
+/// Padding holds zeros.
+struct WeightLayout {
+  CodeType type;
+  int rows;     ///< Of codes and of `up`, in the order of `stored_row`.
+  int columns;  ///< Integer codes are two's complement; of two nibbles, the low one comes first.
+
+  /// Of the arrays that go by channel. A tile may start at any run, and reads all its channels.
+  HALFBYTE_HOST_DEVICE constexpr int channels() const { return rows + kTileChannels; }
+  HALFBYTE_HOST_DEVICE constexpr int row_bytes() const { return columns * bits_of(type) / 8; }
+
+  /// 4-bit codes have float16 scales [groups(), channels()].
+  HALFBYTE_HOST_DEVICE constexpr int group_size() const { return type == CodeType::e2m1 ? 16 : 64; }
+  HALFBYTE_HOST_DEVICE constexpr int groups() const {
+    return bits_of(type) == 8 ? 0 : columns / group_size();
+  }
+
+  static constexpr WeightLayout of(const ScaledFormat& format) {
+    return {format.weights, static_cast<int>(round_up(format.out_features, kRunChannels)),
+            static_cast<int>(round_up(format.in_features, 128))};
+  }
+};
+
+/// The part of the output that a block computes at one time. It may have no tokens.
+struct Tile {
+  int token_tile;
+  int channel_tile;
+  int first_token;
+  int end_token;
+  int first_channel;
+  int end_channel;
+};
+
+/// No tile crosses from one batch item to the next, or crosses the channel `split`.
+struct Tiling {
+  int tokens;
+  int item_tokens;
+  int channels;
+  int split;  ///< A multiple of `kRunChannels`.
+
+  HALFBYTE_HOST_DEVICE constexpr int item_tiles() const { return ceil_div(item_tokens, kTileTokens); }
+  HALFBYTE_HOST_DEVICE constexpr int token_tiles() const { return tokens / item_tokens * item_tiles(); }
+  HALFBYTE_HOST_DEVICE constexpr int channel_tiles() const {
+    return ceil_div(split, kTileChannels) + ceil_div(channels - split, kTileChannels);
+  }
+
+  /// A `token_tile` past the last is empty.
+  HALFBYTE_HOST_DEVICE constexpr Tile tile(int token_tile, int channel_tile) const {
+    const int past_split = channel_tile - ceil_div(split, kTileChannels);
+    const int channel = past_split < 0 ? channel_tile * kTileChannels : split + past_split * kTileChannels;
+    const int end_channel = std::min(channel + kTileChannels, past_split < 0 ? split : channels);
+    if (token_tile >= token_tiles()) return {token_tile, channel_tile, 0, 0, channel, end_channel};
+    const int item_start = token_tile / item_tiles() * item_tokens;
+    const int token = item_start + token_tile % item_tiles() * kTileTokens;
+    return {token_tile, channel_tile, token, std::min(token + kTileTokens, item_start + item_tokens),
+            channel,    end_channel};
+  }
+};
+
+}  // namespace halfbyte::cuda::scaled

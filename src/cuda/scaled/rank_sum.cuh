@@ -1,0 +1,28 @@
+#pragma once
+
+#include "cuda/scaled/values.cuh"
+
+namespace halfbyte::cuda::scaled {
+
+/// Adds the parts of a down projection. All threads of a one-dimensional grid share the work.
+template <class T>
+__device__ void sum_ranks(const RankSum& sum, int rows) {
+  const int ranks = padded_rank(sum.rank);
+  const std::int64_t threads = std::int64_t{gridDim.x} * blockDim.x;
+  for (auto i = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < std::int64_t{rows} * ranks;
+       i += threads) {
+    const std::int64_t row = i / ranks;
+    const int rank = i - row * ranks;
+    float total = 0;
+    if (rank < sum.rank) {
+      const float* part = sum.parts + row * sum.pitch + rank;
+#pragma unroll 8
+      for (int slice = 0; slice < sum.slices; ++slice, part += std::int64_t{rows} * sum.pitch) total += *part;
+      if (sum.sums != nullptr) sum.sums[row * sum.rank + rank] = total;
+    }
+    if (sum.operand != nullptr)
+      static_cast<T*>(sum.operand)[i] = T(total * sum.scales[rank / LowRank::kRanksPerScale]);
+  }
+}
+
+}  // namespace halfbyte::cuda::scaled
