@@ -1,6 +1,7 @@
 // What the GPU's SVDQuant and W8A8 kernels decide on the host: row order, tiles, packing and kernel choice.
 #include <gtest/gtest.h>
 
+#include "core/code_values.h"
 #include "cuda/scaled/pack.h"
 #include "ops/scaled/cuda_scaled_choice.h"
 #include "reference/scaled.h"
@@ -37,7 +38,7 @@ TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
 TEST(ScaledLayout, PackedWeightsComeBackExactly) {
   for (const CodeType type : {CodeType::int4, CodeType::e2m1, CodeType::int8}) {
     const ScaledFormat format{.out_features = 45, .in_features = 200, .weights = type, .rank = 24};
-    const SvdqWeights weights = reference::random_svdq_weights(format, 7);
+    SvdqWeights weights = reference::random_svdq_weights(format, 7);
     const PackedResidual packed = pack_residual(weights, format);
     ASSERT_TRUE(packed.exact_scales);
     QuantizedMatrix matrix = weights.residual;
@@ -47,6 +48,9 @@ TEST(ScaledLayout, PackedWeightsComeBackExactly) {
     EXPECT_EQ(matrix.codes, weights.residual.codes);
     EXPECT_EQ(matrix.scales, weights.residual.scales);
 
+    for (std::vector<float>* values : {&weights.low_rank.down, &weights.low_rank.up}) {
+      for (float& value : *values) value = round_to_dtype(value, format.dtype);
+    }
     const LowRank low_rank = unpack_low_rank(pack_low_rank(weights.low_rank, format), format);
     EXPECT_EQ(low_rank.down, weights.low_rank.down);
     EXPECT_EQ(low_rank.up, weights.low_rank.up);

@@ -33,6 +33,11 @@ TEST_P(ScaledTest, SmallLinearEndings) {
   }
 }
 
+TEST_P(ScaledTest, SmallWithSeveralTilesAndLapsOfTheRing) {
+  if (on_gpu()) check(make_layer(kW8a8, 264, 600, 16), {.rows = 260});
+  check(make_layer(kW8a8, 8, 12400, 0), {.rows = 2, .norm = true});
+}
+
 TEST_P(ScaledTest, SeveralTiles) {
   for (const LayerKind& kind : kinds(true)) {
     if (on_gpu()) {
