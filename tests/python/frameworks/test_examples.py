@@ -1,4 +1,4 @@
-"""Runs the Python examples. `.ci/installed-library` builds and runs the C++ one."""
+"""Runs the examples, but for those of test_tensor_parallel.py and `.ci/installed-library`."""
 
 import re
 import runpy
@@ -33,8 +33,7 @@ def test_an_example_runs(run, name):
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-def test_the_transformers_examples(run, torchrun, tmp_path):
+def test_the_transformers_example(run, tmp_path):
     dense = write_reciting_model(tmp_path / "dense", "Paul", eos_token_id=257, dtype="float16")
     write_tokenizer(dense, eos_token="</s>")
     assert run("transformers_model.py", dense, tmp_path / "quantized").endswith("isPaul\n")
-    assert torchrun(EXAMPLES / "tensor_parallel.py", tmp_path / "quantized").endswith("isPaul\n")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -128,6 +129,21 @@ def test_an_early_gptq_folder(tmp_path):
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     load(folder).save_pretrained(tmp_path / "saved")
     assert error(logits(load(tmp_path / "saved", activations="float"), IDS), logits(dense, IDS)) < EXACT
+
+
+def test_a_hub_id(tmp_path, monkeypatch):
+    """From the Hub's cache, with the Hub itself forbidden."""
+    from huggingface_hub import constants
+
+    folder, dense = write_twins(tmp_path, dense_model())
+    repository, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/quantized").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = load("someone/tiny", revision="quantized", activations="float")
+    assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
 
 
 def test_a_device_map_places_the_layers_and_knows_their_size(tmp_path, device):

@@ -1,18 +1,22 @@
 """What each rank of test_tensor_parallel.py runs. The argument is a folder for its files."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
+from tiny_models import write_reciting_model, write_tokenizer
 from torch import distributed
 from twin_models import dense_model, error, logits, token_ids, write_twins
 
 import halfbyte
 import packers
 from halfbyte.torch import ColumnParallelLinear, Linear, RowParallelLinear
-from halfbyte.transformers import Cache, load
+from halfbyte.transformers import Cache, load, quantize
 
 EXACT = 1e-4
 
@@ -72,10 +76,27 @@ def check_models(twins):
             model.save_pretrained(path / "saved")
 
 
+def run_example(folder):
+    """It starts the process group, which is kept for the other checks."""
+    write_reciting_model(folder, "Paul", eos_token_id=257)
+    write_tokenizer(folder, eos_token="</s>")
+    quantize(transformers.AutoModelForCausalLM.from_pretrained(folder), "int8").save_pretrained(
+        folder / "int8"
+    )
+    write_tokenizer(folder / "int8", eos_token="</s>")
+    example = str(Path(__file__).parents[3] / "examples/tensor_parallel.py")
+    with (
+        patch("sys.argv", [example, str(folder / "int8")]),
+        patch.object(distributed, "destroy_process_group"),
+    ):
+        runpy.run_path(example)
+
+
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
-    twins = write_models(Path(sys.argv[1], str(rank)))  # Once there is a group, only rank 0 would write.
-    distributed.init_process_group("gloo")
+    own = Path(sys.argv[1], str(rank))
+    twins = write_models(own)  # Once there is a group, only rank 0 would write.
+    run_example(own / "example")
     check_layers(rank)
     check_models(twins)
     Path(sys.argv[1], f"passed-{rank}").touch()
