@@ -22,7 +22,7 @@ struct Stage {
 };
 static_assert(kStages * sizeof(Stage) >= StagedStrip<half>::kBytes);
 
-/// Keeps ldmatrix free of bank conflicts.
+/// Keeps ldmatrix free of bank conflicts. It repeats every eight rows.
 __device__ inline int swizzled(int row, int vector) { return row * kRowVectors + (vector ^ row / 2 % 4); }
 
 template <int kRows>
@@ -34,35 +34,27 @@ __device__ void load_rows(uint4* to, const Operand& operand, int first_row, int 
     const int row = first + threadIdx.x / kRowVectors;
     const int bytes = first_row + row < operand.rows ? max(min(operand.bytes - offset, 16), 0) : 0;
     const std::int64_t from = bytes > 0 ? (first_row + row) * operand.stride + offset : 0;
-    ptx::cp_async(to + swizzled(row, vector), static_cast<const std::byte*>(operand.data) + from, bytes);
+    ptx::cp_async(to + swizzled(row - first, vector) + first * kRowVectors,
+                  static_cast<const std::byte*>(operand.data) + from, bytes);
   }
 }
 
-/// A warp's fragments of one stage.
-struct Fragments {
-  const Stage& stage;
-  std::uint32_t a[kSteps][4];
-  std::uint32_t b[2 * kSteps];
-
-  __device__ explicit Fragments(const Stage& stage) : stage(stage) {
-    const int row = threadIdx.x / kWarpThreads * kPatchRows + lane_index() % 16;
+/// Calls `function(octet, a, b0, b1)` with a warp's fragments of one step, for each eight rows of weights.
+template <class Function>
+__device__ void for_each_octet(const Stage& stage, int step, Function function) {
+  const int lane = lane_index();
+  std::uint32_t a[4];
+  ptx::ldmatrix_x4(
+      a, stage.tokens + swizzled(threadIdx.x / kWarpThreads * kPatchRows + lane % 16, 2 * step + lane / 16));
+  const uint4* rows = stage.channels + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      ptx::ldmatrix_x4(a[step], stage.tokens + swizzled(row, 2 * step + lane_index() / 16));
-    }
+  for (int octet = 0; octet < kTileChannels / 8; octet += 2) {
+    std::uint32_t b[4];
+    ptx::ldmatrix_x4(b, rows + 8 * octet * kRowVectors);
+    function(octet, a, b[0], b[1]);
+    function(octet + 1, a, b[2], b[3]);
   }
-
-  /// Calls `function(octet, step, a, b0, b1)` for each eight rows of weights.
-  template <class Function>
-  __device__ void for_each(Function function) {
-#pragma unroll
-    for (int octet = 0; octet < kTileChannels / 8; ++octet) {
-      ptx::ldmatrix_x4(b, stage.channels + swizzled(8 * octet + lane_index() % 8, lane_index() / 8));
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) function(octet, step, a[step], b[2 * step], b[2 * step + 1]);
-    }
-  }
-};
+}
 
 template <class T>
 class MmaBlock {
@@ -90,7 +82,8 @@ class MmaBlock {
   }
 
  private:
-  /// Calls `multiply(stage, index)`, and leaves shared memory free.
+  /// Calls `multiply(stage, step, index)`, where `index` counts the steps of all stages. It leaves shared
+  /// memory free.
   template <bool kScaled, class Multiply>
   __device__ void pipeline(const Operand& tokens, const Operand& channels, Multiply multiply) const {
     const int count = ceil_div(tokens.bytes, kRowBytes);
@@ -110,25 +103,27 @@ class MmaBlock {
         }
       }
       ptx::cp_async_commit_group();
-      if (index >= 0) multiply(stages_[index % kStages], index);
+#pragma unroll 1
+      for (int step = 0; index >= 0 && step < kSteps; ++step)
+        multiply(stages_[index % kStages], step, kSteps * index + step);
     }
     __syncthreads();
   }
 
   template <bool kRanks>
   __device__ void add_wide(float (&sums)[kTileSums], const Operand& tokens, const Operand& channels) const {
-    pipeline<false>(tokens, channels, [&](const Stage& stage, int index) {
-      const unsigned live = kRanks ? product_.live_ranks >> kSteps * index : ~0U;
-      Fragments(stage).for_each([&](int octet, int step, const auto& a, std::uint32_t b0, std::uint32_t b1) {
-        if ((live >> step & 1) != 0) ptx::mma_m16n8k16<T>(sums + 4 * octet, a, b0, b1);
+    pipeline<false>(tokens, channels, [&](const Stage& stage, int step, int index) {
+      if (kRanks && (product_.live_ranks >> index & 1) == 0) return;
+      for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
+        ptx::mma_m16n8k16<T>(sums + 4 * octet, a, b0, b1);
       });
     });
   }
 
   __device__ void multiply_int8(float (&result)[kTileSums]) const {
     int sums[kTileSums] = {};
-    pipeline<false>(product_.activations, product_.weights, [&](const Stage& stage, int) {
-      Fragments(stage).for_each([&](int octet, int, const auto& a, std::uint32_t b0, std::uint32_t b1) {
+    pipeline<false>(product_.activations, product_.weights, [&](const Stage& stage, int step, int) {
+      for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
         ptx::mma_m16n8k32(sums + 4 * octet, a, b0, b1);
       });
     });
@@ -141,16 +136,15 @@ class MmaBlock {
     constexpr float kBias = 0x1.8p23F;
     constexpr int kBiasBits = 0x4B400000;
     const int groups = product_.activations.bytes / (kRowBytes / kSteps);
-    pipeline<true>(product_.activations, product_.weights, [&](const Stage& stage, int index) {
-      float row_scales[kSteps][2];
+    pipeline<true>(product_.activations, product_.weights, [&](const Stage& stage, int step, int group) {
+      if (group >= groups) return;
+      float row_scales[2];
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        const int group = kSteps * index + i / 2;
-        const bool inside = at_.has_row(i % 2) && group < groups;
-        row_scales[i / 2][i % 2] =
-            inside ? product_.activation_scales[std::int64_t{at_.row(i % 2)} * groups + group] : 0;
+      for (int half = 0; half < 2; ++half) {
+        row_scales[half] =
+            product_.activation_scales[std::int64_t{min(at_.row(half), at_.end_row - 1)} * groups + group];
       }
-      Fragments(stage).for_each([&](int octet, int step, const auto& a, std::uint32_t b0, std::uint32_t b1) {
+      for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
         int exact[4] = {kBiasBits, kBiasBits, kBiasBits, kBiasBits};
         ptx::mma_m16n8k64<kUnsigned>(exact, a, b0, b1);
         const auto* pairs =
@@ -160,7 +154,7 @@ class MmaBlock {
         for (int i = 0; i < 4; ++i) {
           const float scale = i % 2 == 0 ? scales.x : scales.y;
           const float scaled = fmaf(__uint_as_float(exact[i]), scale, -kBias * scale);
-          sums[4 * octet + i] = fmaf(scaled, row_scales[step][i / 2], sums[4 * octet + i]);
+          sums[4 * octet + i] = fmaf(scaled, row_scales[i / 2], sums[4 * octet + i]);
         }
       });
     });
