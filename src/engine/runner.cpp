@@ -54,7 +54,7 @@ Runner::Shape Runner::shape_of(std::span<const Slice> slices, bool every_token) 
           static_cast<std::int64_t>(penalties)};
 }
 
-Runner::Layout Runner::lay_out_transfers(const Shape& shape, models::Arena& arena) {
+Runner::Layout Runner::lay_out_transfers(const Shape& shape, Arena& arena) {
   const auto [tokens, sequences, logit_rows] = shape.size;
   Layout layout;
   layout.step.tokens = arena.take(DType::int32, {tokens});
@@ -71,12 +71,12 @@ Runner::Layout Runner::lay_out_transfers(const Shape& shape, models::Arena& aren
 }
 
 Runner::Layout Runner::staging_layout(const Shape& shape) const {
-  models::Arena arena(staging_.get(), Device::cpu());
+  Arena arena(staging_.get(), Device::cpu());
   return lay_out_transfers(shape, arena);
 }
 
 Runner::Layout Runner::device_layout(const Shape& shape) const {
-  models::Arena arena(device_memory_.get(), network_->info().device);
+  Arena arena(device_memory_.get(), network_->info().device);
   Layout layout = lay_out_transfers(shape, arena);
   layout.step.logits = arena.take(DType::float32, {shape.size.logit_rows, network_->info().vocabulary_size});
   layout.step.scratch.data = arena.take(0);

@@ -11,11 +11,11 @@
 #include <tuple>
 #include <utility>
 
+#include "core/arena.h"
 #include "core/operands.h"
 #include "core/penalty_call.h"
 #include "core/runtime.h"
 #include "engine/page_pool.h"
-#include "models/arena.h"
 #include "models/network.h"
 
 namespace halfbyte::engine {
@@ -56,7 +56,7 @@ class Runner {
 
   Shape shape_of(std::span<const Slice> slices, bool every_token) const;
   void reserve(const Shape& shape);
-  static Layout lay_out_transfers(const Shape& shape, models::Arena& arena);
+  static Layout lay_out_transfers(const Shape& shape, Arena& arena);
   Layout staging_layout(const Shape& shape) const;
   Layout device_layout(const Shape& shape) const;
   Layout upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache);

@@ -9,8 +9,8 @@
 
 #include <algorithm>
 
+#include "core/arena.h"
 #include "core/runtime.h"
-#include "models/arena.h"
 #include "ops/decoder_ops.h"
 
 namespace halfbyte::models {

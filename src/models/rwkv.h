@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "core/arena.h"
 #include "halfbyte/model.h"
-#include "models/arena.h"
 #include "models/network.h"
 #include "models/rwkv_weights.h"
 

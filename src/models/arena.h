@@ -1,7 +1,0 @@
-#pragma once
-
-#include "core/arena.h"
-
-namespace halfbyte::models {
-using halfbyte::Arena;
-}
