@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/arithmetic.h"
 #include "core/code_values.h"
 #include "halfbyte/svdq.h"
 #include "ops/tensor_checks.h"
@@ -47,10 +48,11 @@ void check_options(const SvdqOptions& options, bool has_samples) {
   if (!has_samples) fail("samples: expected some for smoothing, found no tensor");
 }
 
-/// The largest magnitude in each column. A column that happens to be idle is not trusted to stay so.
-std::vector<float> column_peaks(const FloatMatrix& matrix, float shift) {
+/// The largest magnitude in each column, among every `row_step`-th row. A column that happens to be idle is
+/// not trusted to stay so.
+std::vector<float> column_peaks(const FloatMatrix& matrix, float shift, std::int64_t row_step = 1) {
   std::vector<float> peaks(matrix.columns());
-  for (std::int64_t i = 0; i < matrix.rows(); ++i) {
+  for (std::int64_t i = 0; i < matrix.rows(); i += row_step) {
     const std::span<const float> row = matrix[i];
     for (std::size_t k = 0; k < row.size(); ++k) peaks[k] = std::max(peaks[k], std::abs(row[k] + shift));
   }
@@ -137,6 +139,14 @@ struct DenseLayer {
     return layer;
   }
 
+  SvdqWeights unsmoothed() const { return quantize_with(std::vector<float>(weight.columns(), 1)); }
+
+  SvdqWeights smoothed_by(const std::vector<float>& peaks, float strength) const {
+    return quantize_with(smoothing_factors(peaks, column_peaks(weight, 0), strength, options.dtype));
+  }
+
+  float shift() const { return options.shifted ? SvdqWeights::kShift : 0; }
+
   FloatMatrix weight;
   std::vector<float> bias;
   SvdqOptions options;
@@ -154,6 +164,29 @@ double trial_error(const SvdqWeights& layer, const TensorView& x, const FloatMat
   return std::isnan(sum) ? std::numeric_limits<double>::infinity() : sum;
 }
 
+/// Nothing if no smoothing is best. The even rows smooth and the odd ones judge: on the rows that it was
+/// taken from, smoothing seems to help even where outliers wander from channel to channel and it does harm.
+std::optional<float> best_strength(const DenseLayer& dense, const FloatMatrix& samples) {
+  const std::int64_t odd_rows = samples.rows() / 2;
+  if (odd_rows == 0) return std::nullopt;
+  const std::int64_t step = ceil_div(odd_rows, kMostTrialRows);
+  TensorView x = samples.view().slice(0, 1, odd_rows / step);
+  x.strides[0] *= 2 * step;
+  const FloatMatrix exact(x.shape[0], dense.weight.rows());
+  DenseProduct(dense.weight.view(), Device::cpu(), dense.bias).run(x, exact.view());
+
+  const std::vector<float> peaks = column_peaks(samples, dense.shift(), 2);
+  std::optional<float> best;
+  double least_error = trial_error(dense.unsmoothed(), x, exact);
+  for (const float strength : kStrengths) {
+    const double error = trial_error(dense.smoothed_by(peaks, strength), x, exact);
+    if (error >= least_error) continue;
+    least_error = error;
+    best = strength;
+  }
+  return best;
+}
+
 }  // namespace
 
 SvdqWeights quantize_svdq(const TensorView& weight, const TensorView& bias, const TensorView& samples,
@@ -167,34 +200,12 @@ SvdqWeights quantize_svdq(const TensorView& weight, const TensorView& bias, cons
     if (!std::ranges::all_of(dense.bias, [](float value) { return std::isfinite(value); }))
       fail("bias: expected finite values, found an infinity or a NaN");
   }
-  const std::vector<float> ones(weight.shape[1], 1);
-  if (!samples) return dense.quantize_with(ones);
+  if (!samples) return dense.unsmoothed();
 
   const FloatMatrix inputs = checked_matrix("samples", samples, weight.shape[1]);
-  dense.input_peaks = column_peaks(inputs, options.shifted ? SvdqWeights::kShift : 0);
-  const std::vector<float> weight_peaks = column_peaks(dense.weight, 0);
-  const auto smoothed = [&](float strength) {
-    return dense.quantize_with(smoothing_factors(dense.input_peaks, weight_peaks, strength, options.dtype));
-  };
-  if (options.smoothing) return smoothed(*options.smoothing);
-
-  TensorView x = inputs.view();
-  const std::int64_t step = (inputs.rows() + kMostTrialRows - 1) / kMostTrialRows;
-  x.shape[0] /= step;
-  x.strides[0] *= step;
-  const FloatMatrix exact(x.shape[0], weight.shape[0]);
-  DenseProduct(dense.weight.view(), Device::cpu(), dense.bias).run(x, exact.view());
-
-  SvdqWeights best = dense.quantize_with(ones);
-  double least_error = trial_error(best, x, exact);
-  for (const float strength : kStrengths) {
-    SvdqWeights layer = smoothed(strength);
-    const double error = trial_error(layer, x, exact);
-    if (error >= least_error) continue;
-    least_error = error;
-    best = std::move(layer);
-  }
-  return best;
+  dense.input_peaks = column_peaks(inputs, dense.shift());
+  const std::optional<float> strength = options.smoothing ? options.smoothing : best_strength(dense, inputs);
+  return strength ? dense.smoothed_by(dense.input_peaks, *strength) : dense.unsmoothed();
 }
 
 }  // namespace halfbyte

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from halfbyte import _core
+from halfbyte import CheckpointError, _core
+from halfbyte._models.hub import find_folder
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +24,12 @@ def device(request):
     if request.param == "cuda" and _core.cuda_device_count() == 0:
         pytest.skip("no GPU" if _core.cuda_architectures() else "built without CUDA")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a small trained model."""
+    try:
+        return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", None, check=lambda config: None)
+    except CheckpointError as error:
+        pytest.skip(str(error))

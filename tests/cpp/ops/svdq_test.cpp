@@ -169,10 +169,10 @@ TEST(W8a8, JoinsOnlyLayersThatRoundTheirInputsAlike) {
 
 TEST(SvdqErrors, NameWhatIsWrongWithTheWeights) {
   const auto refusal = [](void (*spoil)(SvdqWeights&), CodeType type = CodeType::int4,
-                          LinearOptions options = {}) {
+                          const LinearOptions& options = {}) {
     SvdqWeights weights = reference::random_svdq_weights({8, 128, type, 2, false, DType::float16}, 1);
     spoil(weights);
-    return error_of([&] { const SvdqLinear layer(weights, std::move(options)); });
+    return error_of([&] { const SvdqLinear layer(weights, options); });
   };
   EXPECT_EQ(refusal([](auto& w) { w.residual.scales.pop_back(); }),
             "ArgumentError: scales: expected 8 x 2 values, found 15");

@@ -15,7 +15,6 @@ from tiny_models import (
 )
 
 import halfbyte
-from halfbyte._models.hub import find_folder
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -143,14 +142,6 @@ def test_logits_match_transformers(tmp_path, variant):
     with torch.no_grad():
         expected = theirs(torch.tensor([ids])).logits[0].numpy()
     assert relative_error(halfbyte.load(tmp_path, "cpu").logits(ids), expected) < TOLERANCES["float32"]
-
-
-@pytest.fixture(scope="module")
-def real_model():
-    try:
-        return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", None, check=lambda config: None)
-    except halfbyte.CheckpointError as error:
-        pytest.skip(str(error))
 
 
 def test_real_model_matches_transformers(real_model):
