@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from halfbyte import SvdqLinear
 from halfbyte.formats.tensors import open_file, read_metadata
@@ -80,6 +81,14 @@ def random_plain(outputs=128, inputs=128, rank=16, kind="int4", *, shifted=False
         (rng.standard_normal((outputs, rank)) / max(rank, 1) ** 0.5 / 2).astype(dtype),
         shifted,
     )
+
+
+def usable_route(device, route):
+    """What `route` means on the device. Skips the test if that lacks it."""
+    automatic = random_plain().layer(device).activations
+    if route == "fp8" and automatic == "int4":
+        pytest.skip("FP8 needs Hopper")
+    return automatic if route == "auto" else route
 
 
 def padded(array, multiples, value):

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, UnsupportedError
+from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")
 diffusers = pytest.importorskip("diffusers")
@@ -45,11 +46,10 @@ def test_it_is_the_stock_model_with_the_same_weights(tmp_path, kind, batch):
     assert relative_error(output(model, batch), output(stock_model(dense), batch)) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("route", "tolerance"), [("float", 2e-2), ("auto", 5e-2), ("fp8", 5e-2), ("int4", 0.2)]
-)
+@pytest.mark.parametrize("route", ["auto", "float", "fp8", "int4"])
 @pytest.mark.parametrize("dtype", [None, torch.float16])
-def test_routes(path, device, route, tolerance, dtype):
+def test_routes(path, device, route, dtype):
+    tolerance = {"float": 2e-2, "int4": 0.2}.get(usable_route(device, route), 5e-2)
     model = load_transformer(path, device, route, dtype=dtype)
     assert (model.dtype, model.device.type) == (dtype or torch.bfloat16, device)
     assert relative_error(output(model), output(stock_model(DENSE))) < tolerance
@@ -165,11 +165,12 @@ def test_other_files_and_arguments(tmp_path, path):
 
 @pytest.mark.parametrize(
     ("route", "expected", "tolerance"),
-    [("float", "y_unquant", 2e-2), ("auto", "y_unquant", 5e-2), ("int4", "y_quant", 5e-2)],
+    [("float", "y_unquant", 2e-2), ("fp8", "y_unquant", 5e-2), ("int4", "y_quant", 5e-2)],
 )
 def test_upstream_model(fixtures, device, route, expected, tolerance):
     from safetensors.torch import load_file as load_torch
 
+    usable_route(device, route)
     model = load_transformer(fixtures / "svdquant/flux_tiny.safetensors", device, route)
     given = load_torch(fixtures / "svdquant/flux_tiny_io.safetensors", device)
     y = model(**{key[6:]: value for key, value in given.items() if key.startswith("input.")}).sample
@@ -186,5 +187,6 @@ def test_upstream_weights(fixtures):
 
 def test_the_benchmark(device, capsys):
     main = runpy.run_path(str(Path(__file__).parents[3] / "bench/flux_step.py"))["main"]
-    main(f"--device {device} --heads 1 --blocks 2 2 --pixels 32 --text-tokens 3 --repeats 1".split())
-    assert float(re.search(r"difference of the outputs: (\S+)", capsys.readouterr().out)[1]) < 5e-2
+    sizes = "--heads 1 --blocks 2 2 --pixels 32 --text-tokens 3 --repeats 1"
+    main(["--device", device, "--activations", "float", *sizes.split()])
+    assert float(re.search(r"difference of the outputs: (\S+)", capsys.readouterr().out)[1]) < 2e-2
