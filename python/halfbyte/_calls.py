@@ -2,10 +2,12 @@
 
 import math
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from halfbyte import _arrays, _core
 from halfbyte.errors import ArgumentError
+
+_Call = TypeVar("_Call", bound="Call")
 
 
 class Call:
@@ -36,7 +38,7 @@ class Call:
             if self.stream != current:
                 self._context = self._library.using_stream(like, self.stream)
 
-    def __enter__(self) -> "Call":
+    def __enter__(self: _Call) -> _Call:
         if self._context:
             self._context.__enter__()
         return self
