@@ -17,6 +17,8 @@ namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
+using Tensors = nb::typed<nb::dict, nb::str, nb::object>;
+using Items = nb::typed<nb::list, Tensors>;
 
 /// The tensors in a dict, by name. A missing one is no tensor.
 class Fields {
@@ -67,20 +69,20 @@ void run(CallArrays& arrays, void (*operation)(const Call&), Call call) {
   });
 }
 
-int count_of(const char* name, const nb::list& items, int most) {
-  if (items.size() < 1 || items.size() > static_cast<std::size_t>(most)) {
+int count_of(const char* name, const Items& items, int most) {
+  if (items.empty() || items.size() > static_cast<std::size_t>(most)) {
     fail(name, ": expected 1 to ", most, ", found ", items.size());
   }
   return static_cast<int>(items.size());
 }
 
-void layer_norm(CallArrays& arrays, const nb::dict& tensors, float epsilon) {
+void layer_norm(CallArrays& arrays, const Tensors& tensors, float epsilon) {
   const Fields fields(arrays, tensors);
   run(arrays, rwkv::layer_norm,
       {fields.norm(epsilon), fields.tensor("indices"), fields.rows("out", Access::write)});
 }
 
-void token_shift(CallArrays& arrays, const nb::dict& tensors, const nb::list& mixes, int sequences,
+void token_shift(CallArrays& arrays, const Tensors& tensors, const Items& mixes, int sequences,
                  float epsilon) {
   const Fields fields(arrays, tensors);
   rwkv::TokenShiftCall call{fields.norm(epsilon), fields.batch(sequences),
@@ -93,7 +95,7 @@ void token_shift(CallArrays& arrays, const nb::dict& tensors, const nb::list& mi
   run(arrays, rwkv::token_shift, call);
 }
 
-void products(CallArrays& arrays, const nb::list& items, rwkv::WeightOrder order, bool batch_invariant) {
+void products(CallArrays& arrays, const Items& items, rwkv::WeightOrder order, bool batch_invariant) {
   rwkv::ProductsCall call{.count = count_of("products", items, rwkv::kMaxProducts),
                           .order = order,
                           .batch_invariant = batch_invariant};
@@ -111,7 +113,7 @@ void products(CallArrays& arrays, const nb::list& items, rwkv::WeightOrder order
   run(arrays, rwkv::products, call);
 }
 
-void update_state(CallArrays& arrays, const nb::dict& tensors, int sequences, float epsilon) {
+void update_state(CallArrays& arrays, const Tensors& tensors, int sequences, float epsilon) {
   const Fields f(arrays, tensors);
   rwkv::StateUpdateCall call{f.rows("receptance"),
                              f.rows("decay"),
@@ -142,7 +144,7 @@ void update_state(CallArrays& arrays, const nb::dict& tensors, int sequences, fl
   });
 }
 
-void add(CallArrays& arrays, const nb::dict& tensors) {
+void add(CallArrays& arrays, const Tensors& tensors) {
   const Fields fields(arrays, tensors);
   const TensorView x = fields.rows("x");
   const TensorView y = fields.rows("y");
@@ -166,7 +168,7 @@ void make_channel_mix(rwkv::ChannelMix* self, nb::handle weight, int bits, DType
   }
 }
 
-void mix_channels(const rwkv::ChannelMix& mix, CallArrays& arrays, const nb::dict& tensors) {
+void mix_channels(const rwkv::ChannelMix& mix, CallArrays& arrays, const Tensors& tensors) {
   const Fields fields(arrays, tensors);
   rwkv::ChannelMixCall call{fields.rows("hidden"), fields.rows("residual"), fields.rows("y", Access::write)};
   const TensorView hidden = call.hidden;
