@@ -1,8 +1,6 @@
 // Device names, and the CPU side of core/runtime.h.
 #include "core/runtime.h"
 
-#include <unistd.h>
-
 #include <charconv>
 #include <chrono>
 #include <cstdlib>
@@ -10,6 +8,7 @@
 #include <fstream>
 
 #include "core/check.h"
+#include "core/free_memory.h"
 
 #if HALFBYTE_CUDA
 #include "core/cuda_runtime.h"
@@ -91,10 +90,7 @@ class CpuRuntime final : public Runtime {
     return model.empty() ? "CPU" : model;
   }
 
-  std::size_t free_bytes() const override {
-    const std::string kibibytes = proc_value("/proc/meminfo", "MemAvailable");
-    return kibibytes.empty() ? sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) : std::stoull(kibibytes) << 10;
-  }
+  std::size_t free_bytes() const override { return free_host_bytes(); }
 };
 
 #if !HALFBYTE_CUDA

@@ -1,5 +1,9 @@
 #include "core/runtime.h"
 
+#include <filesystem>
+#include <fstream>
+
+#include "core/free_memory.h"
 #include "support/backends.h"
 #include "support/expectations.h"
 
@@ -21,6 +25,48 @@ TEST(Device, AMissingGpuIsAnError) {
   const Device missing = Device::cuda(cuda_device_count());
   const std::string error = error_of([&] { Runtime::of(missing); });
   EXPECT_TRUE(error.starts_with("DeviceError: " + to_string(missing) + " is not available: ")) << error;
+}
+
+/// Of a machine with 1 MiB available and these further files.
+std::size_t free_bytes_with(std::vector<std::pair<std::string, std::string>> files) {
+  std::string root = ::testing::TempDir() + "halfbyte-XXXXXX";
+  EXPECT_NE(mkdtemp(root.data()), nullptr);
+  files.emplace_back("/proc/meminfo", "MemFree:   3 kB\nMemAvailable:   1024 kB\n");
+  for (const auto& [name, text] : files) {
+    std::filesystem::create_directories(std::filesystem::path(root + name).parent_path());
+    std::ofstream(root + name) << text;
+  }
+  const std::size_t bytes = free_host_bytes(root);
+  std::filesystem::remove_all(root);
+  return bytes;
+}
+
+TEST(FreeMemory, IsTheMachinesWithoutANearerLimit) {
+  EXPECT_EQ(free_bytes_with({}), 1U << 20);
+  for (const char* limit : {"max\n", "9223372036854771712\n"}) {
+    EXPECT_EQ(free_bytes_with({{"/proc/self/cgroup", "0::/\n"}, {"/sys/fs/cgroup/memory.max", limit}}),
+              1U << 20);
+  }
+}
+
+TEST(FreeMemory, AnAncestorsLimitAppliesAndCachedFilesAreFree) {
+  EXPECT_EQ(
+      free_bytes_with({{"/proc/self/cgroup", "0::/pod/job\n"},
+                       {"/sys/fs/cgroup/pod/job/memory.max", "8000\n"},
+                       {"/sys/fs/cgroup/pod/memory.max", "9000\n"},
+                       {"/sys/fs/cgroup/pod/memory.current", "5000\n"},
+                       {"/sys/fs/cgroup/pod/memory.stat", "file 999\ninactive_file 300\nactive_file 20\n"}}),
+      4320U);
+}
+
+TEST(FreeMemory, AVersion1ContainerOverItsLimitHasNone) {
+  for (const auto& [usage, expected] : {std::pair{"700\n", 350U}, {"1100\n", 0U}}) {
+    EXPECT_EQ(free_bytes_with({{"/proc/self/cgroup", "5:cpu,cpuacct:/\n4:memory:/docker/abc\n0::/\n"},
+                               {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n"},
+                               {"/sys/fs/cgroup/memory/memory.usage_in_bytes", usage},
+                               {"/sys/fs/cgroup/memory/memory.stat", "total_inactive_file 50\n"}}),
+              expected);
+  }
 }
 
 class RuntimeTest : public BackendTest {};
