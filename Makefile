@@ -4,6 +4,7 @@
 #   make test       the C++ and Python tests (needs GoogleTest)
 #   make test-neon  the small operator tests for AArch64, under qemu-user (needs a cross compiler)
 #   make emulate    the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
+#   make fuzz       libFuzzer on the layout decoders and the World tokenizer (needs clang)
 #   make lint       clang-format, ruff, mypy and clang-tidy
 #   make sanitize   the small GPU tests under compute-sanitizer
 #   make build      only the package, for .venv/bin/halfbyte and .venv/bin/python
@@ -27,7 +28,7 @@ CPP_FILES = $(shell find include src bindings tests examples -name '*.h' -o -nam
 # The build whose host files clang-tidy reads. Only a CUDA build lists all of them.
 TIDY_BUILD ?= $(BUILD)
 
-.PHONY: run test test-neon lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
+.PHONY: run test fuzz test-neon lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
 .NOTPARALLEL:
 
 # A download that fails is said in one line, and is no failure of the build.
@@ -50,8 +51,16 @@ run: build
 	  "$(BIN)/halfbyte" generate "$$MODEL" "$$PROMPT" --chat --weights int4 --max-tokens 96; \
 	fi
 
+# Wider instructions must not leak out of their kernels.
+ifeq ($(HALFBYTE_CUDA) $(shell uname -m) $(notdir $(shell command -v qemu-x86_64)),OFF x86_64 qemu-x86_64)
+WITHOUT_AVX = qemu-x86_64 -cpu Nehalem $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*TakesItsWidest*:*NanStays*float32'
+else
+WITHOUT_AVX = @echo "Skipped the tests without AVX: they need qemu-user and an x86-64 build without CUDA"
+endif
+
 test: build-tests .venv/extra-test
 	$(CPP_TESTS) --gtest_brief=1
+	$(WITHOUT_AVX)
 	PATH="$(BIN):$$PATH" .ci/installed-library $(BUILD)
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -q $(PYTEST_OPTIONS)
 
@@ -64,6 +73,9 @@ emulate: .venv/ready
 
 test-neon:
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/neon.mk
+
+fuzz:
+	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/fuzz/fuzz.mk
 
 lint: lint-style lint-types lint-tidy
 

@@ -150,7 +150,10 @@ std::vector<float> read_channel_scales(const NunchakuTensors& layer) {
   if (!layer.wtscale) return scales;
   const float whole = read_vector("wtscale", layer.wtscale, 1).front();
   scales.resize(layer.out_features, 1);
-  for (float& scale : scales) scale *= whole;
+  for (float& scale : scales) {
+    scale *= whole;
+    if (!std::isfinite(scale)) fail<CheckpointError>("wtscale: its product with wcscales is not finite");
+  }
   return scales;
 }
 

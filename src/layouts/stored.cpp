@@ -20,6 +20,8 @@ namespace {
 /// Below this, starting threads costs more than the work.
 constexpr std::int64_t kParallelElements = std::int64_t{1} << 15;
 
+constexpr std::int64_t kMaxAxis = std::int64_t{1} << 32;
+
 /// The table [N, groups()] of `value(n, j)`.
 template <class T, class Value>
 std::vector<T> make_table(const QuantizedMatrix& matrix, Value value) {
@@ -47,6 +49,10 @@ void check_form(std::string_view name, const TensorView& tensor, DTypes dtypes, 
     check_shape(name, tensor, shape);
   } catch (const ArgumentError& error) {
     throw CheckpointError(error.what());
+  }
+  // An empty tensor can claim any length, and the callers multiply it by the fields in a word.
+  if (std::ranges::max(tensor.shape) > kMaxAxis) {
+    fail<CheckpointError>(name, ": no layer has a tensor of shape ", shape_text(tensor));
   }
 }
 

@@ -148,5 +148,12 @@ TEST_F(Gptq, ErrorsHaveTheirTypes) {
             "ArgumentError: scales: expected a contiguous tensor, found strides [9, 1] for shape [3, 8]");
 }
 
+TEST_F(Gptq, TheLengthOfAnEmptyTensorDoesNotOverflow) {
+  GptqTensors layer = tensors();
+  layer.qweight = {nullptr, DType::int32, {(std::int64_t{1} << 59) + 1, 0}};
+  EXPECT_EQ(error_of([&] { unpack(layer); }),
+            "CheckpointError: qweight: no layer has a tensor of shape [576460752303423489, 0]");
+}
+
 }  // namespace
 }  // namespace halfbyte

@@ -5,7 +5,7 @@ import json
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_rwkv import WORDS, write_vocabulary
 
@@ -79,6 +79,19 @@ def test_a_wrong_line_is_named(tmp_path, line, message):
     path.write_text(path.read_text("utf-8") + line, "utf-8")
     with pytest.raises(halfbyte.CheckpointError, match=f"{path.name}: .*{message}"):
         halfbyte.WorldTokenizer(path)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.sampled_from(["", "b"]), st.text("'\"\\xuUN{}0d8f,() \0\ré", max_size=8), st.integers(0, 4))
+def test_any_literal_is_a_token_or_a_named_line(tmp_path_factory, prefix, body, length):
+    path = write_vocabulary(tmp_path_factory.getbasetemp())
+    with path.open("a", encoding="utf-8") as file:
+        file.write(f"300 {prefix}'{body}' {length}")
+    try:
+        outcome = len(halfbyte.WorldTokenizer(path).decode_bytes([300]))
+    except halfbyte.CheckpointError as error:
+        outcome = str(error)
+    assert outcome == length or (outcome.startswith(f"{path}: ") and outcome.isprintable())
 
 
 def test_every_byte_needs_a_token(tmp_path):

@@ -111,6 +111,10 @@ def spoiled(name, value):
         ({name: TENSORS[name][:, :24] for name in ("lora_down", "lora_up")}, "a multiple of 16.* found 24"),
         ({"wtscale": np.ones(1, BF16)}, "wtscale: only NVFP4 layers"),
         ({"wscales": np.full((16, 256), np.nan, ml_dtypes.float8_e4m3fn)}, "wscales: expected finite"),
+        (
+            {"wscales": np.ones((16, 256), np.uint8), "wtscale": 1e30, "wcscales": np.full(256, 1e30, BF16)},
+            "wtscale: its product with wcscales is not finite",
+        ),
         (spoiled("smooth", 0), "found 0 for input 0"),
         *[(spoiled(name, np.inf), f"{name}.*: expected finite") for name in ("wscales", "bias", "lora_up")],
     ],
