@@ -176,6 +176,11 @@ class DecoderSource:
         missing += [name for name in vectors if name not in tensors]
         if missing:
             raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
+        for name in vectors:
+            norm = tensors[name]
+            if norm.dtype not in ("float32", "float16", "bfloat16") or len(norm.shape) != 1:
+                found = f"{norm.dtype} {list(norm.shape)}"
+                raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
 
         known = {*self._matrices, *vectors, f"{_HEAD}.weight"}
         unused = [

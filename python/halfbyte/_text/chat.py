@@ -43,11 +43,14 @@ class ChatTemplate:
         check_messages(messages)
         names = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
         try:
-            return self._template.render({**names, "messages": messages})
+            text = self._template.render({**names, "messages": messages})
         except ArgumentError:
             raise
         except Exception as error:  # A template's expressions can raise anything.
             raise self._failure(error) from None
+        if not text and all(message.get("content") for message in messages):
+            raise CheckpointError(f"{self._path}: the chat template makes no text of the messages")
+        return text
 
     def _failure(self, error: Exception) -> CheckpointError:
         return CheckpointError(f"{self._path}: the chat template failed: {_one_line(error)}")

@@ -94,6 +94,12 @@ def _check_names(
         *dense,
         *(f"{layer.name}.{name}" for layer in layers for name in ("qweight", "wscales", "bias")),
     ]
+    # The codes are those of smoothed weights, so ones cannot stand in for these divisors.
+    needed += [
+        f"{layer.name}.smooth"
+        for layer in layers
+        if not layer.chunks and f"{layer.name}.smooth_factor" not in tensors
+    ]
     if missing := [name for name in needed if name not in tensors]:
         raise CheckpointError(f"no tensor {_first_of(missing)}")
     known = {

@@ -97,7 +97,8 @@ def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor
         found = len({name.split(".")[1] for name in tensors if name.startswith(f"{prefix}.")})
         if found != config[key]:
             raise CheckpointError(f"config: {key} is {config[key]}, but the file has {found} {prefix}")
-    return {key: value for key, value in config.items() if key not in ("_class_name", "quantization_config")}
+    dropped = ("_class_name", "_use_default_values", "quantization_config")
+    return {key: value for key, value in config.items() if key not in dropped}
 
 
 def _check_class(name: object) -> None:

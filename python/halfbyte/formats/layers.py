@@ -18,6 +18,7 @@ from halfbyte.formats.method import Method, Scheme
 from halfbyte.formats.tensors import KNOWN_DTYPES, StoredTensor
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16")
+_FOREIGN_TYPES = ("float64", "uint16", "uint32", "uint64")
 _PACKED_NAMES = ("qweight", "weight_packed")
 
 # Beside a plain `weight`, these mean that its values are not the ones to multiply by.
@@ -114,15 +115,14 @@ class StoredLayer:
         """Without `values`, an array of the tensor's shape and type that takes no memory."""
         tensor = self.tensors[self.prefix + name]
         with naming(name):
-            if tensor.dtype not in KNOWN_DTYPES or tensor.dtype == "float64":
+            # Packed words are plain bits, whichever sign they are declared with.
+            words = name in (*_PACKED_NAMES, "qzeros") and tensor.dtype.startswith("uint")
+            if tensor.dtype not in KNOWN_DTYPES or (tensor.dtype in _FOREIGN_TYPES and not words):
                 raise CheckpointError(f"no layout has a tensor of type {tensor.dtype}")
             if len(tensor.shape) > 2:
                 raise CheckpointError(f"expected at most 2 axes, found shape {list(tensor.shape)}")
             array = tensor.read() if values else np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
-        # Packed words are plain bits, whichever sign they are declared with.
-        if array.dtype.kind == "u" and name in (*_PACKED_NAMES, "qzeros"):
-            array = array.view(f"i{array.itemsize}")
-        return np.atleast_1d(array)
+        return np.atleast_1d(array.view(f"i{array.itemsize}") if words else array)
 
     def _dense(self) -> StoredTensor:
         weight = self.tensors[f"{self.prefix}weight"]

@@ -1,6 +1,7 @@
 """Named tensors, in safetensors files or in memory, read one at a time."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ _DTYPE_NAMES = {
     "U8": "uint8",
 }
 KNOWN_DTYPES = frozenset(_DTYPE_NAMES.values())
+
+_MAX_ELEMENTS = 2**48
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ def open_file(path: Path) -> dict[str, StoredTensor]:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path}: {_damage(path, start) or error}") from None
+    for name, part in slices.items():
+        # The file's size bounds all but empty tensors, whose other axes can be more than NumPy takes.
+        if math.prod(filter(None, part.get_shape())) >= _MAX_ELEMENTS:
+            raise CheckpointError(f"{path}: {name!r:.200} has the impossible shape {part.get_shape()!r:.80}")
     header = cache(partial(_read_header, path))
     return {
         name: StoredTensor(

@@ -136,6 +136,7 @@ def test_other_headers_are_refused(tmp_path, header, error, message):
     ("change", "message"),
     [
         ({SINGLE + "mlp_fc2.qweight": None}, f"no tensor '{SINGLE}mlp_fc2.qweight'"),
+        ({DOUBLE + "out_proj.smooth": None}, f"no tensor '{DOUBLE}out_proj.smooth'"),
         ({DOUBLE + "norm_k.weight": None}, f"no tensor '{DOUBLE}norm_k.weight'"),
         (
             {DOUBLE + "out_proj.lora_up": None},
