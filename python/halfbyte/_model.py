@@ -302,6 +302,8 @@ class Model:
         stops = sampling.stop_strings()
         if isinstance(prompt, str):
             tokenizer = self._require_tokenizer()
+            if not prompt:  # A BOS token would hide the mistake.
+                raise ArgumentError("prompt: expected some text, found an empty string")
             return TextContinuation(tokenizer.encode(prompt), tokenizer.decode, stops, reply=False)
         if stops:
             raise ArgumentError("stop: stop strings need text prompts; with token ids use stop_tokens")

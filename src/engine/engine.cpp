@@ -237,16 +237,25 @@ void Engine::run_tokens() {
   }
 
   auto token = runner_.sample(slices_, cache_).begin();
+  std::vector<Job*> failed;
   for (std::size_t i = 0; i < batch_.size(); ++i) {
     Sequence& sequence = *batch_[i];
     sequence.cached += std::ssize(slices_[i].tokens);
-    if (slices_[i].sampling) {
+    if (slices_[i].sampling && *token == Runner::kNotFinite) {
+      failed.push_back(sequence.job);
+      ++token;
+    } else if (slices_[i].sampling) {
       accept(sequence, *token++);
     } else if (sequence.unread() == 0) {
       *sequence.final_state = recurrent_network().read_state(slot(sequence));
       end(sequence);
     }
   }
+  if (failed.empty()) return;
+  const std::exception_ptr error = std::make_exception_ptr(
+      Error("the model's logits are not finite: its weights are damaged, or its activations overflow (with "
+            "dtype float16, try bfloat16)"));
+  for (Job* job : failed) abandon(*job, error);
 }
 
 void Engine::accept(Sequence& sequence, std::int32_t token) {

@@ -26,6 +26,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save_state is not None and arguments.chat:
         raise ArgumentError("--save-state: saves the state after a plain prompt; leave out --chat")
     prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
+    if not prompt:
+        source = "standard input" if arguments.prompt == "-" else "PROMPT"
+        raise ArgumentError(f"{source}: expected some text, found none")
     if arguments.save_state is not None:
         _continue_and_save(prompt, arguments)
         return 0
@@ -56,4 +59,4 @@ def _read_standard_input() -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"standard input: byte {error.start} is not valid {error.encoding}") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")

@@ -160,9 +160,15 @@ TEST(ModelBench, RefusesWrongDecodeStepsAndNaNs) {
       if (step.max_new_tokens == 1) std::reverse(logits.begin(), logits.end());
     });
   }));
+  // The engine itself refuses to sample from a whole row of NaNs.
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  EXPECT_THROW(check_spoiled([](const models::Step&, std::span<float> logits) {
+                 std::ranges::fill(logits, float{kNan});
+               }),
+               Error);
   EXPECT_TRUE(is_wrong([] {
     check_spoiled([](const models::Step&, std::span<float> logits) {
-      std::fill(logits.begin(), logits.end(), std::numeric_limits<float>::quiet_NaN());
+      for (std::size_t i = 0; i < logits.size(); i += kConfig.vocabulary_size) logits[i] = kNan;
     });
   }));
 }
