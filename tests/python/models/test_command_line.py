@@ -17,6 +17,7 @@ import halfbyte
 from halfbyte.cli import main
 
 COMMAND = [sys.executable, "-m", "halfbyte"]
+SCRIPT = [sys.executable, "-c", "import sys, _halfbyte_command; sys.exit(_halfbyte_command.main())"]
 TEXT = "[b]é\x1bc:x"
 
 
@@ -71,8 +72,9 @@ def test_generate_options(run, folder, options, text, note):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_prompt_from_standard_input(run, folder, encoding):
-    status, out, err = run("generate", folder, "-", "--device", "cpu", stdin="1\r\nc\r\n".encode(encoding))
+@pytest.mark.parametrize("text", ["1\r\nc\r\n", "1\rc\r"], ids=["crlf", "cr"])
+def test_a_prompt_from_standard_input(run, folder, encoding, text):
+    status, out, err = run("generate", folder, "-", "--device", "cpu", stdin=text.encode(encoding))
     assert (status, out) == (0, ":x\n")
     assert "4 prompt tokens" in err
 
@@ -137,6 +139,8 @@ def test_inspect_shows_layers_that_run_apart(run, fixtures):
         ([], 2, "COMMAND"),
         (["generate", "MODEL"], 2, "PROMPT"),
         (["generate", "MODEL", "?", "--weights", "int3"], 2, "--weights"),
+        (["generate", "MODEL", "", "--chat"], 1, "PROMPT: expected some text"),
+        (["generate", "MODEL", "-"], 1, "standard input: expected some text"),
         (["generate", "MODEL", "?", "--system", "x"], 1, "add --chat"),
         (["generate", "MODEL", "?", "--top-p", "2"], 1, "top_p"),
         (["generate", "MODEL", "long", "--max-context", "2"], 1, "context of 2 tokens"),
@@ -156,7 +160,7 @@ def test_an_error_is_one_line(run, folder, arguments, expected_status, message):
 def test_leaving_early_is_quiet(folder, how):
     arguments = ["generate", folder, "?", "--device", "cpu", "--ignore-eos", "--max-tokens", "90000"]
     with subprocess.Popen(
-        [*COMMAND, *arguments],
+        [*SCRIPT, *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         # A shell starts background jobs with Ctrl-C ignored, which their children inherit.
@@ -171,8 +175,25 @@ def test_leaving_early_is_quiet(folder, how):
         assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
 
 
+INTERRUPTED_IMPORT = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "numpy":
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+from _halfbyte_command import main
+main()
+"""
+
+
+def test_ctrl_c_during_the_imports_is_quiet():
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT], capture_output=True)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
+
+
 @pytest.mark.parametrize(
-    ("closed", "status", "out"), [("stdin", 0, TEXT + "\n"), ("stdout", 141, ""), ("stderr", 0, TEXT + "\n")]
+    ("closed", "status", "out"), [("stdin", 1, ""), ("stdout", 141, ""), ("stderr", 0, TEXT + "\n")]
 )
 def test_a_standard_stream_that_is_closed(folder, capsys, monkeypatch, closed, status, out):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"?")))
