@@ -141,12 +141,26 @@ class Finisher {
   }
 
   __device__ void combine_with_other(Strip& strip) const {
-    strip.for_each([&](Eight& v, int run, int half) {
-      if (!strip.at.has_row(half)) return;
-      const Eight other = load<T>(finish_.other, strip.at.row(half), strip.at.column(run));
+    const auto combine = [&](Eight& v, const Eight& other) {
       if (finish_.ending == Ending::add) return v.update([&](float z, int i) { return z + other[i]; });
       v.update([&](float z, int i) { return z * silu(other[i]); });
-    });
+    };
+    const auto cell = [&](int run, int half) {
+      return Cell{strip.at.nearest_row(half), strip.at.column(run)};
+    };
+    if (finish_.other.float32) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Eight other[kStripRuns];
+        load_all(finish_.other, other, [&](int run) { return cell(run, half); });
+#pragma unroll
+        for (int run = 0; run < kStripRuns; ++run) combine(strip.v[run][half], other[run]);
+      }
+      return;
+    }
+    uint4 other[2 * kStripRuns];
+    load_all(finish_.other, other, [&](int i) { return cell(i / 2, i % 2); });
+    strip.for_each([&](Eight& v, int run, int half) { combine(v, unpack<T>(other[2 * run + half])); });
   }
 
   /// A strip is one head, and four lanes hold a row of it.
@@ -161,20 +175,28 @@ class Finisher {
     for (float& factor : factors) factor = rsqrtf(warp_sum<4>(factor) / kStripChannels + finish_.epsilon);
 
     const Matrix& weights = finish_.head_weights[strip.first_channel < tiling_.channels / 3 ? 0 : 1];
-    const int entries[] = {strip.at.row(0) % finish_.rotary_rows, strip.at.row(1) % finish_.rotary_rows};
-    Eight weight;
+    Eight loaded[kStripRuns];
+    const auto load_row = [&](const Matrix& matrix, int row) {
+      load_all(matrix, loaded, [&](int run) {
+        return Cell{row, strip.at.column(run) - strip.first_channel};
+      });
+    };
+    load_row(weights, 0);
     strip.for_each([&](Eight& v, int run, int half) {
-      const int column = strip.at.column(run) - strip.first_channel;
-      if (half == 0) weight = load_floats(weights, 0, column);
-      const Eight turn = load_floats(finish_.rotary, entries[half], column);
-#pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        const float even = v[i] * factors[half] * weight[i];
-        const float odd = v[i + 1] * factors[half] * weight[i + 1];
-        v[i] = even * turn[i + 1] - odd * turn[i];
-        v[i + 1] = even * turn[i] + odd * turn[i + 1];
-      }
+      v.update([&](float z, int i) { return z * factors[half] * loaded[run][i]; });
     });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      load_row(finish_.rotary, strip.at.row(half) % finish_.rotary_rows);
+#pragma unroll
+      for (int run = 0; run < kStripRuns; ++run) {
+        const Eight v = strip.v[run][half];
+        strip.v[run][half].update([&](float z, int i) {
+          const float sine = loaded[run][i & ~1];
+          return z * loaded[run][i | 1] + v[i ^ 1] * (i % 2 == 0 ? -sine : sine);
+        });
+      }
+    }
   }
 
   /// A warp takes 16 channels.
@@ -227,22 +249,23 @@ class Finisher {
   }
 
   __device__ void requantize(Strip& strip) const {
-    uint4 words[kStripRuns][2];
-    strip.for_each([&](const Eight& v, int run, int half) { words[run][half] = pack<T>(v); });
+    PatchWords patches[2];
+    strip.for_each(
+        [&](const Eight& v, int run, int half) { patches[run / 2].at[run % 2 * 2 + half] = pack<T>(v); });
     using Accumulator = RankAccumulator<T>;
 #pragma unroll 1
     for (int rank = 0; rank < finish_.projection.rank; rank += Accumulator::kRanks) {
       Accumulator accumulator(finish_.projection, rank);
-#pragma unroll
-      for (int run = 0; run < kStripRuns; ++run) accumulator.add(words[run], strip.at.column(run));
-      accumulator.store(strip.at, tile_.channel_tile, strip.first_channel > tile_.first_channel);
+      if (strip.first_channel > tile_.first_channel) accumulator.resume(strip.at, tile_.channel_tile);
+      accumulator.add(strip.at, patches[0]);
+      accumulator.add(position(strip.first_channel + kPatchColumns), patches[1]);
+      accumulator.store(strip.at, tile_.channel_tile);
     }
     if (finish_.quantizer.out.data == nullptr) return;
-    PatchWords patch{{{words[0][0], words[0][1]}, {words[1][0], words[1][1]}}};
 #pragma unroll 1
     for (int column = 0; column < kStripChannels; column += kPatchColumns) {
-      quantize_patch<T>(finish_.quantizer, position(strip.first_channel + column), patch);
-      patch = {{{words[2][0], words[2][1]}, {words[3][0], words[3][1]}}};
+      quantize_patch<T>(finish_.quantizer, position(strip.first_channel + column), patches[0]);
+      patches[0] = patches[1];
     }
   }
 

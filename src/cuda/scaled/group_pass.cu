@@ -9,11 +9,7 @@ constexpr int kWarps = 4;
 
 __device__ inline PatchWords load_patch(const Matrix& x, const Position& at) {
   PatchWords words;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = min(at.row(i % 2), at.end_row - 1);
-    words.at[i / 2][i % 2] = load_words(x, row, at.column(i / 2));
-  }
+  load_all(x, words.at, [&](int i) { return Cell{at.nearest_row(i % 2), at.column(i / 2)}; });
   return words;
 }
 
@@ -44,13 +40,10 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 4)
     const PatchWords words = next;
     next = after_next;
     if (patch + 2 < patches) after_next = load_patch(pass.x, position(patch + 2));
-    if (pass.projection.rank > 0) {
-      accumulator.add(words.at[0], at.column(0));
-      accumulator.add(words.at[1], at.column(1));
-    }
+    if (pass.projection.rank > 0) accumulator.add(at, words);
     if (pass.quantizer.out.data != nullptr && blockIdx.y == 0) quantize_patch<T>(pass.quantizer, at, words);
   }
-  accumulator.store(position(0), slice, false);
+  accumulator.store(position(0), slice);
 }
 
 }  // namespace

@@ -141,8 +141,7 @@ class MmaBlock {
       float row_scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        row_scales[half] =
-            product_.activation_scales[std::int64_t{min(at_.row(half), at_.end_row - 1)} * groups + group];
+        row_scales[half] = product_.activation_scales[std::int64_t{at_.nearest_row(half)} * groups + group];
       }
       for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
         int exact[4] = {kBiasBits, kBiasBits, kBiasBits, kBiasBits};

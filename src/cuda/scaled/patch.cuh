@@ -23,7 +23,13 @@ struct Position {
 
   __device__ int row(int half) const { return first_row + 8 * half; }
   __device__ bool has_row(int half) const { return row(half) < end_row; }
+  __device__ int nearest_row(int half) const { return min(row(half), end_row - 1); }
   __device__ int column(int run) const { return first_column + run * kRunChannels; }
+};
+
+/// A thread's part of a patch in 16 bits, as [2 * run + half].
+struct PatchWords {
+  uint4 at[4];
 };
 
 /// The down projection to 32 ranks.
@@ -37,45 +43,57 @@ class RankAccumulator {
       : projection_(projection), first_rank_(first_rank) {}
 
   /// The order of K within an instruction is free, so both operands are plain 16-byte vectors.
-  __device__ void add(const uint4 (&rows)[2], int column) {
+  __device__ void add(const Position& at, const PatchWords& words) {
+    uint4 down[2 * kOctets];
+    load_all(projection_.down, down, [&](int i) {
+      return Cell{min(first_rank_ + i % kOctets * 8 + lane_index() / 4, projection_.rank - 1),
+                  at.column(i / kOctets)};
+    });
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const int rank = min(first_rank_ + 8 * octet + lane_index() / 4, projection_.rank - 1);
-      const uint4 down = load_words(projection_.down, rank, column);
-      ptx::mma_m16n8k16<T>(sums_[octet], {rows[0].x, rows[1].x, rows[0].y, rows[1].y}, down.x, down.y);
-      ptx::mma_m16n8k16<T>(sums_[octet], {rows[0].z, rows[1].z, rows[0].w, rows[1].w}, down.z, down.w);
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const uint4* rows = words.at + i / kOctets * 2;
+      float* sums = sums_[i % kOctets];
+      ptx::mma_m16n8k16<T>(sums, {rows[0].x, rows[1].x, rows[0].y, rows[1].y}, down[i].x, down[i].y);
+      ptx::mma_m16n8k16<T>(sums, {rows[0].z, rows[1].z, rows[0].w, rows[1].w}, down[i].z, down[i].w);
     }
   }
 
-  /// With `more`, adds to what this thread has already stored.
-  __device__ void store(const Position& at, int slice, bool more) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const int rank = first_rank_ + i / 2 * 8 + lane_index() % 4 * 2;
-      if (!at.has_row(i % 2) || rank >= projection_.pitch()) continue;
-      const std::int64_t row = std::int64_t{slice} * projection_.rows + at.row(i % 2);
-      auto* part = reinterpret_cast<float2*>(projection_.parts + row * projection_.pitch() + rank);
-      const float2 before = more ? *part : float2{};
-      *part = make_float2(before.x + sums_[i / 2][i % 2 * 2], before.y + sums_[i / 2][i % 2 * 2 + 1]);
-    }
+  /// Goes on from what this thread has stored.
+  __device__ void resume(const Position& at, int slice) {
+    for_each_pair(at, slice, [](float* sums, const float2* part) {
+      const float2 pair = *part;
+      sums[0] = pair.x;
+      sums[1] = pair.y;
+    });
+  }
+
+  __device__ void store(const Position& at, int slice) {
+    for_each_pair(at, slice, [](const float* sums, float2* part) { *part = make_float2(sums[0], sums[1]); });
   }
 
  private:
+  template <class Function>
+  __device__ void for_each_pair(const Position& at, int slice, Function function) {
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const int rank = first_rank_ + i / 2 * 8 + lane_index() % 4 * 2;
+      const std::int64_t row = std::int64_t{slice} * projection_.rows + at.row(i % 2);
+      if (!at.has_row(i % 2) || rank >= projection_.pitch()) continue;
+      function(sums_[i / 2] + i % 2 * 2,
+               reinterpret_cast<float2*>(projection_.parts + row * projection_.pitch() + rank));
+    }
+  }
+
   const Projection& projection_;
   int first_rank_;
   float sums_[kOctets][4] = {};
 };
 
-/// A thread's part of a patch in 16 bits, as [run][row].
-struct PatchWords {
-  uint4 at[2][2];
-};
-
 /// The patch starts on a multiple of 64 columns.
 template <class T>
 __device__ void quantize_patch(const Quantizer& quantizer, const Position& at, const PatchWords& words) {
-  Eight v[2][2] = {{unpack<T>(words.at[0][0]), unpack<T>(words.at[0][1])},
-                   {unpack<T>(words.at[1][0]), unpack<T>(words.at[1][1])}};
+  Eight v[2][2] = {{unpack<T>(words.at[0]), unpack<T>(words.at[1])},
+                   {unpack<T>(words.at[2]), unpack<T>(words.at[3])}};
   const Codes& out = quantizer.out;
   const bool short_groups = out.type == CodeType::e2m1;
   shift_and_smooth(quantizer, at.column(0), v[0]);

@@ -36,7 +36,7 @@ __device__ void shift_and_smooth(const Quantizer& quantizer, int column, Eight (
     round_to(quantizer.dtype, v);
   }
   if (quantizer.smooth.data != nullptr) {
-    const Eight smooth = load_floats(quantizer.smooth, 0, column);
+    const Eight smooth = load_one<Eight>(quantizer.smooth, 0, column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const Divisor divisor(smooth[i]);

@@ -78,11 +78,13 @@ class FactoredRows {
   }
 
  private:
-  __device__ Eight read(int vector) const { return unpack<T>(load_words(pass_.x, row_, column_of(vector))); }
+  __device__ Eight read(int vector) const {
+    return unpack<T>(load_one<uint4>(pass_.x, row_, column_of(vector)));
+  }
 
   __device__ void fetch(int row) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) next_[i] = load_words(pass_.x, row, column_of(i));
+    for (int i = 0; i < kHeld; ++i) next_[i] = load_one<uint4>(pass_.x, row, column_of(i));
   }
 
   /// Zeros past the end of the row.
@@ -90,7 +92,7 @@ class FactoredRows {
     const bool normed = pass_.norm_weight.data != nullptr;
     const Matrix& from = normed ? pass_.norm_weight : pass_.quantizer.smooth;
     Eight v{{1, 1, 1, 1, 1, 1, 1, 1}};
-    if (from.data != nullptr) v = load_floats(from, 0, column_of(vector));
+    if (from.data != nullptr) v = load_one<Eight>(from, 0, column_of(vector));
     if (from.data != nullptr && !normed) v.update([](float value, int) { return __frcp_rn(value); });
     clear_past(pass_.x.width, column_of(vector), v);
     return v;
@@ -144,7 +146,7 @@ class RoundedRows {
   }
 
  private:
-  __device__ Eight read(int column) const { return unpack<T>(load_words(pass_.x, row_, column)); }
+  __device__ Eight read(int column) const { return unpack<T>(load_one<uint4>(pass_.x, row_, column)); }
 
   __device__ Eight gated(int column) const {
     const Eight pairs[] = {read(2 * column), read(2 * column + 8)};

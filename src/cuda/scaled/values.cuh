@@ -87,31 +87,59 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Ve
   Element at[kCount];
 };
 
-template <class Element>
-__device__ Vector<Element, 8> load_elements(const Matrix& matrix, std::int64_t row, int column) {
-  const Element* from = static_cast<const Element*>(matrix.data) + row * matrix.stride + column;
-  if (matrix.aligned && column + 8 <= matrix.width) return *reinterpret_cast<const Vector<Element, 8>*>(from);
-  Vector<Element, 8> elements;
+__device__ inline void shift_in(Eight& v, float last) {
+  v.update([&](float, int i) { return i < 7 ? v[(i + 1) % 8] : last; });
+}
+
+__device__ inline void shift_in(uint4& v, std::uint32_t last) {
+  v = {v.x >> 16 | v.y << 16, v.y >> 16 | v.z << 16, v.z >> 16 | v.w << 16, v.w >> 16 | last << 16};
+}
+
+struct Cell {
+  std::int64_t row;
+  int column;
+};
+
+/// Fills `out[i]` from `cell(i)`, whose columns do not descend: `Eight` from a float32 matrix, or `uint4`
+/// from a 16-bit one. One branch serves them all, so the loads are in flight together.
+template <class Out, int kCount, class CellOf>
+__device__ void load_all(const Matrix& matrix, Out (&out)[kCount], CellOf cell) {
+  constexpr bool kFloats = std::is_same_v<Out, Eight>;
+  using Element = std::conditional_t<kFloats, float, std::uint16_t>;
+  const auto from = [&](int i) {
+    return static_cast<const Element*>(matrix.data) + cell(i).row * matrix.stride + cell(i).column;
+  };
+  if (matrix.aligned && cell(kCount - 1).column + 8 <= matrix.width) {
+    using Whole = std::conditional_t<kFloats, Vector<float, 8>, uint4>;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) elements.at[i] = column + i < matrix.width ? from[i] : 0;
-  return elements;
+    for (int i = 0; i < kCount; ++i) {
+      const Whole whole = *reinterpret_cast<const Whole*>(from(i));
+      out[i] = bit_cast<Out>(whole);
+    }
+    return;
+  }
+  // The rare case stays a loop, so that it takes few registers.
+#pragma unroll
+  for (Out& eight : out) eight = {};
+#pragma unroll 1
+  for (int j = 0; j < 8; ++j) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) shift_in(out[i], cell(i).column + j < matrix.width ? from(i)[j] : 0);
+  }
 }
 
-/// From a float32 matrix.
-__device__ inline Eight load_floats(const Matrix& matrix, std::int64_t row, int column) {
-  return bit_cast<Eight>(load_elements<float>(matrix, row, column));
+template <class Out>
+__device__ Out load_one(const Matrix& matrix, std::int64_t row, int column) {
+  Out out[1];
+  load_all(matrix, out, [&](int) { return Cell{row, column}; });
+  return out[0];
 }
 
-/// From a 16-bit matrix.
-__device__ inline uint4 load_words(const Matrix& matrix, std::int64_t row, int column) {
-  const auto* from = static_cast<const std::uint16_t*>(matrix.data) + row * matrix.stride + column;
-  if (matrix.aligned && column + 8 <= matrix.width) return *reinterpret_cast<const uint4*>(from);
-  return bit_cast<uint4>(load_elements<std::uint16_t>(matrix, row, column));
-}
-
+/// From a matrix of either type.
 template <class T>
 __device__ Eight load(const Matrix& matrix, std::int64_t row, int column) {
-  return matrix.float32 ? load_floats(matrix, row, column) : unpack<T>(load_words(matrix, row, column));
+  return matrix.float32 ? load_one<Eight>(matrix, row, column)
+                        : unpack<T>(load_one<uint4>(matrix, row, column));
 }
 
 /// The rows' common case, which costs one instruction.

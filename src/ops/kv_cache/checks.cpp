@@ -19,7 +19,7 @@ void check_bits(std::string_view name, int bits, DType dtype) {
 
 }  // namespace
 
-const KvCacheOptions& checked(const KvCacheOptions& options) {
+KvCacheOptions checked(const KvCacheOptions& options) {
   Runtime::of(options.device);
   check_range("sequences", options.sequences, 1, kMaxCacheSequences);
   check_range("kv_heads", options.kv_heads, 1, kMaxHeads);

@@ -17,7 +17,7 @@ inline constexpr std::int64_t kMaxCacheLength = std::int64_t{1} << 30;
 /// A GPU's grid is no larger.
 inline constexpr std::int64_t kMaxCacheSequences = 65535;
 
-const KvCacheOptions& checked(const KvCacheOptions& options);
+KvCacheOptions checked(const KvCacheOptions& options);
 
 void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
                  std::int64_t highest = std::numeric_limits<std::int32_t>::max());
