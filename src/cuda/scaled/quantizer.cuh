@@ -15,7 +15,7 @@ struct Divisor {
   float reciprocal = 0;
 
   Divisor() = default;
-  __device__ explicit Divisor(float value) : value(value), reciprocal(__frcp_rn(value)) {}
+  __device__ explicit Divisor(float value) : value(value) { reciprocal = __frcp_rn(value); }
 
   __device__ float divide(float dividend) const {
     const float estimate = __fmul_rn(dividend, reciprocal);
