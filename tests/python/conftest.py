@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,11 @@ def real_model():
         return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", None, check=lambda config: None)
     except CheckpointError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def interruptible():
+    """Makes SIGINT a KeyboardInterrupt even in a background job, which starts with it ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)

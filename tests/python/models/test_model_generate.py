@@ -173,6 +173,7 @@ def test_threads(model):
     np.testing.assert_array_equal(logits.result(), model.logits(PROMPTS[3]))
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("call", ["generate", "logits"])
 def test_an_interrupt_cancels_the_call(tmp_path, call):
     write_model(tmp_path, tiny_config(max_position_embeddings=50000))

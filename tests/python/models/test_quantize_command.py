@@ -65,6 +65,7 @@ def test_only_force_replaces_and_never_the_source(run, tmp_path):
     assert '"num_bits": 8' in (tmp_path / "out/config.json").read_text()
 
 
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatch, number):
     assert run("quantize dense -o out")[0] == 0
@@ -75,11 +76,7 @@ def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatc
             os.kill(os.getpid(), number)
 
     monkeypatch.setattr(_terminal, "_progress_lines", lambda label: interrupt)
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
-    try:
-        assert run("quantize dense -o out --force --calibration text --device cpu")[0] == 128 + number
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    assert run("quantize dense -o out --force --calibration text --device cpu")[0] == 128 + number
     assert snapshot(tmp_path) == before
 
 
