@@ -13,8 +13,8 @@ SCRIPT = Path(__file__).parents[3] / "bench/beside_llama_cpp.py"
 
 
 def test_both_engines_are_timed_at_about_the_same_size(tmp_path):
-    pytest.importorskip("gguf")
     program = shutil.which("llama-bench") or pytest.skip("llama-bench is not on the PATH")
+    pytest.importorskip("gguf")
     write_model(tmp_path, tiny_config(hidden_size=256, vocab_size=256, tie_word_embeddings=True))
     command = [sys.executable, SCRIPT, tmp_path, Path(program).parent, "--rounds=1", "--prompt-tokens=8"]
     table = subprocess.check_output([*command, "--new-tokens=2"], text=True)
