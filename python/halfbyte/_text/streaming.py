@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_CONTEXT = 8
+_MOST_HELD = 32
 
 
 class CharacterStream:
@@ -28,7 +29,7 @@ class CharacterStream:
         self._held.append(token)
         text = self._held_text()
         if not text or text.endswith(_REPLACEMENT):
-            return ""
+            return self._give_way(text) if len(self._held) > _MOST_HELD else ""
         self._context, self._held = self._held, []
         self._context_text = self._decode(self._context)
         return text
@@ -38,6 +39,15 @@ class CharacterStream:
         text = self._held_text().rstrip(_REPLACEMENT)
         self._held = []
         return text
+
+    def _give_way(self, text: str) -> str:
+        """Shows all but the unfinished last character, so that a long run is not decoded again and again."""
+        if text:
+            visible = [token for token in self._context + self._held if self._decode([token])]
+            self._context = visible[-_LONGEST_CONTEXT:]
+            self._context_text = self._decode(self._context)[:-1]
+        self._held = []
+        return text[:-1]
 
     def _held_text(self) -> str:
         text = self._decode(self._context + self._held)

@@ -75,6 +75,24 @@ def test_a_character_appears_once_it_is_whole(tmp_path):
     assert "".join(streamed(SENTENCEPIECE.decode, [], [0xC3, 0xA9, 0xFF, 257])) == "é\ufffda"
 
 
+@pytest.mark.parametrize(
+    "run",
+    [[b"\xff"], [b""], [b"\xeb", b"\x85"], [b"\xef", b"\xbf", b"\xbd"], [b"\x95\xeb", b"", b"\x85"]],
+    ids=["invalid", "no-text", "cut-short", "replacements", "characters-across-tokens"],
+)
+def test_a_long_run_without_a_whole_end_takes_linear_time(run):
+    pieces, decoded = [b"a", *run], []
+
+    def decode(ids):
+        decoded.append(len(ids))
+        return b"".join(pieces[i] for i in ids).decode(errors="replace")
+
+    tokens = [*range(1, len(pieces))] * 1000 + [0]
+    text = "".join(streamed(decode, [0], tokens))
+    assert sum(decoded) < 100 * len(tokens)
+    assert text == decode(tokens)
+
+
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_the_stop_filter_cuts_at_the_first_whole_stop(pieces, stops):
