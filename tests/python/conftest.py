@@ -3,9 +3,23 @@ import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
 from halfbyte import CheckpointError, _core
 from halfbyte._models.hub import find_folder
+
+# The same few examples in every run. `--hypothesis-profile thorough` tries new ones, and shrinks a failure.
+settings.register_profile(
+    "thorough", max_examples=500, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.register_profile(
+    "quick",
+    settings.get_profile("thorough"),
+    max_examples=15,
+    derandomize=True,
+    phases=[Phase.explicit, Phase.generate],
+)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -247,8 +248,9 @@ import halfbyte
 def taken():
     if sys.argv[1] == "cpu":
         return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-    from cupy.cuda import runtime
-    return runtime.memPoolGetAttribute(runtime.deviceGetDefaultMemPool(0), runtime.cudaMemPoolAttrUsedMemHigh)
+    sys.path.append(sys.argv[2])
+    import memory
+    return memory.gpu_bytes(memory.USED_MOST)
 
 def run(tokens):
     cache = halfbyte.KvCache(1, 32, 128, device=sys.argv[1])
@@ -268,9 +270,7 @@ print(taken() - before)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_while_decoding(device):
-    if device == "cuda":
-        pytest.importorskip("cupy")
-    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_SCRIPT, device]))
+    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_SCRIPT, device, Path(__file__).parent]))
     assert 0.45 < peak / (2 * 6000 * 32 * 128 * 2) <= 0.55
 
 

@@ -5,12 +5,15 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors import safe_open
 
 import halfbyte
 from halfbyte import _core
 from halfbyte.formats import read_layer
 from halfbyte.formats.writers import WRITERS
+from packers import compressed, random_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*zero point of 0")
 
@@ -90,6 +93,33 @@ def test_every_format_holds_the_same_weights(bits, group_size, symmetric):
     assert np.linalg.norm(first - weight) < 1.8 * 2.0**-bits * np.linalg.norm(weight)
     for other in others:
         np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize("format", [*WRITERS, "gptq_v2"])
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_layer_that_a_format_can_hold_is_read_back_exactly(format, data):
+    def pick(*options):
+        return data.draw(st.sampled_from(options))
+
+    awq, any_size = format == "awq", format == "compressed-tensors"
+    bits, group_size = 4 if awq else pick(2, 3, 4, 8), pick(-1, 16, 32, 48, 128)
+    unit = {"awq": 8, "compressed-tensors": 1}.get(format, 32 // np.gcd(32, bits))  # What fills a word.
+    whole_groups = group_size > 0 and (awq or any_size)
+    source = random_layer(
+        unit * pick(*range(1, 12)),
+        (group_size if whole_groups else unit) * pick(*range(1, 20)),
+        bits,
+        group_size,
+        symmetric=pick(False, True),
+        shuffled=not awq and pick(False, True),
+        dtype=pick(np.float16, ml_dtypes.bfloat16),
+    )
+    if format != "gptq":
+        source.zeros[-1, -1] *= pick(0, 1)
+    matrix = read_layer(*compressed(source), None).matrix
+    written = write(matrix, format.removesuffix("_v2"), pick("float16", "bfloat16"), v2=format == "gptq_v2")
+    np.testing.assert_array_equal(values(*written), source.weight())
 
 
 def test_groups_without_negative_weights_fit_gptq_v1():

@@ -1,15 +1,12 @@
 """A call that fails leaves every kind of model as it was, and a dropped model leaves nothing."""
 
-import ctypes
-import gc
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tiny_models
 import tiny_rwkv
 
 import halfbyte
+from memory import assert_no_leak, gpu_bytes, gpu_memory_left, poisoned
 
 POISONED = 7
 PROMPT = [1, 2, 3]
@@ -78,30 +75,48 @@ def test_activations_that_overflow_are_an_error_with_a_way_out(tmp_path, device)
     assert len(halfbyte.load(tmp_path, device, "bfloat16").generate(PROMPT, 1)) == 1
 
 
-class MallocInfo(ctypes.Structure):
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
+def test_loading_running_and_dropping_leaks_nothing(load, device):
+    def cycle():
+        model = load()
+        model.generate([PROMPT, [4]], 2)
+        next(model.stream(PROMPT, 9))
+        with pytest.raises(halfbyte.Error):
+            model.generate([POISONED], 1)
+
+    assert_no_leak(device, cycle)
 
 
-def heap_bytes():
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = MallocInfo
-    gc.collect()
-    counts = mallinfo().counts
-    return counts[4] + counts[7]  # hblkhd and uordblks: mapped blocks, and those in the heap.
+def test_the_bits_repeat_in_memory_that_starts_as_nans(load, device):
+    def results():
+        model = load()
+        return model.generate([PROMPT, [4], [5] * 40], 4), model.logits(range(10, 47)).tobytes()
+
+    expected = results()
+    with poisoned(device):
+        assert results() == expected
 
 
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
-def test_loading_running_and_dropping_leaks_nothing(load):
-    def cycles(count):
-        for _ in range(count):
-            model = load()
-            model.generate([PROMPT, [4]], 2)
-            next(model.stream(PROMPT, 9))
-            with pytest.raises(halfbyte.Error):
-                model.generate([POISONED], 1)
-        del model
-        return heap_bytes(), len(list(Path("/proc/self/fd").iterdir()))
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_full_gpu_ends_only_the_call_that_needs_more(load):
+    model = load()
+    expected = model.generate([PROMPT] * 2, 3)[0]
+    bystander = model.stream(PROMPT, 3)
+    first = next(bystander)
+    with gpu_memory_left(0):
+        for call in (lambda: model.generate([1] * 60, 3), lambda: model.logits([1] * 60)):
+            with pytest.raises(halfbyte.OutOfMemoryError):
+                call()
+    assert [first, *bystander] == expected
+    with gpu_memory_left(0), pytest.raises(halfbyte.OutOfMemoryError):
+        model.generate([PROMPT] * 50, 3)
+    assert model.generate([PROMPT] * 50, 3) == [expected] * 50
 
-    before, after = cycles(2), cycles(8)
-    assert after[0] - before[0] < 8 * 2048  # The smallest of its matrices has 8 kB.
-    assert after[1] == before[1]
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_model_that_does_not_fit_the_gpu_leaves_nothing_there(load):
+    with gpu_memory_left(150_000):  # Enough for some of its matrices.
+        before = gpu_bytes()
+        with pytest.raises(halfbyte.OutOfMemoryError, match="out of GPU memory"):
+            load()
+        assert gpu_bytes() == before
+    assert len(load().generate(PROMPT, 3, ignore_eos=True)) == 3

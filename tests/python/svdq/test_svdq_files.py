@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from accuracy import relative_error
@@ -76,6 +78,23 @@ def test_float8_comes_from_files_and_from_torch(tmp_path):
 def test_writing_gives_back_the_bytes(device, rank):
     plain = random_plain(200, 150, rank)
     assert_same_bytes(plain.layer(device).to_checkpoint(), stored(plain))
+
+
+@pytest.mark.parametrize("kind", ["int4", "nvfp4", "w8a8"])
+@given(
+    st.integers(2, 400),
+    st.integers(2, 400),
+    st.integers(0, 70),
+    st.sampled_from([BF16, np.float16]),
+    st.booleans(),
+)
+def test_any_layer_is_read_and_written_exactly(device, kind, outputs, inputs, rank, dtype, shifted):
+    rank, shifted = rank * (kind != "w8a8"), shifted and kind == "int4"
+    plain = random_plain(outputs, inputs, rank, kind, shifted=shifted, dtype=dtype)
+    layer = plain.layer(device)
+    assert_is(layer, plain)
+    if kind == "int4":
+        assert_same_bytes(layer.to_checkpoint(), stored(plain))
 
 
 def test_loras_are_written_at_their_strength():
