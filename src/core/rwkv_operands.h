@@ -15,6 +15,7 @@ inline constexpr int kHeadStateSize = kHeadSize * kHeadSize;
 
 /// The rows and the columns that a GPU block takes of a product with many rows.
 inline constexpr int kGpuTileSize = 128;
+inline constexpr int kMaxProductSplits = 8;  ///< The most blocks that divide the K of such a tile.
 
 /// Where GPU blocks divide a head, they hand on S r and each head's bonus as floats.
 constexpr std::size_t split_update_bytes(std::int64_t rows, std::int64_t channels) {

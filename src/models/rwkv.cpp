@@ -176,10 +176,17 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
                      .outs = pass.mixed,
                      .stream = pass.stream});
   const TensorView& value = layer == 0 ? pass.first_value : pass.value;
-  weights.receptance->run(pass.linear(pass.mixed[0], pass.receptance));
-  weights.key->run(pass.linear(pass.mixed[1], pass.key));
+  // A large product fetches its weights while the call before it runs, so small calls go between them.
+  const auto [down, up] = branches(weights, pass);
   weights.value->run(pass.linear(pass.branch(kValue), value));
-  run_branches(weights, pass);
+  if (!getenv("OLD")) rwkv::products(down);
+  weights.receptance->run(pass.linear(pass.mixed[0], pass.receptance));
+  if (!getenv("OLD")) rwkv::products(up);
+  weights.key->run(pass.linear(pass.mixed[1], pass.key));
+  if (getenv("OLD")) {
+    rwkv::products(down);
+    rwkv::products(up);
+  }
 
   const TensorView& heads = pass.mixed[0];
   rwkv::update_state({.receptance = pass.receptance,
@@ -207,7 +214,7 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
   weights.output->run(output);
 }
 
-void Rwkv::run_branches(const TimeMixWeights& weights, const Pass& pass) const {
+std::array<rwkv::ProductsCall, 2> Rwkv::branches(const TimeMixWeights& weights, const Pass& pass) const {
   rwkv::ProductsCall down{.count = weights.branches,
                           .constant_weights = true,
                           .batch_invariant = batch_invariant_,
@@ -226,8 +233,7 @@ void Rwkv::run_branches(const TimeMixWeights& weights, const Pass& pass) const {
     residual.first_value = pass.first_value;
     residual.gate_bias = weights.v0;
   }
-  rwkv::products(down);
-  rwkv::products(up);
+  return {down, up};
 }
 
 void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) const {

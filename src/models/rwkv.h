@@ -36,7 +36,8 @@ class Rwkv final : public RecurrentNetwork {
 
   Pass lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows) const;
   void mix_time(int layer, const Pass& pass) const;
-  void run_branches(const TimeMixWeights& weights, const Pass& pass) const;
+  /// The way down, and the way up.
+  std::array<rwkv::ProductsCall, 2> branches(const TimeMixWeights& weights, const Pass& pass) const;
   void mix_channels(int layer, const Pass& pass, const Observer& observe) const;
 
   RwkvConfig config_;

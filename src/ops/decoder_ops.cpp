@@ -9,6 +9,7 @@
 #include "cpu/decoder_kernels.h"
 #include "cuda/decoder_kernels.h"
 #include "ops/tensor_checks.h"
+#include "ops/workspace.h"
 
 namespace halfbyte::ops {
 namespace {
@@ -151,14 +152,8 @@ void gpu_attention(AttentionCall call) {
                                 ? 0
                                 : cuda::attention_workspace_bytes(device, call.query_heads, call.head_size,
                                                                   static_cast<int>(call.lengths.shape[0]));
-  std::shared_ptr<void> memory;
-  if (call.workspace.data == nullptr && bytes > 0) {
-    memory = Runtime::of(device).allocate_on(call.stream, bytes);
-    call.workspace = {memory.get(), bytes};
-  }
-  if (call.workspace.bytes < bytes) {
-    fail("workspace: expected at least ", bytes, " bytes, found ", call.workspace.bytes);
-  }
+  const std::shared_ptr<void> memory = borrow_workspace(call.workspace, bytes, device, call.stream);
+  call.workspace = {memory.get(), bytes};
   cuda::attention(call);
 }
 #endif

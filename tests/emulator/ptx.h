@@ -1,6 +1,7 @@
 // Every function of src/cuda/ptx/, for the emulator.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "bulk_copies.h"
@@ -12,6 +13,13 @@ namespace halfbyte::cuda::ptx {
 inline float ex2(float x) { return std::exp2(x); }
 inline float lg2(float x) { return std::log2(x); }
 inline float tanh(float x) { return std::tanh(x); }
+
+inline float max_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }
+inline std::uint32_t redux_max(std::uint32_t value) {
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = std::max(value, __shfl_xor_sync(~0U, value, distance));
+  return value;
+}
 
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() { emulator::note_dependency_wait(); }
@@ -142,9 +150,9 @@ template <class T, int kCount>
 void wgmma(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
   emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b);
 }
-template <class T, class Sum>
-void wgmma_m64n256(Sum (&d)[128], std::uint64_t a, std::uint64_t b) {
-  emulator::wgmma(element_of<T>(), 256, d, nullptr, a, b);
+template <class T, int kColumns, class Sum, int kCount>
+void wgmma_shared(Sum (&d)[kCount], std::uint64_t a, std::uint64_t b) {
+  emulator::wgmma(element_of<T>(), kColumns, d, nullptr, a, b);
 }
 
 }  // namespace halfbyte::cuda::ptx

@@ -14,6 +14,7 @@
 
 #include "cuda/common/numeric.cuh"
 #include "cuda/common/output.h"
+#include "cuda/ptx/cp_async.cuh"
 
 namespace halfbyte::cuda {
 
@@ -40,6 +41,23 @@ struct WordAccess {
   }
   __device__ void write(int token, int column, float value) const {
     static_cast<T*>(out.y)[token * out.y_stride + column] = T(value);
+  }
+};
+
+/// The same for float32.
+template <>
+struct WordAccess<float> {
+  const Output& out;
+
+  __device__ float2 read_other(Place at) const {
+    return *reinterpret_cast<const float2*>(static_cast<const float*>(out.other) +
+                                            at.token * out.other_stride + at.channel);
+  }
+  __device__ void write_pair(Place at, float2 pair) const {
+    *reinterpret_cast<float2*>(static_cast<float*>(out.y) + at.token * out.y_stride + at.channel) = pair;
+  }
+  __device__ void write(int token, int column, float value) const {
+    static_cast<float*>(out.y)[token * out.y_stride + column] = value;
   }
 };
 
@@ -177,18 +195,32 @@ __device__ inline Place first_place(int first_token, int first_channel) {
   return {first_token + lane_index() % 4 * 2, first_channel + lane_index() / 4 * 2};
 }
 
+/// Asks L2 for what `finish_linear` will read for a warp's 16 channels of `tokens` tokens.
+__device__ inline void prefetch_other(const Output& out, int first_token, int tokens, int first_channel) {
+  if (out.other == nullptr || first_channel >= out.channels) return;
+#pragma unroll 1
+  for (int token = first_token + lane_index(); token < min(first_token + tokens, out.tokens);
+       token += kWarpThreads) {
+    ptx::prefetch_l2(static_cast<const std::byte*>(out.other) +
+                     (token * out.other_stride + first_channel) * (out.float32 ? 4 : 2));
+  }
+}
+
 /// Finishes a `LinearCall` for a warp's accumulator, which it consumes.
 template <class T, int kCount>
 __device__ void finish_linear(const Output& out, ScaleAndBias affine, float (&accumulators)[kCount],
                               Place origin) {
   if (origin.channel >= out.channels) return;
-  const auto unrolled = [&](Ending ending) {
-    finish_pairs<kCount / 2>(linear_epilogue(affine, WordAccess<T>{out}, ending), accumulators, origin,
-                             out.tokens);
+  const auto unrolled = [&](auto access, Ending ending) {
+    finish_pairs<kCount / 2>(linear_epilogue(affine, access, ending), accumulators, origin, out.tokens);
   };
-  if (out.paired && out.ending == Ending::none) return unrolled(Ending::none);
-  if (out.paired && out.ending == Ending::add) return unrolled(Ending::add);
-  if (out.paired && out.ending == Ending::swiglu) return unrolled(Ending::swiglu);
+  if (out.paired && !out.float32) {
+    if (out.ending == Ending::none) return unrolled(WordAccess<T>{out}, Ending::none);
+    if (out.ending == Ending::add) return unrolled(WordAccess<T>{out}, Ending::add);
+    if (out.ending == Ending::swiglu) return unrolled(WordAccess<T>{out}, Ending::swiglu);
+  } else if (out.paired && (out.ending == Ending::none || out.ending == Ending::add)) {
+    return unrolled(WordAccess<float>{out}, out.ending);  // Logits, and a float32 residual.
+  }
 
   // The rare forms stay a loop, to keep the code small. Registers cannot be indexed, so they are shifted
   // instead.

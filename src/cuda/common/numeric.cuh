@@ -18,6 +18,9 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, half>, half2, nv_bfloat162>;
 
+template <class T>
+inline constexpr DType kDtypeOf = std::is_same_v<T, half> ? DType::float16 : DType::bfloat16;
+
 /// Calls `function.operator()<T>()` with the device type of a 16-bit `dtype`.
 template <class Function>
 void with_type(DType dtype, Function function) {

@@ -23,12 +23,13 @@ struct Output {
   int channels;
   Ending ending;
   bool float32;  ///< The type of y and other; otherwise that of the activations.
-  bool paired;   ///< Channels 2i and 2i + 1 always form one aligned 32-bit word.
+  bool paired;   ///< Channels 2i and 2i + 1 always form one aligned vector.
 };
 
 inline Output make_output(const LinearCall& call, std::int64_t channels, const ChannelAffine* affine) {
-  const auto word_aligned = [](const TensorView& matrix) {
-    return reinterpret_cast<std::uintptr_t>(matrix.data) % 4 == 0 && matrix.strides[0] % 2 == 0;
+  const auto pair_aligned = [](const TensorView& matrix) {
+    return reinterpret_cast<std::uintptr_t>(matrix.data) % (2 * size_of(matrix.dtype)) == 0 &&
+           matrix.strides[0] % 2 == 0;
   };
   const bool float32 = call.y.dtype == DType::float32;
   return {call.y.data,
@@ -40,7 +41,7 @@ inline Output make_output(const LinearCall& call, std::int64_t channels, const C
           static_cast<int>(channels),
           call.ending,
           float32,
-          !float32 && channels % 2 == 0 && word_aligned(call.y) && word_aligned(call.other)};
+          channels % 2 == 0 && pair_aligned(call.y) && pair_aligned(call.other)};
 }
 
 }  // namespace halfbyte::cuda

@@ -9,6 +9,7 @@
 #include "cuda/common/ring.cuh"
 #include "cuda/linear/stage_input.cuh"
 #include "cuda/linear/unpack.cuh"
+#include "cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -27,6 +28,7 @@ static_assert(GemvMemory::kMaxTokens * kPairsPerTile == kWarpThreads,
 struct Arguments {
   Product product;
   GemvMemory memory;
+  int prefetched_bytes;
 };
 
 struct Barriers {
@@ -47,9 +49,11 @@ class GemvBlock {
         first_strip_(blockIdx.x * layout_.channel_tiles / gridDim.x),
         end_strip_((blockIdx.x + 1) * layout_.channel_tiles / gridDim.x) {}
 
-  __device__ void load() {
+  __device__ void load(int prefetched_bytes) {
     const ptx::CachePolicy read_once = ptx::createpolicy_evict_first();
     const std::byte* from = product_.tiles + layout_.tile_offset(first_strip_, 0);
+    const std::byte* end = product_.tiles + layout_.tile_offset(end_strip_, 0);
+    int stages = 0;
     for (int strip = first_strip_; strip < end_strip_; ++strip) {
       for (int first = 0; first < layout_.k_blocks; first += kStageTiles, tiles_.advance()) {
         const int bytes = min(kStageTiles, layout_.k_blocks - first) * layout_.tile_bytes();
@@ -57,6 +61,9 @@ class GemvBlock {
         tiles_.expect_bytes(bytes);
         ptx::cp_async_bulk(stage(), from, bytes, tiles_.full_barrier(), read_once);
         from += bytes;
+        // The ring is full before a short kernel ahead has finished, so the next tiles come as far as L2.
+        if (++stages == memory_.stages && from < end && prefetched_bytes > 0)
+          ptx::cp_async_bulk_prefetch_l2(from, min(end - from, std::ptrdiff_t{prefetched_bytes}));
       }
     }
   }
@@ -240,14 +247,15 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   } else if (warp == kFinisherWarp) {
     block.finish();
   } else if (ptx::elect_one()) {
-    block.load();
+    block.load(arguments.prefetched_bytes);
   }
 }
 
 }  // namespace
 
 void gemv_product(const Queue& queue, const Product& product, const KernelConfig& config) {
-  const Arguments arguments{product, GemvMemory(config, product.layout, product.input.tokens)};
+  const Arguments arguments{product, GemvMemory(config, product.layout, product.input.tokens),
+                            getenv("PF") ? atoi(getenv("PF")) * 1024 : 0};
   const int blocks = std::min(product.layout.channel_tiles, gpu_info(queue.device).multiprocessors);
   const Grid grid{dim3(blocks), kThreads, arguments.memory.bytes()};
   with_type(product.dtype, [&]<class T>() {

@@ -107,6 +107,10 @@ class WgmmaBlock {
           first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + strip * kTileChannels);
       const ScaleAndBias affine(out, origin.channel);
       ptx::griddepcontrol_wait();
+      if constexpr (!kLight) {
+        prefetch_other(out, tile.token_tile * kTokens, kTokens,
+                       tile.channel_tile * kChannels + strip * kTileChannels);
+      }
 
       float accumulators[kTokens / 2] = {};
       multiply<kUnpacking>(accumulators, address, descriptor);

@@ -117,28 +117,36 @@ HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_
                HALFBYTE_D8(112))
 HALFBYTE_WGMMA(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
 
-#define HALFBYTE_WGMMA_SHARED(FORM, FLAGS)                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256" FORM " {" HALFBYTE_NAMES_256 "}, %128, %129, " \
-               FLAGS ";" : HALFBYTE_D64(0), HALFBYTE_D64(64) : "l"(a), "l"(b))
+#define HALFBYTE_WGMMA_SHARED_ASM(N, FORM, INPUTS, ...)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" HALFBYTE_NAMES_##N "}, " INPUTS ";" \
+               : __VA_ARGS__ : "l"(a), "l"(b))
 
-/// Starts d[64, 256] += a * b over 32 bytes of K, with both operands in shared memory.
-template <class T>
-__device__ void wgmma_m64n256(float (&d)[128], std::uint64_t a, std::uint64_t b) {
+#define HALFBYTE_WGMMA_SHARED(FORM, FLAGS)                                                        \
+  if constexpr (kColumns == 128) {                                                                \
+    HALFBYTE_WGMMA_SHARED_ASM(128, FORM, "%64, %65, " FLAGS, HALFBYTE_D64(0));                    \
+  } else {                                                                                        \
+    static_assert(kColumns == 256);                                                               \
+    HALFBYTE_WGMMA_SHARED_ASM(256, FORM, "%128, %129, " FLAGS, HALFBYTE_D64(0), HALFBYTE_D64(64)); \
+  }
+
+/// Starts d[64, kColumns] += a * b over 32 bytes of K, with both operands in shared memory.
+template <class T, int kColumns, int kCount>
+__device__ void wgmma_shared(float (&d)[kCount], std::uint64_t a, std::uint64_t b) {
   if constexpr (std::is_same_v<T, __nv_fp8_e4m3>) {
-    HALFBYTE_WGMMA_SHARED("k32.f32.e4m3.e4m3", "1, 1, 1");
+    HALFBYTE_WGMMA_SHARED("k32.f32.e4m3.e4m3", "1, 1, 1")
   } else if constexpr (std::is_same_v<T, half>) {
-    HALFBYTE_WGMMA_SHARED("k16.f32.f16.f16", "1, 1, 1, 0, 0");
+    HALFBYTE_WGMMA_SHARED("k16.f32.f16.f16", "1, 1, 1, 0, 0")
   } else {
-    HALFBYTE_WGMMA_SHARED("k16.f32.bf16.bf16", "1, 1, 1, 0, 0");
+    HALFBYTE_WGMMA_SHARED("k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
   }
 }
 
 #undef HALFBYTE_D
 #define HALFBYTE_D(i) "+r"(d[i])
-template <class T>
-__device__ void wgmma_m64n256(int (&d)[128], std::uint64_t a, std::uint64_t b) {
+template <class T, int kColumns, int kCount>
+__device__ void wgmma_shared(int (&d)[kCount], std::uint64_t a, std::uint64_t b) {
   static_assert(std::is_same_v<T, std::int8_t>);
-  HALFBYTE_WGMMA_SHARED("k32.s32.s8.s8", "1");
+  HALFBYTE_WGMMA_SHARED("k32.s32.s8.s8", "1")
 }
 // clang-format on
 

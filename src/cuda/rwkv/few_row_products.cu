@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, kPlain&& kOutIn ? 2 : 1)
   __shared__ float4 parts[kWarps][kTileRows][kQuads];
   ptx::griddepcontrol_launch_dependents();
 
-  const DenseProducts::Share share = arguments.share();
+  const DenseProducts::Share share = arguments.share(blockIdx.x);
   const DenseProduct& p = share.product;
   const int warp = warp_index();
   const int g = lane_index() / 4;

@@ -42,10 +42,6 @@ __device__ inline Octet to_octet(uint4 bits, DType dtype) {
 enum HeadInput { kReceptance, kDecay, kKey, kValue, kRate, kGate, kHeadInputs };
 enum HeadParameter { kW0, kA0, kKK, kKA, kRK, kNormWeight, kNormBias, kHeadParameters };
 
-struct alignas(16) HeadParameters {
-  float of[kHeadParameters][rwkv::kHeadSize];
-};
-
 /// One token's vectors, in the names of `StateUpdateCall`.
 struct alignas(16) HeadToken {
   float r[rwkv::kHeadSize];
@@ -54,21 +50,24 @@ struct alignas(16) HeadToken {
   float n[rwkv::kHeadSize];
   float minus_na[rwkv::kHeadSize];
   float v[rwkv::kHeadSize];
-  float y[rwkv::kHeadSize];  ///< S r, once the recurrence has passed.
 };
 
-/// Writes the lane's channels, from `first`, and returns the head's bonus.
-__device__ inline float prepare_token(const uint4 (&inputs)[kHeadInputs], DType dtype,
-                                      const HeadParameters& parameters, int first, HeadToken& token) {
+/// Returns the head's bonus. If it `writes`, the lane's channels go into `token`, from `first`.
+/// `parameter(which)` gives those of a `HeadParameter`.
+template <class Parameter>
+__device__ float prepare_token(const uint4 (&inputs)[kHeadInputs], DType dtype, Parameter parameter,
+                               int first, HeadToken& token, bool writes = true) {
   const auto input = [&](HeadInput which) { return to_octet(inputs[which], dtype); };
-  const auto parameter = [&](HeadParameter which) { return load_octet(&parameters.of[which][first]); };
-  store_octet(token.v + first, input(kValue));
+  const auto write = [&](float* vector, const Octet& values) {
+    if (writes) store_octet(vector + first, values);
+  };
+  write(token.v, input(kValue));
 
   Octet w = input(kDecay);
   const Octet w0 = parameter(kW0);
 #pragma unroll
   for (int i = 0; i < 8; ++i) w.at[i] = __expf(__fmul_rn(-rwkv::kDecayLimit, sigmoid(w0.at[i] + w.at[i])));
-  store_octet(token.w + first, w);
+  write(token.w, w);
 
   const Octet r = input(kReceptance);
   const Octet a0 = parameter(kA0);
@@ -87,8 +86,8 @@ __device__ inline float prepare_token(const uint4 (&inputs)[kHeadInputs], DType 
     squares = fmaf(n.at[i], n.at[i], squares);
     bonus = fmaf(r.at[i] * k.at[i], r_k.at[i], bonus);
   }
-  store_octet(token.r + first, r);
-  store_octet(token.k + first, k);
+  write(token.r, r);
+  write(token.k, k);
   const float factor =
       rsqrtf(fmaxf(warp_sum<kTokenLanes>(squares), rwkv::kLeastKeyNorm * rwkv::kLeastKeyNorm));
 #pragma unroll
@@ -96,8 +95,8 @@ __device__ inline float prepare_token(const uint4 (&inputs)[kHeadInputs], DType 
     n.at[i] *= factor;
     a.at[i] *= -n.at[i];
   }
-  store_octet(token.n + first, n);
-  store_octet(token.minus_na + first, a);
+  write(token.n, n);
+  write(token.minus_na, a);
   return warp_sum<kTokenLanes>(bonus);
 }
 

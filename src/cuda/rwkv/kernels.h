@@ -15,8 +15,16 @@ void token_shift(const rwkv::TokenShiftCall& call);
 void few_row_products(const rwkv::ProductsCall& call);
 void tiled_products(const rwkv::ProductsCall& call);
 
-/// With more than one block for each head, `workspace` holds `split_update_bytes`.
-void update_state(const rwkv::StateUpdateCall& call, int blocks_per_head, void* workspace);
+/// Hopper only. `splits` blocks divide K.
+void wgmma_products(const rwkv::ProductsCall& call, int splits);
+
+void update_whole_heads(const rwkv::StateUpdateCall& call);
+
+/// Each sequence has one token, and the parameters start on multiples of 16 bytes.
+void update_one_token(const rwkv::StateUpdateCall& call);
+
+/// With 2 or 4 blocks for each head. `workspace` holds `split_update_bytes`.
+void update_divided_heads(const rwkv::StateUpdateCall& call, int blocks_per_head, void* workspace);
 
 /// `workspace` holds `sparse_mix_bytes`.
 void sparse_channel_mix(const rwkv::InputRows& weights, const rwkv::ChannelMixCall& call, void* workspace);

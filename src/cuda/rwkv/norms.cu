@@ -110,6 +110,11 @@ class NormBlock {
       role = {first_ + thread == sequences.first_row(s), sequences.fresh(s), sequences.end_row(s) - 1,
               sequences.slot(s)};
     }
+    // Rows are measured in turn, so the later ones are asked for now.
+    for (int i = 1; i < rows_; ++i) {
+      for (int column = 32 * thread; column < a_.x.width; column += 32 * kThreads)
+        ptx::prefetch_l2(a_.x.address(source_row(i), column));
+    }
     for (int i = 0; i < rows_; ++i) measure(source_row(i), i);
     if constexpr (kShifted) {
       if (thread < rows_) shared_.roles[thread] = role;
@@ -213,6 +218,7 @@ class NormBlock {
       return kShifted ? to_quad(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
     };
 
+    uint4 next = a_.x.fetch<kWhole>(source_row(0), column);
     Quad previous{};
     if (kShifted && !shared_.roles[0].starts_sequence)
       previous = normalized(load_sum(first_ - 1, column), kRowBefore);
@@ -222,7 +228,8 @@ class NormBlock {
       const RowRole role = kShifted ? shared_.roles[i] : RowRole{};
       uint4 stored{};
       if (role.starts_sequence && !role.fresh) stored = a_.shift.fetch<kWhole>(role.slot, column);
-      const Quad sum = load_sum(source_row(i), column);
+      const Quad sum = add_residual(next, source_row(i), column);
+      if (i + 1 < rows_) next = a_.x.fetch<kWhole>(source_row(i + 1), column);
       if (a_.sum) a_.sum.store<kWhole>(row, column, sum);
       const Quad u = normalized(sum, i);
       if constexpr (kShifted) {

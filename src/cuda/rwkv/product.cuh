@@ -1,6 +1,7 @@
-// What the two kernels of `rwkv::products` share: their arguments, the slow way to read, and the ending.
+// What the kernels of `rwkv::products` share: their arguments, the slow way to read, and the ending.
 #pragma once
 
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/rwkv/quads.cuh"
 
 namespace halfbyte::cuda {
@@ -35,18 +36,58 @@ struct DenseProduct {
 
   /// Turns four sums into y. `column` is a multiple of 4 and within the matrix.
   __device__ void finish(int row, int column, const Quad& sums) const {
-    whole_ending ? finish_as<true>(row, column, sums) : finish_as<false>(row, column, sums);
+    if (whole_ending) return store<true>(row, column, sums, fetch<true>(row, column));
+    store<false>(row, column, sums, fetch<false>(row, column));
+  }
+
+  /// Asks for what `finish_rows` will read.
+  __device__ void prefetch_rows(int first_row, int rows, int column) const {
+    for (int i = lane_index() % 8; value && column < y.width && i < rows; i += 8) {
+      ptx::prefetch_l2(value.address(first_row + i, column));
+      ptx::prefetch_l2(first_value.address(first_row + i, column));
+    }
+  }
+
+  /// `sums(i)` points to the four sums of row `first_row + i`. A batch's reads are in flight together.
+  template <class Sums>
+  __device__ void finish_rows(int first_row, int rows, int column, Sums sums) const {
+    constexpr int kBatch = 4;
+    const auto quad = [&](int i) { return as_quad(*reinterpret_cast<const float4*>(sums(i))); };
+    if (column >= y.width) return;
+    int done = 0;
+#pragma unroll 1
+    for (; whole_ending && done + kBatch <= rows; done += kBatch) {
+      Residual residuals[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) residuals[i] = fetch<true>(first_row + done + i, column);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        store<true>(first_row + done + i, column, quad(done + i), residuals[i]);
+    }
+#pragma unroll 1
+    for (; done < rows; ++done) finish(first_row + done, column, quad(done));
+  }
+
+  struct Residual {
+    uint4 own;
+    uint4 first;
+    uint4 bias;
+  };
+
+  template <bool kWhole>
+  __device__ Residual fetch(int row, int column) const {
+    if (!value) return {};
+    return {value.fetch<kWhole>(row, column), first_value.fetch<kWhole>(row, column),
+            gate_bias.fetch<kWhole>(0, column)};
   }
 
   template <bool kWhole>
-  __device__ void finish_as(int row, int column, const Quad& sums) const {
+  __device__ void store(int row, int column, const Quad& sums, const Residual& residual) const {
     Quad result = activate(after, sums);
     if (value) {
-      const uint4 own_bits = value.fetch<kWhole>(row, column);
-      const uint4 first_bits = first_value.fetch<kWhole>(row, column);
-      const Quad bias = gate_bias.load<kWhole>(0, column);
-      const Quad own = to_quad(own_bits, value.dtype);
-      const Quad first = to_quad(first_bits, first_value.dtype);
+      const Quad own = to_quad(residual.own, value.dtype);
+      const Quad first = to_quad(residual.first, first_value.dtype);
+      const Quad bias = to_quad(residual.bias, gate_bias.dtype);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         result.at[i] = fmaf(first.at[i] - own.at[i], sigmoid(bias.at[i] + result.at[i]), own.at[i]);
@@ -83,17 +124,17 @@ struct DenseProducts {
 
   struct Share {
     const DenseProduct& product;
+    int index;
     int column_tile;
     int row_tile;
   };
 
   /// Blocks that read the same rows of x follow each other.
-  __device__ Share share() const {
-    const int block = blockIdx.x % first_blocks[rwkv::kMaxProducts];
+  __device__ Share share(int tile) const {
+    const int block = tile % first_blocks[rwkv::kMaxProducts];
     int i = 0;
     while (block >= first_blocks[i + 1]) ++i;
-    return {products[i], block - first_blocks[i],
-            static_cast<int>(blockIdx.x / first_blocks[rwkv::kMaxProducts])};
+    return {products[i], i, block - first_blocks[i], tile / first_blocks[rwkv::kMaxProducts]};
   }
 
   dim3 blocks(int tile_rows) const {

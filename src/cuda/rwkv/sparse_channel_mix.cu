@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cuda/common/with_bits.h"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/rwkv/kernels.h"
 #include "cuda/rwkv/quads.cuh"
@@ -134,6 +135,9 @@ __global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
     }
     const int count = list_active<T>(
         a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), lists[warp]);
+    // Later batches come as far as L2 meanwhile. Each lane asks for its own part of every eighth input.
+    for (int i = kBatch + lane_index() % 8; i < count; i += 8)
+      ptx::prefetch_l2(rows + list[i].input * row_bytes);
     float sums[kLaneColumns] = {};
 #pragma unroll 1
     for (int done = 0; done < count; done += kBatch) {

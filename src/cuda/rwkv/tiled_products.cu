@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kOutIn>*>(memory);
   ptx::griddepcontrol_launch_dependents();
-  const DenseProducts::Share share = arguments.share();
+  const DenseProducts::Share share = arguments.share(blockIdx.x);
   const DenseProduct& p = share.product;
   const int first_row = share.row_tile * kTile;
   const int first_column = share.column_tile * kTile;
@@ -166,19 +166,12 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
     }
   }
   __syncthreads();
-  const int column = first_column + 4 * lane;
-  if (column >= p.y.width) return;
-  const int rows = min(kTile, arguments.rows - first_row);
-  constexpr int kWarps = kThreads / kWarpThreads;
-  // The loop below waits for each row's values in turn, so they are all asked for first.
-  for (int row = warp; p.value && lane % 8 == 0 && row < rows; row += kWarps) {
-    ptx::prefetch_l2(p.value.address(first_row + row, column));
-    ptx::prefetch_l2(p.first_value.address(first_row + row, column));
-  }
-#pragma unroll 1
-  for (int row = warp; row < rows; row += kWarps) {
-    p.finish(first_row + row, column, as_quad(*reinterpret_cast<const float4*>(&shared.sums[row][4 * lane])));
-  }
+  constexpr int kFinishedRows = kTile / (kThreads / kWarpThreads);
+  const int row = warp * kFinishedRows;
+  const int rows = min(kFinishedRows, arguments.rows - first_row - row);
+  p.prefetch_rows(first_row + row, rows, first_column + 4 * lane);
+  p.finish_rows(first_row + row, rows, first_column + 4 * lane,
+                [&](int i) { return &shared.sums[row + i][4 * lane]; });
 }
 
 template <bool kOutIn>

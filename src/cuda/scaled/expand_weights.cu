@@ -1,58 +1,68 @@
 // Widens 4-bit weights for tensor cores that cannot read them. A block takes a run of rows, which share the
-// sectors of their scales, and a thread 16 columns of four of them.
+// sectors of their scales, and a thread one 16-byte vector in eight of them.
 #include "cuda/ptx/griddepcontrol.cuh"
-#include "cuda/scaled/values.cuh"
+#include "cuda/scaled/rank_sum.cuh"
 
 namespace halfbyte::cuda::scaled {
 namespace {
 
-constexpr int kWarpRows = 4;
+constexpr int kWarpRows = 8;
 constexpr int kThreads = kRunChannels / kWarpRows * kWarpThreads;
-constexpr int kThreadColumns = 16;
-constexpr int kBlockColumns = kWarpThreads * kThreadColumns;
 
-template <class T>
+/// `kWords` words of codes fill a vector: two as E4M3, or one in 16 bits.
+template <class T, int kWords>
 __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant__ Expansion expansion) {
+  using Words = Vector<std::uint32_t, kWords>;
   const WeightLayout& layout = expansion.layout;
-  const int first_row = blockIdx.x * kRunChannels + warp_index() * kWarpRows;
-  const int column = blockIdx.y * kBlockColumns + lane_index() * kThreadColumns;
-  const auto index_of = [&](int i) { return std::int64_t{first_row + i} * layout.columns + column; };
+  const int row_vectors = layout.columns / (8 * kWords);
+  const int row_blocks = ceil_div(row_vectors, kWarpThreads);
+  const int first_channel = blockIdx.x / row_blocks * kRunChannels + warp_index() * kWarpRows;
+  // Lanes past the end of a row repeat its last vector.
+  const int vector =
+      min(static_cast<int>(blockIdx.x % row_blocks) * kWarpThreads + lane_index(), row_vectors - 1);
+  const std::int64_t first = std::int64_t{stored_row(first_channel)} * row_vectors + vector;
   ptx::griddepcontrol_launch_dependents();
-  if (column >= layout.columns) return;
 
-  uint2 words[kWarpRows];
-  float scales[kWarpRows];
-  const std::uint16_t* group =
-      expansion.scales + std::int64_t{column / layout.group_size()} * layout.channels();
+  Words words[kWarpRows];
 #pragma unroll
-  for (int i = 0; i < kWarpRows; ++i) {
-    const int channel = stored_row(first_row + i);
-    words[i] = *reinterpret_cast<const uint2*>(expansion.codes + index_of(i) / 2);
-    scales[i] = float(bit_cast<half>(group[channel])) * expansion.factors[channel];
-  }
+  for (int i = 0; i < kWarpRows; ++i)
+    words[i] = reinterpret_cast<const Words*>(expansion.codes)[first + stored_row(i) * row_vectors];
+  const std::int64_t group = vector * 8 * kWords / layout.group_size();
+  const Eight scales = unpack<half>(
+      *reinterpret_cast<const uint4*>(expansion.scales + group * layout.channels() + first_channel));
+  const auto factors = *reinterpret_cast<const Vector<float, 8>*>(expansion.factors + first_channel);
 
   ptx::griddepcontrol_wait();  // An earlier product may still be reading the same workspace.
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
-    Eight v[] = {decode_nibbles(layout.type, words[i].x), decode_nibbles(layout.type, words[i].y)};
-#pragma unroll
-    for (Eight& eight : v) eight.update([&](float value, int) { return value * scales[i]; });
-    if (expansion.fp8) {
-      const uint2 low = pack_e4m3(v[0]);
-      const uint2 high = pack_e4m3(v[1]);
-      static_cast<uint4*>(expansion.out)[index_of(i) / 16] = {low.x, low.y, high.x, high.y};
+    const float scale = scales[i] * factors.at[i];
+    const auto values = [&](int word) {
+      Eight v = decode_nibbles(layout.type, words[i].at[word]);
+      v.update([&](float value, int) { return value * scale; });
+      return v;
+    };
+    uint4& out = static_cast<uint4*>(expansion.out)[first + stored_row(i) * row_vectors];
+    if constexpr (kWords == 2) {
+      const uint2 low = pack_e4m3(values(0));
+      const uint2 high = pack_e4m3(values(1));
+      out = {low.x, low.y, high.x, high.y};
     } else {
-      static_cast<uint4*>(expansion.out)[index_of(i) / 8] = pack<T>(v[0]);
-      static_cast<uint4*>(expansion.out)[index_of(i) / 8 + 1] = pack<T>(v[1]);
+      out = pack<T>(values(0));
     }
   }
+  sum_ranks<T>(expansion.rank_sum, expansion.rows);
 }
 
 }  // namespace
 
 void run(const Queue& queue, const Expansion& expansion, DType dtype) {
-  const dim3 blocks(expansion.layout.rows / kRunChannels, ceil_div(expansion.layout.columns, kBlockColumns));
-  with_type(dtype, [&]<class T>() { launch<expand_kernel<T>>(queue, {blocks, kThreads}, expansion); });
+  const WeightLayout& layout = expansion.layout;
+  const int block_columns = kWarpThreads * (expansion.fp8 ? 16 : 8);
+  const Grid grid{dim3(layout.rows / kRunChannels * ceil_div(layout.columns, block_columns)), kThreads};
+  with_type(dtype, [&]<class T>() {
+    if (expansion.fp8) return launch<expand_kernel<T, 2>>(queue, grid, expansion);
+    launch<expand_kernel<T, 1>>(queue, grid, expansion);
+  });
 }
 
 }  // namespace halfbyte::cuda::scaled

@@ -2,98 +2,77 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/scaled/strip.cuh"
+#include "cuda/scaled/held_output.cuh"
+#include "cuda/scaled/tile_constants.cuh"
 
 namespace halfbyte::cuda::scaled {
-
-/// The scales of a thread's two rows. They are loaded before the product, and used after it.
-struct RowScales {
-  float at[2] = {1, 1};
-
-  __device__ RowScales(const Product& product, const Position& position) {
-    if (product.kind != OperandKind::int8 && product.kind != OperandKind::e4m3) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (position.has_row(half)) at[half] = product.activation_scales[position.row(half)];
-    }
-  }
-};
-
-/// Takes out what the inputs' zero has added, while the sums are still exact.
-__device__ inline void integers_to_floats(int (&sums)[kTileSums], const Product& product, const Position& at,
-                                          float (&result)[kTileSums]) {
-  if (product.zero_terms != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kTileSums / 2; ++i) {
-      const int term = product.zero_terms[at.column(i / 8) + i % 8];
-      sums[sum_index(i / 8, 0, i % 8)] -= term;
-      sums[sum_index(i / 8, 1, i % 8)] -= term;
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kTileSums; ++i) result[i] = static_cast<float>(sums[i]);
-}
-
-/// Applies scales and bias. `affine(run, pair)` gives those of two of the thread's channels.
-template <class Affine>
-__device__ void scale_sums(float (&sums)[kTileSums], const RowScales& rows, Affine affine) {
-#pragma unroll
-  for (int i = 0; i < kTileSums / 4; ++i) {
-    const float4 two = affine(i / 4, i % 4);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float* pair = sums + sum_index(i / 4, half, i % 4 * 2);
-      pair[0] = fmaf(pair[0] * two.x, rows.at[half], two.y);
-      pair[1] = fmaf(pair[1] * two.z, rows.at[half], two.w);
-    }
-  }
-}
 
 template <class T>
 class Finisher {
  public:
-  /// `staging` has room for a `StagedStrip`.
-  __device__ Finisher(const Product& product, const Tile& tile, std::byte* staging)
-      : finish_(product.finish),
-        tiling_(product.tiling),
-        tile_(tile),
-        staging_(staging),
-        warp_(threadIdx.x / kWarpThreads) {}
+  __device__ Finisher(const Product& product, const Tile& tile, StageMemory& memory)
+      : finish_(product.finish), tiling_(product.tiling), tile_(tile), memory_(memory), warp_(warp_index()) {}
 
-  __device__ Position position(int channel) const {
-    return Position::of(tile_.first_token + warp_ * kPatchRows, tile_.end_token, channel);
-  }
-
-  /// Called by all eight warps. Uses up `sums`.
-  __device__ void run(float (&sums)[kTileSums]) const {
-    if (tile_.first_token >= tile_.end_token) return;
-      // A loop halves the code. Registers cannot be indexed, so the second strip moves into the first one's.
-#pragma unroll 1
-    for (int channel = tile_.first_channel; channel < tile_.end_channel; channel += kStripChannels) {
-      Strip strip{{}, position(channel), channel};
-      strip.for_each([&](Eight& v, int run, int half) {
-        v.update([&](float, int i) { return sums[sum_index(run, half, i)]; });
-      });
-      finish_strip(strip);
-#pragma unroll
-      for (int i = 0; i < kTileSums / 2; ++i) sums[i] = sums[i + kTileSums / 2];
+  /// Called by all eight warps. Uses up `sums`. The caller stores what is left in `held`.
+  __device__ void run(float (&sums)[kTileSums], HeldOutput<T>& held) const {
+    if (finish_.nonlinearity == Nonlinearity::gelu) apply(sums, [](float z) { return gelu(z); });
+    if (finish_.nonlinearity == Nonlinearity::silu) apply(sums, [](float z) { return silu(z); });
+    const bool keys = finish_.stage == Stage::linear_attention && tile_.first_channel >= tiling_.split;
+    const bool holds = !gated() && !keys && HeldOutput<T>::can_hold(finish_.outputs[0], tile_);
+    const bool stores = finish_.outputs[holds ? 1 : 0].data != nullptr || finish_.outputs[1].data != nullptr;
+    if (stores || finish_.ending != Ending::none ||
+        (finish_.stage != Stage::none && finish_.stage != Stage::requantize)) {
+      finish_strips(sums, held, holds);
+    } else {
+      held.pack_sums(sums);
     }
+    if (finish_.stage == Stage::requantize) requantize(held.patches);
+    if (holds) held.address(finish_.outputs[0], position(tile_.first_channel), tile_.end_channel);
   }
 
  private:
   using Stage = Finish::Stage;
   using Staged = StagedStrip<T>;
 
-  template <class Function>
-  static __device__ void apply(Strip& strip, Function function) {
-    strip.for_each([&](Eight& v, int, int) { v.update([&](float z, int) { return function(z); }); });
+  __device__ Position position(int channel) const {
+    return Position::of(tile_.first_token + warp_ * kPatchRows, tile_.end_token, channel);
   }
 
-  __device__ void finish_strip(Strip& strip) const {
-    if (finish_.nonlinearity == Nonlinearity::glu || finish_.ending == Ending::swiglu)
-      return store_gated(strip);
-    if (finish_.nonlinearity == Nonlinearity::gelu) apply(strip, [](float z) { return gelu(z); });
-    if (finish_.nonlinearity == Nonlinearity::silu) apply(strip, [](float z) { return silu(z); });
+  __device__ bool gated() const {
+    return finish_.nonlinearity == Nonlinearity::glu || finish_.ending == Ending::swiglu;
+  }
+
+  template <class Function>
+  static __device__ void apply(float (&sums)[kTileSums], Function function) {
+#pragma unroll
+    for (float& sum : sums) sum = function(sum);
+  }
+
+  /// A loop halves the code. Registers cannot be indexed, so the second strip moves into the first one's,
+  /// and a finished strip's words into the second one's.
+  __device__ void finish_strips(float (&sums)[kTileSums], HeldOutput<T>& held, bool holds) const {
+    constexpr int kStripSums = kTileSums / 2;
+#pragma unroll 1
+    for (int offset = 0; offset < kTileChannels; offset += kStripChannels) {
+      const int channel = tile_.first_channel + offset;
+      Strip strip{{}, position(channel), channel};
+      strip.for_each([&](Eight& v, int run, int half) {
+        v.update([&](float, int i) { return sums[sum_index(run, half, i)]; });
+      });
+      if (channel < tile_.end_channel && tile_.first_token < tile_.end_token) finish_strip(strip, holds);
+#pragma unroll
+      for (int i = 0; i < kStripSums; ++i) sums[i] = sums[i + kStripSums];
+      strip.for_each([&](const Eight& v, int run, int half) {
+        const uint4 words = pack<T>(v);
+        memcpy(sums + kStripSums + 4 * (2 * run + half), &words, sizeof(words));
+      });
+    }
+    memcpy(held.patches, sums, 2 * sizeof(PatchWords));
+    memcpy(held.patches + 2, sums + kStripSums, 2 * sizeof(PatchWords));
+  }
+
+  __device__ void finish_strip(Strip& strip, bool holds) const {
+    if (gated()) return store_gated(strip);
     if (finish_.ending != Ending::none) combine_with_other(strip);
 
     const bool rotated =
@@ -108,11 +87,10 @@ class Finisher {
     }
 
 #pragma unroll 1
-    for (const Matrix& output : finish_.outputs) {
-      if (output.data != nullptr) store_strip(strip, output);
+    for (int i = holds ? 1 : 0; i < 2; ++i) {
+      if (finish_.outputs[i].data != nullptr) store_strip(strip, finish_.outputs[i]);
     }
     if (rotated && finish_.pool != nullptr) pool(strip);
-    if (finish_.stage == Stage::requantize) requantize(strip);
   }
 
   __device__ void store_strip(Strip& strip, const Matrix& output) const {
@@ -202,7 +180,7 @@ class Finisher {
   /// A warp takes 16 channels.
   __device__ void pool(Strip& strip) const {
     static_assert(RotatedHeads::kPoolRows == kTileTokens);
-    const Staged staged(strip, staging_);
+    const Staged staged(strip, memory_.strip);
     float* means =
         finish_.pool + std::int64_t{tile_.token_tile} * (tiling_.channels / 3 * 2) + strip.first_channel;
 #pragma unroll 1
@@ -222,7 +200,7 @@ class Finisher {
   /// A strip is two heads. A warp takes eight channels of a head's K, and all of its V.
   __device__ void sum_keys_and_values(Strip& strip) const {
     constexpr int kHead = LinearAttention::kHeadSize;
-    const Staged staged(strip, staging_);
+    const Staged staged(strip, memory_.strip);
     const int keys = warp_ / 4 * 2 * kHead;
     const int first_key = warp_ % 4 * 8;
     if (strip.first_channel + keys >= tile_.end_channel) return;
@@ -248,31 +226,39 @@ class Finisher {
     }
   }
 
-  __device__ void requantize(Strip& strip) const {
-    PatchWords patches[2];
-    strip.for_each(
-        [&](const Eight& v, int run, int half) { patches[run / 2].at[run % 2 * 2 + half] = pack<T>(v); });
-    using Accumulator = RankAccumulator<T>;
+  /// Calls `function(position, words)`. Registers cannot be indexed, so the patches go once round.
+  template <class Function>
+  __device__ void for_each_patch(PatchWords (&patches)[HeldOutput<T>::kPatches], Function function) const {
 #pragma unroll 1
-    for (int rank = 0; rank < finish_.projection.rank; rank += Accumulator::kRanks) {
-      Accumulator accumulator(finish_.projection, rank);
-      if (strip.first_channel > tile_.first_channel) accumulator.resume(strip.at, tile_.channel_tile);
-      accumulator.add(strip.at, patches[0]);
-      accumulator.add(position(strip.first_channel + kPatchColumns), patches[1]);
-      accumulator.store(strip.at, tile_.channel_tile);
+    for (int offset = 0; offset < kTileChannels; offset += kPatchColumns) {
+      const PatchWords words = patches[0];
+      if (tile_.first_channel + offset < tile_.end_channel)
+        function(position(tile_.first_channel + offset), words);
+#pragma unroll
+      for (int i = 1; i < HeldOutput<T>::kPatches; ++i) patches[i - 1] = patches[i];
+      patches[HeldOutput<T>::kPatches - 1] = words;
     }
-    if (finish_.quantizer.out.data == nullptr) return;
+  }
+
+  __device__ void requantize(PatchWords (&patches)[HeldOutput<T>::kPatches]) const {
+    const Projection& projection = finish_.projection;
 #pragma unroll 1
-    for (int column = 0; column < kStripChannels; column += kPatchColumns) {
-      quantize_patch<T>(finish_.quantizer, position(strip.first_channel + column), patches[0]);
-      patches[0] = patches[1];
+    for (int rank = 0; rank == 0 || rank < projection.rank; rank += kSliceRanks) {
+      RankAccumulator<T> accumulator;
+      for_each_patch(patches, [&](const Position& at, const PatchWords& words) {
+        if (rank > 0) return accumulator.add(projection, rank, at, words);
+        if (projection.rank > 0) accumulator.add(memory_.next_layer, at, words);
+        if (finish_.quantizer.out.data != nullptr)
+          quantize_patch<T>(finish_.quantizer, memory_.next_layer, at, words);
+      });
+      accumulator.store(projection, rank, position(tile_.first_channel), tile_.channel_tile);
     }
   }
 
   const Finish& finish_;
   const Tiling& tiling_;
   Tile tile_;
-  std::byte* staging_;
+  StageMemory& memory_;
   int warp_;
 };
 

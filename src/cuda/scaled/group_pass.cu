@@ -1,49 +1,66 @@
-// The pass over activations that needs no whole row. A warp takes 16 rows of one slice, for 32 ranks.
+// The pass over activations that needs no whole row. A block takes one slice of the columns, for 32 ranks,
+// and each of its warps 16 rows. A thread copies its own words of the next patches into its own part of
+// shared memory, so the loop has no barrier.
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/scaled/patch.cuh"
 
 namespace halfbyte::cuda::scaled {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kStages = 3;
 
-__device__ inline PatchWords load_patch(const Matrix& x, const Position& at) {
-  PatchWords words;
-  load_all(x, words.at, [&](int i) { return Cell{at.nearest_row(i % 2), at.column(i / 2)}; });
-  return words;
-}
+struct Shared {
+  Slice<GroupPass::kSliceColumns> slice;
+  uint4 patches[kStages][4][kThreads];
+};
 
 /// The grid is (slices * row blocks, runs of ranks).
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpThreads, 4)
-    group_pass_kernel(const __grid_constant__ GroupPass pass) {
+__global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_constant__ GroupPass pass) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   const int slices = ceil_div(pass.x.width, GroupPass::kSliceColumns);
   const int slice = blockIdx.x % slices;
   const int first_row = (blockIdx.x / slices * kWarps + warp_index()) * kPatchRows;
   const int first_column = slice * GroupPass::kSliceColumns;
-  const int patches = ceil_div(min(GroupPass::kSliceColumns, pass.x.width - first_column), kPatchColumns);
-  const auto position = [&](int patch) {
-    return Position::of(first_row, pass.rows, first_column + patch * kPatchColumns);
+  const int first_rank = blockIdx.y * kSliceRanks;
+  const int columns = first_row < pass.rows ? min(GroupPass::kSliceColumns, pass.x.width - first_column) : 0;
+  const bool quantizes = pass.quantizer.out.width > 0 && blockIdx.y == 0;
+  const auto position = [&](int column) { return Position::of(first_row, pass.rows, first_column + column); };
+  const auto fetch = [&](int stage, int column) {
+    const Position at = position(column);
+    if (column < columns) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        copy_eight(&shared.patches[stage][i][threadIdx.x], pass.x, at.nearest_row(i % 2), at.column(i / 2));
+    }
+    ptx::cp_async_commit_group();
   };
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  if (first_row >= pass.rows) return;
 
-  using Accumulator = RankAccumulator<T>;
-  Accumulator accumulator(pass.projection, blockIdx.y * Accumulator::kRanks);
-  // Two patches are always on their way from memory.
-  PatchWords next = load_patch(pass.x, position(0));
-  PatchWords after_next = load_patch(pass.x, position(1));
+  shared.slice.fill_down(pass.projection, first_rank, first_column, threadIdx.x, kThreads);
 #pragma unroll 1
-  for (int patch = 0; patch < patches; ++patch) {
-    const Position at = position(patch);
-    const PatchWords words = next;
-    next = after_next;
-    if (patch + 2 < patches) after_next = load_patch(pass.x, position(patch + 2));
-    if (pass.projection.rank > 0) accumulator.add(at, words);
-    if (pass.quantizer.out.data != nullptr && blockIdx.y == 0) quantize_patch<T>(pass.quantizer, at, words);
+  for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage * kPatchColumns);
+  if (quantizes) shared.slice.fill_smooth(pass.quantizer.smooth, first_column, threadIdx.x, kThreads);
+  ptx::cp_async_wait_group<kStages - 1>();
+  __syncthreads();
+
+  RankAccumulator<T> accumulator;
+#pragma unroll 1
+  for (int column = 0, stage = 0; column < columns; column += kPatchColumns, stage = (stage + 1) % kStages) {
+    const Position at = position(column);
+    ptx::cp_async_wait_group<kStages - 1>();
+    PatchWords words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words.at[i] = shared.patches[stage][i][threadIdx.x];
+    if (pass.projection.rank > 0) accumulator.add(shared.slice, at, words);
+    fetch(stage, column + kStages * kPatchColumns);
+    if (quantizes) quantize_patch<T>(pass.quantizer, shared.slice, at, words, pass.wide);
   }
-  accumulator.store(position(0), slice);
+  accumulator.store(pass.projection, first_rank, position(0), slice);
 }
 
 }  // namespace
@@ -51,9 +68,9 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 4)
 void run(const Queue& queue, const GroupPass& pass, DType dtype) {
   const dim3 blocks(
       ceil_div(pass.x.width, GroupPass::kSliceColumns) * ceil_div(pass.rows, kWarps * kPatchRows),
-      std::max(ceil_div(pass.projection.rank, RankAccumulator<half>::kRanks), 1));
+      std::max(ceil_div(pass.projection.rank, kSliceRanks), 1));
   with_type(dtype, [&]<class T>() {
-    launch<group_pass_kernel<T>>(queue, {blocks, kWarps * kWarpThreads}, pass);
+    launch<group_pass_kernel<T>>(queue, {blocks, kThreads, sizeof(Shared)}, pass);
   });
 }
 

@@ -72,7 +72,7 @@ struct RankSum {
   std::array<float, LowRank::kMaxRank / LowRank::kRanksPerScale> scales{};
 };
 
-/// Reads x once for its down projection and, if the quantizer has somewhere to put them, its 4-bit codes.
+/// Reads x once for its down projection and, if the quantizer's output has a width, its 4-bit codes.
 struct GroupPass {
   static constexpr int kSliceColumns = 512;
 
@@ -80,10 +80,11 @@ struct GroupPass {
   int rows = 0;
   Quantizer quantizer;
   Projection projection;
+  Matrix wide;  ///< Optional: gets the codes times their scales instead. As in `RowPass`.
 };
 void run(const Queue& queue, const GroupPass& pass, DType dtype);
 
-// Each of the next two passes also finishes the down projection.
+// Each of the next three passes can also finish the down projection.
 
 /// Turns x into the quantizer's 8-bit codes, or into (x + shift) / smooth if `wide` has data.
 struct RowPass {
@@ -115,6 +116,8 @@ struct Expansion {
   const float* factors;
   bool fp8;
   void* out;
+  int rows;  ///< Of the activations.
+  RankSum rank_sum;
 };
 void run(const Queue& queue, const Expansion& expansion, DType dtype);
 

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/scaled_call.h"
+#include "cuda/common/tile_scheduler.h"
 
 namespace halfbyte::cuda::scaled {
 
@@ -81,6 +82,38 @@ struct Tiling {
     const int token = item_start + token_tile % item_tiles() * kTileTokens;
     return {token_tile, channel_tile, token, std::min(token + kTileTokens, item_start + item_tokens),
             channel,    end_channel};
+  }
+};
+
+/// The turns in which persistent clusters take the tiles. Where the last round would leave half of the
+/// clusters idle, its tiles are halved along their channels.
+struct TileTurns {
+  TileScheduler scheduler;  ///< Its token tiles are those of a whole cluster.
+  int cluster_blocks;
+  int whole_tiles;  ///< The first turns.
+
+  static constexpr TileTurns of(const Tiling& tiling, int stages, int cluster_blocks, int clusters,
+                                bool may_halve) {
+    constexpr int kBandTiles = 16;
+    const TileScheduler scheduler{tiling.channel_tiles(), ceil_div(tiling.token_tiles(), cluster_blocks),
+                                  kBandTiles / cluster_blocks, stages, 1};
+    const int last_round = scheduler.tiles() % clusters;
+    return {scheduler, cluster_blocks,
+            scheduler.tiles() - (may_halve && 2 * last_round <= clusters ? last_round : 0)};
+  }
+
+  HALFBYTE_HOST_DEVICE constexpr int count() const { return 2 * scheduler.tiles() - whole_tiles; }
+  HALFBYTE_HOST_DEVICE constexpr bool halved(int turn) const { return turn >= whole_tiles; }
+
+  /// Of one block of the cluster.
+  HALFBYTE_HOST_DEVICE constexpr Tile tile(const Tiling& tiling, int turn, int block) const {
+    const OutputTile shared = scheduler.tile(halved(turn) ? (turn + whole_tiles) / 2 : turn);
+    Tile tile = tiling.tile(shared.token_tile * cluster_blocks + block, shared.channel_tile);
+    if (!halved(turn)) return tile;
+    tile.first_channel += (turn - whole_tiles) % 2 * (kTileChannels / 2);
+    tile.end_channel = std::min(tile.end_channel, tile.first_channel + kTileChannels / 2);
+    // The second half of a narrow tile is empty.
+    return tile.first_channel < tile.end_channel ? tile : Tile{};
   }
 };
 

@@ -20,7 +20,14 @@ struct Stage {
   uint4 channels[kTileChannels * kRowVectors];
   uint4 scales[kSteps][kTileChannels / 8];
 };
-static_assert(kStages * sizeof(Stage) >= StagedStrip<half>::kBytes);
+
+struct Shared {
+  union {
+    Stage stages[kStages];
+    StageMemory epilogue;
+  };
+  TileConstants constants;
+};
 
 /// Keeps ldmatrix free of bank conflicts. It repeats every eight rows.
 __device__ inline int swizzled(int row, int vector) { return row * kRowVectors + (vector ^ row / 2 % 4); }
@@ -59,26 +66,31 @@ __device__ void for_each_octet(const Stage& stage, int step, Function function) 
 template <class T>
 class MmaBlock {
  public:
-  __device__ MmaBlock(const Product& product, std::byte* shared)
+  __device__ MmaBlock(const Product& product, Shared& shared)
       : product_(product),
         tile_(product.tiling.tile(blockIdx.x % product.tiling.token_tiles(),
                                   blockIdx.x / product.tiling.token_tiles())),
-        stages_(reinterpret_cast<Stage*>(shared)),
-        finisher_(product, tile_, shared),
-        at_(finisher_.position(tile_.first_channel)) {}
+        shared_(shared),
+        at_(Position::of(tile_.first_token + threadIdx.x / kWarpThreads * kPatchRows, tile_.end_token,
+                         tile_.first_channel)) {}
 
   __device__ void run() const {
-    const RowScales row_scales(product_, at_);
+    shared_.constants.fill(product_, tile_, threadIdx.x, kTileThreads);  // The pipeline waits for it.
     float sums[kTileSums] = {};
     if (product_.kind == OperandKind::wide) add_wide<false>(sums, product_.activations, product_.weights);
     if (product_.kind == OperandKind::int8) multiply_int8(sums);
     if (product_.kind == OperandKind::int4) add_groups<false>(sums);
     if (product_.kind == OperandKind::uint4) add_groups<true>(sums);
-    scale_sums(sums, row_scales, [&](int run, int pair) {
-      return *reinterpret_cast<const float4*>(product_.affine + at_.column(run) + 2 * pair);
-    });
+    scale_sums(sums, shared_.constants);
     if (product_.live_ranks != 0) add_wide<true>(sums, product_.low_rank, product_.up);
-    finisher_.run(sums);
+
+    shared_.epilogue.fill(product_.finish, tile_, threadIdx.x, kTileThreads);
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<0>();
+    __syncthreads();
+    HeldOutput<T> held;
+    Finisher<T>(product_, tile_, shared_.epilogue).run(sums, held);
+    held.store();
   }
 
  private:
@@ -92,7 +104,7 @@ class MmaBlock {
       ptx::cp_async_wait_group<kStages - 2>();
       __syncthreads();  // This stage is complete, and the one before it is free.
       if (const int next = index + kStages - 1; next < count) {
-        Stage& stage = stages_[next % kStages];
+        Stage& stage = shared_.stages[next % kStages];
         load_rows<kTileTokens>(stage.tokens, tokens, tile_.first_token, next);
         load_rows<kTileChannels>(stage.channels, channels, tile_.first_channel, next);
         if (kScaled && threadIdx.x < kSteps * kWarpThreads) {
@@ -105,7 +117,7 @@ class MmaBlock {
       ptx::cp_async_commit_group();
 #pragma unroll 1
       for (int step = 0; index >= 0 && step < kSteps; ++step)
-        multiply(stages_[index % kStages], step, kSteps * index + step);
+        multiply(shared_.stages[index % kStages], step, kSteps * index + step);
     }
     __syncthreads();
   }
@@ -127,7 +139,7 @@ class MmaBlock {
         ptx::mma_m16n8k32(sums + 4 * octet, a, b0, b1);
       });
     });
-    integers_to_floats(sums, product_, at_, result);
+    integers_to_floats(sums, product_, tile_, result);
   }
 
   template <bool kUnsigned>
@@ -161,8 +173,7 @@ class MmaBlock {
 
   const Product& product_;
   Tile tile_;
-  Stage* stages_;
-  Finisher<T> finisher_;
+  Shared& shared_;
   Position at_;
 };
 
@@ -171,14 +182,14 @@ __global__ void __launch_bounds__(kTileThreads, 1) mma_kernel(const __grid_const
   extern __shared__ __align__(128) std::byte shared[];
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  MmaBlock<T>(product, shared).run();
+  MmaBlock<T>(product, *reinterpret_cast<Shared*>(shared)).run();
 }
 
 }  // namespace
 
 void mma_product(const Queue& queue, const Product& product, DType dtype) {
   const Grid grid{dim3(product.tiling.token_tiles() * product.tiling.channel_tiles()), kTileThreads,
-                  kStages * sizeof(Stage)};
+                  sizeof(Shared)};
   with_type(dtype, [&]<class T>() { launch<mma_kernel<T>>(queue, grid, product); });
 }
 

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "core/minifloats.h"
+#include "cuda/ptx/max.cuh"
 #include "cuda/scaled/values.cuh"
 
 namespace halfbyte::cuda::scaled {
@@ -16,6 +17,7 @@ struct Divisor {
 
   Divisor() = default;
   __device__ explicit Divisor(float value) : value(value) { reciprocal = __frcp_rn(value); }
+  __device__ Divisor(float value, float reciprocal) : value(value), reciprocal(reciprocal) {}
 
   __device__ float divide(float dividend) const {
     const float estimate = __fmul_rn(dividend, reciprocal);
@@ -27,35 +29,30 @@ __device__ inline void clear_past(int width, int column, Eight& v) {
   if (column + 8 > width) v.update([&](float value, int i) { return column + i < width ? value : 0; });
 }
 
-/// Turns v into u, for the same eight columns of several rows.
-template <int kRows>
-__device__ void shift_and_smooth(const Quantizer& quantizer, int column, Eight (&rows)[kRows]) {
-#pragma unroll
-  for (Eight& v : rows) {
-    v.update([&](float value, int) { return __fadd_rn(value, quantizer.shift); });
+struct EightDivisors {
+  Eight values;
+  Eight reciprocals;
+};
+
+/// Turns v into u. Without `smooth` it only shifts.
+__device__ inline void shift_and_smooth(const Quantizer& quantizer, const EightDivisors* smooth, int column,
+                                        Eight& v) {
+  v.update([&](float value, int) { return __fadd_rn(value, quantizer.shift); });
+  round_to(quantizer.dtype, v);
+  if (smooth != nullptr) {
+    v.update(
+        [&](float value, int i) { return Divisor(smooth->values[i], smooth->reciprocals[i]).divide(value); });
     round_to(quantizer.dtype, v);
   }
-  if (quantizer.smooth.data != nullptr) {
-    const Eight smooth = load_one<Eight>(quantizer.smooth, 0, column);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Divisor divisor(smooth[i]);
-#pragma unroll
-      for (Eight& v : rows) v[i] = divisor.divide(v[i]);
-    }
-#pragma unroll
-    for (Eight& v : rows) round_to(quantizer.dtype, v);
-  }
-#pragma unroll
-  for (Eight& v : rows) clear_past(quantizer.out.width, column, v);
+  clear_past(quantizer.out.width, column, v);
 }
 
-/// Magnitudes are compared as bits, which keeps a NaN where fmaxf would drop it.
+/// As bits, whose order is that of the magnitudes, with NaN above them all.
 __device__ inline std::uint32_t largest_magnitude(const Eight& v) {
-  std::uint32_t largest = 0;
+  float largest = fabsf(v[0]);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) largest = max(largest, __float_as_uint(v[i]) & 0x7FFFFFFFU);
-  return largest;
+  for (int i = 1; i < 8; ++i) largest = ptx::max_nan(largest, fabsf(v[i]));
+  return __float_as_uint(largest);
 }
 
 /// One group's scale, and what takes its values to the range of the codes.
@@ -97,9 +94,11 @@ class Step {
   Divisor divisor_;
 };
 
-/// The low bits of the result hold the clamped value, rounded to even, in two's complement.
+inline constexpr std::uint32_t kIntegerCodeBias = 0x4B400000;
+
+/// The clamped value, rounded to even, plus the bias. So the low bits hold it in two's complement.
 __device__ inline std::uint32_t integer_code(float value, float lowest, float highest) {
-  return __float_as_uint(__fadd_rn(fminf(fmaxf(value, lowest), highest), 0x1.8p23F));
+  return __float_as_uint(__fadd_rn(fminf(fmaxf(value, lowest), highest), __uint_as_float(kIntegerCodeBias)));
 }
 
 __device__ inline std::uint32_t encode_nibbles(CodeType type, const Eight& v) {
@@ -108,9 +107,11 @@ __device__ inline std::uint32_t encode_nibbles(CodeType type, const Eight& v) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) word |= std::uint32_t{to_e2m1(v[i])} << 4 * i;
   } else {
-    const float lowest = type == CodeType::int4 ? -8 : 0;
+    // Counted from the lowest, a code is its own nibble, and sums of nibbles never carry.
+    const int lowest = type == CodeType::int4 ? -8 : 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) word |= (integer_code(v[i], lowest, lowest + 15) & 15) << 4 * i;
+    for (int i = 7; i >= 0; --i) word = 16 * word + integer_code(v[i], lowest, lowest + 15);
+    word = (word - (kIntegerCodeBias + lowest) * 0x11111111U) ^ -lowest * 0x11111111U;
   }
   return word;
 }

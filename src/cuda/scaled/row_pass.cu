@@ -1,5 +1,6 @@
 // The pass over whole rows of activations. Persistent blocks take one row after another, the last ones first:
 // the kernel before this one has left those in L2.
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/scaled/quantizer.cuh"
 #include "cuda/scaled/rank_sum.cuh"
@@ -18,25 +19,24 @@ __device__ inline int column_of(int vector) { return (vector * blockDim.x + thre
 /// Every thread gets the result. Calls alternate between two buffers, so that one barrier is enough.
 class BlockReduction {
  public:
-  template <class Value, class Combine>
-  __device__ Value reduce(Value value, Combine combine) {
-    __shared__ Value buffers[2][kMaxThreads / kWarpThreads];
-    const auto across_warp = [&] {
-#pragma unroll
-      for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
-        value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-      }
-    };
-    across_warp();
-    turn_ ^= 1;
-    if (lane_index() == 0) buffers[turn_][threadIdx.x / kWarpThreads] = value;
-    __syncthreads();
-    value = lane_index() * kWarpThreads < blockDim.x ? buffers[turn_][lane_index()] : 0;
-    across_warp();
-    return value;
+  __device__ float sum(float value) {
+    return reduce(value, [](float part) { return warp_sum(part); });
+  }
+  __device__ std::uint32_t largest(std::uint32_t value) {
+    return reduce(value, [](std::uint32_t part) { return ptx::redux_max(part); });
   }
 
  private:
+  template <class Value, class AcrossWarp>
+  __device__ Value reduce(Value value, AcrossWarp across_warp) {
+    __shared__ Value buffers[2][kMaxThreads / kWarpThreads];
+    value = across_warp(value);
+    turn_ ^= 1;
+    if (lane_index() == 0) buffers[turn_][threadIdx.x / kWarpThreads] = value;
+    __syncthreads();
+    return across_warp(lane_index() * kWarpThreads < blockDim.x ? buffers[turn_][lane_index()] : 0);
+  }
+
   int turn_ = 0;
 };
 
@@ -44,10 +44,14 @@ class BlockReduction {
 // for the thread's part of that row.
 
 /// The layers' own rows: u = (x + shift) * factor, unrounded, where the factor is 1 / smooth or a norm's
-/// weight. A thread's factors serve all its rows, and the next row is always on its way.
-template <class T>
+/// weight. A thread's factors serve all its rows, and the next rows are always on their way.
+/// `kWhole` promises that the rows of x and of the codes are whole, aligned vectors.
+template <class T, bool kWhole>
 class FactoredRows {
  public:
+  static constexpr bool kWholeVectors = kWhole;
+  static constexpr bool kRounded = false;
+
   __device__ FactoredRows(const RowPass& pass, int first_row) : pass_(pass) {
     fetch(first_row);
 #pragma unroll
@@ -82,9 +86,20 @@ class FactoredRows {
     return unpack<T>(load_one<uint4>(pass_.x, row_, column_of(vector)));
   }
 
+  /// The next row comes into registers, and the one after it as far as L2.
   __device__ void fetch(int row) {
+    const auto* vectors =
+        reinterpret_cast<const uint4*>(static_cast<const T*>(pass_.x.data) + row * pass_.x.stride);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) next_[i] = load_one<uint4>(pass_.x, row, column_of(i));
+    for (int i = 0; i < kHeld; ++i) {
+      if constexpr (kWhole) {
+        next_[i] = column_of(i) < pass_.x.width ? vectors[column_of(i) / 8] : uint4{};
+      } else {
+        next_[i] = load_one<uint4>(pass_.x, row, column_of(i));
+      }
+    }
+    if (kWhole && row >= gridDim.x && 64 * threadIdx.x < pass_.x.width)
+      ptx::prefetch_l2(vectors - gridDim.x * (pass_.x.stride / 8) + 8 * threadIdx.x);
   }
 
   /// Zeros past the end of the row.
@@ -113,7 +128,7 @@ class FactoredRows {
     for (const Eight& v : held_) add(v);
 #pragma unroll 1
     for (int i = kHeld; column_of(i) < pass_.x.width; ++i) add(read(i));
-    squares = reduction.reduce(squares, [](float a, float b) { return a + b; });
+    squares = reduction.sum(squares);
     norm_factor_ = rsqrtf(squares / pass_.x.width + pass_.norm_epsilon);
 #pragma unroll
     for (Eight& v : held_) v.update([&](float value, int) { return value * norm_factor_; });
@@ -131,6 +146,9 @@ class FactoredRows {
 template <class T>
 class RoundedRows {
  public:
+  static constexpr bool kWholeVectors = false;
+  static constexpr bool kRounded = true;
+
   __device__ RoundedRows(const RowPass& pass, int) : pass_(pass) {}
 
   __device__ void start(int row, BlockReduction&) { row_ = row; }
@@ -139,9 +157,16 @@ class RoundedRows {
   __device__ void for_each(Function function) const {
 #pragma unroll 1
     for (int i = 0; column_of(i) < pass_.quantizer.out.width; ++i) {
-      Eight v[] = {pass_.quantizer.glu ? gated(column_of(i)) : read(column_of(i))};
-      shift_and_smooth(pass_.quantizer, column_of(i), v);
-      function(column_of(i), v[0]);
+      const Quantizer& quantizer = pass_.quantizer;
+      Eight v = quantizer.glu ? gated(column_of(i)) : read(column_of(i));
+      if (quantizer.smooth.data == nullptr) {
+        shift_and_smooth(quantizer, nullptr, column_of(i), v);
+      } else {
+        EightDivisors smooth{load_one<Eight>(quantizer.smooth, 0, column_of(i))};
+        smooth.reciprocals.update([&](float, int j) { return __frcp_rn(smooth.values[j]); });
+        shift_and_smooth(quantizer, &smooth, column_of(i), v);
+      }
+      function(column_of(i), v);
     }
   }
 
@@ -167,40 +192,47 @@ class RoundedRows {
 };
 
 __device__ inline uint2 encode_int8(const Eight& v, int zero) {
-  const auto code = [&](int i) { return (integer_code(v[i], -128.0F - zero, 127.0F - zero) + zero) & 255; };
-  const auto word = [&](int i) { return code(i) | code(i + 1) << 8 | code(i + 2) << 16 | code(i + 3) << 24; };
-  return {word(0), word(4)};
+  const auto code = [&](int i) { return integer_code(v[i], -128.0F - zero, 127.0F - zero) + zero; };
+  const auto pair = [&](int i) { return __byte_perm(code(i), code(i + 1), 0x40); };
+  return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
 }
 
-__device__ inline void store_bytes(const Codes& out, std::int64_t row, int column, uint2 bytes) {
+template <bool kWhole>
+__device__ void store_bytes(const Codes& out, std::int64_t row, int column, uint2 bytes) {
   std::uint8_t* to = out.data + row * out.stride + column;
-  if (reinterpret_cast<std::uintptr_t>(to) % 8 == 0 && column + 8 <= out.width) {
+  if (kWhole ? column < out.width
+             : reinterpret_cast<std::uintptr_t>(to) % 8 == 0 && column + 8 <= out.width) {
     *reinterpret_cast<uint2*>(to) = bytes;
-    return;
-  }
+  } else if (!kWhole) {
 #pragma unroll 1
-  for (int i = 0; i < min(8, out.width - column); ++i) to[i] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+    for (int i = 0; i < min(8, out.width - column); ++i) to[i] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+  }
+}
+
+template <CodeType kType, class Source>
+__device__ void encode_row(const Quantizer& quantizer, const Source& source, int row, std::uint32_t largest) {
+  const Step step(quantizer, kType, largest);
+  if (threadIdx.x == 0) quantizer.out.scales[row] = step.scale();
+  source.for_each([&](int column, Eight u) {
+    step.divide(quantizer, kType, u);
+    uint2 bytes = kType == CodeType::int8 ? encode_int8(u, quantizer.int8.zero) : pack_e4m3(u);
+    if (kType == CodeType::e4m3 && step.scale() == 0) bytes = {};
+    store_bytes<Source::kWholeVectors>(quantizer.out, row, column, bytes);
+  });
 }
 
 template <class Source>
-__device__ void quantize_row(const Quantizer& quantizer, const Source& source, int row,
-                             BlockReduction& reduction) {
-  const CodeType type = quantizer.out.type == CodeType::int8 ? CodeType::int8 : CodeType::e4m3;
+__device__ void quantize_row(Quantizer quantizer, const Source& source, int row, BlockReduction& reduction) {
   std::uint32_t largest = 0;
   source.for_each([&](int, const Eight& u) { largest = max(largest, largest_magnitude(u)); });
-  largest = reduction.reduce(largest, [](std::uint32_t a, std::uint32_t b) { return max(a, b); });
-  const Step step(quantizer, type, largest);
-  if (threadIdx.x == 0) quantizer.out.scales[row] = step.scale();
-  source.for_each([&](int column, Eight u) {
-    step.divide(quantizer, type, u);
-    uint2 bytes{};
-    if (type == CodeType::int8) {
-      bytes = encode_int8(u, quantizer.int8.zero);
-    } else if (step.scale() != 0) {
-      bytes = pack_e4m3(u);
-    }
-    store_bytes(quantizer.out, row, column, bytes);
-  });
+  largest = reduction.largest(largest);
+  if constexpr (!Source::kRounded) {
+    quantizer.dtype = DType::float32;
+    quantizer.by_reciprocal = false;
+    if (quantizer.out.type == CodeType::e4m3)
+      return encode_row<CodeType::e4m3>(quantizer, source, row, largest);
+  }
+  encode_row<CodeType::int8>(quantizer, source, row, largest);
 }
 
 template <class T, class Source>
@@ -215,7 +247,7 @@ __global__ void __launch_bounds__(kMaxThreads) row_pass_kernel(const __grid_cons
     source.start(row, reduction);
     if (pass.wide.data == nullptr) {
       quantize_row(pass.quantizer, source, row, reduction);
-    } else if constexpr (std::is_same_v<Source, FactoredRows<T>>) {
+    } else if constexpr (!Source::kRounded) {
       source.for_each([&](int column, const Eight& u) {
         if (column < pass.x.width) store_words<T>(pass.wide, row, column, u);
       });
@@ -228,14 +260,17 @@ __global__ void __launch_bounds__(kMaxThreads) row_pass_kernel(const __grid_cons
 void run(const Queue& queue, const RowPass& pass, DType dtype) {
   const Quantizer& quantizer = pass.quantizer;
   const bool rounded =
-      quantizer.out.type == CodeType::int8 &&
-      (quantizer.dtype != DType::float32 || quantizer.glu || quantizer.smooth.data != nullptr);
+      quantizer.out.type == CodeType::int8 && (quantizer.dtype != DType::float32 || quantizer.glu ||
+                                               quantizer.by_reciprocal || quantizer.smooth.data != nullptr);
+  const bool whole = pass.x.aligned && pass.x.width % 8 == 0 && quantizer.out.stride % 8 == 0 &&
+                     reinterpret_cast<std::uintptr_t>(quantizer.out.data) % 8 == 0;
   const int threads = std::min(round_up(ceil_div(pass.x.width, 8 * kHeld), kWarpThreads), kMaxThreads);
   const int resident = gpu_info(queue.device).multiprocessors * (kMaxThreads / threads) * (rounded ? 2 : 1);
   const Grid grid{dim3(std::min(pass.rows, resident)), threads};
   with_type(dtype, [&]<class T>() {
     if (rounded) return launch<row_pass_kernel<T, RoundedRows<T>>>(queue, grid, pass);
-    launch<row_pass_kernel<T, FactoredRows<T>>>(queue, grid, pass);
+    if (whole) return launch<row_pass_kernel<T, FactoredRows<T, true>>>(queue, grid, pass);
+    launch<row_pass_kernel<T, FactoredRows<T, false>>>(queue, grid, pass);
   });
 }
 

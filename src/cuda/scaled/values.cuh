@@ -65,10 +65,14 @@ __device__ inline Eight decode_nibbles(CodeType type, std::uint32_t word) {
       return __uint_as_float((word >> 4 * i & 7) << 22 | (word >> 4 * i & 8) << 28) * 0x1p126F;
     });
   } else {
+    // Under the exponent of 2^23 a byte is a float, without a conversion.
     const bool is_signed = type == CodeType::int4;
     word ^= is_signed ? 0x88888888U : 0;
+    const std::uint32_t bytes[] = {word & 0x0F0F0F0FU, word >> 4 & 0x0F0F0F0FU};
     const float bias = is_signed ? 0x1p23F + 8 : 0x1p23F;
-    v.update([&](float, int i) { return __uint_as_float(0x4B000000U | (word >> 4 * i & 15)) - bias; });
+    v.update([&](float, int i) {
+      return __uint_as_float(__byte_perm(bytes[i % 2], 0x4B000000U, 0x7440 + i / 2)) - bias;
+    });
   }
   return v;
 }

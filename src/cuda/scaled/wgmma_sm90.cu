@@ -2,13 +2,13 @@
 //
 // Blocks are persistent. One producer thread feeds a ring with the copy engine; a stage is 128 bytes of K for
 // a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the sums, and go on
-// adding to them from the stages of the low-rank branch.
+// adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring warps
+// fetch what the epilogue will need.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
 #include "cuda/common/ring.cuh"
 #include "cuda/common/tensor_map.h"
-#include "cuda/common/tile_scheduler.h"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
@@ -33,7 +33,16 @@ constexpr int kSteps = kRowBytes / kStepBytes;
 constexpr int kBoxRows = 128;
 constexpr int kBoxBytes = kBoxRows * kRowBytes;
 constexpr int kStageBytes = 3 * kBoxBytes;
-constexpr int kStagingBytes = StagedStrip<half>::kBytes;
+constexpr int kFetchingThreads = 3 * kWarpThreads;
+
+struct Shared {
+  std::byte stages[kStages][kStageBytes];
+  StageMemory epilogue;
+  TileConstants constants;
+  RingBarriers<kStages> stage_barriers;
+  RingBarriers<1> constant_barriers;
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
 
 struct OperandMaps {
   CUtensorMap tokens;
@@ -44,19 +53,18 @@ struct Arguments {
   OperandMaps main;
   OperandMaps low_rank;
   Product product;
-  TileScheduler scheduler;  ///< Its token tiles are those of a whole cluster.
+  TileTurns turns;
+
+  __device__ Tile tile(int turn) const { return turns.tile(product.tiling, turn, blockIdx.x); }
 };
 
 /// The grid is (blocks of a cluster, clusters).
 __device__ inline bool paired() { return gridDim.x > 1; }
 
 template <class Function>
-__device__ void for_each_tile(const Arguments& arguments, Function function) {
+__device__ void for_each_turn(const Arguments& arguments, Function function) {
 #pragma unroll 1
-  for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
-    const OutputTile tile = arguments.scheduler.tile(index);
-    function(arguments.product.tiling.tile(tile.token_tile * gridDim.x + blockIdx.x, tile.channel_tile));
-  }
+  for (int turn = blockIdx.y; turn < arguments.turns.count(); turn += gridDim.y) function(turn);
 }
 
 /// Calls `function(index, steps)` for each stage of ranks that has a bit in `steps`.
@@ -69,31 +77,35 @@ __device__ void for_each_rank_stage(std::uint64_t live_ranks, Function function)
   }
 }
 
-__device__ void produce(const Arguments& arguments, std::byte* shared, RingCursor ring) {
+__device__ void produce(const Arguments& arguments, Shared& shared) {
+  RingCursor ring(shared.stage_barriers, kStages);
   ptx::prefetch_tensormap(arguments.main.tokens);
   ptx::prefetch_tensormap(arguments.main.channels);
-  ptx::griddepcontrol_wait();
-  for_each_tile(arguments, [&](const Tile& tile) {
+  for_each_turn(arguments, [&](int turn) {
+    const Tile tile = arguments.tile(turn);
+    const int halves = arguments.turns.halved(turn) ? 1 : 2;
+    ptx::griddepcontrol_wait();
     const auto load = [&](const OperandMaps& maps, int index) {
-      std::byte* stage = shared + ring.stage() * kStageBytes;
+      std::byte* stage = shared.stages[ring.stage()];
       ring.wait_until_empty();
-      ring.expect_bytes(kStageBytes);
+      ring.expect_bytes((1 + halves) * kBoxBytes);
       ptx::cp_async_bulk_tensor_2d(stage, maps.tokens, {index * kRowBytes, tile.first_token},
                                    ring.full_barrier());
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        if (half == halves) break;
         std::byte* box = stage + (1 + half) * kBoxBytes;
         const int2 corner{index * kRowBytes, tile.first_channel + half * kBoxRows};
         if (!paired()) {
           ptx::cp_async_bulk_tensor_2d(box, maps.channels, corner, ring.full_barrier());
-        } else if (half == blockIdx.x) {
+        } else if ((half + index) % 2 == blockIdx.x) {
           ptx::cp_async_bulk_tensor_2d_multicast(box, maps.channels, corner, ring.full_barrier(), 0b11);
         }
       }
       ring.advance();
     };
 #pragma unroll 1
-    for (int index = 0; index < arguments.scheduler.stages; ++index) load(arguments.main, index);
+    for (int index = 0; index < arguments.turns.scheduler.stages; ++index) load(arguments.main, index);
     for_each_rank_stage(arguments.product.live_ranks,
                         [&](int index, unsigned) { load(arguments.low_rank, index); });
   });
@@ -102,62 +114,65 @@ __device__ void produce(const Arguments& arguments, std::byte* shared, RingCurso
   for (int i = 0; paired() && i < kStages; ++i, ring.advance()) ring.wait_until_empty();
 }
 
+__device__ void fetch_constants(const Arguments& arguments, Shared& shared) {
+  const int thread = threadIdx.x - (kThreads - kFetchingThreads);
+  RingCursor ring(shared.constant_barriers, 1);
+  ptx::griddepcontrol_wait();
+  for_each_turn(arguments, [&](int turn) {
+    const Tile tile = arguments.tile(turn);
+    ring.wait_until_empty();
+    shared.constants.fill(arguments.product, tile, thread, kFetchingThreads);
+    shared.epilogue.fill(arguments.product.finish, tile, thread, kFetchingThreads);
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<0>();
+    ring.publish_as_thread();
+    ring.advance();
+  });
+}
+
 template <class T>
 class Consumer {
  public:
-  __device__ Consumer(const Arguments& arguments, std::byte* shared, RingCursor ring, int warp)
+  __device__ Consumer(const Arguments& arguments, Shared& shared, int warp)
       : arguments_(arguments),
-        ring_(ring),
-        staging_(shared + kStages * kStageBytes),
-        affine_(reinterpret_cast<float4*>(staging_ + warp * (kStagingBytes / kTileWarps))),
-        tokens_(ptx::swizzled_descriptor(ptx::shared_address(shared + warp / 4 * kBoxBytes / 2))),
-        channels_(ptx::swizzled_descriptor(ptx::shared_address(shared + kBoxBytes))) {}
+        shared_(shared),
+        ring_(shared.stage_barriers, kStages),
+        tokens_(ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0] + warp / 4 * kBoxBytes / 2))),
+        channels_(ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0] + kBoxBytes))) {}
 
-  __device__ void run() {
+  /// Left as a function, it would make ptxas serialize the products (C7510).
+  __device__ __forceinline__ void run() {
     const Product& product = arguments_.product;
+    RingCursor constants(shared_.constant_barriers, 1);
     ptx::griddepcontrol_wait();
-    for_each_tile(arguments_, [&](const Tile& tile) {
-      const Finisher<T> finisher(product, tile, staging_);
-      const RowScales row_scales(product, finisher.position(0));
-      fetch_affine(tile);
-
+    for_each_turn(arguments_, [&](int turn) {
+      const bool halved = arguments_.turns.halved(turn);
       float sums[kTileSums];
-      if (product.kind == OperandKind::e4m3) {
-        multiply<__nv_fp8_e4m3>(sums);
-      } else if (product.kind == OperandKind::int8) {
+      if (product.kind == OperandKind::int8) {
         int exact[kTileSums];
-        multiply<std::int8_t>(exact);
-        integers_to_floats(exact, product, finisher.position(tile.first_channel), sums);
+        multiply<std::int8_t>(exact, halved);
+        constants.wait_until_full();
+        integers_to_floats(exact, product, shared_.constants.tile(), sums);
       } else {
-        multiply<T>(sums);
+        product.kind == OperandKind::e4m3 ? multiply<__nv_fp8_e4m3>(sums, halved) : multiply<T>(sums, halved);
+        constants.wait_until_full();
       }
-      ptx::cp_async_wait_group<0>();
-      __syncwarp();
-      scale_sums(sums, row_scales,
-                 [&](int run, int pair) { return affine_[16 * run + 4 * pair + lane_index() % 4]; });
-      __syncwarp();
+      held_.store();
+      scale_sums(sums, shared_.constants);
       add_low_rank(sums);
-      finisher.run(sums);
+      Finisher<T>(product, shared_.constants.tile(), shared_.epilogue).run(sums, held_);
+      constants.release_as_thread();
+      constants.advance();
     });
+    held_.store();
   }
 
  private:
-  /// Each warp has its own copy, in its part of the staging memory, so the warpgroups need not meet.
-  __device__ void fetch_affine(const Tile& tile) const {
-    const auto* pairs = reinterpret_cast<const float4*>(arguments_.product.affine + tile.first_channel);
-#pragma unroll
-    for (int first = 0; first < kTileChannels / 2; first += kWarpThreads) {
-      const int pair = first + lane_index();
-      ptx::cp_async(affine_ + stored_row(2 * pair) / 2, pairs + pair);
-    }
-    ptx::cp_async_commit_group();
-  }
-
-  template <class Element, class Sum>
+  template <class Element, int kChannels, class Sum>
   __device__ void multiply_step(Sum (&sums)[kTileSums], int step) const {
     const unsigned offset = ring_.stage() * kStageBytes + step * kStepBytes;
-    ptx::wgmma_m64n256<Element>(sums, ptx::advance_descriptor(tokens_, offset),
-                                ptx::advance_descriptor(channels_, offset));
+    ptx::wgmma_shared<Element, kChannels>(sums, ptx::advance_descriptor(tokens_, offset),
+                                          ptx::advance_descriptor(channels_, offset));
   }
 
   __device__ void release(const RingCursor& stage, bool condition) const {
@@ -168,20 +183,26 @@ class Consumer {
   }
 
   template <class Element, class Sum>
-  __device__ void multiply(Sum (&sums)[kTileSums]) {
+  __device__ void multiply(Sum (&sums)[kTileSums], bool halved) {
 #pragma unroll
     for (Sum& sum : sums) sum = 0;
-    RingCursor previous = ring_;
     ptx::pin_registers(sums);
+    halved ? multiply<Element, kTileChannels / 2>(sums) : multiply<Element, kTileChannels>(sums);
+  }
+
+  template <class Element, int kChannels, class Sum>
+  __device__ void multiply(Sum (&sums)[kTileSums]) {
+    RingCursor previous = ring_;
 #pragma unroll 1
-    for (int index = 0; index < arguments_.scheduler.stages; ++index) {
+    for (int index = 0; index < arguments_.turns.scheduler.stages; ++index) {
       ring_.wait_until_full();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) multiply_step<Element>(sums, step);
+      for (int step = 0; step < kSteps; ++step) multiply_step<Element, kChannels>(sums, step);
       ptx::wgmma_commit_group();
       ptx::wgmma_wait_group<1>();
       release(previous, index > 0);
+      if (index < HeldOutput<T>::kVectors) held_.store(1 << index);
       previous = ring_;
       ring_.advance();
     }
@@ -197,7 +218,7 @@ class Consumer {
       for (; steps != 0; steps &= steps - 1) {
         ptx::pin_registers(sums);
         ptx::wgmma_fence();
-        multiply_step<T>(sums, __ffs(steps) - 1);
+        multiply_step<T, kTileChannels>(sums, __ffs(steps) - 1);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<0>();
         ptx::pin_registers(sums);
@@ -208,31 +229,34 @@ class Consumer {
   }
 
   const Arguments& arguments_;
+  Shared& shared_;
   RingCursor ring_;
-  std::byte* staging_;
-  float4* affine_;
   std::uint64_t tokens_;
   std::uint64_t channels_;
+  HeldOutput<T> held_;
 };
 
 template <class T>
 __global__ void __maxnreg__(kLaunchRegisters) wgmma_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
-  __shared__ RingBarriers<kStages> barriers;
+  auto& shared = *reinterpret_cast<Shared*>(ptx::computed_once(swizzled_shared));
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
-  if (warp == 0) barriers.init(1, kTileWarps * gridDim.x);
+  if (warp == 0) shared.stage_barriers.init(1, kTileWarps * gridDim.x);
+  if (warp == 1) shared.constant_barriers.init(kFetchingThreads, kTileThreads);
   __syncthreads();
   if (paired()) ptx::barrier_cluster_relaxed();
 
-  std::byte* shared = ptx::computed_once(swizzled_shared);
-  const RingCursor ring(*ptx::computed_once(&barriers), kStages);
   if (warp >= kTileWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp == kTileWarps && ptx::elect_one()) produce(arguments, shared, ring);
+    if (warp > kTileWarps) {
+      fetch_constants(arguments, shared);
+    } else if (ptx::elect_one()) {
+      produce(arguments, shared);
+    }
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Consumer<T>(arguments, shared, ring, warp).run();
+    Consumer<T>(arguments, shared, warp).run();
   }
 }
 
@@ -245,19 +269,20 @@ CUtensorMap map_of(const Operand& operand, Device device) {
 }  // namespace
 
 void wgmma_product(const Queue& queue, const Product& product, DType dtype, bool paired) {
-  constexpr int kBandTiles = 16;
   const int cluster = paired ? 2 : 1;
+  const int clusters = gpu_info(queue.device).multiprocessors / cluster;
+  // A whole tile is one slice of the next layer's down projection.
+  const bool may_halve = product.finish.stage != Finish::Stage::requantize;
   Arguments arguments{{map_of(product.activations, queue.device), map_of(product.weights, queue.device)},
                       {},
                       product,
-                      {product.tiling.channel_tiles(), ceil_div(product.tiling.token_tiles(), cluster),
-                       kBandTiles / cluster, ceil_div(product.activations.bytes, kRowBytes), 1}};
+                      TileTurns::of(product.tiling, ceil_div(product.activations.bytes, kRowBytes), cluster,
+                                    clusters, may_halve)};
   if (product.live_ranks != 0) {
     arguments.low_rank = {map_of(product.low_rank, queue.device), map_of(product.up, queue.device)};
   }
-  const int clusters =
-      std::min(arguments.scheduler.tiles(), gpu_info(queue.device).multiprocessors / cluster);
-  const Grid grid{dim3(cluster, clusters), kThreads, kStages * kStageBytes + kStagingBytes, cluster};
+  const Grid grid{dim3(cluster, std::min(arguments.turns.count(), clusters)), kThreads, sizeof(Shared),
+                  cluster};
   with_type(dtype, [&]<class T>() { launch<wgmma_kernel<T>>(queue, grid, arguments); });
 }
 

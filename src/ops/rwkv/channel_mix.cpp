@@ -8,6 +8,7 @@
 #include "ops/rwkv/choice.h"
 #include "ops/rwkv/input_rows.h"
 #include "ops/tensor_checks.h"
+#include "ops/workspace.h"
 
 #if HALFBYTE_CUDA
 #include "cuda/rwkv/kernels.h"
@@ -45,7 +46,7 @@ struct ChannelMix::Weights {
     if (rows <= sparse_rows(options)) {
       const std::size_t bytes = cuda::sparse_mix_bytes(sparse.view, rows);
       return cuda::sparse_channel_mix(
-          sparse.view, call, scratch_memory(call.workspace, bytes, options.device, call.stream).get());
+          sparse.view, call, ops::borrow_workspace(call.workspace, bytes, options.device, call.stream).get());
     }
     cuda::square_positive(call.hidden, call.stream);
     dense->run({.x = call.hidden,

@@ -288,13 +288,4 @@ void check_addition(const TensorView& x, const TensorView& y, const TensorView& 
   operands.check_apart();
 }
 
-std::shared_ptr<void> scratch_memory(const Workspace& workspace, std::size_t bytes, Device device,
-                                     Stream stream) {
-  if (bytes == 0) return nullptr;
-  if (workspace.data == nullptr) return Runtime::of(device).allocate_on(stream, bytes);
-  if (workspace.bytes < bytes)
-    fail("workspace: expected at least ", bytes, " bytes, found ", workspace.bytes);
-  return {std::shared_ptr<void>(), workspace.data};
-}
-
 }  // namespace halfbyte::rwkv

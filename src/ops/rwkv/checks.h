@@ -15,8 +15,4 @@ void check_call(const StateUpdateCall& call);
 void check_call(const ChannelMixCall& call, std::int64_t inputs, std::int64_t outputs, Device device);
 void check_addition(const TensorView& x, const TensorView& y, const TensorView& out);
 
-/// The caller's workspace, which must be large enough, or without one an allocation on the stream.
-std::shared_ptr<void> scratch_memory(const Workspace& workspace, std::size_t bytes, Device device,
-                                     Stream stream);
-
 }  // namespace halfbyte::rwkv

@@ -8,9 +8,11 @@
 #include "ops/rwkv/choice.h"
 #include "ops/rwkv/elementwise.h"
 #include "ops/tensor_checks.h"
+#include "ops/workspace.h"
 
 #if HALFBYTE_CUDA
 #include "cuda/rwkv/kernels.h"
+#include "ops/rwkv/cuda_products.h"
 #endif
 
 namespace halfbyte::rwkv {
@@ -48,7 +50,7 @@ void products(const ProductsCall& call) {
   if (x.shape[0] == 0) return;
   if (on_cpu(x.device)) return cpu::products(call, cpu::best_kernels().rwkv);
 #if HALFBYTE_CUDA
-  takes_few_row_kernel(call, gpu_info(x.device)) ? cuda::few_row_products(call) : cuda::tiled_products(call);
+  launch_products(call);
 #endif
 }
 
@@ -60,8 +62,11 @@ void update_state(const StateUpdateCall& call) {
   if (on_cpu(device)) return cpu::update_state(call, cpu::best_kernels().rwkv);
 #if HALFBYTE_CUDA
   const int blocks = blocks_per_head(rows, call.batch.sequences, call.state.shape[1], gpu_info(device));
-  const std::size_t bytes = blocks > 1 ? split_update_bytes(rows, call.out.shape[1]) : 0;
-  cuda::update_state(call, blocks, scratch_memory(call.workspace, bytes, device, call.stream).get());
+  if (takes_one_token_kernel(call)) return cuda::update_one_token(call);
+  if (blocks == 1) return cuda::update_whole_heads(call);
+  const std::size_t bytes = split_update_bytes(rows, call.out.shape[1]);
+  cuda::update_divided_heads(call, blocks,
+                             ops::borrow_workspace(call.workspace, bytes, device, call.stream).get());
 #endif
 }
 

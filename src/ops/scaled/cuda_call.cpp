@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "ops/scaled/cuda_quantize.h"
+#include "ops/workspace.h"
 
 namespace halfbyte::ops {
 namespace {
@@ -96,8 +97,14 @@ class Launcher {
   }
 
   void launch() {
-    prepare_activations();
-    prepare_weights();
+    // The expansion has many short blocks, among which the sum's latency is hidden best.
+    const RankSum sum = prepare_ranks();
+    const bool expands = takes_wide_operands(format_, kernel_) || format_.route == Activations::fp8;
+    prepare_activations(expands ? RankSum{} : sum);
+    product_.weights = {layer_.codes, product_.layout.row_bytes(), product_.layout.rows,
+                        product_.layout.row_bytes()};
+    product_.weight_scales = layer_.scales;
+    if (expands) expand_weights(sum);
     multiply();
     complete_epilogue();
   }
@@ -124,14 +131,14 @@ class Launcher {
     return sum;
   }
 
-  void prepare_activations() {
-    const RankSum sum = prepare_ranks();
+  void prepare_activations(const RankSum& sum) {
     const bool wide = takes_wide_operands(format_, kernel_);
     const Codes own{format_.input_type(), static_cast<std::uint8_t*>(scratch_.codes.data),
                     scratch_.codes.strides[0], static_cast<float*>(scratch_.scales.data),
                     static_cast<int>(format_.in_features)};
     const Codes codes = call_.x ? own : device_codes(call_.codes, format_.in_features);
     bool summed = sum.rank == 0;
+    const bool widened = call_.x && wide && (!format_.takes_codes() || bits_of(own.type) == 4);
     if (call_.x) {
       const RowPass pass{Matrix::of(call_.x),
                          rows_,
@@ -139,14 +146,19 @@ class Launcher {
                          sum,
                          Matrix::of(call_.norm_weight),
                          call_.norm_epsilon,
-                         format_.takes_codes() ? Matrix{} : Matrix::of(scratch_.wide)};
-      summed = launch_quantizer(queue_, pass, scratch_.input.projection, dtype_);
+                         widened ? Matrix::of(scratch_.wide) : Matrix{}};
+      if (format_.takes_codes() && bits_of(own.type) == 4) {
+        run(queue_, GroupPass{pass.x, rows_, pass.quantizer, scratch_.input.projection, pass.wide}, dtype_);
+      } else {
+        launch_row_pass(queue_, pass, scratch_.input.projection, dtype_);
+        summed = true;
+      }
     }
 
     const bool aligned = reinterpret_cast<std::uintptr_t>(codes.data) % 16 == 0 && codes.stride % 16 == 0;
     product_.activations = operand_of(wide ? scratch_.wide : scratch_.codes);
     CodePass pass{codes, rows_, summed ? RankSum{} : sum};
-    if (format_.takes_codes() && (wide || !aligned)) {
+    if (format_.takes_codes() && !widened && (wide || !aligned)) {
       pass.out = static_cast<std::uint8_t*>(wide ? scratch_.wide.data : scratch_.codes.data);
       pass.out_stride = product_.activations.stride;
     } else if (!wide) {
@@ -163,13 +175,10 @@ class Launcher {
     return type == CodeType::uint4 ? OperandKind::uint4 : OperandKind::int4;
   }
 
-  void prepare_weights() {
-    const WeightLayout& layout = product_.layout;
-    const bool fp8 = product_.kind == OperandKind::e4m3;
-    product_.weights = {layer_.codes, layout.row_bytes(), layout.rows, layout.row_bytes()};
-    product_.weight_scales = layer_.scales;
-    if (!fp8 && product_.kind != OperandKind::wide) return;
-    run(queue_, Expansion{layout, layer_.codes, layer_.scales, layer_.factors, fp8, scratch_.weights.data},
+  void expand_weights(const RankSum& sum) {
+    run(queue_,
+        Expansion{product_.layout, layer_.codes, layer_.scales, layer_.factors,
+                  product_.kind == OperandKind::e4m3, scratch_.weights.data, rows_, sum},
         dtype_);
     product_.weights = operand_of(scratch_.weights);
   }
@@ -254,9 +263,9 @@ void launch_call(const CudaScaledWeights& layer, const ScaledCall& call, ScaledK
   if (kernel == ScaledKernel::gemv && !plain) {
     kernel = scaled_kernels(layer.format, call.rows(), gpu_info(layer.device)).at(1);
   }
-  const BorrowedWorkspace workspace({layer.device, call.stream}, call.workspace,
-                                    call_workspace_bytes(layer, call.rows(), call.epilogue));
-  Launcher(layer, call, kernel, workspace.arena()).launch();
+  const auto memory = borrow_workspace(
+      call.workspace, call_workspace_bytes(layer, call.rows(), call.epilogue), layer.device, call.stream);
+  Launcher(layer, call, kernel, {memory.get(), layer.device}).launch();
 }
 
 }  // namespace halfbyte::ops

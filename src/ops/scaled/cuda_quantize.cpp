@@ -1,6 +1,7 @@
 #include "ops/scaled/cuda_quantize.h"
 
 #include "core/check.h"
+#include "ops/workspace.h"
 
 namespace halfbyte::ops {
 
@@ -35,25 +36,10 @@ SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, in
   sum = {projection.parts, slices, projection.pitch(), projection.rank};
 }
 
-bool launch_quantizer(const cuda::Queue& queue, const RowPass& pass, const Projection& projection,
-                      DType dtype) {
-  if (pass.wide.data == nullptr && bits_of(pass.quantizer.out.type) == 4) {
-    run(queue, GroupPass{pass.x, pass.rows, pass.quantizer, projection}, dtype);
-    return projection.rank == 0;
-  }
+void launch_row_pass(const cuda::Queue& queue, const RowPass& pass, const Projection& projection,
+                     DType dtype) {
   if (projection.rank > 0) run(queue, GroupPass{pass.x, pass.rows, {}, projection}, dtype);
   run(queue, pass, dtype);
-  return true;
-}
-
-BorrowedWorkspace::BorrowedWorkspace(const cuda::Queue& queue, Workspace given, std::size_t bytes)
-    : data_(given.data), device_(queue.device) {
-  if (given.data != nullptr && given.bytes < bytes) {
-    fail("workspace: expected at least ", bytes, " bytes, found ", given.bytes);
-  }
-  if (given.data != nullptr || bytes == 0) return;
-  owned_ = Runtime::of(queue.device).allocate_on(queue.stream, bytes);
-  data_ = owned_.get();
 }
 
 void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, const ActivationCodes& out,
@@ -61,14 +47,15 @@ void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, co
   const cuda::Queue queue{x.device, stream};
   const int rows = launchable_rows(x.shape[0]);
   const std::int64_t width = x.shape[1] / (quantizer.glu ? 2 : 1);
-  const BorrowedWorkspace borrowed(queue, workspace, cuda_quantize_workspace_bytes(quantizer, rows, width));
-  Arena arena = borrowed.arena();
+  const auto memory =
+      borrow_workspace(workspace, cuda_quantize_workspace_bytes(quantizer, rows, width), x.device, stream);
+  Arena arena(memory.get(), x.device);
   SlicedProjection sliced(quantizer.down, rows, GroupPass::kSliceColumns, arena);
   sliced.sum.sums = static_cast<float*>(out.low_rank.data);
   const RowPass pass{Matrix::of(x), rows, device_quantizer(quantizer, device_codes(out, width)), sliced.sum};
-  if (!launch_quantizer(queue, pass, sliced.projection, x.dtype)) {
-    run(queue, CodePass{.rows = rows, .rank_sum = sliced.sum}, x.dtype);
-  }
+  if (bits_of(quantizer.type) == 8) return launch_row_pass(queue, pass, sliced.projection, x.dtype);
+  run(queue, GroupPass{pass.x, rows, pass.quantizer, sliced.projection}, x.dtype);
+  if (sliced.sum.rank > 0) run(queue, CodePass{.rows = rows, .rank_sum = sliced.sum}, x.dtype);
 }
 
 std::size_t cuda_quantize_workspace_bytes(const ActivationQuantizer& quantizer, std::int64_t rows,

@@ -24,21 +24,9 @@ struct SlicedProjection {
   SlicedProjection(const TensorView& down, std::int64_t rows, int slice_columns, Arena& arena);
 };
 
-/// Writes x's codes, of any type. Returns whether the projection's sums have been written too.
-bool launch_quantizer(const cuda::Queue& queue, const cuda::scaled::RowPass& pass,
-                      const cuda::scaled::Projection& projection, DType dtype);
-
-/// The call's own workspace if it has one, else one from the stream-ordered allocator.
-class BorrowedWorkspace {
- public:
-  BorrowedWorkspace(const cuda::Queue& queue, Workspace given, std::size_t bytes);
-  Arena arena() const { return {data_, device_}; }
-
- private:
-  std::shared_ptr<void> owned_;
-  void* data_;
-  Device device_;
-};
+/// With a group pass before it, if there are ranks.
+void launch_row_pass(const cuda::Queue& queue, const cuda::scaled::RowPass& pass,
+                     const cuda::scaled::Projection& projection, DType dtype);
 
 void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, const ActivationCodes& out,
                    Stream stream, Workspace workspace);

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "core/arithmetic.h"
-#include "core/runtime.h"
 #include "halfbyte/svdq.h"
 #include "ops/tensor_checks.h"
+#include "ops/workspace.h"
 
 namespace halfbyte {
 namespace {
@@ -66,17 +66,9 @@ void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Works
   if (rows == 0) return;
 
   const std::size_t needed = workspace_bytes(rows);
-  std::shared_ptr<void> borrowed;
-  if (workspace.data == nullptr) {
-    borrowed = Runtime::of(device).allocate_on(stream, needed);
-    workspace = {borrowed.get(), needed};
-  }
-  if (workspace.bytes < needed)
-    fail("workspace: expected at least ", needed, " bytes, found ", workspace.bytes);
-
-  const HandOver hand_over(fc2_, rows, x.dtype, workspace.data);
-  const Workspace rest{static_cast<std::byte*>(workspace.data) + hand_over.bytes,
-                       workspace.bytes - hand_over.bytes};
+  const std::shared_ptr<void> memory = ops::borrow_workspace(workspace, needed, device, stream);
+  const HandOver hand_over(fc2_, rows, x.dtype, memory.get());
+  const Workspace rest{static_cast<std::byte*>(memory.get()) + hand_over.bytes, needed - hand_over.bytes};
   fc1_.run(x, hand_over.hidden, hand_over.epilogue, stream, rest);
   if (hand_over.hidden) {
     fc2_.run(hand_over.hidden, y, {}, stream, rest);

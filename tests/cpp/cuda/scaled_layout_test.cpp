@@ -22,17 +22,23 @@ TEST(ScaledLayout, GivesAThreadEightNeighbouringChannels) {
 
 TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
   const Tiling tiling{.tokens = 390, .item_tokens = 130, .channels = 864, .split = 288};
-  std::vector<int> visits(std::size_t{390} * 864);
-  for (int i = 0; i < (tiling.token_tiles() + 1) * tiling.channel_tiles(); ++i) {
-    const Tile tile = tiling.tile(i / tiling.channel_tiles(), i % tiling.channel_tiles());
-    EXPECT_EQ(tile.first_channel < 288, tile.end_channel <= 288);
-    for (int token = tile.first_token; token < tile.end_token; ++token) {
-      EXPECT_EQ(token / 130, tile.first_token / 130);
-      for (int channel = tile.first_channel; channel < tile.end_channel; ++channel)
-        ++visits.at(token * 864 + channel);
+  // Whole tiles alone, a last round that is halved, and nothing but halves.
+  for (const auto [blocks, clusters, turn_count] :
+       {std::array{1, 10, 30}, {1, 14, 32}, {2, 6, 18}, {2, 30, 30}}) {
+    const TileTurns turns = TileTurns::of(tiling, 1, blocks, clusters, true);
+    EXPECT_EQ(turns.count(), turn_count);
+    std::vector<int> visits(std::size_t{390} * 864);
+    for (int i = 0; i < turns.count() * blocks; ++i) {
+      const Tile tile = turns.tile(tiling, i / blocks, i % blocks);
+      EXPECT_EQ(tile.first_channel < 288, tile.end_channel <= 288);
+      for (int token = tile.first_token; token < tile.end_token; ++token) {
+        EXPECT_EQ(token / 130, tile.first_token / 130);
+        for (int channel = tile.first_channel; channel < tile.end_channel; ++channel)
+          ++visits.at(token * 864 + channel);
+      }
     }
+    EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
   }
-  EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
 }
 
 TEST(ScaledLayout, PackedWeightsComeBackExactly) {

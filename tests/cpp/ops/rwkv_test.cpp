@@ -155,10 +155,13 @@ class RwkvTest : public BackendTest {
     return call;
   }
 
-  void check_products(std::int64_t rows, const std::vector<Sizes>& shapes, WeightOrder order,
-                      Spacing spacing) {
+  void check_products(std::int64_t rows, const std::vector<Sizes>& shapes, WeightOrder order, Spacing spacing,
+                      bool plain_inputs = false) {
     SCOPED_TRACE(concat(rows, " rows, K = ", shapes[0][0], ", order ", static_cast<int>(order)));
     rwkv::ProductsCall call = random_products(rows, shapes, order, spacing);
+    for (rwkv::Product& product : call.products) {
+      if (plain_inputs) product.before = Activation::none;
+    }
     run(rwkv::products, cpu::products, call);
     for (rwkv::Product& p : std::span(call.products).first(call.count)) {
       host(p.x, p.weight, p.value, p.first_value, p.gate_bias);
@@ -269,6 +272,13 @@ TEST_P(RwkvTest, SmallProductsOfEveryKindInBothOrders) {
     // Without an activation on x, aligned operands take kernels of their own.
     for (const std::int64_t rows : {1, 13, 70})
       check_products(rows, {{rows == 1 ? 4400 : 168, rows == 1 ? 8 : 136}}, order, {8, 0});
+  }
+}
+
+TEST_P(RwkvTest, SmallProductsWithKDividedAmongAnyNumberOfBlocks) {
+  for (const std::int64_t inputs : {72, 520, 1024, 2104}) {
+    check_products(inputs == 520 ? 135 : 21, {{inputs, 24}, {inputs + 64, 136}, {inputs, 7}, {inputs, 72}},
+                   WeightOrder::out_in, {8, 0}, /*plain_inputs=*/true);
   }
 }
 
