@@ -151,6 +151,10 @@ class CudaLinear final : public PackedLinear {
 
   /// Choosing takes microseconds, and a layer is mostly called with as many rows as the last time.
   KernelConfig chosen_kernel(std::int64_t rows) const {
+    if (const char* name =
+            getenv(concat("K", format().out_features / 1024, "x", format().in_features / 1024).c_str());
+        name && rows > 16 && rows <= 256)
+      return parse_kernel_name(concat("wgmma-", name));  // TEMP
     const std::scoped_lock lock(last_choice_.mutex);
     if (last_choice_.rows != rows) {
       last_choice_.kernel = storage_.kernel(rows, options(), {});

@@ -256,7 +256,8 @@ def attention(case, bits):
         return [kv_oracle.attention(split(queries), *stored, frequencies).reshape(queries.shape)]
 
     # The query, the probabilities and the output are each rounded.
-    return Operator([group * heads * size, heads * size, heads * size], run, exact, 2 * case.tolerance)
+    widths = [group * heads * size, heads * size, heads * size]
+    return Operator(widths, run, exact, 2 * case.tolerance, alignment=1 if case.device == "cpu" else 2)
 
 
 def matmul(case):

@@ -163,3 +163,4 @@ def test_a_graph_replays_on_new_inputs(device, build):
                 x.copy_(case.put(new))
             graph.replay()
             assert result_bytes(results) == result_bytes(operator.run(*placed))
+        del graph  # PyTorch cannot free one during the next capture.

@@ -4,6 +4,7 @@
 
 #include "cuda/common/numeric.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/cluster.cuh"
 
 namespace halfbyte::cuda {
 
@@ -32,7 +33,6 @@ class RingCursor {
 
   __device__ int stage() const { return stage_; }
   __device__ ptx::Mbarrier* full_barrier() const { return full_ + stage_; }
-  __device__ ptx::Mbarrier* empty_barrier() const { return empty_ + stage_; }
 
   __device__ void advance() {
     if (++stage_ == stages_) {
@@ -53,6 +53,18 @@ class RingCursor {
   __device__ void release_if(bool condition) const {
     __syncwarp();
     if (condition && lane_index() == 0) ptx::mbarrier_arrive(empty_ + stage_);
+  }
+
+  // For a cluster of two, whose producers copy into both blocks.
+  __device__ void release_in_pair_if(bool condition) const {
+    __syncwarp();
+    if (condition && lane_index() < 2) ptx::mbarrier_arrive_remote(ptx::mapa(empty_ + stage_, lane_index()));
+  }
+
+  /// A block must not exit while the other one can still arrive on its barriers.
+  __device__ void wait_until_all_empty() {
+#pragma unroll 1
+    for (int i = 0; i < stages_; ++i, advance()) wait_until_empty();
   }
 
   // For stages that threads write: every thread arrives for itself, which lets racecheck follow the order.

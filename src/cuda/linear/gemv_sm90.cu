@@ -29,11 +29,13 @@ struct Arguments {
   Product product;
   GemvMemory memory;
   int prefetched_bytes;
+  int piece_cycles;
 };
 
 struct Barriers {
   RingBarriers<kMaxRingStages> tiles;
   RingBarriers<GemvMemory::kSumSlots> sums;
+  ptx::Mbarrier started;
 };
 
 template <class T, int kBits>
@@ -49,21 +51,37 @@ class GemvBlock {
         first_strip_(blockIdx.x * layout_.channel_tiles / gridDim.x),
         end_strip_((blockIdx.x + 1) * layout_.channel_tiles / gridDim.x) {}
 
-  __device__ void load(int prefetched_bytes) {
+  __device__ void load(int prefetched_bytes, int piece_cycles, ptx::Mbarrier* started) {
+    constexpr int kPieceBytes = 4096;
     const ptx::CachePolicy read_once = ptx::createpolicy_evict_first();
     const std::byte* from = product_.tiles + layout_.tile_offset(first_strip_, 0);
     const std::byte* end = product_.tiles + layout_.tile_offset(end_strip_, 0);
+    bool early = piece_cycles > 0;
+    unsigned due = clock();
+    const auto pace = [&] {
+      due += piece_cycles;
+      do {
+        early = !ptx::mbarrier_test_wait(started, 0);
+      } while (early && static_cast<int>(static_cast<unsigned>(clock()) - due) < 0);
+    };
     int stages = 0;
     for (int strip = first_strip_; strip < end_strip_; ++strip) {
       for (int first = 0; first < layout_.k_blocks; first += kStageTiles, tiles_.advance()) {
         const int bytes = min(kStageTiles, layout_.k_blocks - first) * layout_.tile_bytes();
         tiles_.wait_until_empty();
         tiles_.expect_bytes(bytes);
-        ptx::cp_async_bulk(stage(), from, bytes, tiles_.full_barrier(), read_once);
+        int done = 0;
+        for (; early && done < bytes; done += kPieceBytes, pace())
+          ptx::cp_async_bulk(stage() + done, from + done, min(kPieceBytes, bytes - done),
+                             tiles_.full_barrier(), read_once);
+        if (done < bytes)
+          ptx::cp_async_bulk(stage() + done, from + done, bytes - done, tiles_.full_barrier(), read_once);
         from += bytes;
-        // The ring is full before a short kernel ahead has finished, so the next tiles come as far as L2.
-        if (++stages == memory_.stages && from < end && prefetched_bytes > 0)
-          ptx::cp_async_bulk_prefetch_l2(from, min(end - from, std::ptrdiff_t{prefetched_bytes}));
+        if (++stages != memory_.stages) continue;
+        const int ahead = min(end - from, std::ptrdiff_t{prefetched_bytes});
+        for (done = 0; early && done < ahead; done += kPieceBytes, pace())
+          ptx::cp_async_bulk_prefetch_l2(from + done, min(kPieceBytes, ahead - done));
+        early = false;
       }
     }
   }
@@ -90,7 +108,7 @@ class GemvBlock {
     });
   }
 
-  __device__ void finish() {
+  __device__ void finish(ptx::Mbarrier* started) {
     const Output& out = product_.output;
     for (int i = first_strip_ * kTileChannels + lane_index() * 4; i < end_strip_ * kTileChannels;
          i += kWarpThreads * 4) {
@@ -99,6 +117,7 @@ class GemvBlock {
     const int pair = lane_index() % kPairsPerTile;
     ScaleAndBias affine(out, first_strip_ * kTileChannels + 2 * pair);
     ptx::griddepcontrol_wait();
+    if (lane_index() == 0) ptx::mbarrier_arrive(started);
 
     for (int strip = first_strip_; strip < end_strip_; ++strip, sums_.advance()) {
       const int channel = strip * kTileChannels + 2 * pair;
@@ -239,23 +258,27 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   ptx::griddepcontrol_launch_dependents();
   if (warp == kLoaderWarp) barriers.tiles.init(1, kConsumerWarps);
   if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps * kWarpThreads, kWarpThreads);
+  if (threadIdx.x == 0) ptx::mbarrier_init(&barriers.started, 1);
   __syncthreads();
 
   GemvBlock<T, kBits> block(arguments, ptx::computed_once(shared), *ptx::computed_once(&barriers));
   if (warp < kConsumerWarps) {
     block.multiply(warp);
   } else if (warp == kFinisherWarp) {
-    block.finish();
+    block.finish(&barriers.started);
   } else if (ptx::elect_one()) {
-    block.load(arguments.prefetched_bytes);
+    block.load(arguments.prefetched_bytes, arguments.piece_cycles, &barriers.started);
   }
 }
 
 }  // namespace
 
 void gemv_product(const Queue& queue, const Product& product, const KernelConfig& config) {
-  const Arguments arguments{product, GemvMemory(config, product.layout, product.input.tokens),
-                            getenv("PF") ? atoi(getenv("PF")) * 1024 : 0};
+  Arguments arguments{product, GemvMemory(config, product.layout, product.input.tokens),
+                      getenv("PF") ? atoi(getenv("PF")) * 1024 : 0,
+                      getenv("PACE") ? atoi(getenv("PACE")) : 0};
+  if (getenv("GS"))
+    arguments.memory.stages = std::min(atoi(getenv("GS")) * 1024 / arguments.memory.stage_bytes, 16);
   const int blocks = std::min(product.layout.channel_tiles, gpu_info(queue.device).multiprocessors);
   const Grid grid{dim3(blocks), kThreads, arguments.memory.bytes()};
   with_type(product.dtype, [&]<class T>() {

@@ -76,6 +76,17 @@ constexpr int wgmma_shared_bytes(const KernelConfig& config) {
          (config.blocks_per_sm == 1 && leaves_room(config.tile) ? kPreparingBytes : 0);
 }
 
+/// The wgmma stages that a tile's 128 columns fill. Dense weights are so large that a ring would otherwise
+/// have only two.
+HALFBYTE_HOST_DEVICE constexpr int stages_per_block(int bits, TileShape tile) {
+  return bits == 16 && warps_along_k(tile) == 1 ? 2 : 1;
+}
+
+/// Whether two blocks that do not divide K share their activations, as L2 could not feed them one by one.
+HALFBYTE_HOST_DEVICE constexpr bool runs_in_pairs(int bits, TileShape tile) {
+  return bits == 16 && tile.tokens >= 128;
+}
+
 /// The wgmma kernel's shared memory: `stages` blocks of activations, then as many of weights.
 struct WgmmaMemory {
   int activation_bytes;  ///< In a stage.
@@ -84,8 +95,9 @@ struct WgmmaMemory {
   int inbox_bytes;  ///< For the cluster's sum, which reuses the stages.
 
   constexpr WgmmaMemory(const KernelConfig& config, const TileLayout& layout)
-      : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns * 2),
-        weight_bytes(kConsumerWarps * layout.tile_bytes()),
+      : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns * 2 /
+                         stages_per_block(layout.bits, config.tile)),
+        weight_bytes(kConsumerWarps * layout.tile_bytes() / stages_per_block(layout.bits, config.tile)),
         stages(std::min(wgmma_shared_bytes(config) / (activation_bytes + weight_bytes), kMaxRingStages)),
         inbox_bytes(ceil_div(config.tile.channels / kTileChannels, config.splits) *
                     (config.splits * warps_along_k(config.tile) - 1) * kTileChannels * config.tile.tokens *

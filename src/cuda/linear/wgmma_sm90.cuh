@@ -2,10 +2,12 @@
 //
 // wgmma takes only its A operand from registers, so the product is transposed: unpacked weights are A, and
 // tokens run along the instruction's N, which can be fitted to M. One producer thread feeds a ring with the
-// copy engine; a stage is 128 columns of weights and of activations. Two consumer warpgroups unpack and
-// multiply, one hiding the other's unpacking.
+// copy engine; a stage is 128 columns of weights and of activations, or 64 of dense weights. Two consumer
+// warpgroups unpack and multiply, one hiding the other's unpacking.
 //
 // With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
+// Persistent blocks with dense weights come in pairs, each of which copies half of their activations into
+// both.
 #pragma once
 
 #include "cuda/common/cluster_sum.cuh"
@@ -24,9 +26,10 @@ namespace halfbyte::cuda {
 struct WgmmaArguments {
   CUtensorMap activations;
   CUtensorMap weights;
-  int pieces_per_tile;  ///< A side of a box has at most 2 KiB, so the map cuts larger tiles.
+  int pieces_per_stage;  ///< A side of a box has at most 2 KiB, so the map cuts larger tiles.
   TileLayout layout;
-  TileScheduler scheduler;
+  TileScheduler scheduler;  ///< With pairs, its channel tiles are those of both blocks.
+  bool paired;
   WgmmaMemory memory;
   Output output;
 };
@@ -34,7 +37,6 @@ struct WgmmaArguments {
 template <class T, int kBits, int kChannels, int kTokens>
 class WgmmaBlock {
  public:
-  static constexpr int kCodeBits = kBits;
   static constexpr bool kLight = is_light({kChannels, kTokens});
 
   /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
@@ -58,8 +60,12 @@ class WgmmaBlock {
         shared_(shared),
         cluster_sum_(barriers.cluster_sum),
         ring_(barriers.ring, arguments.memory.stages),
-        first_stage_(scheduler_.first_stage(blockIdx.x)),
-        end_stage_(scheduler_.first_stage(blockIdx.x + 1)) {}
+        first_stage_(scheduler_.first_stage(paired(arguments) ? 0 : blockIdx.x) * kStagesPerBlock),
+        end_stage_(scheduler_.first_stage(paired(arguments) ? 1 : blockIdx.x + 1) * kStagesPerBlock) {}
+
+  static __device__ bool paired(const WgmmaArguments& arguments) {
+    return runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
+  }
 
   __device__ void produce() {
     ptx::prefetch_tensormap(arguments_.activations);
@@ -70,12 +76,12 @@ class WgmmaBlock {
     int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
     RingCursor early = ring_;
     for (int i = 0; i < early_stages; ++i, early.advance()) {
-      load_weights(early, scheduler_.tile(blockIdx.y), first_stage_ + i, policy);
+      load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
     }
     ptx::griddepcontrol_wait();
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const OutputTile tile = scheduler_.tile(index);
+      const OutputTile tile = tile_at(index);
       for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
         if (early_stages > 0) {
           --early_stages;
@@ -86,23 +92,24 @@ class WgmmaBlock {
         load_activations(tile, k_stage);
       }
     }
+    if (paired(arguments_)) ring_.wait_until_all_empty();
   }
 
   /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
   __device__ bool divides_k() const { return kWarpsAlongK > 1 || scheduler_.splits > 1; }
 
-  template <Unpacking kUnpacking>
-  __device__ void consume(int warp) {
+  __device__ __forceinline__ void consume(int warp) {
     const Output& out = arguments_.output;
     const TileLayout& layout = arguments_.layout;
     const int strip = warp % kStrips;
     const TileAddress<kBits> address(
-        weights(0) + (strip * kWarpsAlongK + warp / kStrips) * layout.tile_bytes(), layout);
+        weights(0) + (strip * kWarpsAlongK + warp / kStrips) * (layout.tile_bytes() / kStagesPerBlock),
+        layout);
     const std::uint64_t descriptor = ptx::swizzled_descriptor(
         ptx::shared_address(ptx::computed_once(activations(0) + warp / kStrips * 2 * kHalfBytes)));
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const OutputTile tile = scheduler_.tile(index);
+      const OutputTile tile = tile_at(index);
       const Place origin =
           first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + strip * kTileChannels);
       const ScaleAndBias affine(out, origin.channel);
@@ -112,8 +119,11 @@ class WgmmaBlock {
                        tile.channel_tile * kChannels + strip * kTileChannels);
       }
 
-      float accumulators[kTokens / 2] = {};
-      multiply<kUnpacking>(accumulators, address, descriptor);
+      float accumulators[kTokens / 2];
+#pragma unroll
+      for (float& sum : accumulators) sum = 0;
+      with_unpacking<kBits>(
+          layout, [&]<Unpacking kUnpacking>() { multiply<kUnpacking>(accumulators, address, descriptor); });
       auto* inbox = reinterpret_cast<float4*>(shared_);
       if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
       finish_linear<T>(out, affine, accumulators, origin);
@@ -124,7 +134,19 @@ class WgmmaBlock {
  private:
   static constexpr int kWarpsAlongK = warps_along_k({kChannels, kTokens});
   static constexpr int kHalfBytes = kTokens * kTileColumns;  ///< 64 columns of activations.
-  static constexpr int kActivationBytes = kWarpsAlongK * 2 * kHalfBytes;
+  static constexpr int kStagesPerBlock = stages_per_block(kBits, {kChannels, kTokens});
+  static constexpr int kStageHalves = kWarpsAlongK * 2 / kStagesPerBlock;
+  static constexpr int kActivationBytes = kStageHalves * kHalfBytes;
+
+  __device__ OutputTile tile_at(int index) const {
+    OutputTile tile = scheduler_.tile(index);
+    if (paired(arguments_)) tile.channel_tile = 2 * tile.channel_tile + blockIdx.x;
+    return tile;
+  }
+
+  __device__ void release(const RingCursor& stage, bool condition) const {
+    paired(arguments_) ? stage.release_in_pair_if(condition) : stage.release_if(condition);
+  }
 
   __device__ std::byte* activations(int stage) const { return shared_ + stage * kActivationBytes; }
   __device__ std::byte* weights(int stage) const {
@@ -134,16 +156,22 @@ class WgmmaBlock {
   __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_stage,
                                ptx::CachePolicy policy) const {
     at.expect_bytes(kActivationBytes + arguments_.memory.weight_bytes);
-    const int3 corner{0, k_stage * kWarpsAlongK * arguments_.pieces_per_tile, tile.channel_tile * kStrips};
+    const int3 corner{0, k_stage * arguments_.pieces_per_stage, tile.channel_tile * kStrips};
     ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
   }
 
   __device__ void load_activations(OutputTile tile, int k_stage) const {
 #pragma unroll
-    for (int half = 0; half < 2 * kWarpsAlongK; ++half) {
-      const int2 corner{(k_stage * 2 * kWarpsAlongK + half) * (kTileColumns / 2), tile.token_tile * kTokens};
-      ptx::cp_async_bulk_tensor_2d(activations(ring_.stage()) + half * kHalfBytes, arguments_.activations,
-                                   corner, ring_.full_barrier());
+    for (int half = 0; half < kStageHalves; ++half) {
+      const int2 corner{(k_stage * kStageHalves + half) * (kTileColumns / 2), tile.token_tile * kTokens};
+      std::byte* to = activations(ring_.stage()) + half * kHalfBytes;
+      if (paired(arguments_)) {
+        const int first = blockIdx.x * (kTokens / 2);
+        ptx::cp_async_bulk_tensor_2d_multicast(to + first * kTileColumns, arguments_.activations,
+                                               {corner.x, corner.y + first}, ring_.full_barrier(), 0b11);
+      } else {
+        ptx::cp_async_bulk_tensor_2d(to, arguments_.activations, corner, ring_.full_barrier());
+      }
     }
   }
 
@@ -162,16 +190,22 @@ class WgmmaBlock {
     ptx::pin_registers(accumulators);
 
 #pragma unroll 1
-    for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage) {
-      const std::uint64_t descriptor =
-          ptx::advance_descriptor(first_descriptor, ring_.stage() * kActivationBytes);
+    for (int k_stage = first_stage_; k_stage < end_stage_; k_stage += kStagesPerBlock) {
       ring_.wait_until_full();
       auto codes = load(0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        const int stage_half = kStagesPerBlock == 1 ? half : 0;
+        if (half == 1 && stage_half == 0) {
+          previous = ring_;
+          ring_.advance();
+          ring_.wait_until_full();
+        }
+        const std::uint64_t descriptor =
+            ptx::advance_descriptor(first_descriptor, ring_.stage() * kActivationBytes);
         // A set of fragments must not be written before the wait that frees it, and the compiler does not
         // know that. Dense weights are loaded straight into it, so they cannot be loaded ahead as codes are.
-        if (half == 1 && kBits == 16) codes = load(1);
+        if (half == 1 && kBits == 16) codes = load(stage_half);
         codes.pin();
         codes.unpack(fragments[half], layout);
         if (half == 0 && kBits < 16) codes = load(1);
@@ -179,19 +213,20 @@ class WgmmaBlock {
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kHalfTileSteps; ++step) {
-          ptx::wgmma<T>(accumulators, fragments[half][step],
-                        ptx::advance_descriptor(descriptor, half * kHalfBytes + step * kStepColumns * 2));
+          ptx::wgmma<T>(
+              accumulators, fragments[half][step],
+              ptx::advance_descriptor(descriptor, stage_half * kHalfBytes + step * kStepColumns * 2));
         }
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<1>();  // Anywhere later, ptxas serializes the instructions (C7513).
-        if (half == 0) previous.release_if(k_stage > first_stage_);
+        if (stage_half == 0) release(previous, half == 1 || k_stage > first_stage_);
       }
       previous = ring_;
       ring_.advance();
     }
     ptx::wgmma_wait_group<0>();
     ptx::pin_registers(accumulators);
-    previous.release();
+    release(previous, true);
   }
 
   const WgmmaArguments& arguments_;
@@ -203,7 +238,7 @@ class WgmmaBlock {
   int end_stage_;
 };
 
-/// The grid is (splits, clusters).
+/// The grid is (blocks of a cluster, clusters).
 template <class Block>
 __global__ void __maxnreg__(Block::kLaunchRegisters)
     wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
@@ -211,10 +246,11 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
   __shared__ typename Block::Barriers barriers;
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
-  if (warp == 0) barriers.ring.init(1, kConsumerWarps);
+  if (warp == 0) barriers.ring.init(1, kConsumerWarps * (Block::paired(arguments) ? 2 : 1));
   if (warp == 1) barriers.cluster_sum.init();
   if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
   __syncthreads();
+  if (Block::paired(arguments)) ptx::barrier_cluster_relaxed();
 
   Block block(arguments, ptx::computed_once(swizzled_shared), *ptx::computed_once(&barriers));
   if (warp >= kConsumerWarps) {
@@ -224,8 +260,7 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
     if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
     if constexpr (!Block::kLight) ptx::setmaxnreg_inc<Block::kConsumerRegisters>();
-    with_unpacking<Block::kCodeBits>(
-        arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
+    block.consume(warp);
   }
 }
 
@@ -239,15 +274,19 @@ inline WgmmaArguments wgmma_arguments(Device device, const Product& product, con
   const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
   const unsigned piece_words = layout.tile_bytes() / pieces / 8;
   const unsigned strips = config.tile.channels / kTileChannels;
-  return {swizzled_matrix_map(x, config.tile.tokens),
+  const unsigned stage_pieces =
+      pieces * warps_along_k(config.tile) / stages_per_block(layout.bits, config.tile);
+  const int sharing = runs_in_pairs(layout.bits, config.tile) && config.splits == 1 ? 2 : 1;
+  return {swizzled_matrix_map(x, config.tile.tokens / sharing),
           word_array_map(device, product.tiles,
                          {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
-                         {piece_words, pieces * warps_along_k(config.tile), strips}),
-          static_cast<int>(pieces),
+                         {piece_words, stage_pieces, strips}),
+          static_cast<int>(stage_pieces),
           layout,
-          {static_cast<int>(ceil_div(layout.channel_tiles, strips)),
+          {static_cast<int>(ceil_div(layout.channel_tiles, strips * sharing)),
            ceil_div(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
            ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
+          sharing == 2,
           WgmmaMemory(config, layout),
           product.output};
 }
@@ -256,13 +295,14 @@ template <int kBits>
 void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config) {
   const WgmmaArguments arguments = wgmma_arguments(queue.device, product, config);
   const int tiles = arguments.scheduler.tiles();
-  const int resident = gpu_info(queue.device).multiprocessors * config.blocks_per_sm;
-  const dim3 blocks(config.splits,
+  const int cluster = arguments.paired ? 2 : config.splits;
+  const int resident = std::max(gpu_info(queue.device).multiprocessors * config.blocks_per_sm / cluster, 1);
+  const dim3 blocks(cluster,
                     config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
   with_type(product.dtype, [&]<class T>() {
     with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
       using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;
-      launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), config.splits},
+      launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
                                   arguments);
     });
   });

@@ -34,6 +34,17 @@ __device__ inline void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
                : "memory");
 }
 
+/// Whether the phase with this parity is complete.
+__device__ inline bool mbarrier_test_wait(Mbarrier* barrier, std::uint32_t parity) {
+  int done;
+  asm volatile(
+      "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, p;\n}"
+      : "=r"(done)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
 /// Waits until the phase with this parity is complete. On a new barrier, parity 1 passes at once.
 __device__ inline void mbarrier_wait(Mbarrier* barrier, std::uint32_t parity) {
   asm volatile(

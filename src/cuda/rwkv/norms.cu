@@ -37,6 +37,7 @@ struct Arguments {
   FloatRows mixes[rwkv::kMaxMixes];
   FloatRows outs[rwkv::kMaxMixes];
   int run_rows;
+  int writing_threads;
 };
 
 /// Of some of a row's values.
@@ -101,6 +102,30 @@ class NormBlock {
     }
   }
 
+  /// What a quad of columns needs whatever the statistics are.
+  struct Operands {
+    uint4 weight;
+    uint4 bias;
+    uint4 mixes[rwkv::kMaxMixes];
+    uint4 x;       ///< Of the first row.
+    uint4 stored;  ///< Its slot, in a decode step.
+  };
+
+  __device__ Operands fetch(int column) const {
+    Operands operands{};
+    if (column >= a_.x.width) return operands;
+    const std::int64_t slot = kShifted && a_.sequences.single_rows ? a_.sequences.slot(first_) : 0;
+    operands.weight = a_.weight.fetch<kWhole>(0, column);
+    operands.bias = a_.bias.fetch<kWhole>(0, column);
+#pragma unroll
+    for (int m = 0; kShifted && m < rwkv::kMaxMixes; ++m) {
+      if (m < a_.count) operands.mixes[m] = a_.mixes[m].fetch<kWhole>(0, column);
+    }
+    operands.x = a_.x.fetch<kWhole>(source_row(0), column);
+    if (kShifted && a_.sequences.single_rows) operands.stored = a_.shift.fetch<kWhole>(slot, column);
+    return operands;
+  }
+
   __device__ void find_statistics() const {
     RowRole role{};
     const int thread = static_cast<int>(threadIdx.x);
@@ -135,13 +160,22 @@ class NormBlock {
     __syncthreads();
   }
 
-  __device__ void write() const {
-    for (int column = first_column(); column < a_.x.width; column += gridDim.y * kPassColumns)
-      write_quad(column);
+  __device__ void run() const {
+    Operands operands = fetch(first_column());
+    find_statistics();
+    const int stride = gridDim.y * 4 * a_.writing_threads;
+#pragma unroll 1
+    for (int column = first_column(); column < a_.x.width; column += stride) {
+      write_quad(column, operands);
+      operands = fetch(column + stride);
+    }
   }
 
  private:
-  __device__ static int first_column() { return blockIdx.y * kPassColumns + 4 * threadIdx.x; }
+  __device__ int first_column() const {
+    return threadIdx.x < a_.writing_threads ? 4 * (blockIdx.y * a_.writing_threads + threadIdx.x)
+                                            : a_.x.width;
+  }
 
   __device__ int source_row(int i) const {
     return !kShifted && a_.indices != nullptr ? a_.indices[first_ + i] : first_ + i;
@@ -199,17 +233,10 @@ class NormBlock {
     if (lane_index() == 0) shared_.parts[place][threadIdx.x / kWarpThreads] = warp;
   }
 
-  __device__ void write_quad(int column) const {
-    const uint4 weight_bits = a_.weight.fetch<kWhole>(0, column);
-    const uint4 bias_bits = a_.bias.fetch<kWhole>(0, column);
-    uint4 mix_bits[rwkv::kMaxMixes] = {};
-#pragma unroll
-    for (int m = 0; kShifted && m < rwkv::kMaxMixes; ++m) {
-      if (m < a_.count) mix_bits[m] = a_.mixes[m].fetch<kWhole>(0, column);
-    }
+  __device__ void write_quad(int column, const Operands& operands) const {
     const auto normalized = [&](Quad values, int place) {
-      const Quad weight = to_quad(weight_bits, a_.weight.dtype);
-      const Quad bias = to_quad(bias_bits, a_.bias.dtype);
+      const Quad weight = to_quad(operands.weight, a_.weight.dtype);
+      const Quad bias = to_quad(operands.bias, a_.bias.dtype);
       const Scaling scaling = shared_.scalings[place];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -218,7 +245,7 @@ class NormBlock {
       return kShifted ? to_quad(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
     };
 
-    uint4 next = a_.x.fetch<kWhole>(source_row(0), column);
+    uint4 next = operands.x;
     Quad previous{};
     if (kShifted && !shared_.roles[0].starts_sequence)
       previous = normalized(load_sum(first_ - 1, column), kRowBefore);
@@ -227,7 +254,9 @@ class NormBlock {
       const int row = first_ + i;
       const RowRole role = kShifted ? shared_.roles[i] : RowRole{};
       uint4 stored{};
-      if (role.starts_sequence && !role.fresh) stored = a_.shift.fetch<kWhole>(role.slot, column);
+      if (role.starts_sequence && !role.fresh)
+        stored =
+            i == 0 && a_.sequences.single_rows ? operands.stored : a_.shift.fetch<kWhole>(role.slot, column);
       const Quad sum = add_residual(next, source_row(i), column);
       if (i + 1 < rows_) next = a_.x.fetch<kWhole>(source_row(i + 1), column);
       if (a_.sum) a_.sum.store<kWhole>(row, column, sum);
@@ -242,7 +271,7 @@ class NormBlock {
 #pragma unroll
         for (int m = 0; m < rwkv::kMaxMixes; ++m) {
           if (m >= a_.count) break;
-          Quad mixed = to_quad(mix_bits[m], a_.mixes[m].dtype);
+          Quad mixed = to_quad(operands.mixes[m], a_.mixes[m].dtype);
 #pragma unroll
           for (int c = 0; c < 4; ++c) mixed.at[c] = fmaf(previous.at[c] - u.at[c], mixed.at[c], u.at[c]);
           a_.outs[m].store<kWhole>(row, column, mixed);
@@ -261,14 +290,13 @@ class NormBlock {
 };
 
 template <bool kWhole, bool kShifted>
-__global__ void __launch_bounds__(kThreads, 2) norm_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __maxnreg__(112) norm_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Shared shared;
   ptx::griddepcontrol_launch_dependents();
   const NormBlock<kWhole, kShifted> block(arguments, shared);
   block.prefetch();
   ptx::griddepcontrol_wait();
-  block.find_statistics();
-  block.write();
+  block.run();
 }
 
 Arguments norm_arguments(const rwkv::Norm& norm, const rwkv::Batch& batch, std::int64_t rows) {
@@ -282,8 +310,10 @@ void launch_norm(const Queue& queue, Arguments a) {
   const int multiprocessors = gpu_info(queue.device).multiprocessors;
   a.run_rows = std::clamp(ceil_div(a.rows, 4 * multiprocessors), 1, kMaxRunRows);
   const int runs = ceil_div(a.rows, a.run_rows);
-  const Grid grid{dim3(runs, std::min(ceil_div(a.x.width, kPassColumns), ceil_div(multiprocessors, runs))),
-                  kThreads};
+  // A block's L1 has room for few loads at a time, so the fewest rows spread their parameters more thinly.
+  a.writing_threads = runs <= 8 ? kThreads / 4 : kThreads;
+  const int passes = ceil_div(a.x.width, 4 * a.writing_threads);
+  const Grid grid{dim3(runs, std::min(passes, ceil_div(multiprocessors, runs))), kThreads};
   const auto whole = [](const FloatRows& rows) { return rows.in_units_of(4); };
   if (std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, whole) &&
       std::ranges::all_of(a.mixes, whole) && std::ranges::all_of(a.outs, whole)) {

@@ -14,13 +14,12 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kLaneColumns = 8;
 constexpr int kSlabColumns = kLaneColumns * kWarpThreads;
 constexpr int kPieceInputs = 128;
 constexpr int kMaxSplits = 32;
-static_assert(kSlabColumns == kThreads, "a thread adds up one column");
 
 struct Arguments {
   rwkv::InputRows weights;
@@ -100,10 +99,9 @@ __device__ int list_active(const FloatRows& hidden, int first, int end, Active* 
 }
 
 template <class T, int kBits>
-__global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
-    sparse_mix_kernel(const __grid_constant__ Arguments a) {
+__global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Arguments a) {
   using Weights = LaneWeights<kBits>;
-  constexpr int kBatch = 8;
+  constexpr int kBatch = kBits == 16 ? 8 : 4;
   __shared__ Active lists[kWarps][kPieceInputs];
   __shared__ float parts[kWarps][kSlabColumns];
   ptx::griddepcontrol_launch_dependents();
@@ -124,20 +122,19 @@ __global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
   for (int piece = blockIdx.y * kWarps + warp; piece < w.groups() * per_group; piece += a.splits * kWarps) {
     const int group = piece / per_group;
     const int first = group * w.group_size + piece % per_group * kPieceInputs;
-    float scales[kLaneColumns];
+    const std::int64_t parameters = std::int64_t{group} * w.padded_columns() + slab;
+    if constexpr (kBits < 16) ptx::prefetch_l2(w.scales + parameters + kLaneColumns * lane);
     float zeros[kLaneColumns];
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) {
-      const std::int64_t at = std::int64_t{group} * w.padded_columns() + slab + Weights::column(lane, i);
-      scales[i] = kBits == 16 ? 1 : w.scales[at];
-      zeros[i] = __uint_as_float(0x4B000000U |
-                                 (kBits == 16 || w.zeros == nullptr ? 1U << (kBits - 1) : w.zeros[at]));
+      const bool symmetric = kBits == 16 || w.zeros == nullptr;
+      zeros[i] = __uint_as_float(
+          0x4B000000U | (symmetric ? 1U << (kBits - 1) : w.zeros[parameters + Weights::column(lane, i)]));
     }
     const int count = list_active<T>(
         a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), lists[warp]);
-    // Later batches come as far as L2 meanwhile. Each lane asks for its own part of every eighth input.
-    for (int i = kBatch + lane_index() % 8; i < count; i += 8)
-      ptx::prefetch_l2(rows + list[i].input * row_bytes);
+    // All rows come as far as L2 at once. Each lane asks for its own part of every eighth.
+    for (int i = lane_index() % 8; i < count; i += 8) ptx::prefetch_l2(rows + list[i].input * row_bytes);
     float sums[kLaneColumns] = {};
 #pragma unroll 1
     for (int done = 0; done < count; done += kBatch) {
@@ -158,14 +155,15 @@ __global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
     }
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i)
-      totals[i] = kBits == 16 ? totals[i] + sums[i] : fmaf(sums[i], scales[i], totals[i]);
+      totals[i] = kBits == 16 ? totals[i] + sums[i]
+                              : fmaf(sums[i], w.scales[parameters + Weights::column(lane, i)], totals[i]);
   }
 
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) parts[warp][Weights::column(lane_index(), i)] = totals[i];
   __syncthreads();
   const int column = slab + threadIdx.x;
-  if (column >= w.padded_columns()) return;
+  if (threadIdx.x >= kSlabColumns || column >= w.padded_columns()) return;
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kWarps; ++i) sum += parts[i][threadIdx.x];
@@ -174,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, kBits == 4 ? 3 : 4)
 
 /// One warp to a block, so that the loads are spread over many multiprocessors.
 __global__ void __launch_bounds__(kWarpThreads) add_splits_kernel(const __grid_constant__ Arguments a) {
-  constexpr int kBatch = 16;
+  constexpr int kBatch = 8;
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const int column = 4 * (blockIdx.x * kWarpThreads + threadIdx.x);

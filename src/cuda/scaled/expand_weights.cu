@@ -9,19 +9,29 @@ namespace {
 constexpr int kWarpRows = 8;
 constexpr int kThreads = kRunChannels / kWarpRows * kWarpThreads;
 
+/// The first blocks finish the down projection instead.
+HALFBYTE_HOST_DEVICE int summing_blocks(const Expansion& expansion) {
+  return ceil_div(expansion.rows, kThreads / LowRank::kRanksPerScale) *
+         ceil_div(expansion.rank_sum.rank, LowRank::kRanksPerScale);
+}
+
 /// `kWords` words of codes fill a vector: two as E4M3, or one in 16 bits.
 template <class T, int kWords>
 __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant__ Expansion expansion) {
   using Words = Vector<std::uint32_t, kWords>;
+  ptx::griddepcontrol_launch_dependents();
+  const int block = blockIdx.x - summing_blocks(expansion);
+  if (block < 0) {
+    ptx::griddepcontrol_wait();
+    return sum_ranks<T>(expansion.rank_sum, expansion.rows, summing_blocks(expansion));
+  }
   const WeightLayout& layout = expansion.layout;
   const int row_vectors = layout.columns / (8 * kWords);
   const int row_blocks = ceil_div(row_vectors, kWarpThreads);
-  const int first_channel = blockIdx.x / row_blocks * kRunChannels + warp_index() * kWarpRows;
+  const int first_channel = block / row_blocks * kRunChannels + warp_index() * kWarpRows;
   // Lanes past the end of a row repeat its last vector.
-  const int vector =
-      min(static_cast<int>(blockIdx.x % row_blocks) * kWarpThreads + lane_index(), row_vectors - 1);
+  const int vector = min(block % row_blocks * kWarpThreads + lane_index(), row_vectors - 1);
   const std::int64_t first = std::int64_t{stored_row(first_channel)} * row_vectors + vector;
-  ptx::griddepcontrol_launch_dependents();
 
   Words words[kWarpRows];
 #pragma unroll
@@ -50,7 +60,6 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
       out = pack<T>(values(0));
     }
   }
-  sum_ranks<T>(expansion.rank_sum, expansion.rows);
 }
 
 }  // namespace
@@ -58,7 +67,9 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
 void run(const Queue& queue, const Expansion& expansion, DType dtype) {
   const WeightLayout& layout = expansion.layout;
   const int block_columns = kWarpThreads * (expansion.fp8 ? 16 : 8);
-  const Grid grid{dim3(layout.rows / kRunChannels * ceil_div(layout.columns, block_columns)), kThreads};
+  const Grid grid{
+      dim3(summing_blocks(expansion) + layout.rows / kRunChannels * ceil_div(layout.columns, block_columns)),
+      kThreads};
   with_type(dtype, [&]<class T>() {
     if (expansion.fp8) return launch<expand_kernel<T, 2>>(queue, grid, expansion);
     launch<expand_kernel<T, 1>>(queue, grid, expansion);

@@ -13,7 +13,8 @@ class Finisher {
   __device__ Finisher(const Product& product, const Tile& tile, StageMemory& memory)
       : finish_(product.finish), tiling_(product.tiling), tile_(tile), memory_(memory), warp_(warp_index()) {}
 
-  /// Called by all eight warps. Uses up `sums`. The caller stores what is left in `held`.
+  /// Called by all eight warps. Uses up `sums`. The caller stores what is left in `held`, and drains the
+  /// memory.
   __device__ void run(float (&sums)[kTileSums], HeldOutput<T>& held) const {
     if (finish_.nonlinearity == Nonlinearity::gelu) apply(sums, [](float z) { return gelu(z); });
     if (finish_.nonlinearity == Nonlinearity::silu) apply(sums, [](float z) { return silu(z); });
@@ -226,14 +227,14 @@ class Finisher {
     }
   }
 
-  /// Calls `function(position, words)`. Registers cannot be indexed, so the patches go once round.
+  /// Calls `function(first_channel, words)`, within the tile. Registers cannot be indexed, so the patches go
+  /// once round.
   template <class Function>
   __device__ void for_each_patch(PatchWords (&patches)[HeldOutput<T>::kPatches], Function function) const {
 #pragma unroll 1
     for (int offset = 0; offset < kTileChannels; offset += kPatchColumns) {
       const PatchWords words = patches[0];
-      if (tile_.first_channel + offset < tile_.end_channel)
-        function(position(tile_.first_channel + offset), words);
+      if (tile_.first_channel + offset < tile_.end_channel) function(offset, words);
 #pragma unroll
       for (int i = 1; i < HeldOutput<T>::kPatches; ++i) patches[i - 1] = patches[i];
       patches[HeldOutput<T>::kPatches - 1] = words;
@@ -242,17 +243,28 @@ class Finisher {
 
   __device__ void requantize(PatchWords (&patches)[HeldOutput<T>::kPatches]) const {
     const Projection& projection = finish_.projection;
+    NextLayer& next = memory_.next_layer;
+    const auto local = [&](int channel) { return Position::of(warp_ * kPatchRows, kTileTokens, channel); };
 #pragma unroll 1
-    for (int rank = 0; rank == 0 || rank < projection.rank; rank += kSliceRanks) {
+    for (int rank = 0; rank < projection.rank; rank += kSliceRanks) {
       RankAccumulator<T> accumulator;
-      for_each_patch(patches, [&](const Position& at, const PatchWords& words) {
-        if (rank > 0) return accumulator.add(projection, rank, at, words);
-        if (projection.rank > 0) accumulator.add(memory_.next_layer, at, words);
-        if (finish_.quantizer.out.data != nullptr)
-          quantize_patch<T>(finish_.quantizer, memory_.next_layer, at, words);
-      });
+      if (rank == 0) {
+#pragma unroll
+        for (int i = 0; i < HeldOutput<T>::kPatches; ++i)
+          accumulator.add(next.down, local(i * kPatchColumns), patches[i]);
+      } else {
+        for_each_patch(patches, [&](int channel, const PatchWords& words) {
+          accumulator.add(projection, rank, position(tile_.first_channel + channel), words);
+        });
+      }
       accumulator.store(projection, rank, position(tile_.first_channel), tile_.channel_tile);
     }
+    if (finish_.quantizer.out.data == nullptr) return;
+    ptx::bar_sync<1, kTileThreads>();
+    const Quantizer quantizer = next.local(finish_.quantizer, tile_);
+    for_each_patch(patches, [&](int channel, const PatchWords& words) {
+      quantize_patch<T>(quantizer, next.smooth, channel, local(channel), words);
+    });
   }
 
   const Finish& finish_;

@@ -29,22 +29,32 @@ __global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_co
   const int columns = first_row < pass.rows ? min(GroupPass::kSliceColumns, pass.x.width - first_column) : 0;
   const bool quantizes = pass.quantizer.out.width > 0 && blockIdx.y == 0;
   const auto position = [&](int column) { return Position::of(first_row, pass.rows, first_column + column); };
+  const auto row_of = [&](int half) {
+    return static_cast<const T*>(pass.x.data) + position(0).nearest_row(half) * pass.x.stride +
+           position(0).column(0);
+  };
+  const T* rows[] = {row_of(0), row_of(1)};
   const auto fetch = [&](int stage, int column) {
-    const Position at = position(column);
-    if (column < columns) {
+    auto& words = shared.patches[stage];
+    if (pass.x.aligned && column + kPatchColumns <= columns) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        copy_eight(&shared.patches[stage][i][threadIdx.x], pass.x, at.nearest_row(i % 2), at.column(i / 2));
+        ptx::cp_async(&words[i][threadIdx.x], rows[i % 2] + column + i / 2 * kRunChannels);
+    } else if (column < columns) {
+      const Position at = position(column);
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i)
+        copy_eight(&words[i][threadIdx.x], pass.x, at.nearest_row(i % 2), at.column(i / 2));
     }
     ptx::cp_async_commit_group();
   };
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
 
-  shared.slice.fill_down(pass.projection, first_rank, first_column, threadIdx.x, kThreads);
+  shared.slice.down.fill(pass.projection, first_rank, first_column, threadIdx.x, kThreads);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) fetch(stage, stage * kPatchColumns);
-  if (quantizes) shared.slice.fill_smooth(pass.quantizer.smooth, first_column, threadIdx.x, kThreads);
+  if (quantizes) shared.slice.smooth.fill(pass.quantizer.smooth, first_column, threadIdx.x, kThreads);
   ptx::cp_async_wait_group<kStages - 1>();
   __syncthreads();
 
@@ -56,9 +66,10 @@ __global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_co
     PatchWords words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) words.at[i] = shared.patches[stage][i][threadIdx.x];
-    if (pass.projection.rank > 0) accumulator.add(shared.slice, at, words);
+    if (pass.projection.rank > 0) accumulator.add(shared.slice.down, at, words);
     fetch(stage, column + kStages * kPatchColumns);
-    if (quantizes) quantize_patch<T>(pass.quantizer, shared.slice, at, words, pass.wide);
+    if (quantizes)
+      quantize_patch<T>(pass.quantizer, shared.slice.smooth, first_column + column, at, words, pass.wide);
   }
   accumulator.store(pass.projection, first_rank, position(0), slice);
 }

@@ -36,6 +36,11 @@ struct Codes {
   float* scales = nullptr;
   int width = 0;
 
+  /// Of 8-bit codes: whether eight at a time can be stored, aligned.
+  HALFBYTE_HOST_DEVICE bool in_whole_vectors() const {
+    return (reinterpret_cast<std::uintptr_t>(data) | stride | width) % 8 == 0;
+  }
+
   // Of 4-bit codes.
   HALFBYTE_HOST_DEVICE constexpr int group_shift() const { return type == CodeType::e2m1 ? 4 : 6; }
   HALFBYTE_HOST_DEVICE constexpr int groups() const { return ((width - 1) >> group_shift()) + 1; }
@@ -50,6 +55,7 @@ struct Quantizer {
   bool by_reciprocal = false;
   bool glu = false;
   Codes out;
+  bool in_pairs = false;  ///< Integer nibbles by division, and a shift that `dtype` holds exactly.
 };
 
 /// A down projection. Each slice of the columns gives a part of it, which `RankSum` adds in a fixed order.
@@ -83,6 +89,19 @@ struct GroupPass {
   Matrix wide;  ///< Optional: gets the codes times their scales instead. As in `RowPass`.
 };
 void run(const Queue& queue, const GroupPass& pass, DType dtype);
+
+/// Hopper only. Reads x once for its E4M3 codes and its down projection.
+struct Fp8Pass {
+  static constexpr int kSliceColumns = 3072;
+  static constexpr int kMaxSlices = 8;
+  static constexpr int kMaxRank = 32;
+
+  Matrix x;
+  int rows = 0;
+  Quantizer quantizer;
+  Projection projection;
+};
+void run(const Queue& queue, const Fp8Pass& pass, DType dtype);
 
 // Each of the next three passes can also finish the down projection.
 

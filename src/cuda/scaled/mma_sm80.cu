@@ -91,6 +91,8 @@ class MmaBlock {
     HeldOutput<T> held;
     Finisher<T>(product_, tile_, shared_.epilogue).run(sums, held);
     held.store();
+    __syncthreads();
+    shared_.epilogue.drain(product_.finish, tile_, threadIdx.x, kTileThreads);
   }
 
  private:

@@ -37,10 +37,10 @@ template <class T>
 class RankAccumulator {
  public:
   template <int kColumns>
-  __device__ void add(const Slice<kColumns>& slice, const Position& at, const PatchWords& words) {
+  __device__ void add(const DownSlice<kColumns>& slice, const Position& at, const PatchWords& words) {
     uint4 down[2 * kOctets];
 #pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) down[i] = slice.down(rank_of(i), at.column(i / kOctets));
+    for (int i = 0; i < 2 * kOctets; ++i) down[i] = slice.at(rank_of(i), at.column(i / kOctets));
     multiply(down, words);
   }
 
@@ -84,15 +84,16 @@ class RankAccumulator {
   float sums_[kOctets][4] = {};
 };
 
+/// For any quantizer, and at the end of a row.
 template <class T, int kColumns>
-__device__ void encode_patch(const Quantizer& quantizer, const Slice<kColumns>& slice, const Position& at,
-                             const PatchWords& words, const Matrix& wide) {
+__device__ void encode_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
+                             const Position& at, const PatchWords& words, const Matrix& wide) {
   const Codes& out = quantizer.out;
   const bool short_groups = out.type == CodeType::e2m1;
   Eight v[2][2];
 #pragma unroll
   for (int run = 0; run < 2; ++run) {
-    const EightDivisors smooth = slice.smooth(at.column(run));
+    const EightDivisors smooth = slice.at(at.column(run));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       v[run][half] = unpack<T>(words.at[2 * run + half]);
@@ -137,18 +138,80 @@ __device__ void encode_patch(const Quantizer& quantizer, const Slice<kColumns>& 
   }
 }
 
-/// The patch starts on a multiple of 64 columns. If `wide` has data, it gets the codes times their scales,
-/// and the quantizer's own output nothing.
+/// The same result for an INT4 layer's own quantizer, in a third of the instructions: what is exact in 16
+/// bits is done on pairs, and only the lower end of unsigned codes can need clamping.
 template <class T, int kColumns>
-__device__ void quantize_patch(Quantizer quantizer, const Slice<kColumns>& slice, const Position& at,
-                               const PatchWords& words, const Matrix& wide = {}) {
-  if (quantizer.dtype != kDtypeOf<T> || quantizer.by_reciprocal || quantizer.out.type == CodeType::e2m1) {
-    return encode_patch<T>(quantizer, slice, at, words, wide);
+__device__ void encode_integer_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
+                                     const Position& at, const PatchWords& words, const Matrix& wide) {
+  const Codes& out = quantizer.out;
+  const CodeType type = out.type == CodeType::int4 ? CodeType::int4 : CodeType::uint4;
+  const auto both = [](float value) { return bit_cast<Pair<T>>(pack_pair<T>(value, value)); };
+  const Pair<T> shift = both(quantizer.shift);
+  const Pair<T> floor = both(type == CodeType::int4 ? -INFINITY : 0);
+  std::array<Pair<T>, 4> u[4];
+  Pair<T> largest[] = {both(0), both(0)};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const EightDivisors smooth = slice.at(at.column(i / 2));
+    u[i] = bit_cast<std::array<Pair<T>, 4>>(words.at[i]);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 v = unpack_pair<T>(bit_cast<std::uint32_t>(__hadd2(u[i][j], shift)));
+      u[i][j] = bit_cast<Pair<T>>(pack_pair<T>(smooth[2 * j].divide(v.x), smooth[2 * j + 1].divide(v.y)));
+      largest[i % 2] = __hmax2_nan(largest[i % 2], __habs2(u[i][j]));
+      u[i][j] = __hmax2(u[i][j], floor);
+    }
   }
-  // An INT4 layer's own quantizer. Told what it is, the compiler makes a copy without the branches.
-  quantizer.dtype = kDtypeOf<T>;
-  quantizer.by_reciprocal = false;
-  quantizer.out.type = quantizer.out.type == CodeType::int4 ? CodeType::int4 : CodeType::uint4;
+  // From here on, one word holds both rows' largest.
+  auto rows = __hmax2_nan(Pair<T>(largest[0].x, largest[1].x), Pair<T>(largest[0].y, largest[1].y));
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2)
+    rows = __hmax2_nan(
+        rows, bit_cast<Pair<T>>(__shfl_xor_sync(kAllLanes, bit_cast<std::uint32_t>(rows), distance)));
+
+  const Quantizer plain{kDtypeOf<T>};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Step step(plain, type, __float_as_uint(half == 0 ? float(rows.x) : float(rows.y)));
+    const float bias = __uint_as_float(kIntegerCodeBias);
+    Eight v[2];
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      v[run] = unpack<T>(bit_cast<uint4>(u[2 * run + half]));
+      step.divide(plain, type, v[run]);
+      v[run].update([&](float value, int) { return __fadd_rn(value, bias); });
+    }
+    const std::int64_t row = at.row(half);
+    if (wide.data != nullptr) {
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        v[run].update([&](float code, int) { return __fadd_rn(code, -bias) * step.scale(); });
+        if (at.has_row(half)) store_words<T>(wide, row, at.column(run), v[run]);
+      }
+    } else {
+      const unsigned column = at.column(0);
+      auto* codes = reinterpret_cast<std::uint32_t*>(out.data + row * out.stride + column / 2);
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const std::uint32_t word =
+            join_nibbles(type == CodeType::int4 ? -8 : 0, [&](int i) { return __float_as_uint(v[run][i]); });
+        if (at.has_row(half)) codes[run * kRunChannels / 8] = word;
+      }
+      if (at.has_row(half) && column % kPatchColumns == 0)
+        out.scales[row * ceil_div(out.width, kPatchColumns) + column / kPatchColumns] = step.scale();
+    }
+  }
+}
+
+/// For the patch from `first_column`, a multiple of 64. If `wide` has data, it gets the codes times their
+/// scales, and the quantizer's own output nothing.
+template <class T, int kColumns>
+__device__ void quantize_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
+                               int first_column, const Position& at, const PatchWords& words,
+                               const Matrix& wide = {}) {
+  if (quantizer.in_pairs && quantizer.dtype == kDtypeOf<T> &&
+      first_column + kPatchColumns <= quantizer.out.width)
+    return encode_integer_patch<T>(quantizer, slice, at, words, wide);
   encode_patch<T>(quantizer, slice, at, words, wide);
 }
 

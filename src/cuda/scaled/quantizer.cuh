@@ -1,6 +1,7 @@
 // The steps of an `ActivationQuantizer`, rounded exactly as halfbyte/activation_codes.h says.
 #pragma once
 
+#include <array>
 #include <cfloat>
 
 #include "core/minifloats.h"
@@ -9,30 +10,26 @@
 
 namespace halfbyte::cuda::scaled {
 
-/// Divides many values by one in three instructions each: a rounded reciprocal and one correction give the
-/// rounded quotient.
+/// Divides many values by one in two instructions each, with its reciprocal to 48 bits. Only about one
+/// quotient in 10^9 is not the rounded one but its neighbour, and a code changes only if that is also a tie.
 struct Divisor {
-  float value = 0;
-  float reciprocal = 0;
+  float high = 0;
+  float low = 0;
 
   Divisor() = default;
-  __device__ explicit Divisor(float value) : value(value) { reciprocal = __frcp_rn(value); }
-  __device__ Divisor(float value, float reciprocal) : value(value), reciprocal(reciprocal) {}
-
-  __device__ float divide(float dividend) const {
-    const float estimate = __fmul_rn(dividend, reciprocal);
-    return fmaf(fmaf(-estimate, value, dividend), reciprocal, estimate);
+  __device__ Divisor(float high, float low) : high(high), low(low) {}
+  __device__ explicit Divisor(float value) {
+    high = __frcp_rn(value);
+    low = __fmul_rn(fmaf(-value, high, 1), high);
   }
+
+  __device__ float divide(float dividend) const { return fmaf(dividend, high, __fmul_rn(dividend, low)); }
 };
+using EightDivisors = std::array<Divisor, 8>;
 
 __device__ inline void clear_past(int width, int column, Eight& v) {
   if (column + 8 > width) v.update([&](float value, int i) { return column + i < width ? value : 0; });
 }
-
-struct EightDivisors {
-  Eight values;
-  Eight reciprocals;
-};
 
 /// Turns v into u. Without `smooth` it only shifts.
 __device__ inline void shift_and_smooth(const Quantizer& quantizer, const EightDivisors* smooth, int column,
@@ -40,8 +37,7 @@ __device__ inline void shift_and_smooth(const Quantizer& quantizer, const EightD
   v.update([&](float value, int) { return __fadd_rn(value, quantizer.shift); });
   round_to(quantizer.dtype, v);
   if (smooth != nullptr) {
-    v.update(
-        [&](float value, int i) { return Divisor(smooth->values[i], smooth->reciprocals[i]).divide(value); });
+    v.update([&](float value, int i) { return (*smooth)[i].divide(value); });
     round_to(quantizer.dtype, v);
   }
   clear_past(quantizer.out.width, column, v);
@@ -74,7 +70,7 @@ class Step {
     if (quantizer.by_reciprocal) {
       const float factor = __fdiv_rn(levels, largest);
       const float rounded = round_to(quantizer.dtype, factor);
-      divisor_.reciprocal = rounded <= FLT_MAX ? rounded : factor;
+      divisor_.high = rounded <= FLT_MAX ? rounded : factor;
     }
   }
 
@@ -82,7 +78,7 @@ class Step {
 
   __device__ void divide(const Quantizer& quantizer, CodeType type, Eight& u) const {
     if (type == CodeType::e4m3 || quantizer.by_reciprocal) {
-      u.update([&](float value, int) { return __fmul_rn(value, divisor_.reciprocal); });
+      u.update([&](float value, int) { return __fmul_rn(value, divisor_.high); });
       if (type != CodeType::e4m3) round_to(quantizer.dtype, u);
     } else {
       u.update([&](float value, int) { return divisor_.divide(value); });
@@ -101,19 +97,43 @@ __device__ inline std::uint32_t integer_code(float value, float lowest, float hi
   return __float_as_uint(__fadd_rn(fminf(fmaxf(value, lowest), highest), __uint_as_float(kIntegerCodeBias)));
 }
 
-__device__ inline std::uint32_t encode_nibbles(CodeType type, const Eight& v) {
+/// `code(i)` is a biased code from `lowest` up.
+template <class Code>
+__device__ std::uint32_t join_nibbles(int lowest, Code code) {
+  // Counted from the lowest, a code is its own nibble, and sums of nibbles never carry.
   std::uint32_t word = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) word = 16 * word + code(i);
+  return (word - (kIntegerCodeBias + lowest) * 0x11111111U) ^ -lowest * 0x11111111U;
+}
+
+__device__ inline std::uint32_t encode_nibbles(CodeType type, const Eight& v) {
   if (type == CodeType::e2m1) {
+    std::uint32_t word = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) word |= std::uint32_t{to_e2m1(v[i])} << 4 * i;
-  } else {
-    // Counted from the lowest, a code is its own nibble, and sums of nibbles never carry.
-    const int lowest = type == CodeType::int4 ? -8 : 0;
-#pragma unroll
-    for (int i = 7; i >= 0; --i) word = 16 * word + integer_code(v[i], lowest, lowest + 15);
-    word = (word - (kIntegerCodeBias + lowest) * 0x11111111U) ^ -lowest * 0x11111111U;
+    return word;
   }
-  return word;
+  const int lowest = type == CodeType::int4 ? -8 : 0;
+  return join_nibbles(lowest, [&](int i) { return integer_code(v[i], lowest, lowest + 15); });
+}
+
+__device__ inline uint2 encode_e4m3(const Step& step, Eight u) {
+  step.divide({}, CodeType::e4m3, u);
+  return step.scale() == 0 ? uint2{} : pack_e4m3(u);
+}
+
+/// Eight 8-bit codes. `kWhole` promises `out.in_whole_vectors()`.
+template <bool kWhole>
+__device__ void store_bytes(const Codes& out, std::int64_t row, int column, uint2 bytes) {
+  std::uint8_t* to = out.data + row * out.stride + column;
+  if (kWhole ? column < out.width
+             : reinterpret_cast<std::uintptr_t>(to) % 8 == 0 && column + 8 <= out.width) {
+    *reinterpret_cast<uint2*>(to) = bytes;
+  } else if (!kWhole) {
+#pragma unroll 1
+    for (int i = 0; i < min(8, out.width - column); ++i) to[i] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+  }
 }
 
 }  // namespace halfbyte::cuda::scaled

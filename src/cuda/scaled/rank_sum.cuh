@@ -4,14 +4,14 @@
 
 namespace halfbyte::cuda::scaled {
 
-/// Adds the parts of a down projection. All threads of a one-dimensional grid share the work.
+/// Adds the parts of a down projection. The first `blocks` blocks of a one-dimensional grid share the work.
 template <class T>
-__device__ void sum_ranks(const RankSum& sum, int rows) {
+__device__ void sum_ranks(const RankSum& sum, int rows, int blocks) {
   const int ranks = padded_rank(sum.rank);
-  const std::int64_t threads = std::int64_t{gridDim.x} * blockDim.x;
+  const std::int64_t threads = std::int64_t{blocks} * blockDim.x;
   for (auto i = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < std::int64_t{rows} * ranks;
        i += threads) {
-    const std::int64_t row = i / ranks;
+    const std::int64_t row = static_cast<unsigned>(i / 16) / (ranks / 16U);  // A 64-bit division is slow.
     const int rank = i - row * ranks;
     float total = 0;
     if (rank < sum.rank) {

@@ -162,8 +162,10 @@ class RoundedRows {
       if (quantizer.smooth.data == nullptr) {
         shift_and_smooth(quantizer, nullptr, column_of(i), v);
       } else {
-        EightDivisors smooth{load_one<Eight>(quantizer.smooth, 0, column_of(i))};
-        smooth.reciprocals.update([&](float, int j) { return __frcp_rn(smooth.values[j]); });
+        const Eight values = load_one<Eight>(quantizer.smooth, 0, column_of(i));
+        EightDivisors smooth;
+#pragma unroll
+        for (int j = 0; j < 8; ++j) smooth[j] = Divisor(values[j]);
         shift_and_smooth(quantizer, &smooth, column_of(i), v);
       }
       function(column_of(i), v);
@@ -197,26 +199,13 @@ __device__ inline uint2 encode_int8(const Eight& v, int zero) {
   return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
 }
 
-template <bool kWhole>
-__device__ void store_bytes(const Codes& out, std::int64_t row, int column, uint2 bytes) {
-  std::uint8_t* to = out.data + row * out.stride + column;
-  if (kWhole ? column < out.width
-             : reinterpret_cast<std::uintptr_t>(to) % 8 == 0 && column + 8 <= out.width) {
-    *reinterpret_cast<uint2*>(to) = bytes;
-  } else if (!kWhole) {
-#pragma unroll 1
-    for (int i = 0; i < min(8, out.width - column); ++i) to[i] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
-  }
-}
-
 template <CodeType kType, class Source>
 __device__ void encode_row(const Quantizer& quantizer, const Source& source, int row, std::uint32_t largest) {
   const Step step(quantizer, kType, largest);
   if (threadIdx.x == 0) quantizer.out.scales[row] = step.scale();
   source.for_each([&](int column, Eight u) {
-    step.divide(quantizer, kType, u);
-    uint2 bytes = kType == CodeType::int8 ? encode_int8(u, quantizer.int8.zero) : pack_e4m3(u);
-    if (kType == CodeType::e4m3 && step.scale() == 0) bytes = {};
+    if (kType == CodeType::int8) step.divide(quantizer, kType, u);
+    const uint2 bytes = kType == CodeType::int8 ? encode_int8(u, quantizer.int8.zero) : encode_e4m3(step, u);
     store_bytes<Source::kWholeVectors>(quantizer.out, row, column, bytes);
   });
 }
@@ -241,7 +230,7 @@ __global__ void __launch_bounds__(kMaxThreads) row_pass_kernel(const __grid_cons
   ptx::griddepcontrol_wait();
   const int first_row = pass.rows - 1 - blockIdx.x;
   Source source(pass, first_row);
-  sum_ranks<T>(pass.rank_sum, pass.rows);
+  sum_ranks<T>(pass.rank_sum, pass.rows, gridDim.x);
   BlockReduction reduction;
   for (int row = first_row; row >= 0; row -= gridDim.x) {
     source.start(row, reduction);
@@ -262,8 +251,7 @@ void run(const Queue& queue, const RowPass& pass, DType dtype) {
   const bool rounded =
       quantizer.out.type == CodeType::int8 && (quantizer.dtype != DType::float32 || quantizer.glu ||
                                                quantizer.by_reciprocal || quantizer.smooth.data != nullptr);
-  const bool whole = pass.x.aligned && pass.x.width % 8 == 0 && quantizer.out.stride % 8 == 0 &&
-                     reinterpret_cast<std::uintptr_t>(quantizer.out.data) % 8 == 0;
+  const bool whole = pass.x.aligned && pass.x.width % 8 == 0 && quantizer.out.in_whole_vectors();
   const int threads = std::min(round_up(ceil_div(pass.x.width, 8 * kHeld), kWarpThreads), kMaxThreads);
   const int resident = gpu_info(queue.device).multiprocessors * (kMaxThreads / threads) * (rounded ? 2 : 1);
   const Grid grid{dim3(std::min(pass.rows, resident)), threads};

@@ -21,54 +21,67 @@ __device__ inline void copy_eight(uint4* to, const Matrix& matrix, std::int64_t 
   }
 }
 
-/// Columns are those of the whole matrix. A slice starts on a multiple of its width.
+// `fill` is called by `threads` threads, which then wait for their copies and for each other. `at` takes a
+// column of the whole matrix, in which a slice starts on a multiple of its width.
+
 template <int kColumns>
-class Slice {
+class DownSlice {
  public:
-  /// Called by `threads` threads, which then wait for their copies and for each other.
-  __device__ void fill_down(const Projection& projection, int first_rank, int first_column, int thread,
-                            int threads) {
+  __device__ void fill(const Projection& projection, int first_rank, int first_column, int thread,
+                       int threads) {
 #pragma unroll 1
-    for (int i = thread; first_rank < projection.rank && i < kSliceRanks * kVectors; i += threads) {
+    for (unsigned i = thread; first_rank < projection.rank && i < kSliceRanks * kVectors; i += threads) {
       const int rank = i / kVectors;
-      const int column = first_column + i % kVectors * 8;
-      copy_eight(down_ + place(rank, column), projection.down, min(first_rank + rank, projection.rank - 1),
-                 column);
+      const int column = i % kVectors * 8;
+      copy_eight(vectors_ + place(rank, column), projection.down, min(first_rank + rank, projection.rank - 1),
+                 first_column + column);
     }
   }
 
-  /// Likewise.
-  __device__ void fill_smooth(const Matrix& smooth, int first_column, int thread, int threads) {
-#pragma unroll 2
-    for (int i = thread; i < kColumns; i += threads) {
-      const int column = first_column + i;
-      const Divisor divisor(column < smooth.width ? static_cast<const float*>(smooth.data)[column] : 1);
-      smooth_[i / 8].at[i % 8] = divisor.value;
-      reciprocals_[i / 8].at[i % 8] = divisor.reciprocal;
-    }
-  }
-
-  __device__ uint4 down(int rank, int column) const { return down_[place(rank, column)]; }
-
-  __device__ EightDivisors smooth(int column) const {
-    const Vector<float, 8> values = smooth_[vector_of(column)];
-    const Vector<float, 8> reciprocals = reciprocals_[vector_of(column)];
-    return {bit_cast<Eight>(values), bit_cast<Eight>(reciprocals)};
-  }
+  __device__ uint4 at(int rank, unsigned column) const { return vectors_[place(rank, column % kColumns)]; }
 
  private:
   static constexpr int kVectors = kColumns / 8;
 
-  static __device__ unsigned vector_of(unsigned column) { return column / 8 % kVectors; }
-
   /// Eight lanes read four vectors of two neighbouring ranks, which this puts in different banks.
-  static __device__ unsigned place(unsigned rank, int column) {
-    return rank * kVectors + (vector_of(column) ^ rank % 2 * 4);
+  static __device__ unsigned place(unsigned rank, unsigned column) {
+    return rank * kVectors + (column / 8 ^ rank % 2 * 4);
   }
 
-  uint4 down_[kSliceRanks * kVectors];
-  Vector<float, 8> smooth_[kVectors];
-  Vector<float, 8> reciprocals_[kVectors];
+  uint4 vectors_[kSliceRanks * kVectors];
+};
+
+template <int kColumns>
+class SmoothSlice {
+ public:
+  __device__ void fill(const Matrix& smooth, int first_column, int thread, int threads) {
+#pragma unroll 2
+    for (int i = thread; i < kColumns; i += threads) {
+      const int column = first_column + i;
+      const Divisor divisor(column < smooth.width ? static_cast<const float*>(smooth.data)[column] : 1);
+      high_[i / 8].at[i % 8] = divisor.high;
+      low_[i / 8].at[i % 8] = divisor.low;
+    }
+  }
+
+  __device__ EightDivisors at(unsigned column) const {
+    const Vector<float, 8> high = high_[column % kColumns / 8];
+    const Vector<float, 8> low = low_[column % kColumns / 8];
+    EightDivisors divisors;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) divisors[i] = {high.at[i], low.at[i]};
+    return divisors;
+  }
+
+ private:
+  Vector<float, 8> high_[kColumns / 8];
+  Vector<float, 8> low_[kColumns / 8];
+};
+
+template <int kColumns>
+struct Slice {
+  DownSlice<kColumns> down;
+  SmoothSlice<kColumns> smooth;
 };
 
 }  // namespace halfbyte::cuda::scaled

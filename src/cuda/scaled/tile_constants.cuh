@@ -23,8 +23,12 @@ struct TileConstants {
   __device__ void fill(const Product& product, const Tile& next, int thread, int threads) {
     if (thread == 0) stored_tile = next;
 #pragma unroll 1
-    for (int channel = 2 * thread; next.first_channel + channel < next.end_channel; channel += 2 * threads)
-      ptx::cp_async(affine + stored_row(channel), product.affine + next.first_channel + channel);
+    for (int channel = 2 * thread; channel < kTileChannels; channel += 2 * threads) {
+      // Zeros past the end, as the next layer's down projection multiplies those channels too.
+      const bool inside = next.first_channel + channel < next.end_channel;
+      ptx::cp_async(affine + stored_row(channel),
+                    product.affine + (inside ? next.first_channel + channel : 0), inside ? 16 : 0);
+    }
     const bool by_rows = product.kind == OperandKind::int8 || product.kind == OperandKind::e4m3;
 #pragma unroll 1
     for (int row = thread; row < kTileTokens; row += threads) {
@@ -34,16 +38,57 @@ struct TileConstants {
   }
 };
 
+/// A requantization's memory. Its codes go through it, as a thread's own few bytes would be slow to store.
+class NextLayer {
+ public:
+  SmoothSlice<kTileChannels> smooth;
+  union {
+    DownSlice<kTileChannels> down;
+    uint2 codes[kTileTokens][kTileChannels / 16];  ///< Once all warps are done with `down`.
+  };
+
+  /// The same quantizer for the tile alone, as if that were the whole matrix.
+  __device__ Quantizer local(Quantizer quantizer, const Tile& tile) {
+    quantizer.out = {quantizer.out.type, reinterpret_cast<std::uint8_t*>(codes), sizeof(codes[0]), scales_,
+                     tile.end_channel - tile.first_channel};
+    return quantizer;
+  }
+
+  /// Copies what that has written.
+  __device__ void drain(const Quantizer& quantizer, const Tile& tile, int thread, int threads) {
+    const Codes& out = quantizer.out;
+    const int groups = local(quantizer, tile).out.groups();
+    const int part = thread % 16;
+#pragma unroll 1
+    for (int i = thread / 16; tile.first_token + i < tile.end_token; i += threads / 16) {
+      const std::int64_t row = tile.first_token + i;
+      if (16 * part < groups << out.group_shift())
+        reinterpret_cast<uint2*>(out.data + row * out.stride + tile.first_channel / 2)[part] = codes[i][part];
+      if (part < groups)
+        out.scales[row * out.groups() + (tile.first_channel >> out.group_shift()) + part] =
+            scales_[i * groups + part];
+    }
+  }
+
+ private:
+  float scales_[kTileTokens * kTileChannels / 16];
+};
+
 /// No stage needs both.
 union alignas(16) StageMemory {
   std::byte strip[StagedStrip<half>::kBytes];
-  Slice<kTileChannels> next_layer;
+  NextLayer next_layer;
 
   /// Called as `TileConstants::fill` is.
   __device__ void fill(const Finish& finish, const Tile& tile, int thread, int threads) {
     if (finish.stage != Finish::Stage::requantize) return;
-    next_layer.fill_down(finish.projection, 0, tile.first_channel, thread, threads);
-    next_layer.fill_smooth(finish.quantizer.smooth, tile.first_channel, thread, threads);
+    next_layer.down.fill(finish.projection, 0, tile.first_channel, thread, threads);
+    next_layer.smooth.fill(finish.quantizer.smooth, tile.first_channel, thread, threads);
+  }
+
+  /// Called by `threads` threads once the epilogue is done.
+  __device__ void drain(const Finish& finish, const Tile& tile, int thread, int threads) {
+    if (finish.quantizer.out.data != nullptr) next_layer.drain(finish.quantizer, tile, thread, threads);
   }
 };
 

@@ -3,7 +3,7 @@
 // Blocks are persistent. One producer thread feeds a ring with the copy engine; a stage is 128 bytes of K for
 // a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the sums, and go on
 // adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring warps
-// fetch what the epilogue will need.
+// fetch what the epilogue will need, and store what the last one left.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
@@ -109,24 +109,24 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
     for_each_rank_stage(arguments.product.live_ranks,
                         [&](int index, unsigned) { load(arguments.low_rank, index); });
   });
-  // A block must not exit while the other one can still arrive on its barriers.
-#pragma unroll 1
-  for (int i = 0; paired() && i < kStages; ++i, ring.advance()) ring.wait_until_empty();
+  if (paired()) ring.wait_until_all_empty();
 }
 
-__device__ void fetch_constants(const Arguments& arguments, Shared& shared) {
+__device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   const int thread = threadIdx.x - (kThreads - kFetchingThreads);
   RingCursor ring(shared.constant_barriers, 1);
   ptx::griddepcontrol_wait();
   for_each_turn(arguments, [&](int turn) {
     const Tile tile = arguments.tile(turn);
-    ring.wait_until_empty();
     shared.constants.fill(arguments.product, tile, thread, kFetchingThreads);
     shared.epilogue.fill(arguments.product.finish, tile, thread, kFetchingThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     ring.publish_as_thread();
     ring.advance();
+    ring.wait_until_empty();
+    shared.epilogue.drain(arguments.product.finish, tile, thread, kFetchingThreads);
+    ptx::bar_sync<2, kFetchingThreads>();
   });
 }
 
@@ -176,10 +176,7 @@ class Consumer {
   }
 
   __device__ void release(const RingCursor& stage, bool condition) const {
-    if (!paired()) return stage.release_if(condition);
-    __syncwarp();
-    if (condition && lane_index() < 2)
-      ptx::mbarrier_arrive_remote(ptx::mapa(stage.empty_barrier(), lane_index()));
+    paired() ? stage.release_in_pair_if(condition) : stage.release_if(condition);
   }
 
   template <class Element, class Sum>
@@ -250,7 +247,7 @@ __global__ void __maxnreg__(kLaunchRegisters) wgmma_kernel(const __grid_constant
   if (warp >= kTileWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp > kTileWarps) {
-      fetch_constants(arguments, shared);
+      serve_epilogues(arguments, shared);
     } else if (ptx::elect_one()) {
       produce(arguments, shared);
     }

@@ -97,22 +97,22 @@ class Launcher {
   }
 
   void launch() {
-    // The expansion has many short blocks, among which the sum's latency is hidden best.
-    const RankSum sum = prepare_ranks();
-    const bool expands = takes_wide_operands(format_, kernel_) || format_.route == Activations::fp8;
-    prepare_activations(expands ? RankSum{} : sum);
+    prepare_ranks();
+    const RankSum left = prepare_activations();
     product_.weights = {layer_.codes, product_.layout.row_bytes(), product_.layout.rows,
                         product_.layout.row_bytes()};
     product_.weight_scales = layer_.scales;
-    if (expands) expand_weights(sum);
+    if (expands()) expand_weights(left);
     multiply();
     complete_epilogue();
   }
 
  private:
+  bool expands() const { return takes_wide_operands(format_, kernel_) || format_.route == Activations::fp8; }
+
   /// Leaves out the ranks from the last one whose scale is not 0.
-  RankSum prepare_ranks() {
-    RankSum sum = scratch_.input.sum;
+  void prepare_ranks() {
+    RankSum& sum = scratch_.input.sum;
     for (int i = 0; i * LowRank::kRanksPerScale < format_.rank; ++i) {
       sum.scales.at(i) = call_.rank_scales.empty() ? 1 : call_.rank_scales[i];
       product_.live_ranks |= std::uint64_t{sum.scales.at(i) != 0} << i;
@@ -128,45 +128,41 @@ class Launcher {
     sum.operand = scratch_.low_rank.data;
     product_.low_rank = {sum.operand, std::int64_t{2} * live, rows_, 2 * live};
     product_.up = {layer_.up, std::int64_t{2} * padded_rank(format_.rank), product_.layout.rows, 2 * live};
-    return sum;
   }
 
-  void prepare_activations(const RankSum& sum) {
+  /// Returns the sum of the down projection if it is left to the expansion, whose many short blocks hide it
+  /// best.
+  RankSum prepare_activations() {
     const bool wide = takes_wide_operands(format_, kernel_);
     const Codes own{format_.input_type(), static_cast<std::uint8_t*>(scratch_.codes.data),
                     scratch_.codes.strides[0], static_cast<float*>(scratch_.scales.data),
                     static_cast<int>(format_.in_features)};
     const Codes codes = call_.x ? own : device_codes(call_.codes, format_.in_features);
-    bool summed = sum.rank == 0;
-    const bool widened = call_.x && wide && (!format_.takes_codes() || bits_of(own.type) == 4);
+    RankSum left = scratch_.input.sum;
     if (call_.x) {
-      const RowPass pass{Matrix::of(call_.x),
-                         rows_,
-                         device_quantizer(layer_.quantizer, own),
-                         sum,
-                         Matrix::of(call_.norm_weight),
-                         call_.norm_epsilon,
-                         widened ? Matrix::of(scratch_.wide) : Matrix{}};
-      if (format_.takes_codes() && bits_of(own.type) == 4) {
-        run(queue_, GroupPass{pass.x, rows_, pass.quantizer, scratch_.input.projection, pass.wide}, dtype_);
-      } else {
-        launch_row_pass(queue_, pass, scratch_.input.projection, dtype_);
-        summed = true;
-      }
+      const RowPass pass{
+          .x = Matrix::of(call_.x),
+          .rows = rows_,
+          .quantizer = device_quantizer(layer_.quantizer, format_.takes_codes() ? own : Codes{}),
+          .norm_weight = Matrix::of(call_.norm_weight),
+          .norm_epsilon = call_.norm_epsilon,
+          .wide = wide ? Matrix::of(scratch_.wide) : Matrix{}};
+      left = launch_quantizer(queue_, pass, scratch_.input, expands(), dtype_);
     }
 
     const bool aligned = reinterpret_cast<std::uintptr_t>(codes.data) % 16 == 0 && codes.stride % 16 == 0;
     product_.activations = operand_of(wide ? scratch_.wide : scratch_.codes);
-    CodePass pass{codes, rows_, summed ? RankSum{} : sum};
-    if (format_.takes_codes() && !widened && (wide || !aligned)) {
+    CodePass pass{codes, rows_, expands() ? RankSum{} : left};
+    if (!call_.x && (wide || !aligned)) {
       pass.out = static_cast<std::uint8_t*>(wide ? scratch_.wide.data : scratch_.codes.data);
       pass.out_stride = product_.activations.stride;
     } else if (!wide) {
       product_.activations.data = codes.data;
     }
-    if (pass.out != nullptr || !summed) run(queue_, pass, dtype_);
+    if (pass.out != nullptr || pass.rank_sum.rank > 0) run(queue_, pass, dtype_);
     product_.activation_scales = codes.scales;
     product_.kind = wide ? OperandKind::wide : operand_kind(codes.type);
+    return left;
   }
 
   static OperandKind operand_kind(CodeType type) {

@@ -1,6 +1,7 @@
 #include "ops/scaled/cuda_quantize.h"
 
 #include "core/check.h"
+#include "core/code_values.h"
 #include "ops/workspace.h"
 
 namespace halfbyte::ops {
@@ -24,7 +25,9 @@ Quantizer device_quantizer(const ActivationQuantizer& quantizer, const Codes& ou
           quantizer.int8,
           quantizer.by_reciprocal,
           quantizer.glu,
-          out};
+          out,
+          (out.type == CodeType::int4 || out.type == CodeType::uint4) && !quantizer.by_reciprocal &&
+              round_to_dtype(quantizer.shift, quantizer.dtype) == quantizer.shift};
 }
 
 SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, int slice_columns,
@@ -36,10 +39,28 @@ SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, in
   sum = {projection.parts, slices, projection.pitch(), projection.rank};
 }
 
-void launch_row_pass(const cuda::Queue& queue, const RowPass& pass, const Projection& projection,
-                     DType dtype) {
+RankSum launch_quantizer(const cuda::Queue& queue, RowPass pass, const SlicedProjection& sliced,
+                         bool sums_later, DType dtype) {
+  const Projection& projection = sliced.projection;
+  const Codes& out = pass.quantizer.out;
+  RankSum left = sliced.sum;
+  if (out.width > 0 && bits_of(out.type) == 4) {
+    run(queue, GroupPass{pass.x, pass.rows, pass.quantizer, projection, pass.wide}, dtype);
+    return left;
+  }
+#ifdef HALFBYTE_HOPPER
+  const int slices = ceil_div(pass.x.width, Fp8Pass::kSliceColumns);
+  if (gpu_info(queue.device).hopper_kernels && out.type == CodeType::e4m3 && projection.rank > 0 &&
+      projection.rank <= Fp8Pass::kMaxRank && slices <= Fp8Pass::kMaxSlices) {
+    run(queue, Fp8Pass{pass.x, pass.rows, pass.quantizer, projection}, dtype);
+    left.slices = slices;
+    return left;
+  }
+#endif
   if (projection.rank > 0) run(queue, GroupPass{pass.x, pass.rows, {}, projection}, dtype);
+  if (!sums_later) std::swap(pass.rank_sum, left);
   run(queue, pass, dtype);
+  return left;
 }
 
 void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, const ActivationCodes& out,
@@ -52,10 +73,9 @@ void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, co
   Arena arena(memory.get(), x.device);
   SlicedProjection sliced(quantizer.down, rows, GroupPass::kSliceColumns, arena);
   sliced.sum.sums = static_cast<float*>(out.low_rank.data);
-  const RowPass pass{Matrix::of(x), rows, device_quantizer(quantizer, device_codes(out, width)), sliced.sum};
-  if (bits_of(quantizer.type) == 8) return launch_row_pass(queue, pass, sliced.projection, x.dtype);
-  run(queue, GroupPass{pass.x, rows, pass.quantizer, sliced.projection}, x.dtype);
-  if (sliced.sum.rank > 0) run(queue, CodePass{.rows = rows, .rank_sum = sliced.sum}, x.dtype);
+  const RowPass pass{Matrix::of(x), rows, device_quantizer(quantizer, device_codes(out, width))};
+  const RankSum left = launch_quantizer(queue, pass, sliced, /*sums_later=*/false, x.dtype);
+  if (left.rank > 0) run(queue, CodePass{.rows = rows, .rank_sum = left}, x.dtype);
 }
 
 std::size_t cuda_quantize_workspace_bytes(const ActivationQuantizer& quantizer, std::int64_t rows,

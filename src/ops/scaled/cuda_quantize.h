@@ -24,9 +24,10 @@ struct SlicedProjection {
   SlicedProjection(const TensorView& down, std::int64_t rows, int slice_columns, Arena& arena);
 };
 
-/// With a group pass before it, if there are ranks.
-void launch_row_pass(const cuda::Queue& queue, const cuda::scaled::RowPass& pass,
-                     const cuda::scaled::Projection& projection, DType dtype);
+/// Does what `pass` describes, with codes of any type or none, and the down projection. Returns the sum if it
+/// is still to be done, and else one of rank 0. With `sums_later` it is always left.
+cuda::scaled::RankSum launch_quantizer(const cuda::Queue& queue, cuda::scaled::RowPass pass,
+                                       const SlicedProjection& sliced, bool sums_later, DType dtype);
 
 void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, const ActivationCodes& out,
                    Stream stream, Workspace workspace);

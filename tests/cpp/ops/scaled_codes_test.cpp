@@ -64,6 +64,8 @@ std::vector<QuantizerCase> quantizer_cases(DType dtype) {
           {{uint4, dtype, kShift}, 24, true},
           {{e2m1, dtype}, 16, true},
           {{e4m3, dtype, kShift}, 144, true},
+          {{e4m3, dtype, kShift}, 24, true},
+          {{uint4, dtype, 0.1F}, 0, true},
           {{e4m3, dtype}},
           {{int8, DType::float32}},
           {{int8, dtype}, 5, true},
@@ -102,6 +104,10 @@ void check_quantizers(const Backend& backend, Place place, const DeviceTensor& x
 
 TEST_P(ScaledTest, SmallQuantizers) {
   check_quantizers(GetParam(), place(), {place(), dtype(), {5, 150}, uneven_rows(5, 150, 1)});
+  // A row that the blocks of a cluster divide.
+  const DeviceQuantizer wide(place(), {CodeType::e4m3, dtype()}, 3100, 8, true, dtype());
+  const DeviceTensor x(place(), dtype(), {11, 3100}, uneven_rows(11, 3100, 1));
+  EXPECT_TRUE(wide.made(quantize_on(GetParam(), place(), x, wide.view()), x.host()));
 }
 
 TEST_P(ScaledTest, QuantizesAnyShapeExactly) {
@@ -109,6 +115,7 @@ TEST_P(ScaledTest, QuantizesAnyShapeExactly) {
                                         {1, 1, 0},
                                         {on_gpu() ? 300 : 19, 256, 8},
                                         {9, 1091, 1},
+                                        {on_gpu() ? 1100 : 2, 6400, 0},
                                         {3, on_gpu() ? 30000 : 3072, 0}}) {
     check_quantizers(GetParam(), place(),
                      {place(), dtype(), {rows, width}, uneven_rows(rows, width, 2), {gap, gap}});
