@@ -70,7 +70,7 @@ void bind_plan(nb::module_& module) {
   module.def("module_names", models::module_names, "config"_a);
 
   nb::class_<models::StoredFormat>(module, "StoredFormat")
-      .def(nb::init<WeightFormat, std::int64_t>(), "format"_a, "order_id"_a);
+      .def(nb::init<WeightFormat, std::int64_t>(), "format"_a, "inputs_id"_a);
 
   using models::PlannedLayer;
   nb::class_<PlannedLayer>(module, "PlannedLayer")

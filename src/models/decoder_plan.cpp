@@ -64,9 +64,9 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
   const auto add_group = [&](const ProjectionGroup& group) {
     std::vector<std::string> names;
     std::vector<WeightFormat> parts;
-    std::vector<std::int64_t> orders;
+    std::vector<std::int64_t> inputs;
     for (const Projection& part : group.parts) {
-      auto [format, order_id] = formats(part.name);
+      auto [format, inputs_id] = formats(part.name);
       check_format(group, part, format);
       if (is_untied(group, options)) add_layer(group, {part.name}, format);
       if (const int bits = rounded_bits(group, format, options)) {
@@ -74,10 +74,10 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
       }
       names.push_back(part.name);
       parts.push_back(format);
-      orders.push_back(format.ordered_columns > 0 ? order_id : 0);
+      inputs.push_back(inputs_id);
     }
     const std::optional<WeightFormat> joined = joined_format(parts);
-    if (joined && std::ranges::count(orders, orders.front()) == std::ssize(orders)) {
+    if (joined && std::ranges::count(inputs, inputs.front()) == std::ssize(inputs)) {
       add_layer(group, names, *joined);
     } else {
       for (std::size_t i = 0; i < parts.size(); ++i) add_layer(group, {names[i]}, parts[i]);

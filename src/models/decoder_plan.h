@@ -23,13 +23,13 @@ int rounded_bits(const ProjectionGroup& group, const WeightFormat& format, const
 /// Whether a tied embedding becomes two layers: itself, and the rounded head. A GPU gathers only dense rows.
 bool is_untied(const ProjectionGroup& group, const ModelOptions& options);
 
-/// The format of one layer that holds the rows of all parts, if there is one. Parts with an input order must
-/// also have the same one.
+/// The format of one layer that holds the rows of all parts, if there is one. The parts must also order and
+/// round their inputs alike, which a format does not say.
 std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts);
 
 struct StoredFormat {
   WeightFormat format;
-  std::int64_t order_id = 0;  ///< Equal for matrices with the same input order.
+  std::int64_t inputs_id = 0;  ///< Equal for matrices with the same `input_order` and `int8_inputs`.
 };
 
 struct PlannedLayer {

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -153,14 +153,12 @@ class DecoderSource:
         return engine
 
     def plan(self) -> list[_core.PlannedLayer]:
-        """The layers that `load` makes. Of the tensors' values it reads only the group indices."""
-        orders: dict[bytes, int] = {}
+        """The layers that `load` makes. It reads no codes and no dense weights."""
+        ids: dict[Hashable, int] = {}
         formats = {}
         for module in self._matrices:
-            names = {f"{module}.g_idx", f"{module}.weight_g_idx"} & self.checkpoint.tensors.keys()
-            groups = b"".join(self.checkpoint.tensor(name).astype(np.int64).tobytes() for name in names)
-            order_id = orders.setdefault(groups, len(orders))
-            formats[module] = _core.StoredFormat(self.checkpoint.describe(module).format, order_id)
+            stored = self.checkpoint.describe(module)
+            formats[module] = _core.StoredFormat(stored.format, ids.setdefault(stored.inputs_key, len(ids)))
         with naming(self.checkpoint.folder):
             rows = _core.prefill_chunk(self.options)
             return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,8 @@ class Description:
 
     layout: str
     format: _core.WeightFormat
+    inputs_key: Hashable = None
+    """Equal for layers that order and round their inputs alike."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class StoredLayer:
     def describe(self) -> Description:
         with naming(self._place()):
             if scheme := self._scheme():
-                return Description(scheme.layout, self._unpack(scheme, codes=False).format)
+                matrix = self._unpack(scheme, codes=False)
+                return Description(scheme.layout, matrix.format, matrix.inputs_key)
             weight = self._dense()
             bits = 32 if weight.dtype == "float32" else 16
             rows, columns = weight.shape

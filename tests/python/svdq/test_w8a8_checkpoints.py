@@ -119,3 +119,26 @@ def test_a_model(tmp_path, capsys, device, inputs):
     assert errors["float"] < errors["auto"] < 5e-2
     assert main(["inspect", str(folder), "--device", device]) == 0
     assert "W8A8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "layers"),
+    [
+        ({}, ["q + k + v"]),
+        ({"input_scale": FIXED["input_scale"].astype(np.float16)}, ["q + k + v"]),
+        ({"input_scale": FIXED["input_scale"] * 2}, ["q", "k", "v"]),
+        ({"input_zero_point": np.array([5], np.int8)}, ["q", "k", "v"]),
+    ],
+    ids=["equal", "equal-in-another-type", "scale", "zero-point"],
+)
+def test_inspect_joins_only_layers_that_round_their_inputs_alike(tmp_path, capsys, change, layers):
+    config = tiny_config(num_hidden_layers=1, quantization_config=config_of(STATIC))
+    tensors = random_tensors(config)
+    for module in [name.removesuffix(".weight") for name in tensors if name.endswith("proj.weight")]:
+        own = rounded(tensors[f"{module}.weight"].astype(np.float32)) | FIXED
+        own |= change if module.endswith("k_proj") else {}
+        tensors |= {f"{module}.{key}": tensor for key, tensor in own.items()}
+    write_model(tmp_path, config, tensors)
+    assert main(["inspect", str(tmp_path), "--device", "cpu"]) == 0
+    rows = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines() if "static W8A8" in line]
+    assert rows == [*layers, "o", "gate + up", "down"]
