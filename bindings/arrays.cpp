@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/runtime.h"
 
 namespace halfbyte::bindings {
 namespace {
@@ -93,6 +94,21 @@ Array::Array(std::string_view name, nb::handle object, Access access) {
   for (int axis = 0; axis < view_.rank; ++axis) {
     if (view_.shape[axis] > 1 && view_.elements() > 0) view_.strides[axis] = owner_.stride(axis);
   }
+}
+
+TensorView as_rows(std::string_view name, const TensorView& view) {
+  if (!view || view.rank == 2) return view;
+  check_contiguous(name, view);
+  std::int64_t count = 1;
+  for (int axis = 0; axis < view.rank - 1; ++axis) count *= view.shape[axis];
+  return {view.data, view.dtype, {count, view.shape[view.rank - 1]}, view.device};
+}
+
+std::shared_ptr<void> allocate_for(TensorView& view) {
+  std::shared_ptr<void> memory =
+      Runtime::of(view.device).allocate(std::max<std::int64_t>(view.elements(), 1) * size_of(view.dtype));
+  view.data = memory.get();
+  return memory;
 }
 
 nb::object export_array(const TensorView& view, std::shared_ptr<void> memory) {

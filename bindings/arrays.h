@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
@@ -10,6 +11,9 @@
 #include "module.h"
 
 namespace halfbyte::bindings {
+
+/// Python passes a stream as the integer value of its handle.
+inline Stream stream_of(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 enum class Access { read, write };
 
@@ -29,6 +33,12 @@ class Array {
   nb::ndarray<nb::ro> owner_;
   TensorView view_;
 };
+
+/// [..., K] as [M, K], without a copy. Only a matrix may have gaps between its rows.
+TensorView as_rows(std::string_view name, const TensorView& view);
+
+/// Points a contiguous view at new memory on its device, and returns that memory.
+std::shared_ptr<void> allocate_for(TensorView& view);
 
 /// A DLPack array of a contiguous view, which keeps `memory` alive.
 nb::object export_array(const TensorView& view, std::shared_ptr<void> memory);

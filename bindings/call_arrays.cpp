@@ -4,7 +4,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -28,9 +27,7 @@ nb::object new_array(const Sizes& shape, const std::string& dtype, Device device
   for (const DType type : {DType::float32, DType::float16, DType::bfloat16, DType::uint8}) {
     if (to_string(type) != dtype) continue;
     TensorView view(nullptr, type, shape, device);
-    std::shared_ptr<void> memory =
-        Runtime::of(device).allocate(std::max<std::int64_t>(view.elements(), 1) * size_of(type));
-    view.data = memory.get();
+    std::shared_ptr<void> memory = allocate_for(view);
     return export_array(view, std::move(memory));
   }
   fail("dtype: expected a float type or uint8, found ", dtype);
@@ -46,12 +43,7 @@ TensorView CallArrays::tensor(std::string_view name, nb::handle array, Access ac
 }
 
 TensorView CallArrays::rows(std::string_view name, nb::handle array, Access access) {
-  const TensorView& view = arrays_.emplace_back(name, array, access).view();
-  if (!view || view.rank == 2) return place(name, view, access);
-  check_contiguous(name, view);
-  std::int64_t count = 1;
-  for (int axis = 0; axis < view.rank - 1; ++axis) count *= view.shape[axis];
-  return place(name, {view.data, view.dtype, {count, view.shape[view.rank - 1]}, view.device}, access);
+  return place(name, as_rows(name, arrays_.emplace_back(name, array, access).view()), access);
 }
 
 TensorView CallArrays::place(std::string_view name, TensorView view, Access access) {

@@ -24,7 +24,7 @@ class CallArrays {
   /// None gives no tensor.
   TensorView tensor(std::string_view name, nb::handle array, Access access = Access::read);
 
-  /// [..., K] as [M, K]. Only a matrix may have gaps between its rows.
+  /// The same, through `as_rows`.
   TensorView rows(std::string_view name, nb::handle array, Access access = Access::read);
 
   /// Calls `operation(stream, workspace)` without the GIL.

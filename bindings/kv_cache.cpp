@@ -4,7 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <optional>
 #include <span>
 #include <utility>
@@ -114,8 +113,7 @@ nb::object apply(KvCache& cache, nb::handle queries, nb::handle keys, nb::handle
   {
     const nb::gil_scoped_release release;
     Runtime& runtime = Runtime::of(like ? like.device : k.view().device);
-    if (out) memory = runtime.allocate(std::max<std::int64_t>(out.elements(), 1) * size_of(out.dtype));
-    out.data = memory.get();
+    if (out) memory = allocate_for(out);
     run_anywhere(cache, {like, k.view(), v.view(), out}, counts, stream_of(stream), {});
     runtime.synchronize(stream_of(stream));
   }

@@ -3,7 +3,6 @@
 
 #include <nanobind/stl/string.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <new>
@@ -63,20 +62,11 @@ void run_at(const Linear& layer, DType dtype, std::int64_t rows, std::uintptr_t 
   layer.run(input, output, stream_of(stream), {reinterpret_cast<void*>(workspace), workspace_bytes});
 }
 
-/// [..., K] as [M, K], without a copy.
-TensorView as_rows(const TensorView& x) {
-  if (x.rank <= 1) return x.rank == 0 ? x : TensorView(x.data, x.dtype, {1, x.shape[0]}, x.device);
-  std::int64_t rows = 1;
-  for (int axis = 0; axis < x.rank - 1; ++axis) rows *= x.shape[axis];
-  return {x.data, x.dtype, {rows, x.shape[x.rank - 1]}, x.device};
-}
-
 /// For arrays whose library offers no allocator and no stream.
 nb::object apply(const Linear& layer, nb::handle x, std::uintptr_t stream) {
   const Array input("x", x);
   const TensorView& view = input.view();
-  if (view.rank != 2) check_contiguous("x", view);
-  const TensorView rows = view.rank == 2 ? view : as_rows(view);
+  const TensorView rows = as_rows("x", view);
   check_shape("x", rows, {kAnySize, layer.in_features()});
 
   auto shape = view.shape;
@@ -85,11 +75,9 @@ nb::object apply(const Linear& layer, nb::handle x, std::uintptr_t stream) {
   std::shared_ptr<void> memory;
   {
     const nb::gil_scoped_release release;
-    Runtime& runtime = Runtime::of(view.device);
-    memory = runtime.allocate(std::max<std::int64_t>(y.elements(), 1) * size_of(y.dtype));
-    y.data = memory.get();
-    run_anywhere(layer, rows, as_rows(y), stream_of(stream), {});
-    runtime.synchronize(stream_of(stream));
+    memory = allocate_for(y);
+    run_anywhere(layer, rows, as_rows("y", y), stream_of(stream), {});
+    Runtime::of(view.device).synchronize(stream_of(stream));
   }
   return export_array(y, std::move(memory));
 }

@@ -31,7 +31,7 @@ void bind_products(nb::module_& module) {
         quantized_matmul(input.view(),
                          {code_array.view(), scale_array.view(), zero_array.view(), groups.view(), scales_per,
                           bits, packed_along, packed_zeros, zero_offset},
-                         output.view(), {accumulate, {reinterpret_cast<void*>(stream)}});
+                         output.view(), {accumulate, stream_of(stream)});
       },
       "x"_a, "codes"_a, "scales"_a, "zeros"_a, "out"_a, "g_idx"_a = nb::none(), nb::kw_only(), "scales_per"_a,
       "bits"_a, "packed_along"_a, "packed_zeros"_a, "zero_offset"_a, "accumulate"_a, "stream"_a);

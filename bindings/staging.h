@@ -1,16 +1,12 @@
 // Lets an operator on a GPU take matrices that lie on the host.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string_view>
 
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::bindings {
-
-/// Python passes a stream as the integer value of its handle.
-inline Stream stream_of(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 /// A GPU's stand-in for a host matrix with contiguous rows, or for no tensor. Copies are queued on `stream`.
 class Staged {

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/check_number.h"
 
 namespace halfbyte {
 namespace engine {
@@ -50,9 +51,7 @@ void check_request(const Request& request, const models::NetworkInfo& info) {
   check_tokens("prompt", request.prompt, info);
   check_tokens("stop_tokens", request.stop_tokens, info);
   if (request.max_tokens < 0) fail("max_tokens: expected at least 0, found ", request.max_tokens);
-  if (!std::isfinite(request.temperature) || request.temperature < 0) {
-    fail("temperature: expected a finite number of at least 0, found ", request.temperature);
-  }
+  check_not_negative("temperature", request.temperature);
   if (request.top_k < 0) fail("top_k: expected at least 0, found ", request.top_k);
   if (std::isnan(request.top_p) || request.top_p <= 0 || request.top_p > 1) {
     fail("top_p: expected more than 0 and at most 1, found ", request.top_p);

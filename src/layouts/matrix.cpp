@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/check_number.h"
 
 namespace halfbyte::layouts {
 namespace {
@@ -52,11 +53,9 @@ std::int64_t group_pitch(const WeightFormat& format, int smallest, int largest) 
 }  // namespace
 
 void validate(const QuantizedMatrix& matrix) {
-  for (const auto& [name, size] : {std::pair{"out_features", matrix.out_features},
-                                   {"in_features", matrix.in_features},
-                                   {"group_size", matrix.group_size}}) {
-    if (size < 1 || size > kMaxSize) fail(name, ": expected 1 to ", kMaxSize, ", found ", size);
-  }
+  check_range("out_features", matrix.out_features, 1, kMaxSize);
+  check_range("in_features", matrix.in_features, 1, kMaxSize);
+  check_range("group_size", matrix.group_size, 1, kMaxSize);
   if (matrix.bits != 8 && (matrix.bits < 2 || matrix.bits > 4)) {
     fail("bits: expected 2, 3, 4 or 8, found ", matrix.bits);
   }

@@ -13,7 +13,7 @@ namespace {
 
 using Columns = std::vector<std::int64_t>;
 
-void check_range(const char* name, std::int64_t first, std::int64_t count, std::int64_t size) {
+void check_slice(const char* name, std::int64_t first, std::int64_t count, std::int64_t size) {
   if (first < 0 || count < 1 || first > size - count) {
     fail(name, ": expected a range within 0 to ", size, ", found ", count, " from ", first);
   }
@@ -60,7 +60,7 @@ std::vector<T> pick(const std::vector<T>& table, std::int64_t width, std::span<c
 }  // namespace
 
 QuantizedMatrix slice_outputs(const QuantizedMatrix& matrix, std::int64_t first, std::int64_t count) {
-  check_range("outputs", first, count, matrix.out_features);
+  check_slice("outputs", first, count, matrix.out_features);
   const auto rows = [&]<class T>(const std::vector<T>& table) {
     const std::int64_t width = std::ssize(table) / matrix.out_features;
     return std::vector<T>(table.begin() + first * width, table.begin() + (first + count) * width);
@@ -76,7 +76,7 @@ QuantizedMatrix slice_outputs(const QuantizedMatrix& matrix, std::int64_t first,
 }
 
 QuantizedMatrix slice_inputs(const QuantizedMatrix& matrix, std::int64_t first, std::int64_t count) {
-  check_range("inputs", first, count, matrix.in_features);
+  check_slice("inputs", first, count, matrix.in_features);
   std::vector<Columns> remains(matrix.groups());
   for (std::int64_t column = 0; column < matrix.columns(); ++column) {
     const std::int64_t input = input_of(matrix, column);

@@ -1,6 +1,7 @@
 #include "models/options.h"
 
 #include "core/check.h"
+#include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "quantize/rounding.h"
@@ -23,7 +24,7 @@ void validate(const ModelOptions& options) {
 }
 
 void check_size(const char* name, std::int64_t size, std::int64_t largest) {
-  if (size < 1 || size > largest) fail(name, ": expected 1 to ", largest, ", found ", size);
+  check_range(name, size, 1, largest);
 }
 
 DType activation_dtype(const ModelOptions& options) {

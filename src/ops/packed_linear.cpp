@@ -1,5 +1,6 @@
 #include "ops/packed_linear.h"
 
+#include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "layouts/matrix.h"
@@ -29,8 +30,7 @@ const LinearBackend& backend_for(const WeightFormat& format, const LinearOptions
 }
 
 void check_size(const char* name, std::int64_t size, std::int64_t least = 1) {
-  if (size < least || size > layouts::kMaxSize)
-    fail(name, ": expected ", least, " to ", layouts::kMaxSize, ", found ", size);
+  check_range(name, size, least, layouts::kMaxSize);
 }
 
 void check_format(const WeightFormat& format) {

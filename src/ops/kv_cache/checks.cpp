@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/check_number.h"
 #include "core/runtime.h"
 #include "ops/decoder_ops.h"
 #include "ops/tensor_checks.h"
@@ -35,11 +36,6 @@ KvCacheOptions checked(const KvCacheOptions& options) {
     if (!std::isfinite(frequency)) fail("rope_frequencies: expected finite values, found ", frequency);
   }
   return options;
-}
-
-void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
-  if (value < lowest || value > highest)
-    fail(name, ": expected ", lowest, " to ", highest, ", found ", value);
 }
 
 void check_per_sequence(std::string_view name, KvCache::Integers values, int sequences) {

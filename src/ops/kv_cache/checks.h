@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -18,9 +17,6 @@ inline constexpr std::int64_t kMaxCacheLength = std::int64_t{1} << 30;
 inline constexpr std::int64_t kMaxCacheSequences = 65535;
 
 KvCacheOptions checked(const KvCacheOptions& options);
-
-void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
-                 std::int64_t highest = std::numeric_limits<std::int32_t>::max());
 
 /// One value of at least 0 for each sequence.
 void check_per_sequence(std::string_view name, KvCache::Integers values, int sequences);

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "core/check_number.h"
 #include "core/runtime.h"
 #include "ops/decoder_ops.h"
 #include "ops/kv_cache/checks.h"
@@ -225,20 +226,20 @@ void KvCache::append_and_attend(const TensorView& queries, const TensorView& key
 std::size_t KvCache::workspace_bytes(int query_heads) const {
   const std::scoped_lock lock(state_->mutex);
   const KvCacheOptions& options = state_->options;
-  ops::check_range("query_heads", query_heads, 1);
+  check_range("query_heads", query_heads, 1);
   return ops::attention_workspace_bytes(options.device, query_heads, options.head_size, options.sequences);
 }
 
 void KvCache::reserve(std::int32_t length, Stream stream) {
   const std::scoped_lock lock(state_->mutex);
-  ops::check_range("length", length, 0, ops::kMaxCacheLength);
+  check_range("length", length, 0, ops::kMaxCacheLength);
   state_->check_not_capturing("reserve", stream);
   state_->reserve(length, stream);
 }
 
 void KvCache::advance(std::int32_t tokens, Stream stream) {
   const std::scoped_lock lock(state_->mutex);
-  ops::check_range("tokens", tokens, 1, ops::kMaxCacheLength / state_->options.sequences);
+  check_range("tokens", tokens, 1, ops::kMaxCacheLength / state_->options.sequences);
   state_->check_not_capturing("advance", stream);
   state_->advance(tokens, stream);
 }
@@ -246,11 +247,11 @@ void KvCache::advance(std::int32_t tokens, Stream stream) {
 void KvCache::select(Integers indices) {
   const std::scoped_lock lock(state_->mutex);
   int& sequences = state_->options.sequences;
-  ops::check_range("the number of indices", std::ssize(indices), 1, ops::kMaxCacheSequences);
+  check_range("the number of indices", std::ssize(indices), 1, ops::kMaxCacheSequences);
   if (state_->captured && std::ssize(indices) != sequences) {
     fail("indices: expected ", sequences, " after a capture, found ", indices.size());
   }
-  for (const std::int32_t index : indices) ops::check_range("indices", index, 0, sequences - 1);
+  for (const std::int32_t index : indices) check_range("indices", index, 0, sequences - 1);
   state_->book.select(indices);
   sequences = static_cast<int>(indices.size());
 }
@@ -265,7 +266,7 @@ void KvCache::dequantize(int sequence, const TensorView& keys, const TensorView&
                          Stream stream) const {
   const std::scoped_lock lock(state_->mutex);
   const KvCacheOptions& options = state_->options;
-  ops::check_range("sequence", sequence, 0, options.sequences - 1);
+  check_range("sequence", sequence, 0, options.sequences - 1);
   const std::int32_t length = state_->book.lengths()[sequence];
   const std::int64_t size = options.head_size;
   ops::check_tensor("keys", keys, {length, options.kv_heads * size}, DType::float32, Device::cpu());

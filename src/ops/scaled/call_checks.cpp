@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "core/arithmetic.h"
+#include "core/check_number.h"
 #include "core/code_values.h"
 #include "layouts/matrix.h"
 #include "ops/scaled/checks.h"
@@ -51,11 +52,6 @@ class Footprints {
 
 void check_absent(std::string_view name, const TensorView& tensor, std::string_view when) {
   if (tensor) fail(name, ": expected no tensor ", when, ", found shape ", shape_text(tensor));
-}
-
-void check_epsilon(float epsilon) {
-  if (!std::isfinite(epsilon) || epsilon < 0)
-    fail("epsilon: expected a finite value of at least 0, found ", epsilon);
 }
 
 struct CodeNames {
@@ -149,7 +145,7 @@ void check_stage(const RotatedHeads& stage, const CodeShape& z, Device device, F
   constexpr int kSize = RotatedHeads::kHeadSize;
   check_tensor("query_norm_weight", stage.query_norm_weight, {kSize}, DType::float32, device);
   check_tensor("key_norm_weight", stage.key_norm_weight, {kSize}, DType::float32, device);
-  check_epsilon(stage.epsilon);
+  check_not_negative("epsilon", stage.epsilon);
   check_tensor("rotary", stage.rotary, {kAnySize, kSize / 2, 2}, DType::float32, device);
   const std::int64_t period = stage.rotary.shape[0];
   if (z.rows > 0 && (period == 0 || z.rows % period != 0)) {
@@ -170,7 +166,7 @@ void check_stage(const LinearAttention& stage, const CodeShape& z, Device device
   constexpr int kSize = LinearAttention::kHeadSize;
   if (z.rows % stage.tokens != 0)
     fail("tokens: expected a divisor of the ", z.rows, " rows, found ", stage.tokens);
-  check_epsilon(stage.epsilon);
+  check_not_negative("epsilon", stage.epsilon);
   if (stage.sums) {
     check_tensor("sums", stage.sums, {z.rows / stage.tokens, z.width / 3 / kSize, kSize + 1, kSize},
                  DType::float32, device);
@@ -182,8 +178,7 @@ void check_stage(const LinearAttention& stage, const CodeShape& z, Device device
 
 void check_quantizer(const ActivationQuantizer& quantizer, std::int64_t width, DType dtype, Device device) {
   check_quantizer_options(quantizer);
-  if (width < 1 || width > layouts::kMaxSize)
-    fail("width: expected 1 to ", layouts::kMaxSize, ", found ", width);
+  check_range("width", width, 1, layouts::kMaxSize);
   if (quantizer.smooth) check_tensor("smooth", quantizer.smooth, {width}, DType::float32, device);
   const TensorView& down = quantizer.down;
   if (!down) return;
