@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 import halfbyte
-from halfbyte._models.source import DecoderSource, model_options
+from halfbyte._models.options import model_options
+from halfbyte._models.source import DecoderSource
 
 RANDOM = "random-1b"
 THREADS = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))

@@ -4,10 +4,14 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 from halfbyte.errors import ArgumentError
 
+_Value = TypeVar("_Value")
+
 INT32_MAX = 2**31 - 1
+FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int = INT32_MAX) -> int:
@@ -24,6 +28,24 @@ def real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name}: expected a number, found {value!r}")
     return float(value)
+
+
+def choice(name: str, value: object, choices: Mapping[Any, _Value]) -> _Value:
+    """What a name stands for. None may be among the names."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise ArgumentError(f"{name}: expected {' or '.join(map(str, choices))}, found {value!r}")
+    return choices[value]
+
+
+def optional_string(name: str, value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise ArgumentError(f"{name}: expected a string or None, found {type(value).__name__}")
+    return value
+
+
+def dtype_name(dtype: object) -> str:
+    """From a name, or from a type of NumPy or PyTorch."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def path(name: str, value: object) -> Path:

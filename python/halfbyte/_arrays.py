@@ -166,6 +166,20 @@ def library_of(x: object) -> Library | None:
     return None
 
 
+def known_library(name: str, array: Any) -> Library:
+    """The library of an array that lies on the CPU or a CUDA device."""
+    library = library_of(array)
+    if library is None:
+        raise ArgumentError(f"{name}: expected a NumPy, PyTorch or CuPy array, found {type(array).__name__}")
+    try:
+        library.on_gpu(array)
+    except ArgumentError:
+        raise ArgumentError(
+            f"{name}: expected an array on the CPU or a CUDA device, found one on {array.device}"
+        ) from None
+    return library
+
+
 def to_numpy(name: str, x: Any) -> NDArray[Any]:
     """Any array as a contiguous one on the host. It shares the memory of `x` if it can."""
     try:

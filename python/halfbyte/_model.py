@@ -15,9 +15,9 @@ from halfbyte import _arguments, _core
 from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
 from halfbyte._models import rwkv_state
 from halfbyte._models.families import Source, open_source
+from halfbyte._models.options import Progress, model_options
 from halfbyte._models.rwkv_source import RwkvSource
 from halfbyte._models.rwkv_state import RwkvState
-from halfbyte._models.source import Progress, model_options
 from halfbyte._text.tokenizer import Messages, Tokenizer
 from halfbyte._text.world_chat import WorldText
 from halfbyte.errors import ArgumentError, OutOfMemoryError, UnsupportedError

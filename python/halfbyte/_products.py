@@ -1,14 +1,11 @@
 """Products with matrices of 8- or 4-bit codes that are read where they lie."""
 
-from enum import Enum
 from typing import Any, Literal, TypeVar
 
 from halfbyte import _arrays, _core
-from halfbyte._arguments import INT32_MAX, whole_number
-from halfbyte.errors import ArgumentError
+from halfbyte._arguments import INT32_MAX, choice, whole_number
 
 _Array = TypeVar("_Array")
-_Choice = TypeVar("_Choice", bound=Enum)
 
 
 def quantized_matmul(
@@ -52,38 +49,18 @@ def quantized_matmul(
     arrays = {"x": x, "codes": codes, "scales": scales, "zeros": zeros, "out": out}
     if g_idx is not None:
         arrays["g_idx"] = g_idx
-    exported = [known_library(name, array).export(array) for name, array in arrays.items()]
-    library = known_library("out", out)
+    exported = [_arrays.known_library(name, array).export(array) for name, array in arrays.items()]
+    library = _arrays.known_library("out", out)
     if stream is None:
         stream = library.current_stream(out) if library.on_gpu(out) else 0
     _core.quantized_matmul(
         *exported,
-        scales_per=_choice("scales_per", scales_per, _core.ScalesPer),
+        scales_per=choice("scales_per", scales_per, _core.ScalesPer.__members__),
         bits=whole_number("bits", bits, 0),
-        packed_along=_choice("packed_along", packed_along, _core.PackedAlong),
+        packed_along=choice("packed_along", packed_along, _core.PackedAlong.__members__),
         packed_zeros=bool(packed_zeros),
         zero_offset=whole_number("zero_offset", zero_offset, -INT32_MAX),
         accumulate=bool(accumulate),
         stream=_arrays.stream_handle(stream),
     )
     return out
-
-
-def known_library(name: str, array: Any) -> _arrays.Library:
-    """The library of an array that lies on the CPU or a CUDA device."""
-    library = _arrays.library_of(array)
-    if library is None:
-        raise ArgumentError(f"{name}: expected a NumPy, PyTorch or CuPy array, found {type(array).__name__}")
-    try:
-        library.on_gpu(array)
-    except ArgumentError:
-        raise ArgumentError(
-            f"{name}: expected an array on the CPU or a CUDA device, found one on {array.device}"
-        ) from None
-    return library
-
-
-def _choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
-    if not isinstance(value, str) or value not in choices.__members__:
-        raise ArgumentError(f"{name}: expected {' or '.join(choices.__members__)}, found {value!r}")
-    return choices[value]

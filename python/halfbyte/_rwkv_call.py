@@ -1,15 +1,11 @@
 """What the RWKV-7 operators do with their arrays."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from halfbyte import _core
+from halfbyte._arguments import FLOAT_NAMES
 from halfbyte._calls import Call
 from halfbyte.errors import ArgumentError
-
-_Choice = TypeVar("_Choice")
-
-FLOATS = ("float32", "float16", "bfloat16")
 
 
 class RwkvCall(Call):
@@ -17,8 +13,8 @@ class RwkvCall(Call):
 
     def __init__(self, name: str, like: Any, stream: object) -> None:
         super().__init__(name, like, stream)
-        if self.dtype not in FLOATS:
-            raise ArgumentError(f"{name}: expected {' or '.join(FLOATS)}, found {self.dtype}")
+        if self.dtype not in FLOAT_NAMES:
+            raise ArgumentError(f"{name}: expected {' or '.join(FLOAT_NAMES)}, found {self.dtype}")
 
     def compiled(self, device: _core.Device | None = None) -> _core.RwkvCall:
         return _core.RwkvCall(self.device if device is None else device, self.stream, self.allocate)
@@ -36,12 +32,6 @@ class RwkvCall(Call):
 
     def new(self, width: int | None = None, dtype: str | None = None) -> Any:
         """An output, by default of the input's shape and type."""
-        if dtype is not None and dtype not in FLOATS:
-            raise ArgumentError(f"dtype: expected {' or '.join(FLOATS)}, found {dtype!r}")
+        if dtype is not None and dtype not in FLOAT_NAMES:
+            raise ArgumentError(f"dtype: expected {' or '.join(FLOAT_NAMES)}, found {dtype!r}")
         return self.new_rows(self.shape[-1] if width is None else width, dtype or self.dtype)
-
-
-def choice(name: str, value: object, choices: Mapping[Any, _Choice]) -> _Choice:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ArgumentError(f"{name}: expected {' or '.join(map(repr, choices))}, found {value!r}")
-    return choices[value]

@@ -9,13 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arrays, _core
-from halfbyte._arguments import as_list, real_number, whole_number
+from halfbyte._arguments import as_list, choice, dtype_name, real_number, whole_number
 from halfbyte._devices import resolve_device
 from halfbyte.errors import ArgumentError
 
 _Array = TypeVar("_Array")
-
-_DTYPES = ("float32", "float16", "bfloat16")
 
 
 class KvCache:
@@ -56,7 +54,7 @@ class KvCache:
                 cut into calls.
         """
         self._device = resolve_device(device)
-        self._dtype = _dtype_name(dtype)
+        self._dtype = choice("dtype", dtype_name(dtype), _core.DType.__members__).name
         self._heads = whole_number("kv_heads", kv_heads, 1), whole_number("head_size", head_size, 1)
         self._bits = whole_number("key_bits", key_bits, 0), whole_number("value_bits", value_bits, 0)
         self._cache = _core.KvCache(
@@ -221,11 +219,3 @@ def _frequencies(values: object) -> list[float]:
     if not frequencies:
         raise ArgumentError(f"{name}: expected a number for each pair of channels, found none")
     return frequencies
-
-
-def _dtype_name(dtype: object) -> str:
-    """From a name, or from a type of NumPy or PyTorch."""
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ArgumentError(f"dtype: expected {' or '.join(_DTYPES)}, found {dtype!r}")
-    return name

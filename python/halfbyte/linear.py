@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arrays, _core
+from halfbyte._arguments import FLOAT_NAMES, optional_string, whole_number
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte.errors import ArgumentError
 from halfbyte.formats import read_layer
@@ -28,7 +29,7 @@ class Linear:
         self._inputs = packed.in_features
         self._outputs = packed.out_features
         self._on_gpu = packed.device.is_cuda
-        self._dtypes = ("float16", "bfloat16") if self._on_gpu else ("float32", "float16", "bfloat16")
+        self._dtypes = ("float16", "bfloat16") if self._on_gpu else FLOAT_NAMES
 
     @classmethod
     def from_checkpoint(
@@ -55,9 +56,7 @@ class Linear:
             batch_invariant: Makes the bits of each output row independent of the other rows of the call.
             kernel: A name as `kernel` returns it, to use instead of the automatic choice.
         """
-        for label, value in (("name", name), ("kernel", kernel)):
-            if not isinstance(value, str | None):
-                raise ArgumentError(f"{label}: expected a string or None, found {type(value).__name__}")
+        name, kernel = optional_string("name", name), optional_string("kernel", kernel)
         options = _core.LinearOptions(
             resolve_device(device), resolve_activations(activations), bool(batch_invariant), kernel or ""
         )
@@ -93,9 +92,7 @@ class Linear:
 
     def kernel(self, rows: int = 1) -> str:
         """The name of the kernel that a call with this many rows runs."""
-        if not isinstance(rows, int | np.integer) or not 0 <= rows < 2**63:
-            raise ArgumentError(f"rows: expected an integer of at least 0, found {rows!r}")
-        return self._packed.kernel(int(rows))
+        return self._packed.kernel(whole_number("rows", rows, 0, 2**63 - 1))
 
     @property
     def in_features(self) -> int:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from halfbyte import _arrays, _core
-from halfbyte._arguments import real_number, whole_number
+from halfbyte._arguments import choice, real_number, whole_number
 from halfbyte._devices import resolve_device
-from halfbyte._rwkv_call import RwkvCall, choice
+from halfbyte._rwkv_call import RwkvCall
 from halfbyte.errors import ArgumentError
 
 __all__ = [

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
 from halfbyte._models import rwkv_layouts
+from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_state import Owner, States
-from halfbyte._models.source import Progress
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world import VOCABULARY_FILE, WorldTokenizer, packaged_vocabulary
 from halfbyte._text.world_chat import WorldText
@@ -181,7 +181,7 @@ class RwkvSource:
             return weights.matrix
         with naming(f"{self.path}: {place.name}"):
             values = self._tensors[place.name].read()
-            if values.dtype.name not in ("float32", "float16", "bfloat16") or not 1 <= values.ndim <= 3:
+            if values.dtype.name not in _arguments.FLOAT_NAMES or not 1 <= values.ndim <= 3:
                 raise CheckpointError(
                     f"expected floats with 1 to 3 axes, found {values.dtype}{list(values.shape)}"
                 )

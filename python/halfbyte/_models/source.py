@@ -1,8 +1,8 @@
-"""A checkpoint together with the options that it is to be loaded with."""
+"""A decoder's checkpoint together with the options that it is to be loaded with."""
 
 import os
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -10,58 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte._arguments import whole_number
-from halfbyte._devices import resolve_activations, resolve_device
+from halfbyte._arguments import FLOAT_NAMES, whole_number
 from halfbyte._models.config import decoder_config, gpu_dtype
 from halfbyte._models.hub import find_folder
+from halfbyte._models.options import Progress
 from halfbyte._text.tokenizer import Tokenizer, end_tokens
 from halfbyte.errors import ArgumentError, CheckpointError
 from halfbyte.formats import Checkpoint, read_json
 from halfbyte.formats.files import first_of, naming
 
-_BITS = {None: 0, "int4": 4, "int8": 8}
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
 
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
 _IGNORED = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(scale|zero_point)$")
-
-Progress = Callable[[int, int], None]
-
-
-def _bits(name: str, width: object) -> int:
-    if not isinstance(width, str | None) or width not in _BITS:
-        raise ArgumentError(f"{name}: expected None, int8 or int4, found {width!r}")
-    return _BITS[width]
-
-
-def _dtype(name: str, dtype: object, expected: str) -> _core.DType | None:
-    if dtype is None:
-        return None
-    text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if text not in _core.DType.__members__:
-        raise ArgumentError(f"{name}: expected {expected}, found {dtype!r}")
-    return _core.DType[text]
-
-
-def model_options(
-    device: object,
-    dtype: object,
-    weights: str | None,
-    kv_cache: str | None,
-    activations: str,
-    head: str | None = None,
-    state_dtype: object = None,
-) -> _core.ModelOptions:
-    options = _core.ModelOptions()
-    options.weight_bits = _bits("weights", weights)
-    options.head_bits = _bits("head", head)
-    options.kv_cache_bits = _bits("kv_cache", kv_cache)
-    options.device = resolve_device(device)
-    options.activations = resolve_activations(activations)
-    options.dtype = _dtype("dtype", dtype, "float32, float16 or bfloat16")
-    options.state_dtype = _dtype("state_dtype", state_dtype, "float32 or float16")
-    return options
 
 
 class DecoderSource:
@@ -176,7 +138,7 @@ class DecoderSource:
             raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
         for name in vectors:
             norm = tensors[name]
-            if norm.dtype not in ("float32", "float16", "bfloat16") or len(norm.shape) != 1:
+            if norm.dtype not in FLOAT_NAMES or len(norm.shape) != 1:
                 found = f"{norm.dtype} {list(norm.shape)}"
                 raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
 

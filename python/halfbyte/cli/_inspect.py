@@ -8,8 +8,9 @@ from rich.table import Table
 
 from halfbyte import _core
 from halfbyte._models.families import Source, open_source
+from halfbyte._models.options import model_options
 from halfbyte._models.rwkv_source import RwkvSource
-from halfbyte._models.source import DecoderSource, model_options
+from halfbyte._models.source import DecoderSource
 from halfbyte.cli import _common, _terminal
 
 _IN_BLOCK = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")

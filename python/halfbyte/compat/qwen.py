@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from halfbyte._products import known_library, quantized_matmul
+from halfbyte._arrays import known_library
+from halfbyte._products import quantized_matmul
 from halfbyte.errors import ArgumentError
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
+from halfbyte._arguments import FLOAT_NAMES
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte.formats.compressed import CompressedTensors
 from halfbyte.formats.files import naming
 from halfbyte.formats.method import Method, Scheme
 from halfbyte.formats.tensors import KNOWN_DTYPES, StoredTensor
 
-_FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _FOREIGN_TYPES = ("float64", "uint16", "uint32", "uint64")
 _PACKED_NAMES = ("qweight", "weight_packed")
 
@@ -130,7 +130,7 @@ class StoredLayer:
     def _dense(self) -> StoredTensor:
         weight = self.tensors[f"{self.prefix}weight"]
         scales = "".join(f" with {name}" for name in _SCALE_NAMES if self._has(name))
-        if weight.dtype not in _FLOAT_TYPES or scales:
+        if weight.dtype not in FLOAT_NAMES or scales:
             raise UnsupportedError(f"a weight of type {weight.dtype}{scales} is not supported")
         if len(weight.shape) != 2 or 0 in weight.shape:
             raise CheckpointError(f"weight: expected a matrix, found shape {list(weight.shape)}")
@@ -140,7 +140,7 @@ class StoredLayer:
         if not self._has("bias"):
             return None
         bias = self._array("bias")
-        if bias.dtype.name not in _FLOAT_TYPES or bias.shape != (outputs,):
+        if bias.dtype.name not in FLOAT_NAMES or bias.shape != (outputs,):
             raise CheckpointError(
                 f"bias: expected floats of shape [{outputs}], found {bias.dtype} {list(bias.shape)}"
             )

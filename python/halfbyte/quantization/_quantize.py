@@ -1,30 +1,16 @@
-"""From a model folder to a quantized one."""
+"""`quantize`, which hands a model to the job of its family."""
 
-import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte import _core
 from halfbyte._devices import resolve_device
 from halfbyte._models.families import open_source
-from halfbyte._models.source import DecoderSource, Progress, model_options
-from halfbyte._output import PathLike, new_folder
-from halfbyte._text.tokenizer import Tokenizer
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.files import naming
-from halfbyte.formats.saving import copy_side_files, save_json, save_weights
-from halfbyte.formats.writers import WRITERS, GptqWriter
-from halfbyte.quantization._recipe import FEWEST_CALIBRATION_TOKENS, Choices, Recipe
+from halfbyte._models.options import Progress, model_options
+from halfbyte._models.source import DecoderSource
+from halfbyte._output import PathLike
+from halfbyte.errors import ArgumentError
+from halfbyte.formats.writers import WRITERS
+from halfbyte.quantization._decoder import DecoderJob
+from halfbyte.quantization._recipe import Choices
 from halfbyte.quantization._rwkv import RwkvJob
-from halfbyte.quantization._samples import Sample, read_sample, spread_windows, tokenize
-
-_Tensors = Iterator[tuple[str, NDArray[Any]]]
+from halfbyte.quantization._samples import Sample, read_sample
 
 
 def quantize(
@@ -73,7 +59,7 @@ def quantize(
 
 def prepare(
     path_or_hub_id: PathLike, revision: str | None, format: str, choices: Choices, device: str
-) -> "DecoderJob | RwkvJob":
+) -> DecoderJob | RwkvJob:
     """Checks the model and the options, and reads no weights but those that the config needs."""
     if not isinstance(format, str) or format not in WRITERS:
         raise ArgumentError(f"format: expected awq, gptq or compressed-tensors, found {format!r}")
@@ -83,199 +69,3 @@ def prepare(
     if isinstance(source, DecoderSource):
         return DecoderJob(source, format, choices, sample, resolved)
     return RwkvJob(source, format, choices)
-
-
-class DecoderJob:
-    """`sample` is `choices.calibration`, once it has been read."""
-
-    def __init__(
-        self,
-        source: DecoderSource,
-        format: str,
-        choices: Choices,
-        sample: str | list[object] | None,
-        device: _core.Device,
-    ) -> None:
-        self._format = format
-        self._device = device
-        source.plan()  # A wrong shape in the last block should not show only after hours.
-        self._checkpoint, self._config = source.checkpoint, source.config
-        self._inputs: list[PathLike] = [self._checkpoint.folder]
-        if isinstance(choices.calibration, os.PathLike):
-            self._inputs.append(choices.calibration)
-
-        self._embedding, *linears = _core.module_names(self._config).matrices
-        self._dtype = self._checkpoint.describe(self._embedding).format.dense_dtype
-        formats = {module: self._checkpoint.describe(module).format for module in linears}
-        self._recipe: Recipe | None = None
-        if all(stored.dense for stored in formats.values()):
-            blocks = {module: stored for module, stored in formats.items() if module != "lm_head"}
-            widths = {stored.in_features for stored in blocks.values()}
-            self._recipe = Recipe(choices, format, widths, self._config.max_context)
-            formats.update({module: self._recipe.applied_to(stored) for module, stored in blocks.items()})
-        else:
-            self._check_conversion(choices)
-        self._quantized = {module: stored for module, stored in formats.items() if not stored.dense}
-        with self._writing():
-            self._writer = WRITERS[format](formats, self._dtype)
-        if isinstance(self._writer, GptqWriter) and not self._recipe and self._has_zero_of_0():
-            self._writer.version = _core.GptqVersion.v2
-        self._windows = (
-            self._calibration_windows(sample, self._recipe) if sample is not None and self._recipe else []
-        )
-
-    def __str__(self) -> str:
-        if not self._recipe:
-            return f"converting to {self._format}"
-        text = f"{self._recipe}, as {self._format}"
-        if self._windows:
-            text += (
-                f"; calibrating on {len(self._windows)} x {len(self._windows[0])} tokens on {self._device}"
-            )
-        return text
-
-    def run(self, output: PathLike, force: bool, progress: Progress | None) -> None:
-        with new_folder(output, force, self._inputs, self._size_bytes()) as folder:
-            self._writer.warn(output)
-            copy_side_files(self._checkpoint.folder, folder)
-            self._save_configs(folder)
-            save_weights(folder, self._tensors(progress or (lambda done, total: None)))
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with naming(f"cannot write {self._format}"):
-            yield
-
-    def _check_conversion(self, choices: Choices) -> None:
-        folder = self._checkpoint.folder
-        for name in choices.given():
-            raise ArgumentError(
-                f"{name}: {folder} is already quantized, so it can only be converted as it is"
-            )
-        for name in self._checkpoint.tensors:
-            if name.endswith((".k_scale", ".v_scale")):
-                raise UnsupportedError(f"{folder}: converting would lose its kv_cache_scheme ({name})")
-
-    def _has_zero_of_0(self) -> bool:
-        return any(
-            _core.has_zero_of_0(self._stored_matrix(module))
-            for module, stored in self._quantized.items()
-            if stored.zero_kind == _core.ZeroKind.integer
-        )
-
-    def _stored_matrix(self, module: str) -> _core.QuantizedMatrix:
-        matrix = self._checkpoint.weights(module).matrix
-        assert isinstance(matrix, _core.QuantizedMatrix)
-        return matrix
-
-    def _calibration_windows(self, sample: str | list[object], recipe: Recipe) -> list[list[int]]:
-        folder, wanted = self._checkpoint.folder, recipe.calibration_tokens
-        if isinstance(sample, str) and not (folder / "tokenizer.json").exists():
-            raise ArgumentError(
-                f"calibration: {folder} has no tokenizer.json, so it takes token ids, not text"
-            )
-        encode = Tokenizer(folder).encode if isinstance(sample, str) else lambda text: []
-        places = max(1, wanted // recipe.context)
-        tokens = tokenize("calibration", sample, encode, self._config.vocabulary_size, wanted, places)
-        if len(tokens.ids) < FEWEST_CALIBRATION_TOKENS:
-            raise ArgumentError(
-                f"calibration: expected at least {FEWEST_CALIBRATION_TOKENS} tokens, found {len(tokens.ids)}"
-            )
-        windows = spread_windows(tokens, recipe.context, wanted)
-        count, widest = sum(map(len, windows)), max(stored.in_features for stored in self._quantized.values())
-        if recipe.method == "gptq" and count < widest:
-            message = f"calibration: {count} tokens are too few for GPTQ to judge a layer of {widest} inputs"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return windows
-
-    def _copied_names(self) -> list[str]:
-        """The tensors that are not part of a quantized matrix."""
-        return [
-            name
-            for name in self._checkpoint.tensors
-            if name.rpartition(".")[0] not in self._quantized or name.endswith(".bias")
-        ]
-
-    def _size_bytes(self) -> int:
-        copied = (self._checkpoint.tensors[name] for name in self._copied_names())
-        size = sum(int(np.prod(tensor.shape)) * (4 if "32" in tensor.dtype else 2) for tensor in copied)
-        for stored in self._quantized.values():
-            size += stored.out_features * (
-                stored.in_features * stored.bits // 8 + 2 * stored.in_features // stored.group_size
-            )
-        return size
-
-    def _save_configs(self, folder: Path) -> None:
-        config = {key: value for key, value in self._checkpoint.config.items() if key != "compression_config"}
-        save_json(folder / "config.json", {**config, "quantization_config": self._writer.config()})
-        if self._writer.side_file:
-            save_json(folder / self._writer.side_file, self._writer.config())
-
-    def _tensors(self, progress: Progress) -> _Tensors:
-        changed: dict[str, list[float]] = {}
-        for module, matrix in self._matrices(progress, changed):
-            with self._writing(), naming(module):
-                arrays = self._writer.tensors(module, matrix)
-            yield from ((f"{module}.{name}", array) for name, array in arrays.items())
-        for name in self._copied_names():
-            tensor = self._checkpoint.tensor(name)
-            if name in changed:
-                yield name, np.array(changed[name], np.float32).astype(tensor.dtype)
-            elif not self._is_stray_bias(name, tensor):
-                yield name, tensor
-
-    def _is_stray_bias(self, name: str, tensor: NDArray[Any]) -> bool:
-        """Older GPTQ writers give every layer a bias of zeros, which other readers may have no place for."""
-        if not name.endswith(".bias") or tensor.any():
-            return False
-        if ".mlp." in name:
-            return not self._config.mlp_bias
-        return not (
-            ".self_attn." in name
-            and (self._config.output_bias if ".o_proj." in name else self._config.qkv_bias)
-        )
-
-    def _matrices(
-        self, progress: Progress, changed: dict[str, list[float]]
-    ) -> Iterator[tuple[str, _core.QuantizedMatrix]]:
-        """Adds to `changed` the vectors that took AWQ's factors."""
-        sizes = {
-            module: stored.out_features * stored.in_features for module, stored in self._quantized.items()
-        }
-        done, total, recipe = 0, sum(sizes.values()), self._recipe
-
-        def report(more: int = 0) -> None:
-            progress(done + more, total)
-
-        report()
-        if recipe and self._windows:
-            quantizer = self._quantizer(recipe)
-            for _ in range(self._config.layers):
-                with naming(self._checkpoint.folder):
-                    block = quantizer.quantize_next_block(self._read, report)
-                changed.update(block.vectors)
-                yield from block.matrices.items()
-                done += sum(sizes[module] for module in block.matrices)
-                del block
-                report()
-        else:
-            for module, size in sizes.items():
-                yield module, self._rounded(module, recipe) if recipe else self._stored_matrix(module)
-                done += size
-                report()
-
-    def _read(self, name: str) -> NDArray[Any] | None:
-        tensor = self._checkpoint.tensors.get(name)
-        with naming(name):
-            return tensor.read() if tensor else None
-
-    def _rounded(self, module: str, recipe: Recipe) -> _core.QuantizedMatrix:
-        try:
-            return _core.round_to_nearest(self._checkpoint.weights(module).matrix, recipe.rule(self._dtype))
-        except ArgumentError as error:
-            raise CheckpointError(f"{self._checkpoint.folder}: {module}.{error}") from None
-
-    def _quantizer(self, recipe: Recipe) -> _core.DecoderQuantizer:
-        rows = self._checkpoint.tensor(f"{self._embedding}.weight")[np.array(self._windows)]
-        method, rule = _core.CalibratedMethod[recipe.method], recipe.rule(self._dtype)
-        return _core.DecoderQuantizer(self._config, method, rule, recipe.act_order, self._device, rows)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from halfbyte import _core
 from halfbyte._models import rwkv_layouts
+from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_source import FINGERPRINT_KEY, RwkvSource
-from halfbyte._models.source import Progress
 from halfbyte._output import PathLike, new_folder
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.files import naming

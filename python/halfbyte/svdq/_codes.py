@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._arguments import real_number
+from halfbyte._arguments import choice, real_number
 from halfbyte._calls import Call
 from halfbyte._devices import resolve_device
 from halfbyte.errors import ArgumentError
-from halfbyte.svdq._options import check_input, choice, float_type
+from halfbyte.svdq._options import check_input, float_type
 
 CodeFields = tuple[_core.CodeType, object, object, object]
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte._arguments import as_list, real_number, whole_number
+from halfbyte._arguments import as_list, choice, real_number, whole_number
 from halfbyte._arrays import to_numpy
 from halfbyte._calls import Call
 from halfbyte.errors import ArgumentError
 from halfbyte.formats.nunchaku import read_svdq, write_svdq
 from halfbyte.svdq._codes import ActivationCodes, CodeFields, export_codes, finished_codes, new_codes
-from halfbyte.svdq._options import LAYER_TYPES, ROUTES, check_input, choice, float_type, layer_options
+from halfbyte.svdq._options import LAYER_TYPES, ROUTES, check_input, float_type, layer_options
 from halfbyte.svdq._stages import LinearAttention, RotatedHeads, export_attention, export_heads
 
 _Inputs = tuple[object, CodeFields | None]

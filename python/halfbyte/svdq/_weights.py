@@ -3,10 +3,10 @@
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._arguments import real_number, whole_number
+from halfbyte._arguments import choice, real_number, whole_number
 from halfbyte._arrays import to_numpy
 from halfbyte.svdq._linear import SvdqLinear
-from halfbyte.svdq._options import LAYER_TYPES, choice, float_type, layer_options
+from halfbyte.svdq._options import LAYER_TYPES, float_type, layer_options
 
 _WEIGHT_TYPES = {name: _core.CodeType[name] for name in ("int4", "e2m1", "int8")}
 

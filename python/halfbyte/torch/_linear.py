@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from halfbyte import _core
-from halfbyte._arguments import whole_number
+from halfbyte._arguments import dtype_name, optional_string, whole_number
+from halfbyte._arrays import known_library
 from halfbyte._devices import resolve_activations, resolve_device
-from halfbyte._products import known_library
 from halfbyte.errors import ArgumentError, DeviceError
 from halfbyte.formats.layers import StoredLayer
 from halfbyte.formats.loose import loose_layer, read_method
@@ -65,8 +65,7 @@ class PackedLinear:
         if x.device != self._device:
             return ArgumentError(f"x: expected a tensor on {self._device}, found one on {x.device}")
         names = " or ".join(code.name for code in self._dtypes.values())
-        found = str(x.dtype).removeprefix("torch.")
-        return ArgumentError(f"x: expected {names} on {self._device}, found {found}")
+        return ArgumentError(f"x: expected {names} on {self._device}, found {dtype_name(x.dtype)}")
 
 
 def _run(x: torch.Tensor, handle: torch.Tensor, out_features: int) -> torch.Tensor:
@@ -142,8 +141,7 @@ class Linear(PackedModule):
 
         On the device "meta" nothing is packed until the layer is moved.
         """
-        if not isinstance(name, str | None):
-            raise ArgumentError(f"name: expected a string or None, found {type(name).__name__}")
+        name = optional_string("name", name)
         target = torch_device(device)
         method = read_method(quantization_config)
         stored = loose_layer(tensors, method, name).tensors

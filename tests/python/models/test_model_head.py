@@ -15,7 +15,8 @@ from tiny_models import (
 )
 
 import halfbyte
-from halfbyte._models.source import DecoderSource, model_options
+from halfbyte._models.options import model_options
+from halfbyte._models.source import DecoderSource
 from halfbyte.cli import main
 
 

@@ -7,7 +7,8 @@ import pytest
 from tiny_models import random_tensors, tiny_config, write_model
 
 import halfbyte
-from halfbyte._models.source import DecoderSource, model_options
+from halfbyte._models.options import model_options
+from halfbyte._models.source import DecoderSource
 
 UP = "model.layers.1.mlp.up_proj"
 

@@ -9,7 +9,7 @@ from tiny_rwkv import random_tensors, write_fla, write_pth, write_reciting_model
 
 import halfbyte
 from halfbyte._models.families import open_source
-from halfbyte._models.source import model_options
+from halfbyte._models.options import model_options
 from halfbyte.cli import main
 
 TENSORS = random_tensors()

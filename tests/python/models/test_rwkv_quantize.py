@@ -10,7 +10,7 @@ from tiny_rwkv import random_tensors, reference, write_pth, write_vocabulary
 
 import halfbyte
 from halfbyte._models.families import open_source
-from halfbyte._models.source import model_options
+from halfbyte._models.options import model_options
 from halfbyte.cli import main
 from halfbyte.quantization import quantize
 
