@@ -146,6 +146,15 @@ def gpu_dtype(config: Mapping[str, Any]) -> _core.DType:
     return _core.DType.bfloat16 if saved in ("bfloat16", "float32") else _core.DType.float16
 
 
+def end_token_ids(config: Mapping[str, Any]) -> list[int]:
+    """`eos_token_id`, which is one id or a list, of a `config.json` or a `generation_config.json`."""
+    given = config.get("eos_token_id")
+    ids = [] if given is None else given if isinstance(given, list) else [given]
+    if not all(type(token) is int or (type(token) is float and token.is_integer()) for token in ids):
+        raise CheckpointError(f"eos_token_id: expected a token id or a list of them, found {given!r:.80}")
+    return [int(token) for token in ids]
+
+
 def _model_type(keys: _Keys) -> str:
     model_type = keys.word("model_type")
     if model_type not in _FAMILIES:

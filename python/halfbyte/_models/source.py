@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ from numpy.typing import NDArray
 
 from halfbyte import _core
 from halfbyte._arguments import FLOAT_NAMES, whole_number
-from halfbyte._models.config import decoder_config, gpu_dtype
+from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
 from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
-from halfbyte._text.tokenizer import Tokenizer, end_tokens
-from halfbyte.errors import ArgumentError, CheckpointError
+from halfbyte._text.tokenizer import Tokenizer
+from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning
 from halfbyte.formats import Checkpoint, read_json
-from halfbyte.formats.files import first_of, naming
+from halfbyte.formats.files import first_of, naming, optional_json
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
@@ -71,14 +72,15 @@ class DecoderSource:
         self._check_tensor_names(names.norms)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
             raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
+        self._end_tokens = self._read_end_tokens()
 
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
 
     def end_tokens(self, tokenizer: object) -> set[int]:
-        return end_tokens(
-            self.path, self.checkpoint.config, tokenizer if isinstance(tokenizer, Tokenizer) else None
-        )
+        """Every token that one of the folder's files calls the end of a text."""
+        own = tokenizer.special_id("eos_token") if isinstance(tokenizer, Tokenizer) else None
+        return self._end_tokens if own is None else self._end_tokens | {own}
 
     def load(self, progress: Progress | None) -> _core.Engine:
         self._check_tied_head()
@@ -124,6 +126,19 @@ class DecoderSource:
         with naming(self.checkpoint.folder):
             rows = _core.prefill_chunk(self.options)
             return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)
+
+    def _read_end_tokens(self) -> set[int]:
+        found: set[int] = set()
+        size = self.config.vocabulary_size
+        for path in (self.path / "config.json", self.path / "generation_config.json"):
+            settings = optional_json(path)
+            with naming(path):
+                ids = end_token_ids(settings)
+            if outside := [token for token in ids if not 0 <= token < size]:
+                message = f"{path}: eos_token_id {outside[0]} is ignored, as the model has {size} tokens"
+                warnings.warn(message, CheckpointWarning, stacklevel=5)
+            found.update(ids)
+        return found
 
     def _elements(self, module: str) -> int:
         stored = self.checkpoint.describe(module).format

@@ -11,7 +11,7 @@ import tokenizers
 from halfbyte._text.chat import ChatTemplate
 from halfbyte._text.streaming import ReplyStart
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats import read_json, read_text
+from halfbyte.formats.files import optional_json, read_text
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -29,9 +29,9 @@ class Tokenizer:
             self._tokenizer = parse_tokenizer(text)
         except Exception as error:  # The library raises no narrower class.
             raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
-        self._config = _optional_json(folder / "tokenizer_config.json")
+        self._config = optional_json(folder / "tokenizer_config.json")
         self._special = {
-            **_special_tokens(_optional_json(folder / "special_tokens_map.json")),
+            **_special_tokens(optional_json(folder / "special_tokens_map.json")),
             **_special_tokens(self._config),
         }
         self._template: ChatTemplate | None = None
@@ -98,15 +98,6 @@ def parse_tokenizer(text: str) -> Any:
     return tokenizer
 
 
-def end_tokens(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> set[int]:
-    """Every token that one of the folder's files calls the end of a text."""
-    found = [tokenizer.special_id("eos_token")] if tokenizer else []
-    for settings in (config, _optional_json(folder / "generation_config.json")):
-        ids = settings.get("eos_token_id")
-        found += ids if isinstance(ids, list) else [ids]
-    return {token for token in found if isinstance(token, int)}
-
-
 def _with_plain_special_tokens(text: str) -> str:
     """Early Llama and Mistral files look for them in the normalized text, where they match only after a
     space. A chat template's `</s>` would then be spelled out."""
@@ -117,10 +108,6 @@ def _with_plain_special_tokens(text: str) -> str:
         if token.get("special"):
             token["normalized"] = False
     return json.dumps(content)
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

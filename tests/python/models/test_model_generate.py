@@ -121,7 +121,16 @@ def test_end_tokens_of_the_configs(tmp_path, file):
     write_reciting_model(tmp_path, "abcdef")
     settings = json.loads((tmp_path / file).read_text()) if file == "config.json" else {}
     (tmp_path / file).write_text(json.dumps({**settings, "eos_token_id": [ord("e"), ord("c"), 10**6]}))
-    assert halfbyte.load(tmp_path, "cpu").generate(["?", "c"]) == ["ab", "d"]
+    with pytest.warns(halfbyte.CheckpointWarning, match=f"/{file}: eos_token_id 1000000 is ignored"):
+        assert halfbyte.load(tmp_path, "cpu").generate(["?", "c"]) == ["ab", "d"]
+
+    for wrong in ("99", "</s>", True, 99.5, float("inf"), [99, None], [[99]], {"id": 99}):
+        (tmp_path / file).write_text(json.dumps({**settings, "eos_token_id": wrong}))
+        with pytest.raises(halfbyte.CheckpointError, match=f"/{file}: eos_token_id: expected a token id"):
+            halfbyte.load(tmp_path, "cpu")
+    for usable, text in ((99.0, "ab"), ([], "abcdef"), (None, "abcdef")):
+        (tmp_path / file).write_text(json.dumps({**settings, "eos_token_id": usable}))
+        assert halfbyte.load(tmp_path, "cpu").generate("?") == text
 
 
 def test_stop_strings_end_each_prompt_on_their_own(reciter):
