@@ -34,9 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
             try:
                 reply = _common.show(_common.start_reply(model, asked, arguments, options))
                 turns = [*asked, {"role": "assistant", "content": reply}]
-            except (KeyboardInterrupt, halfbyte.ArgumentError, halfbyte.OutOfMemoryError) as error:
-                # The conversation goes on without this turn.
-                if not interactive:
+            except (KeyboardInterrupt, halfbyte.Error) as error:
+                # The conversation goes on without this turn. A GPU that has faulted stays unusable.
+                if not interactive or isinstance(error, halfbyte.DeviceError):
                     raise
                 if isinstance(error, halfbyte.Error):
                     _terminal.report("error", f"{error} (/clear starts over)")

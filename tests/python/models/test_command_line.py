@@ -11,6 +11,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from tiny_models import random_tensors, tiny_config, write_model, write_reciting_model
 
 import halfbyte
@@ -83,6 +84,20 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(run, folder):
     status, out, err = run("chat", folder, "--device", "cpu", stdin=b"?\n\n?\n/clear\n?\n/exit\n?\n")
     assert (status, out) == (0, (TEXT[3:] + "\n") * 3)
     assert re.findall(r"(\d+) prompt tokens", err) == ["20", "46", "20"]
+
+
+@pytest.mark.parametrize("typed", [True, False], ids=["terminal", "pipe"])
+def test_only_a_typed_chat_goes_on_after_logits_that_are_not_finite(tmp_path, capsys, monkeypatch, typed):
+    weights = write_reciting_model(tmp_path, "OK") / "model.safetensors"
+    tensors = load_file(weights)
+    tensors["model.embed_tokens.weight"][ord("!")] = np.nan
+    save_file(tensors, weights)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("?\n!\n?\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: typed)
+    assert main(["chat", str(tmp_path), "--device", "cpu"]) == (0 if typed else 1)
+    out, err = capsys.readouterr()
+    assert err.count("halfbyte: error: the model's logits are not finite") == 1
+    assert out == ("> OK\n> > OK\n> " if typed else "OK\n")
 
 
 def test_inspect(run, folder, device):
