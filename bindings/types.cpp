@@ -33,7 +33,7 @@ void bind_devices(nb::module_& module) {
       "The processor's or the card's name. Raises DeviceError if the device cannot be used.");
 }
 
-nb::tuple inputs_key(const QuantizedMatrix& matrix) {
+nb::object inputs_key(const QuantizedMatrix& matrix) {
   const nb::bytes order(matrix.input_order.data(), matrix.input_order.size() * sizeof(std::int32_t));
   if (const auto& rounding = matrix.int8_inputs) {
     return nb::make_tuple(order, rounding->scale, rounding->zero, rounding->levels);
