@@ -265,10 +265,10 @@ def test_no_rows_give_no_rows():
         ),
         (
             lambda x, v, s: rwkv_ops.products([Product(x, s, "relu")]),
-            "before: expected None or 'tanh' or 'sigmoid'",
+            "before: expected None or tanh or sigmoid",
         ),
         (lambda x, v, s: rwkv_ops.products([Product(x, s, gate_bias=v)]), "value: expected shape"),
-        (lambda x, v, s: ChannelMix(s, weights="int2"), "weights: expected None or 'int8' or 'int4'"),
+        (lambda x, v, s: ChannelMix(s, weights="int2"), "weights: expected None or int8 or int4"),
         (lambda x, v, s: ChannelMix(v, weights="int8"), "weight: expected shape"),
         (lambda x, v, s: albatross.add_last_layer_norm_f16(s, s, v, v), "x and residual: expected one shape"),
         (lambda x, v, s: albatross.linear_t_act_f16(x, s, 3), "act: expected a whole number from 1 to 2"),
