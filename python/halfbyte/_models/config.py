@@ -179,7 +179,7 @@ def _refuse_other_arithmetic(keys: _Keys) -> None:
 
 def _context(model_type: str, keys: _Keys) -> int:
     """Within its window, sliding attention is full attention."""
-    layer_types = set(keys.names("layer_types"))
+    layer_types = {name.lower() for name in keys.names("layer_types")}
     for other in sorted(layer_types - {"full_attention", "sliding_attention"}):
         raise UnsupportedError(f"layer type {other!r} is not supported")
     context = min(keys.size("max_position_embeddings"), 2**24)

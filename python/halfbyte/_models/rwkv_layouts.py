@@ -161,7 +161,8 @@ def fla_config(config: _core.RwkvConfig, dtype: _core.DType) -> dict[str, Any]:
 def check_config(config: Mapping[str, Any]) -> None:
     """Refuses by name what a `config.json` asks for beyond RWKV-7 as published."""
     for key, neutral in _NEUTRAL_VALUES.items():
-        if config.get(key) not in (None, neutral):
+        value = config.get(key)
+        if (value.lower() if isinstance(value, str) else value) not in (None, neutral):
             raise UnsupportedError(f"{key} = {config[key]!r:.80} is not supported")
     widths = config.get("value_dim")
     for width in widths if isinstance(widths, list) else [widths]:

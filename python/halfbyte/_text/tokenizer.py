@@ -30,6 +30,12 @@ class Tokenizer:
         except Exception as error:  # The library raises no narrower class.
             raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
         self._config = optional_json(folder / "tokenizer_config.json")
+        self._add_bos = self._config.get("add_bos_token")
+        if not isinstance(self._add_bos, bool | None):
+            raise CheckpointError(
+                f"{folder / 'tokenizer_config.json'}: add_bos_token: expected true or false, "
+                f"found {self._add_bos!r:.60}"
+            )
         self._special = {
             **_special_tokens(optional_json(folder / "special_tokens_map.json")),
             **_special_tokens(self._config),
@@ -46,7 +52,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
         bos = self.special_id("bos_token")
-        wanted = self._config.get("add_bos_token")
+        wanted = self._add_bos
         ids = self._encode(text, add_special_tokens=False)
         if bos is not None and (ids[:1] == [bos] or wanted is False):
             return ids

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import importlib
+import io
+import json
 import sys
 
 import halfbyte
@@ -24,6 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` line editing and a history.
         _terminal.note("/clear starts over, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
+    else:
+        _expect_saved_text()
 
     turns: list[dict[str, str]] = []
     while (line := _read_line(interactive)) not in (None, "/exit"):
@@ -41,6 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
                 if isinstance(error, halfbyte.Error):
                     _terminal.report("error", f"{error} (/clear starts over)")
     return 0
+
+
+def _expect_saved_text() -> None:
+    """A pipe or a file is Unicode with any line ends, whatever the locale. It is still read line by line."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):
+        encoding = json.detect_encoding(sys.stdin.buffer.peek(4))
+        sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
 
 
 def _read_line(interactive: bool) -> str | None:

@@ -31,7 +31,9 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def run(capsys, monkeypatch):
     def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        monkeypatch.setattr(
+            sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin)), "ascii", newline="\n")
+        )
         try:
             status = main(arguments)
         except SystemExit as error:
@@ -84,6 +86,22 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(run, folder):
     status, out, err = run("chat", folder, "--device", "cpu", stdin=b"?\n\n?\n/clear\n?\n/exit\n?\n")
     assert (status, out) == (0, (TEXT[3:] + "\n") * 3)
     assert re.findall(r"(\d+) prompt tokens", err) == ["20", "46", "20"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"], ids=["crlf", "cr"])
+def test_messages_from_a_file(run, folder, encoding, end):
+    status, _, err = run("chat", folder, "--device", "cpu", stdin=f"ü{end}?{end}".encode(encoding))
+    assert (status, re.findall(r"(\d+) prompt tokens", err)) == (0, ["21", "47"])
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "-"]], ids=["chat", "generate"])
+def test_standard_input_in_another_encoding_is_refused(run, folder, command):
+    status, out, err = run(
+        command[0], folder, *command[1:], "--device", "cpu", stdin="für\n".encode("cp1252")
+    )
+    assert (status, out) == (1, "")
+    assert re.search(r"error: standard input: .*not valid utf-8", err)
 
 
 @pytest.mark.parametrize("typed", [True, False], ids=["terminal", "pipe"])

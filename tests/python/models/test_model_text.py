@@ -100,6 +100,11 @@ def test_one_bos_token(tmp_path):
     assert tokenizer.encode_chat(HELLO, None) == [BOS, *b"[user]hi", EOS, *b"[assistant]"]
     write_tokenizer(tmp_path, add_bos_token=False)
     assert Tokenizer(tmp_path).encode("a") == [97]
+    write_tokenizer(tmp_path, add_bos_token="False")
+    with pytest.raises(
+        halfbyte.CheckpointError, match=r"config\.json: add_bos_token: expected true or false"
+    ):
+        Tokenizer(tmp_path)
 
 
 def test_saved_padding_and_truncation_are_not_applied(tmp_path):
@@ -153,6 +158,9 @@ def test_what_templates_may_use(tmp_path, template, text):
     [
         ("{{ messages.__class__.__mro__ }}", halfbyte.CheckpointError, "unsafe"),
         ("{{ messages.append(1) }}", halfbyte.CheckpointError, "unsafe"),
+        ("{{ raise_exception.__globals__['json'] }}", halfbyte.CheckpointError, "unsafe"),
+        ("{% include 'tokenizer.json' %}", halfbyte.CheckpointError, "no loader"),
+        ("{{ range(10**9) | list }}", halfbyte.CheckpointError, "Range too big"),
         ("{% if %}", halfbyte.CheckpointError, "tokenizer_config.json: the chat template failed"),
         ("{{ 1 / 0 }}", halfbyte.CheckpointError, "division by zero"),
         ("{{ raise_exception('roles must\nalternate') }}", halfbyte.ArgumentError, "roles must alternate"),

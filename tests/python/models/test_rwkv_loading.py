@@ -57,6 +57,11 @@ def test_a_config_for_another_model_is_refused(tmp_path, config, message):
         halfbyte.load(write_fla(tmp_path / "fla", TENSORS, **config), "cpu")
 
 
+def test_names_in_a_config_may_be_upper_case(tmp_path):
+    folder = write_fla(tmp_path / "fla", TENSORS, model_type="RWKV7", hidden_act="SqReLU")
+    assert halfbyte.load(folder, "cpu").vocabulary_size == len(TENSORS["emb.weight"])
+
+
 def test_files_that_are_no_model_say_what_they_are(tmp_path):
     for name, message in [
         ("blocks.0.att.time_state", "a tuned state"),
