@@ -124,6 +124,7 @@ def test_the_older_folder(tmp_path, path):
             r"x_embedder.weight: expected .*\[256, 8\]",
         ),
         ({"config": CONFIG | {"axes_dims_rope": [64]}}, CheckpointError, "axes_dims_rope: expected"),
+        ({"config": CONFIG | {"in_channels": 16385}}, CheckpointError, "in_channels: expected 1 to 16384"),
         ({"config": []}, CheckpointError, "config: expected a JSON object"),
     ],
 )

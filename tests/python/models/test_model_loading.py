@@ -7,6 +7,7 @@ import pytest
 from tiny_models import random_tensors, tiny_config, write_model
 
 import halfbyte
+from halfbyte._models.config import decoder_config
 from halfbyte._models.options import model_options
 from halfbyte._models.source import DecoderSource
 
@@ -217,3 +218,37 @@ def test_a_config_with_a_byte_order_mark(tmp_path):
     write_model(tmp_path, tiny_config())
     (tmp_path / "config.json").write_text(json.dumps(tiny_config(), indent=1), "utf-8-sig", newline="\r\n")
     assert halfbyte.load(tmp_path, "cpu").vocabulary_size == 272
+
+
+def test_names_in_a_config_may_be_upper_case(tmp_path):
+    def logits(spell):
+        names = {"model_type": spell("llama"), "hidden_act": spell("silu")}
+        rope = {"rope_type": spell("linear"), "factor": 2}
+        model = load_with_config(
+            tmp_path, **names, layer_types=[spell("full_attention")] * 2, rope_scaling=rope
+        )
+        return model.logits([1, 2, 3])
+
+    np.testing.assert_array_equal(logits(str.upper), logits(str.lower))
+
+
+@pytest.mark.parametrize(
+    ("key", "limit"),
+    [
+        *((key, 2**24) for key in ("vocab_size", "hidden_size", "intermediate_size")),
+        *((key, 4096) for key in ("num_hidden_layers", "num_attention_heads", "head_dim")),
+    ],
+)
+def test_the_limits_are_those_of_the_manual(key, limit):
+    decoder_config(tiny_config(**{key: limit}))
+    with pytest.raises(halfbyte.CheckpointError, match=f"expected 1 to {limit}, found {limit + 1}"):
+        decoder_config(tiny_config(**{key: limit + 1}))
+
+
+def test_a_header_beyond_the_limit(tmp_path):
+    write_model(tmp_path, tiny_config())
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write((10**8 + 1).to_bytes(8, "little"))
+        file.truncate(10**8 + 9)
+    with pytest.raises(halfbyte.CheckpointError, match=r"model\.safetensors: .*header too large"):
+        halfbyte.load(tmp_path, "cpu")

@@ -70,6 +70,7 @@ def test_a_vocabulary_saved_on_windows_is_the_same(small, tmp_path):
         ("300 'xyz' 2", "expected 2 bytes, found 3"),
         ("300 xyz 3", "expected an id, a quoted token"),
         ("300 '\\n' + str(exit()) + '' 1", "expected an id, a quoted token"),
+        ("10000000 'xyz' 3", "expected an id, a quoted token"),
         ("5 'xyz' 3", "id 5 is given twice"),
         ("300 'a' 1", "expected no two alike, found 98 and 300"),
     ],
