@@ -5,6 +5,7 @@
 #include "cpu/linear.h"
 #include "layouts/matrix.h"
 #include "ops/linear_backends.h"
+#include "ops/named_kernel.h"
 #include "reference/random_matrix.h"
 
 namespace halfbyte::ops {
@@ -30,12 +31,7 @@ std::vector<Choice> choices_for(const WeightFormat& format, Activations activati
 }
 
 const Choice& choose(const std::vector<Choice>& choices, const std::string& name) {
-  if (name.empty()) return choices.front();
-  const auto found = std::ranges::find(choices, name, &Choice::name);
-  if (found != choices.end()) return *found;
-  std::string names;
-  for (const Choice& choice : choices) names += concat(names.empty() ? "" : ", ", choice.name);
-  fail("kernel: expected one of ", names, ", found '", name, "'");
+  return choices[kernel_index(choices, name, &Choice::name)];
 }
 
 class CpuLinear final : public PackedLinear {

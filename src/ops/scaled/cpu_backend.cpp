@@ -1,8 +1,7 @@
 // SVDQuant and W8A8 layers on the CPU, and the choice of their kernel.
-#include <algorithm>
-
 #include "core/check.h"
 #include "cpu/scaled/scaled.h"
+#include "ops/named_kernel.h"
 #include "ops/scaled/backends.h"
 
 namespace halfbyte::ops {
@@ -20,20 +19,11 @@ std::vector<std::string> kernel_names(const ScaledFormat& format) {
   return names;
 }
 
-std::size_t choose(const std::vector<std::string>& names, const std::string& name) {
-  if (name.empty()) return 0;
-  const auto found = std::ranges::find(names, name);
-  if (found != names.end()) return found - names.begin();
-  std::string list;
-  for (const std::string& known : names) list += concat(list.empty() ? "" : ", ", known);
-  fail("kernel: expected one of ", list, ", found '", name, "'");
-}
-
 class CpuScaled final : public ScaledLayer {
  public:
   CpuScaled(cpu::ScaledPanels panels, const LinearOptions& options)
       : ScaledLayer(panels.format, options), panels_(std::move(panels)), names_(kernel_names(format())) {
-    choose(names_, options.kernel);
+    kernel_index(names_, options.kernel);
   }
 
   ActivationQuantizer quantizer() const override { return panels_.quantizer(); }
@@ -49,14 +39,14 @@ class CpuScaled final : public ScaledLayer {
     return 0;
   }
   std::string kernel(std::int64_t /*rows*/) const override {
-    return names_[choose(names_, options().kernel)];
+    return names_[kernel_index(names_, options().kernel)];
   }
   std::vector<std::string> kernels(std::int64_t /*rows*/) const override { return names_; }
   std::size_t bytes() const override { return panels_.residual->bytes() + panels_.low_rank.bytes(); }
 
  private:
   void run_checked(const ScaledCall& call, const std::string& kernel) const override {
-    cpu::scaled_linear(panels_, call, *cpu::available_kernels()[choose(names_, kernel)]);
+    cpu::scaled_linear(panels_, call, *cpu::available_kernels()[kernel_index(names_, kernel)]);
   }
 
   ScaledPtr with_low_rank_checked(const LowRank& low_rank) const override {
@@ -89,7 +79,8 @@ std::size_t no_workspace(const ActivationQuantizer& /*quantizer*/, std::int64_t 
 
 LinearPlan plan(const ScaledFormat& format, std::int64_t /*rows*/, const LinearOptions& options) {
   const std::vector<std::string> names = kernel_names(format);
-  return {cpu::ResidualPanels(format).bytes(), bits_of(format.weights), names[choose(names, options.kernel)]};
+  return {cpu::ResidualPanels(format).bytes(), bits_of(format.weights),
+          names[kernel_index(names, options.kernel)]};
 }
 
 }  // namespace
