@@ -1,8 +1,9 @@
-"""A checkpoint together with the options that it is to be loaded with."""
+"""A decoder's checkpoint together with the options that it is to be loaded with."""
 
 import os
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -10,58 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte._arguments import whole_number
-from halfbyte._devices import resolve_activations, resolve_device
-from halfbyte._models.config import decoder_config, gpu_dtype
+from halfbyte._arguments import FLOAT_NAMES, whole_number
+from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
 from halfbyte._models.hub import find_folder
-from halfbyte._text.tokenizer import Tokenizer, end_tokens
-from halfbyte.errors import ArgumentError, CheckpointError
+from halfbyte._models.options import Progress
+from halfbyte._text.tokenizer import Tokenizer
+from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning
 from halfbyte.formats import Checkpoint, read_json
-from halfbyte.formats.files import first_of, naming
+from halfbyte.formats.files import first_of, naming, optional_json
 
-_BITS = {None: 0, "int4": 4, "int8": 8}
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
 
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
 _IGNORED = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(scale|zero_point)$")
-
-Progress = Callable[[int, int], None]
-
-
-def _bits(name: str, width: object) -> int:
-    if not isinstance(width, str | None) or width not in _BITS:
-        raise ArgumentError(f"{name}: expected None, int8 or int4, found {width!r}")
-    return _BITS[width]
-
-
-def _dtype(name: str, dtype: object, expected: str) -> _core.DType | None:
-    if dtype is None:
-        return None
-    text = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if text not in _core.DType.__members__:
-        raise ArgumentError(f"{name}: expected {expected}, found {dtype!r}")
-    return _core.DType[text]
-
-
-def model_options(
-    device: object,
-    dtype: object,
-    weights: str | None,
-    kv_cache: str | None,
-    activations: str,
-    head: str | None = None,
-    state_dtype: object = None,
-) -> _core.ModelOptions:
-    options = _core.ModelOptions()
-    options.weight_bits = _bits("weights", weights)
-    options.head_bits = _bits("head", head)
-    options.kv_cache_bits = _bits("kv_cache", kv_cache)
-    options.device = resolve_device(device)
-    options.activations = resolve_activations(activations)
-    options.dtype = _dtype("dtype", dtype, "float32, float16 or bfloat16")
-    options.state_dtype = _dtype("state_dtype", state_dtype, "float32 or float16")
-    return options
 
 
 class DecoderSource:
@@ -109,14 +72,15 @@ class DecoderSource:
         self._check_tensor_names(names.norms)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
             raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
+        self._end_tokens = self._read_end_tokens()
 
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
 
     def end_tokens(self, tokenizer: object) -> set[int]:
-        return end_tokens(
-            self.path, self.checkpoint.config, tokenizer if isinstance(tokenizer, Tokenizer) else None
-        )
+        """Every token that one of the folder's files calls the end of a text."""
+        own = tokenizer.special_id("eos_token") if isinstance(tokenizer, Tokenizer) else None
+        return self._end_tokens if own is None else self._end_tokens | {own}
 
     def load(self, progress: Progress | None) -> _core.Engine:
         self._check_tied_head()
@@ -153,17 +117,28 @@ class DecoderSource:
         return engine
 
     def plan(self) -> list[_core.PlannedLayer]:
-        """The layers that `load` makes. Of the tensors' values it reads only the group indices."""
-        orders: dict[bytes, int] = {}
+        """The layers that `load` makes. It reads no codes and no dense weights."""
+        ids: dict[Hashable, int] = {}
         formats = {}
         for module in self._matrices:
-            names = {f"{module}.g_idx", f"{module}.weight_g_idx"} & self.checkpoint.tensors.keys()
-            groups = b"".join(self.checkpoint.tensor(name).astype(np.int64).tobytes() for name in names)
-            order_id = orders.setdefault(groups, len(orders))
-            formats[module] = _core.StoredFormat(self.checkpoint.describe(module).format, order_id)
+            stored = self.checkpoint.describe(module)
+            formats[module] = _core.StoredFormat(stored.format, ids.setdefault(stored.inputs_key, len(ids)))
         with naming(self.checkpoint.folder):
             rows = _core.prefill_chunk(self.options)
             return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)
+
+    def _read_end_tokens(self) -> set[int]:
+        found: set[int] = set()
+        size = self.config.vocabulary_size
+        for path in (self.path / "config.json", self.path / "generation_config.json"):
+            settings = optional_json(path)
+            with naming(path):
+                ids = end_token_ids(settings)
+            if outside := [token for token in ids if not 0 <= token < size]:
+                message = f"{path}: eos_token_id {outside[0]} is ignored, as the model has {size} tokens"
+                warnings.warn(message, CheckpointWarning, stacklevel=5)
+            found.update(ids)
+        return found
 
     def _elements(self, module: str) -> int:
         stored = self.checkpoint.describe(module).format
@@ -178,7 +153,7 @@ class DecoderSource:
             raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
         for name in vectors:
             norm = tensors[name]
-            if norm.dtype not in ("float32", "float16", "bfloat16") or len(norm.shape) != 1:
+            if norm.dtype not in FLOAT_NAMES or len(norm.shape) != 1:
                 found = f"{norm.dtype} {list(norm.shape)}"
                 raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
 

@@ -9,7 +9,7 @@ from tiny_rwkv import random_tensors, write_fla, write_pth, write_reciting_model
 
 import halfbyte
 from halfbyte._models.families import open_source
-from halfbyte._models.source import model_options
+from halfbyte._models.options import model_options
 from halfbyte.cli import main
 
 TENSORS = random_tensors()
@@ -55,6 +55,11 @@ def test_a_wrong_tensor_is_named(tmp_path, changes, error, message, weights):
 def test_a_config_for_another_model_is_refused(tmp_path, config, message):
     with pytest.raises(halfbyte.Error, match=message):
         halfbyte.load(write_fla(tmp_path / "fla", TENSORS, **config), "cpu")
+
+
+def test_names_in_a_config_may_be_upper_case(tmp_path):
+    folder = write_fla(tmp_path / "fla", TENSORS, model_type="RWKV7", hidden_act="SqReLU")
+    assert halfbyte.load(folder, "cpu").vocabulary_size == len(TENSORS["emb.weight"])
 
 
 def test_files_that_are_no_model_say_what_they_are(tmp_path):
