@@ -1,13 +1,14 @@
 # Everything here works on a fresh clone with a C++20 compiler and Python. It stays in .venv/ and build/make/.
 #
-#   make run        a short checked benchmark, then an answer from a small real model
-#   make test       the C++ and Python tests (needs GoogleTest)
-#   make test-neon  the small operator tests for AArch64, under qemu-user (needs a cross compiler)
-#   make emulate    the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
-#   make fuzz       libFuzzer on the layout decoders and the World tokenizer (needs clang)
-#   make lint       clang-format, ruff, mypy and clang-tidy
-#   make sanitize   the small GPU tests under compute-sanitizer
-#   make build      only the package, for .venv/bin/halfbyte and .venv/bin/python
+#   make run             a short checked benchmark, then an answer from a small real model
+#   make test            the C++ and Python tests (needs GoogleTest)
+#   make test-neon       the small operator tests for AArch64, under qemu-user (needs a cross compiler)
+#   make test-sanitized  the CPU tests under ASan and UBSan (needs clang 22)
+#   make emulate         the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
+#   make fuzz            libFuzzer on the layout decoders and the World tokenizer (needs clang)
+#   make lint            clang-format, ruff, mypy and clang-tidy
+#   make sanitize        the small GPU tests under compute-sanitizer
+#   make build           only the package, for .venv/bin/halfbyte and .venv/bin/python
 #   make clean
 
 PYTHON ?= python3
@@ -29,6 +30,7 @@ CPP_FILES = $(shell find include src bindings tests examples -name '*.h' -o -nam
 TIDY_BUILD ?= $(BUILD)
 
 .PHONY: run test fuzz test-neon lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
+.PHONY: test-sanitized build-sanitized
 .NOTPARALLEL:
 
 # A download that fails is said in one line, and is no failure of the build.
@@ -73,6 +75,13 @@ emulate: .venv/ready
 
 test-neon:
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/neon.mk
+
+WITH_SANITIZERS = --no-print-directory --jobs $(JOBS) --file tests/sanitized/sanitized.mk BIN="$(BIN)"
+test-sanitized: .venv/extra-test
+	@$(MAKE) $(WITH_SANITIZERS) test
+
+build-sanitized: .venv/ready
+	@$(MAKE) $(WITH_SANITIZERS) programs
 
 fuzz:
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/fuzz/fuzz.mk

@@ -56,7 +56,7 @@ std::shared_ptr<void> map_huge_pages(std::size_t bytes) {
 class CpuRuntime final : public Runtime {
  public:
   std::shared_ptr<void> allocate(std::size_t bytes) override {
-#ifdef __linux__
+#if defined(__linux__) && !defined(HALFBYTE_SANITIZED)  // ASan guards heap blocks, but not mappings.
     if (bytes >= kHugePageBytes) return map_huge_pages(bytes);
 #endif
     void* data = nullptr;

@@ -22,7 +22,7 @@ constexpr std::size_t kMostSharedBytes = kChunkBytes / 4;
 
 std::shared_ptr<void> allocate_weights(std::size_t bytes) {
   Runtime& runtime = Runtime::of(Device::cpu());
-#ifdef __linux__
+#if defined(__linux__) && !defined(HALFBYTE_SANITIZED)  // ASan cannot tell the layers of a chunk apart.
   if (bytes >= kLeastSharedBytes && bytes <= kMostSharedBytes) {
     static std::mutex mutex;
     static std::weak_ptr<void> newest;

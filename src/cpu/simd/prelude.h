@@ -34,5 +34,9 @@
 #endif
 
 // An array of vectors stays in registers only if every loop over it is unrolled and every call inlined.
+#ifdef HALFBYTE_SANITIZED
+#define HALFBYTE_UNROLL  // With a check on each access, unrolled kernels take twice as long to compile.
+#else
 #define HALFBYTE_UNROLL HALFBYTE_PRAGMA(GCC unroll 32)
+#endif
 #define HALFBYTE_INLINE [[gnu::always_inline]] inline

@@ -64,6 +64,9 @@ TEST(CpuStreamingRead, ReadsEveryByteOnce) {
 }
 
 TEST(CpuWeightMemory, ADroppedLayerFreesItsPagesAndSparesItsNeighbours) {
+#ifdef HALFBYTE_SANITIZED
+  GTEST_SKIP() << "under ASan each layer is a heap block";
+#endif
   constexpr std::size_t kBytes = 300'001;
   std::vector<std::shared_ptr<void>> layers;
   for (int i = 0; i < 250; ++i) {  // More than one chunk holds.
