@@ -10,7 +10,7 @@ PROGRAM := $(OUT)/tests.elf
 
 LIBRARY := $(shell find $(addprefix src/,core layouts reference cpu ops) -name '*.cpp' ! -name 'cuda_*')
 TESTS := $(wildcard tests/cpp/support/*.cpp $(addprefix tests/cpp/ops/,*_fixture.cpp *_check.cpp *_tolerances.cpp \
-  *products_test.cpp attention_test.cpp cpu_test.cpp rwkv_test.cpp))
+  *products_test.cpp attention_test.cpp cpu_test.cpp rwkv_rows_test.cpp rwkv_state_test.cpp))
 OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(LIBRARY) $(TESTS)) $(OUT)/gtest-all.o $(OUT)/gtest_main.o
 
 COMPILE := $(CROSS)-g++ -std=c++20 -fopenmp -DHALFBYTE_CUDA=0 -Iinclude -Isrc -Itests/cpp -isystem $(GTEST)/include

@@ -119,6 +119,9 @@ struct AttentionCall {
 /// u = random_unit(seed, i). That draws from the softmax, and gives the same token on every device.
 /// A NaN counts as minus infinity.
 struct SamplingRow {
+  /// Stands for the token of a row whose largest logit is not finite.
+  static constexpr std::int32_t kNotFinite = -1;
+
   std::uint64_t seed = 0;  ///< The caller changes it for every token.
   float temperature = 0;
   float top_p = 1;

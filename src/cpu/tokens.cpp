@@ -84,9 +84,9 @@ float smallest_kept(std::span<const float> logits, float largest, const Sampling
 
 std::int64_t sample_row(std::span<const float> logits, const SamplingRow& row, const Kernels& kernels) {
   const float largest = kernels.maximum(logits.data(), std::ssize(logits));
-  if (largest == -kInfinity) return 0;
+  if (!std::isfinite(largest)) return SamplingRow::kNotFinite;
   std::int64_t token = std::ranges::find(logits, largest) - logits.begin();
-  if (row.temperature == 0 || largest == kInfinity) return token;
+  if (row.temperature == 0) return token;
 
   const auto noise = [](double unit) { return -std::log(-std::log(unit)); };
   const float floor = smallest_kept(logits, largest, row);

@@ -240,7 +240,7 @@ void Engine::run_tokens() {
   for (std::size_t i = 0; i < batch_.size(); ++i) {
     Sequence& sequence = *batch_[i];
     sequence.cached += std::ssize(slices_[i].tokens);
-    if (slices_[i].sampling && *token == Runner::kNotFinite) {
+    if (slices_[i].sampling && *token == SamplingRow::kNotFinite) {
       failed.push_back(sequence.job);
       ++token;
     } else if (slices_[i].sampling) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.h"
@@ -188,22 +187,7 @@ std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, cons
   std::int32_t* tokens = integers(staging_layout(shape).sampled);
   if (rows > 0) runtime_->copy(tokens, device.sampled.data, rows * sizeof(std::int32_t), device.step.stream);
   runtime_->synchronize(device.step.stream);
-  const std::span sampled(tokens, rows);
-  mark_failed_rows(device.step.logits, sampled);
-  return sampled;
-}
-
-/// A NaN in a hidden state reaches all logits of its row, and such a row is sampled as token 0. Only then is
-/// a GPU waited for again.
-void Runner::mark_failed_rows(const TensorView& logits, std::span<std::int32_t> tokens) const {
-  for (std::int64_t row = 0; row < std::ssize(tokens); ++row) {
-    if (tokens[row] != 0 && logits.device.kind != DeviceKind::cpu) continue;
-    float logit = 0;
-    const float* chosen = static_cast<const float*>(logits.data) + row * logits.shape[1] + tokens[row];
-    runtime_->copy(&logit, chosen, sizeof logit, {stream_.get()});
-    runtime_->synchronize({stream_.get()});
-    if (!std::isfinite(logit)) tokens[row] = kNotFinite;
-  }
+  return {tokens, static_cast<std::size_t>(rows)};
 }
 
 void Runner::logits(const Slice& slice, const PagePool& cache, float* logits) {

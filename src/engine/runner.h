@@ -32,9 +32,6 @@ struct Slice {
 /// Its buffers grow to the largest step so far. Each call has finished on the device when it returns.
 class Runner {
  public:
-  /// Stands for the token of a row whose logits are not finite.
-  static constexpr std::int32_t kNotFinite = -1;
-
   explicit Runner(std::shared_ptr<const models::Network> network);
 
   /// Returns a token for each slice with `sampling`, valid until the next call. A step of one token from
@@ -64,7 +61,6 @@ class Runner {
   Layout device_layout(const Shape& shape) const;
   Layout upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache);
   void replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work);
-  void mark_failed_rows(const TensorView& logits, std::span<std::int32_t> tokens) const;
 
   std::shared_ptr<const models::Network> network_;
   Runtime* runtime_;

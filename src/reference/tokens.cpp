@@ -29,6 +29,7 @@ double smallest_kept(std::vector<double> z, const SamplingRow& row) {
 
 std::int32_t sample_row(std::vector<double> z, const SamplingRow& row) {
   for (double& value : z) value = std::isnan(value) ? -kInfinity : value;
+  if (!std::isfinite(std::ranges::max(z))) return SamplingRow::kNotFinite;
   if (row.temperature > 0) {
     for (double& value : z) value /= row.temperature;
     const double cut = smallest_kept(z, row);

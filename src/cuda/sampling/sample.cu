@@ -148,7 +148,8 @@ class Row {
 
 __device__ int draw(const Row& row, int size, const SamplingRow& settings) {
   const Candidate top = row.best([](float logit, int) { return logit; });
-  if (settings.temperature <= 0 || !isfinite(top.score)) return top.index;
+  if (!isfinite(top.score)) return SamplingRow::kNotFinite;
+  if (settings.temperature <= 0) return top.index;
 
   const auto relative = [&](float logit) { return (logit - top.score) / settings.temperature; };
   const auto weight_from = [&](float lowest) {

@@ -93,9 +93,10 @@ TEST_P(SampleTest, NanAndMinusInfinityAreNeverDrawn) {
   }
 }
 
-TEST_P(SampleTest, GivesAValidTokenWhenNothingIsFinite) {
-  draw({NAN, -INFINITY, NAN}, all_settings(), 1);
-  draw({1, INFINITY, 3}, all_settings(), 1);
+TEST_P(SampleTest, GivesNoTokenUnlessTheLargestLogitIsFinite) {
+  const std::vector<float> none(all_settings().size(), SamplingRow::kNotFinite);
+  EXPECT_EQ(draw({NAN, -INFINITY, NAN}, all_settings(), 1), none);
+  EXPECT_EQ(draw({1, INFINITY, 3}, all_settings(), 1), none);
 }
 
 TEST_P(SampleTest, CutsKeepTies) {
