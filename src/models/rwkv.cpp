@@ -53,6 +53,8 @@ rwkv::Norm norm_of(const TensorView& x, const NormWeights& weights) {
   return {.x = x, .weight = weights.weight, .bias = weights.bias};
 }
 
+void run_after_gap(std::initializer_list<ops::LayerCall> calls) { ops::PackedLinear::run_after_gap(calls); }
+
 }  // namespace
 
 /// What the calls of one step share.
@@ -163,7 +165,7 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
   }
   if (step.logits.shape[0] == 0) return;
   rwkv::layer_norm({norm_of(pass.x, weights_.last_norm), step.logit_rows, pass.picked, step.stream});
-  weights_.head->run(pass.linear(pass.picked, step.logits));
+  run_after_gap({{weights_.head.get(), pass.linear(pass.picked, step.logits)}});
 }
 
 void Rwkv::mix_time(int layer, const Pass& pass) const {
@@ -176,17 +178,13 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
                      .outs = pass.mixed,
                      .stream = pass.stream});
   const TensorView& value = layer == 0 ? pass.first_value : pass.value;
-  // A large product fetches its weights while the call before it runs, so small calls go between them.
   const auto [down, up] = branches(weights, pass);
-  weights.value->run(pass.linear(pass.branch(kValue), value));
-  if (!getenv("OLD")) rwkv::products(down);
-  weights.receptance->run(pass.linear(pass.mixed[0], pass.receptance));
-  if (!getenv("OLD")) rwkv::products(up);
-  weights.key->run(pass.linear(pass.mixed[1], pass.key));
-  if (getenv("OLD")) {
-    rwkv::products(down);
-    rwkv::products(up);
-  }
+  if (getenv("DF")) rwkv::products(down);  // TEMP
+  run_after_gap({{weights.receptance.get(), pass.linear(pass.mixed[0], pass.receptance)},
+                 {weights.key.get(), pass.linear(pass.mixed[1], pass.key)},
+                 {weights.value.get(), pass.linear(pass.branch(kValue), value)}});
+  if (!getenv("DF")) rwkv::products(down);
+  rwkv::products(up);
 
   const TensorView& heads = pass.mixed[0];
   rwkv::update_state({.receptance = pass.receptance,
@@ -211,7 +209,7 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
   LinearCall output = pass.linear(heads, pass.x);
   output.ending = Ending::add;
   output.other = pass.x;
-  weights.output->run(output);
+  run_after_gap({{weights.output.get(), output}});
 }
 
 std::array<rwkv::ProductsCall, 2> Rwkv::branches(const TimeMixWeights& weights, const Pass& pass) const {
@@ -244,7 +242,7 @@ void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) co
                      .mixes = {weights.mix},
                      .outs = {pass.mixed[0]},
                      .stream = pass.stream});
-  weights.key->run(pass.linear(pass.mixed[0], pass.hidden));
+  run_after_gap({{weights.key.get(), pass.linear(pass.mixed[0], pass.hidden)}});
   if (observe) observe(pass.hidden);
   weights.value({pass.hidden, pass.x, pass.x, pass.stream, pass.workspace});
 }

@@ -1,5 +1,6 @@
 // A linear layer on a GPU: owns the packed weights, and turns a call into launches.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <mutex>
 
@@ -56,7 +57,7 @@ struct Storage {
 
 void launch_product(const cuda::Queue& queue, const cuda::Product& product, const KernelConfig& config) {
 #ifdef HALFBYTE_HOPPER
-  if (config.family == Family::gemv) return cuda::gemv_product(queue, product, config);
+  if (config.family == Family::gemv) return cuda::gemv_products(queue, {&product, 1}, config);
   if (config.family == Family::wgmma) {
     return cuda::with_bits(product.layout.bits,
                            [&]<int kBits>() { cuda::wgmma_product<kBits>(queue, product, config); });
@@ -151,10 +152,6 @@ class CudaLinear final : public PackedLinear {
 
   /// Choosing takes microseconds, and a layer is mostly called with as many rows as the last time.
   KernelConfig chosen_kernel(std::int64_t rows) const {
-    if (const char* name =
-            getenv(concat("K", format().out_features / 1024, "x", format().in_features / 1024).c_str());
-        name && rows > 16 && rows <= 256)
-      return parse_kernel_name(concat("wgmma-", name));  // TEMP
     const std::scoped_lock lock(last_choice_.mutex);
     if (last_choice_.rows != rows) {
       last_choice_.kernel = storage_.kernel(rows, options(), {});
@@ -163,23 +160,53 @@ class CudaLinear final : public PackedLinear {
     return last_choice_.kernel;
   }
 
-  void run_piece(const LinearCall& call, const KernelConfig& config) const {
-    const cuda::Queue queue{options().device, call.stream};
+  cuda::Product product_of(const LinearCall& call) const {
     const auto tokens = static_cast<int>(call.x.shape[0]);
     const bool aligned =
         reinterpret_cast<std::uintptr_t>(call.x.data) % 16 == 0 &&
         (tokens == 1 || (call.x.strides[0] % 8 == 0 && call.x.strides[0] >= call.x.shape[1]));
-    cuda::Input input{
-        call.x.data,
-        call.x.strides[0],
-        tokens,
-        static_cast<int>(format().in_features),
-        aligned,
-        cuda::InputOrder::at(reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset)),
-                             storage_.format),
-        static_cast<const float*>(call.norm_weight.data),
-        call.norm_epsilon};
+    const auto* order = reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset));
+    return {{call.x.data, call.x.strides[0], tokens, static_cast<int>(format().in_features), aligned,
+             cuda::InputOrder::at(order, storage_.format), static_cast<const float*>(call.norm_weight.data),
+             call.norm_epsilon},
+            part(0),
+            storage_.layout,
+            cuda::make_output(call, format().out_features, affine()),
+            call.x.dtype};
+  }
 
+#ifdef HALFBYTE_HOPPER
+  bool run_as_one(std::span<const LayerCall> calls) const override {
+    const LinearCall& first = calls.front().call;
+    const std::int64_t rows = first.x.shape[0];
+    if (calls.size() > cuda::kMaxGroupedProducts || rows < 1 || rows > cuda::GemvMemory::kMaxTokens)
+      return false;
+    std::array<cuda::Product, cuda::kMaxGroupedProducts> products{};
+    std::size_t count = 0;
+    for (const auto& [packed, call] : calls) {
+      const auto* layer = dynamic_cast<const CudaLinear*>(packed);
+      if (layer == nullptr || layer->storage_.layout != storage_.layout || call.x.shape[0] != rows ||
+          call.x.dtype != first.x.dtype || !layer->options().kernel.empty() ||
+          layer->chosen_kernel(rows).family != Family::gemv) {
+        return false;
+      }
+      products.at(count++) = layer->product_of(call);
+    }
+    cuda::gemv_products(
+        {options().device, first.stream}, std::span(products).first(count),
+        {.family = Family::gemv,
+         .blocks_per_sm = getenv("B2") && atoi(getenv("B2")) == format().out_features / 4096 * int(count)
+                              ? 2
+                              : 1});  // TEMP
+    return true;
+  }
+#endif
+
+  void run_piece(const LinearCall& call, const KernelConfig& config) const {
+    const cuda::Queue queue{options().device, call.stream};
+    cuda::Product product = product_of(call);
+    cuda::Input& input = product.input;
+    const int tokens = input.tokens;
     std::shared_ptr<void> borrowed;
     if (config.family != Family::gemv && !input.plain()) {
       if (call.workspace.bytes < prepared_bytes(tokens))
@@ -188,10 +215,7 @@ class CudaLinear final : public PackedLinear {
       cuda::prepare_input(queue, input, call.x.dtype, prepared_columns(), prepared);
       input = {prepared, prepared_columns(), tokens, prepared_columns(), true};
     }
-    launch_product(queue,
-                   {input, part(0), storage_.layout, cuda::make_output(call, format().out_features, affine()),
-                    call.x.dtype},
-                   config);
+    launch_product(queue, product, config);
   }
 
   void gather_rows_checked(const GatherCall& call) const override {

@@ -60,9 +60,11 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
     block += 0.082 + 0.012 * config.tile.tokens * std::log2(parts);
     waves = kExtraWave * static_cast<double>(ceil_div(busiest, config.blocks_per_sm) - 1);
   }
-  // Further tiles of tokens read the weights again, though more and more of that from L2.
+  // Further tiles of tokens read the weights again, though more and more of that from L2. Dense weights are
+  // slow enough to arrive that blocks which run at the same time stay in step.
+  const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : 0.74;
   const int rereads = std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
-  return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + 0.74 * rereads),
+  return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + reread * rereads),
                                            static_cast<double>(busiest) * block + waves);
 }
 

@@ -89,6 +89,14 @@ void PackedLinear::run(const LinearCall& call, const std::string& kernel) const 
   if (call.x.shape[0] > 0) run_checked(call, kernel.empty() ? options_.kernel : kernel);
 }
 
+void PackedLinear::run_after_gap(std::span<const LayerCall> calls) {
+  for (const auto& [layer, call] : calls) check_call(call, layer->format_, layer->options_.device);
+  if (calls.empty() || calls.front().layer->run_as_one(calls)) return;
+  for (const auto& [layer, call] : calls) {
+    if (call.x.shape[0] > 0) layer->run_checked(call, layer->options_.kernel);
+  }
+}
+
 void PackedLinear::gather_rows(const GatherCall& call) const {
   if (!format_.dense() && options_.device.kind == DeviceKind::cuda) {
     fail<UnsupportedError>("a GPU gathers rows only from dense weights, not from ", format_.bits, " bits");

@@ -13,6 +13,13 @@
 
 namespace halfbyte::ops {
 
+class PackedLinear;
+
+struct LayerCall {
+  const PackedLinear* layer;
+  LinearCall call;
+};
+
 /// The public methods check their arguments, then call the back end. Immutable.
 class PackedLinear {
  public:
@@ -20,6 +27,10 @@ class PackedLinear {
 
   /// Runs `kernel` if it is given, else the one named in the options, else the automatic choice.
   void run(const LinearCall& call, const std::string& kernel = {}) const;
+
+  /// Runs calls on one stream that do not touch each other's outputs, and that follow short kernels. With few
+  /// rows a GPU makes them one launch, which fetches its weights while those kernels run.
+  static void run_after_gap(std::span<const LayerCall> calls);
 
   /// Rows of the weights, converted to `call.out`'s type: an embedding that a tied head can share. On a GPU
   /// the weights must be dense.
@@ -47,6 +58,8 @@ class PackedLinear {
  private:
   /// `call` has at least one row. An empty `kernel` asks for the automatic choice.
   virtual void run_checked(const LinearCall& call, const std::string& kernel) const = 0;
+  /// This is the first call's layer. Returns false, having done nothing, if the calls are better run singly.
+  virtual bool run_as_one(std::span<const LayerCall> /*calls*/) const { return false; }
   virtual void gather_rows_checked(const GatherCall& call) const = 0;
   virtual void dequantize_checked(float* weight) const = 0;
 

@@ -78,10 +78,14 @@ void mbarrier_init(void* barrier, int arrivals) {
 void mbarrier_arrive(void* barrier, int expected_bytes) { update(barrier, 1, expected_bytes); }
 void mbarrier_complete_bytes(void* barrier, int bytes) { update(barrier, 0, -bytes); }
 
-void mbarrier_wait(const void* barrier, std::uint32_t parity) {
+bool mbarrier_test_wait(const void* barrier, std::uint32_t parity) {
   const auto& state = *static_cast<const Mbarrier*>(barrier);
   if (state.arrivals < 0) fault("an mbarrier was used before it was initialized");
-  wait_until([&] { return state.parity != parity; });
+  return state.parity != parity;
+}
+
+void mbarrier_wait(const void* barrier, std::uint32_t parity) {
+  wait_until([&] { return mbarrier_test_wait(barrier, parity); });
 }
 
 void thread_copy(void* to, const void* from, int bytes) {

@@ -12,6 +12,7 @@ namespace halfbyte::emulator {
 void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(void* barrier, int expected_bytes);
 void mbarrier_complete_bytes(void* barrier, int bytes);
+bool mbarrier_test_wait(const void* barrier, std::uint32_t parity);
 void mbarrier_wait(const void* barrier, std::uint32_t parity);
 
 /// 16 bytes, of which those after the first `bytes` are zeros.

@@ -44,6 +44,7 @@ void bar_sync() {
 
 using Mbarrier = std::uint64_t;
 using emulator::mbarrier_init;
+using emulator::mbarrier_test_wait;
 using emulator::mbarrier_wait;
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(Mbarrier* barrier) { emulator::mbarrier_arrive(barrier, 0); }
@@ -70,6 +71,11 @@ inline void cp_async_commit_group() { emulator::commit_thread_copies(); }
 template <int kPending>
 void cp_async_wait_group() {
   emulator::wait_for_thread_copies(kPending);
+}
+
+inline std::uint32_t clock() {
+  thread_local std::uint32_t cycles = 0;
+  return cycles += 100;
 }
 
 inline void prefetch_l2(const void*) {}

@@ -8,6 +8,8 @@ import torch
 from halfbyte import _core
 from halfbyte.errors import UnsupportedError
 
+Sizes = tuple[int, ...]
+
 DTYPES = {getattr(torch, name): _core.DType[name] for name in ("float32", "float16", "bfloat16")}
 
 _LIBRARY = torch.library.Library("halfbyte", "FRAGMENT")
@@ -49,6 +51,19 @@ def _public_stream(device_index: int) -> int:
 
 # What PyTorch's own generated code calls. The public way builds a Python object each time.
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+# Likewise. It takes a third of the time of `new_empty`, and allocates on the current GPU.
+_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: -1)
+
+
+def new_empty(x: torch.Tensor, gpu: int | None, shape: Sizes, strides: Sizes) -> torch.Tensor:
+    """A tensor like `x`, which is on that GPU or on the CPU. `strides` are the contiguous ones."""
+    if gpu is None or _empty_on_gpu is None or gpu != _current_gpu():
+        return x.new_empty(shape)
+    y: torch.Tensor = _empty_on_gpu(shape, strides, x.dtype)
+    return y
 
 
 def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -16,14 +16,24 @@ from halfbyte.errors import ArgumentError, DeviceError
 from halfbyte.formats.layers import StoredLayer
 from halfbyte.formats.loose import loose_layer, read_method
 from halfbyte.formats.method import Method
-from halfbyte.torch._library import DTYPES, current_stream, define, needs_dispatcher
+from halfbyte.torch._library import DTYPES, Sizes, current_stream, define, needs_dispatcher, new_empty
 from halfbyte.torch._module import PackedModule, Tensors, host_copy, packed_of, torch_device
 
 
 class PackedLinear:
     """Runs a layer on tensors, with as little work on the host as it can."""
 
-    __slots__ = ("_device", "_dtypes", "_gpu", "_inputs", "_needs_workspace", "_run_at", "layer", "outputs")
+    __slots__ = (
+        "_device",
+        "_dtypes",
+        "_gpu",
+        "_inputs",
+        "_last",
+        "_needs_workspace",
+        "_run_at",
+        "layer",
+        "outputs",
+    )
 
     def __init__(self, layer: _core.Linear) -> None:
         self.layer = layer
@@ -34,18 +44,22 @@ class PackedLinear:
         self._gpu = self._device.index  # None on the CPU.
         self._dtypes = {t: code for t, code in DTYPES.items() if self._gpu is None or t != torch.float32}
         self._needs_workspace = layer.workspace_bytes(1 << 20) > 0
+        self._last = self._sizes((self._inputs,))
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        *leading, inputs = x.shape or (0,)
+        last_shape, rows, shape, strides = self._last
+        if x.shape != last_shape:
+            if x.shape[-1:] != (self._inputs,):
+                raise self._error(x)
+            _, rows, shape, strides = self._last = self._sizes(x.shape)
         dtype = self._dtypes.get(x.dtype)
-        if inputs != self._inputs or dtype is None or x.device != self._device:
+        if dtype is None or x.device != self._device:
             raise self._error(x)
-        rows = math.prod(leading)
-        stride = inputs
+        stride = self._inputs
         if not x.is_contiguous():
             x = known_library("x", x).rows(x, rows)
-            stride = x.stride(0) if rows > 1 else inputs
-        y = x.new_empty((*leading, self.outputs))
+            stride = x.stride(0) if rows > 1 else stride
+        y = new_empty(x, self._gpu, shape, strides)
         if self._gpu is None:
             self._run_at(dtype, rows, x.data_ptr(), stride, y.data_ptr(), 0, 0, 0)
             return y
@@ -58,6 +72,12 @@ class PackedLinear:
             dtype, rows, x.data_ptr(), stride, y.data_ptr(), current_stream(self._gpu), address, size
         )
         return y
+
+    def _sizes(self, input_shape: Sizes) -> tuple[Sizes, int, Sizes, Sizes]:
+        """That shape, its rows, and the output's shape and strides."""
+        shape = (*input_shape[:-1], self.outputs)
+        strides = tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        return input_shape, math.prod(shape[:-1]), shape, strides
 
     def _error(self, x: torch.Tensor) -> ArgumentError:
         if x.shape[-1:] != (self._inputs,):

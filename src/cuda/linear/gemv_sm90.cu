@@ -5,11 +5,15 @@
 //   the loader streams tiles into a ring, and starts before the previous kernel has finished;
 //   eight multipliers divide each strip along K, and pass their partial sums through a second ring;
 //   the finisher adds those in a fixed order and runs the epilogue.
+//
+// A block with a multiprocessor to itself may start behind several short kernels, and has room for the
+// weights of ten microseconds. Asked for at once, they would queue ahead of those kernels' loads. So it paces
+// them.
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/ring.cuh"
 #include "cuda/linear/stage_input.cuh"
 #include "cuda/linear/unpack.cuh"
-#include "cuda/ptx/cp_async_bulk_prefetch.cuh"
+#include "cuda/ptx/clock.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -21,15 +25,15 @@ constexpr int kLoaderWarp = kConsumerWarps;
 constexpr int kFinisherWarp = kConsumerWarps + 1;
 constexpr int kThreads = (kConsumerWarps + 2) * kWarpThreads;
 constexpr int kPairsPerTile = kTileChannels / 2;
+constexpr int kPieceBytes = 4096;
 constexpr int kSlotPairs = GemvMemory::kSlotBytes / sizeof(float2);
 static_assert(GemvMemory::kMaxTokens * kPairsPerTile == kWarpThreads,
               "Each lane of the finisher has one pair");
 
 struct Arguments {
-  Product product;
   GemvMemory memory;
-  int prefetched_bytes;
-  int piece_cycles;
+  int piece_cycles;  ///< Between two paced copies, or 0.
+  std::array<Product, kMaxGroupedProducts> products;
 };
 
 struct Barriers {
@@ -42,8 +46,8 @@ template <class T, int kBits>
 class GemvBlock {
  public:
   __device__ GemvBlock(const Arguments& arguments, std::byte* shared, Barriers& barriers)
-      : product_(arguments.product),
-        layout_(arguments.product.layout),
+      : product_(arguments.products[blockIdx.y]),
+        layout_(arguments.products[0].layout),
         memory_(arguments.memory),
         shared_(shared),
         tiles_(barriers.tiles, memory_.stages),
@@ -51,37 +55,25 @@ class GemvBlock {
         first_strip_(blockIdx.x * layout_.channel_tiles / gridDim.x),
         end_strip_((blockIdx.x + 1) * layout_.channel_tiles / gridDim.x) {}
 
-  __device__ void load(int prefetched_bytes, int piece_cycles, ptx::Mbarrier* started) {
-    constexpr int kPieceBytes = 4096;
+  /// Pacing ends with the previous kernel, when `started` completes.
+  __device__ void load(int piece_cycles, ptx::Mbarrier* started) {
     const ptx::CachePolicy read_once = ptx::createpolicy_evict_first();
     const std::byte* from = product_.tiles + layout_.tile_offset(first_strip_, 0);
-    const std::byte* end = product_.tiles + layout_.tile_offset(end_strip_, 0);
-    bool early = piece_cycles > 0;
-    unsigned due = clock();
-    const auto pace = [&] {
-      due += piece_cycles;
-      do {
-        early = !ptx::mbarrier_test_wait(started, 0);
-      } while (early && static_cast<int>(static_cast<unsigned>(clock()) - due) < 0);
-    };
-    int stages = 0;
+    bool paced = piece_cycles > 0;
+    std::uint32_t due = ptx::clock();
     for (int strip = first_strip_; strip < end_strip_; ++strip) {
       for (int first = 0; first < layout_.k_blocks; first += kStageTiles, tiles_.advance()) {
         const int bytes = min(kStageTiles, layout_.k_blocks - first) * layout_.tile_bytes();
         tiles_.wait_until_empty();
         tiles_.expect_bytes(bytes);
-        int done = 0;
-        for (; early && done < bytes; done += kPieceBytes, pace())
-          ptx::cp_async_bulk(stage() + done, from + done, min(kPieceBytes, bytes - done),
-                             tiles_.full_barrier(), read_once);
-        if (done < bytes)
-          ptx::cp_async_bulk(stage() + done, from + done, bytes - done, tiles_.full_barrier(), read_once);
+        for (int done = 0; done < bytes;) {
+          const int piece = paced ? min(kPieceBytes, bytes - done) : bytes - done;
+          ptx::cp_async_bulk(stage() + done, from + done, piece, tiles_.full_barrier(), read_once);
+          done += piece;
+          due += piece_cycles;
+          paced = paced && is_pending_until(due, started);
+        }
         from += bytes;
-        if (++stages != memory_.stages) continue;
-        const int ahead = min(end - from, std::ptrdiff_t{prefetched_bytes});
-        for (done = 0; early && done < ahead; done += kPieceBytes, pace())
-          ptx::cp_async_bulk_prefetch_l2(from + done, min(kPieceBytes, ahead - done));
-        early = false;
       }
     }
   }
@@ -136,6 +128,13 @@ class GemvBlock {
  private:
   static constexpr int kTilesPerWarp = GemvMemory::tiles_per_warp(kBits);
   static constexpr int kStageTiles = kTilesPerWarp * kConsumerWarps;
+
+  static __device__ bool is_pending_until(std::uint32_t cycle, ptx::Mbarrier* barrier) {
+    while (!ptx::mbarrier_test_wait(barrier, 0)) {
+      if (static_cast<int>(ptx::clock() - cycle) >= 0) return true;
+    }
+    return false;
+  }
 
   __device__ std::byte* stage() const { return shared_ + tiles_.stage() * memory_.stage_bytes; }
 
@@ -250,6 +249,7 @@ class GemvBlock {
   int end_strip_;
 };
 
+/// The grid is (blocks of a product, products).
 template <class T, int kBits>
 __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -267,20 +267,25 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   } else if (warp == kFinisherWarp) {
     block.finish(&barriers.started);
   } else if (ptx::elect_one()) {
-    block.load(arguments.prefetched_bytes, arguments.piece_cycles, &barriers.started);
+    block.load(arguments.piece_cycles, &barriers.started);
   }
 }
 
 }  // namespace
 
-void gemv_product(const Queue& queue, const Product& product, const KernelConfig& config) {
-  Arguments arguments{product, GemvMemory(config, product.layout, product.input.tokens),
-                      getenv("PF") ? atoi(getenv("PF")) * 1024 : 0,
-                      getenv("PACE") ? atoi(getenv("PACE")) : 0};
-  if (getenv("GS"))
-    arguments.memory.stages = std::min(atoi(getenv("GS")) * 1024 / arguments.memory.stage_bytes, 16);
-  const int blocks = std::min(product.layout.channel_tiles, gpu_info(queue.device).multiprocessors);
-  const Grid grid{dim3(blocks), kThreads, arguments.memory.bytes()};
+void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config) {
+  constexpr int kPieceCycles = 380;  // Four fifths of an H100's bandwidth.
+  const Product& product = products.front();
+  Arguments arguments{GemvMemory(config, product.layout, product.input.tokens),
+                      config.blocks_per_sm == 1 ? kPieceCycles : 0};
+  if (getenv("PACE") && config.blocks_per_sm == 1) arguments.piece_cycles = atoi(getenv("PACE"));  // TEMP
+  if (getenv("GS") && config.blocks_per_sm == 1)
+    arguments.memory.stages = atoi(getenv("GS")) * 1024 / arguments.memory.stage_bytes;  // TEMP
+  std::ranges::copy(products, arguments.products.begin());
+  const auto count = static_cast<int>(products.size());
+  const int blocks =
+      std::clamp(gpu_info(queue.device).multiprocessors / count, 1, product.layout.channel_tiles);
+  const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes()};
   with_type(product.dtype, [&]<class T>() {
     with_bits(product.layout.bits,
               [&]<int kBits>() { launch<gemv_kernel<T, kBits>>(queue, grid, arguments); });

@@ -111,6 +111,7 @@ struct WgmmaMemory {
 struct GemvMemory {
   static constexpr int kMaxTokens = 4;
   static constexpr int kSumSlots = 2;
+  static constexpr int kMaxRingBytes = 192 * 1024;  ///< Leaves room for the short kernels before this one.
   static constexpr int kSlotBytes = kMaxTokens * kConsumerWarps * kTileChannels * 4;
 
   static HALFBYTE_HOST_DEVICE constexpr int tiles_per_warp(int bits) { return bits == 4 ? 2 : 1; }
@@ -127,10 +128,10 @@ struct GemvMemory {
         stage_bytes(std::min(tiles_per_warp(layout.bits) * kConsumerWarps, layout.k_blocks) *
                     layout.tile_bytes()),
         row_bytes(layout.columns() * 2 + 16),
-
         other_bytes(tokens * row_bytes + kSumSlots * kSlotBytes),
-        stages(std::min((hopper_shared_bytes(config.blocks_per_sm) - other_bytes) / stage_bytes,
-                        kMaxRingStages)) {}
+        stages(std::min(
+            std::min(hopper_shared_bytes(config.blocks_per_sm) - other_bytes, kMaxRingBytes) / stage_bytes,
+            kMaxRingStages)) {}
 
   constexpr int bytes() const { return stages * stage_bytes + other_bytes; }
   constexpr bool fits() const { return stages >= 2; }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cuda/common/launch.h"
 #include "cuda/common/output.h"
@@ -41,8 +42,12 @@ struct Product {
 /// padded.
 void prepare_input(const Queue& queue, const Input& input, DType dtype, int columns, void* prepared);
 
-// The gemv kernel takes any input, the other two a plain one.
-void gemv_product(const Queue& queue, const Product& product, const KernelConfig& config);
+inline constexpr std::size_t kMaxGroupedProducts = 3;
+
+/// Takes any input, and up to `kMaxGroupedProducts` of one layout, type and number of tokens.
+void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config);
+
+// These take a plain input.
 void mma_product(const Queue& queue, const Product& product, const KernelConfig& config);
 template <int kBits>
 void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config);

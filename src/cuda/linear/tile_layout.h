@@ -61,6 +61,8 @@ struct TileLayout {
     return {format.bits, static_cast<int>(kTileColumns / format.group_size), planes, channel_tiles, k_blocks};
   }
 
+  friend constexpr bool operator==(const TileLayout&, const TileLayout&) = default;
+
   HALFBYTE_HOST_DEVICE constexpr bool has(Plane plane) const { return static_cast<int>(plane) < planes; }
   HALFBYTE_HOST_DEVICE constexpr int columns() const { return k_blocks * kTileColumns; }
   HALFBYTE_HOST_DEVICE constexpr int group_bytes() const { return planes * kPlaneBytes; }

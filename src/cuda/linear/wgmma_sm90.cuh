@@ -37,6 +37,7 @@ struct WgmmaArguments {
 template <class T, int kBits, int kChannels, int kTokens>
 class WgmmaBlock {
  public:
+  static constexpr int kCodeBits = kBits;
   static constexpr bool kLight = is_light({kChannels, kTokens});
 
   /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
@@ -98,6 +99,8 @@ class WgmmaBlock {
   /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
   __device__ bool divides_k() const { return kWarpsAlongK > 1 || scheduler_.splits > 1; }
 
+  /// Each way to unpack has its own copy of the epilogue. With one for all, ptxas serializes the products.
+  template <Unpacking kUnpacking>
   __device__ __forceinline__ void consume(int warp) {
     const Output& out = arguments_.output;
     const TileLayout& layout = arguments_.layout;
@@ -119,11 +122,8 @@ class WgmmaBlock {
                        tile.channel_tile * kChannels + strip * kTileChannels);
       }
 
-      float accumulators[kTokens / 2];
-#pragma unroll
-      for (float& sum : accumulators) sum = 0;
-      with_unpacking<kBits>(
-          layout, [&]<Unpacking kUnpacking>() { multiply<kUnpacking>(accumulators, address, descriptor); });
+      float accumulators[kTokens / 2] = {};
+      multiply<kUnpacking>(accumulators, address, descriptor);
       auto* inbox = reinterpret_cast<float4*>(shared_);
       if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
       finish_linear<T>(out, affine, accumulators, origin);
@@ -260,7 +260,8 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
     if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
     if constexpr (!Block::kLight) ptx::setmaxnreg_inc<Block::kConsumerRegisters>();
-    block.consume(warp);
+    with_unpacking<Block::kCodeBits>(
+        arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
   }
 }
 

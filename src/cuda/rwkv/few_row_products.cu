@@ -85,7 +85,7 @@ HALFBYTE_HOST_DEVICE constexpr int warps_along_k(int inputs) {
 }
 
 template <class T, bool kOutIn, bool kPlain>
-__global__ void __maxnreg__(kPlain&& kOutIn ? 56 : 128)
+__global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
     few_row_kernel(const __grid_constant__ DenseProducts arguments) {
   using Chunk = WeightChunk<kOutIn, kPlain>;
   constexpr int kQuads = Chunk::kColumns / 4;

@@ -43,6 +43,12 @@ struct Active {
   float value;
 };
 
+/// Small enough for a block to start beside one of the product before it.
+union WarpMemory {
+  Active list[kPieceInputs];
+  float totals[kSlabColumns];
+};
+
 /// A lane's eight weights of one input.
 template <int kBits>
 struct alignas(kBits) LaneWeights {
@@ -102,8 +108,7 @@ template <class T, int kBits>
 __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Arguments a) {
   using Weights = LaneWeights<kBits>;
   constexpr int kBatch = kBits == 16 ? 8 : 4;
-  __shared__ Active lists[kWarps][kPieceInputs];
-  __shared__ float parts[kWarps][kSlabColumns];
+  __shared__ WarpMemory memory[kWarps];
   ptx::griddepcontrol_launch_dependents();
   const rwkv::InputRows& w = a.weights;
   const int warp = warp_index();
@@ -114,7 +119,7 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
   const std::byte* rows = w.rows + slab * kBits / 8 + lane * sizeof(Weights);
   const std::int64_t row_bytes = w.row_bytes();
   const int per_group = pieces_per_group(w);
-  const Active* list = lists[warp];
+  Active* list = memory[warp].list;
   ptx::griddepcontrol_wait();
 
   float totals[kLaneColumns] = {};
@@ -132,7 +137,7 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
           0x4B000000U | (symmetric ? 1U << (kBits - 1) : w.zeros[parameters + Weights::column(lane, i)]));
     }
     const int count = list_active<T>(
-        a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), lists[warp]);
+        a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), list);
     // All rows come as far as L2 at once. Each lane asks for its own part of every eighth.
     for (int i = lane_index() % 8; i < count; i += 8) ptx::prefetch_l2(rows + list[i].input * row_bytes);
     float sums[kLaneColumns] = {};
@@ -159,14 +164,15 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
                               : fmaf(sums[i], w.scales[parameters + Weights::column(lane, i)], totals[i]);
   }
 
+  __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kLaneColumns; ++i) parts[warp][Weights::column(lane_index(), i)] = totals[i];
+  for (int i = 0; i < kLaneColumns; ++i) memory[warp].totals[Weights::column(lane_index(), i)] = totals[i];
   __syncthreads();
   const int column = slab + threadIdx.x;
   if (threadIdx.x >= kSlabColumns || column >= w.padded_columns()) return;
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kWarps; ++i) sum += parts[i][threadIdx.x];
+  for (int i = 0; i < kWarps; ++i) sum += memory[i].totals[threadIdx.x];
   a.parts[(std::int64_t{blockIdx.z} * a.splits + blockIdx.y) * w.padded_columns() + column] = sum;
 }
 

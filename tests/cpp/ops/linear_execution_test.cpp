@@ -1,4 +1,5 @@
 // Linear layers under repetition, streams, graphs and threads.
+#include <deque>
 #include <thread>
 
 #include "ops/linear_fixture.h"
@@ -75,6 +76,29 @@ TEST_P(LinearTest, ReplaysACapturedCallOnNewInput) {
         const std::vector<float> replayed = problem.y.download();
         ASSERT_TRUE(same_bits(replayed, problem.run(kernel))) << kernel << " M=" << spec.rows;
       }
+    }
+  }
+}
+
+// On Hopper the first three make one launch at up to four rows. The last has another format.
+TEST_P(LinearTest, SmallCallsAfterAGapKeepTheirOwnOperands) {
+  const WeightFormat format{136, 1064, 8, 128};
+  const std::vector<Layer> layers{
+      layer_of(reference::random_matrix(format, 1), true), layer_of(reference::random_matrix(format, 2)),
+      layer_of(reference::random_matrix(format, 3)), make_layer(dense(136, 1064))};
+  for (const std::int64_t rows : {1, 4, 5}) {
+    for (const auto& [first, count] : {std::pair{0, 3}, {2, 2}, {3, 1}}) {
+      std::deque<Problem> problems;
+      std::vector<ops::LayerCall> calls;
+      for (int i = first; i < first + count; ++i) {
+        const CallSpec spec{.rows = rows, .norm = i == 1, .ending = i == 2 ? Ending::add : Ending::none};
+        calls.push_back(
+            {layers[i].packed.get(), problems.emplace_back(layers[i], spec, place(), dtype(), i).call()});
+      }
+      ops::PackedLinear::run_after_gap(calls);
+      for (const Problem& problem : problems)
+        EXPECT_TRUE(matches(problem.y.download(), problem.expected()))
+            << rows << " rows, from layer " << first;
     }
   }
 }
