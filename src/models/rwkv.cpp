@@ -179,11 +179,10 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
                      .stream = pass.stream});
   const TensorView& value = layer == 0 ? pass.first_value : pass.value;
   const auto [down, up] = branches(weights, pass);
-  if (getenv("DF")) rwkv::products(down);  // TEMP
+  rwkv::products(down);
   run_after_gap({{weights.receptance.get(), pass.linear(pass.mixed[0], pass.receptance)},
                  {weights.key.get(), pass.linear(pass.mixed[1], pass.key)},
                  {weights.value.get(), pass.linear(pass.branch(kValue), value)}});
-  if (!getenv("DF")) rwkv::products(down);
   rwkv::products(up);
 
   const TensorView& heads = pass.mixed[0];

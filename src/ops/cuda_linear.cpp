@@ -192,12 +192,8 @@ class CudaLinear final : public PackedLinear {
       }
       products.at(count++) = layer->product_of(call);
     }
-    cuda::gemv_products(
-        {options().device, first.stream}, std::span(products).first(count),
-        {.family = Family::gemv,
-         .blocks_per_sm = getenv("B2") && atoi(getenv("B2")) == format().out_features / 4096 * int(count)
-                              ? 2
-                              : 1});  // TEMP
+    cuda::gemv_products({options().device, first.stream}, std::span(products).first(count),
+                        {.family = Family::gemv, .blocks_per_sm = 1});
     return true;
   }
 #endif

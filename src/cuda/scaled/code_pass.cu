@@ -42,7 +42,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) code_pass_kernel(const __grid_constant__ CodePass pass) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  sum_ranks<T>(pass.rank_sum, pass.rows, gridDim.x);
+  sum_ranks<T, 26>(pass.rank_sum, pass.rows, gridDim.x);
   if (pass.out == nullptr) return;
   if (bits_of(pass.codes.type) == 4) return widen<T>(pass, blockIdx.x * kBlockRows);
   align(pass, blockIdx.x * kBlockRows);

@@ -227,44 +227,63 @@ class Finisher {
     }
   }
 
-  /// Calls `function(first_channel, words)`, within the tile. Registers cannot be indexed, so the patches go
-  /// once round.
-  template <class Function>
-  __device__ void for_each_patch(PatchWords (&patches)[HeldOutput<T>::kPatches], Function function) const {
+  using Patches = PatchWords[HeldOutput<T>::kPatches];
+
+  __device__ void requantize(Patches& patches) const {
+    const Projection& projection = finish_.projection;
+    if (projection.rank > 0) {
+      project(0, [&](RankAccumulator<T>& sums, int i) {
+        sums.add(memory_.next_layer.down, i * kPatchColumns, patches[i]);
+      });
+    }
 #pragma unroll 1
-    for (int offset = 0; offset < kTileChannels; offset += kPatchColumns) {
+    for (int rank = kSliceRanks; rank < projection.rank; rank += kSliceRanks) {
+      project(rank, [&](RankAccumulator<T>& sums, int i) {
+        sums.add(projection, rank, position(tile_.first_channel + i * kPatchColumns), patches[i]);
+      });
+    }
+    if (finish_.quantizer.out.data == nullptr) return;
+    ptx::bar_sync<1, kTileThreads>();
+    encode(patches);
+  }
+
+  /// `add(sums, i)` adds patch i. Past the end of a halved tile, that may add anything.
+  template <class Add>
+  __device__ void project(int first_rank, Add add) const {
+    const bool fine = tile_.channel_tile >= tiling_.first_fine_tile();
+    RankAccumulator<T> sums;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      add(sums, 2 * half);
+      add(sums, 2 * half + 1);
+      const int channel = tile_.first_channel + half * kTileChannels / 2;
+      if ((half == 0 && !fine) || channel >= tile_.end_channel) continue;
+      sums.store(finish_.projection, first_rank, position(channel), tiling_.projection_slice(channel));
+      sums = {};
+    }
+  }
+
+  __device__ void encode(Patches& patches) const {
+    NextLayer& next = memory_.next_layer;
+    const Quantizer quantizer = next.local(finish_.quantizer, tile_);
+    const auto local = [&](int channel) { return Position::of(warp_ * kPatchRows, kTileTokens, channel); };
+    if (encodes_in_pairs<T>(quantizer) && quantizer.out.width % kPatchColumns == 0) {
+#pragma unroll
+      for (int i = 0; i < HeldOutput<T>::kPatches; ++i) {
+        if (i * kPatchColumns < quantizer.out.width)
+          encode_integer_patch<T>(quantizer, next.smooth, local(i * kPatchColumns), patches[i], {});
+      }
+      return;
+    }
+    // Registers cannot be indexed, so the patches go once round.
+#pragma unroll 1
+    for (int channel = 0; channel < kTileChannels; channel += kPatchColumns) {
       const PatchWords words = patches[0];
-      if (tile_.first_channel + offset < tile_.end_channel) function(offset, words);
+      if (channel < quantizer.out.width) encode_patch<T>(quantizer, next.smooth, local(channel), words, {});
 #pragma unroll
       for (int i = 1; i < HeldOutput<T>::kPatches; ++i) patches[i - 1] = patches[i];
       patches[HeldOutput<T>::kPatches - 1] = words;
     }
-  }
-
-  __device__ void requantize(PatchWords (&patches)[HeldOutput<T>::kPatches]) const {
-    const Projection& projection = finish_.projection;
-    NextLayer& next = memory_.next_layer;
-    const auto local = [&](int channel) { return Position::of(warp_ * kPatchRows, kTileTokens, channel); };
-#pragma unroll 1
-    for (int rank = 0; rank < projection.rank; rank += kSliceRanks) {
-      RankAccumulator<T> accumulator;
-      if (rank == 0) {
-#pragma unroll
-        for (int i = 0; i < HeldOutput<T>::kPatches; ++i)
-          accumulator.add(next.down, local(i * kPatchColumns), patches[i]);
-      } else {
-        for_each_patch(patches, [&](int channel, const PatchWords& words) {
-          accumulator.add(projection, rank, position(tile_.first_channel + channel), words);
-        });
-      }
-      accumulator.store(projection, rank, position(tile_.first_channel), tile_.channel_tile);
-    }
-    if (finish_.quantizer.out.data == nullptr) return;
-    ptx::bar_sync<1, kTileThreads>();
-    const Quantizer quantizer = next.local(finish_.quantizer, tile_);
-    for_each_patch(patches, [&](int channel, const PatchWords& words) {
-      quantize_patch<T>(quantizer, next.smooth, channel, local(channel), words);
-    });
   }
 
   const Finish& finish_;

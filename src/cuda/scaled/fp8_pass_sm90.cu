@@ -7,6 +7,7 @@
 #include "cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/scaled/slice.cuh"
 
 namespace halfbyte::cuda::scaled {
@@ -29,7 +30,9 @@ struct Shared {
   // Turns alternate between two of each. No block can be further ahead than that.
   alignas(16) float blocks_largest[2][Fp8Pass::kMaxSlices][kRows];
   ptx::Mbarrier delivered[2];
+  ptx::Mbarrier down_arrived;
 };
+static_assert(sizeof(Shared) <= 227 * 1024);
 
 /// Lane 4g + t has row g, and eight columns from 8t in each of its warp's runs.
 template <class T>
@@ -42,9 +45,13 @@ class Fp8Block {
     int group = ceil_div(pass_.rows, kRows) - 1 - blockIdx.y;
     uint4 words[kRuns];
     prefetch(group);
+    request_down();
     prefetch(group - gridDim.y);
     fetch(group, words);
-    fill_shared();
+    fill_factors();
+    ptx::cp_async_wait_group<0>();
+    __syncthreads();
+    if (copies_down_in_bulk()) ptx::mbarrier_wait(&shared_.down_arrived, 0);
 #pragma unroll 1
     for (int turn = 0; group >= 0; group -= gridDim.y, ++turn) {
       prefetch(group - 2 * gridDim.y);
@@ -98,9 +105,30 @@ class Fp8Block {
     }
   }
 
-  __device__ void fill_shared() const {
-    shared_.down.fill(pass_.projection, 0, first_column_, threadIdx.x, kThreads);
-    ptx::cp_async_commit_group();
+  __device__ bool copies_down_in_bulk() const {
+    return pass_.projection.down.aligned && first_column_ + kColumns <= pass_.x.width;
+  }
+
+  __device__ void request_down() const {
+    const Projection& projection = pass_.projection;
+    if (!copies_down_in_bulk()) {
+      shared_.down.fill(projection, 0, first_column_, threadIdx.x, kThreads);
+      ptx::cp_async_commit_group();
+    } else if (lane_index() == 0) {
+      // Blocks start at different ranks, so that they do not all ask for the same lines at once.
+#pragma unroll 1
+      for (int i = threadIdx.x / kWarpThreads; i < kSliceRanks; i += kWarps) {
+        const int rank = (i + blockIdx.y) % kSliceRanks;
+        const T* from = static_cast<const T*>(projection.down.data) +
+                        min(rank, projection.rank - 1) * projection.down.stride;
+        ptx::mbarrier_arrive_expect_tx(&shared_.down_arrived, kColumns * sizeof(T));
+        ptx::cp_async_bulk(shared_.down.row(rank), from + first_column_, kColumns * sizeof(T),
+                           &shared_.down_arrived, ptx::createpolicy_evict_normal());
+      }
+    }
+  }
+
+  __device__ void fill_factors() const {
     if (threadIdx.x < kColumns / 8) {
       const int column = first_column_ + 8 * threadIdx.x;
       Eight v{{1, 1, 1, 1, 1, 1, 1, 1}};
@@ -109,8 +137,6 @@ class Fp8Block {
       clear_past(pass_.x.width, column, v);
       shared_.factors[threadIdx.x] = bit_cast<Vector<float, 8>>(v);
     }
-    ptx::cp_async_wait_group<0>();
-    __syncthreads();
   }
 
   /// The ranks are the instruction's rows, so that eight tokens fill it.
@@ -216,12 +242,11 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_cons
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   ptx::griddepcontrol_launch_dependents();
-  if (gridDim.x > 1) {
-    if (threadIdx.x < 2) ptx::mbarrier_init(&shared.delivered[threadIdx.x], 1);
-    ptx::fence_mbarrier_init();
-    __syncthreads();
-    ptx::barrier_cluster_relaxed();
-  }
+  if (threadIdx.x < 2) ptx::mbarrier_init(&shared.delivered[threadIdx.x], 1);
+  if (threadIdx.x == 2) ptx::mbarrier_init(&shared.down_arrived, kSliceRanks);
+  ptx::fence_mbarrier_init();
+  __syncthreads();
+  if (gridDim.x > 1) ptx::barrier_cluster_relaxed();
   ptx::griddepcontrol_wait();
   Fp8Block<T>(pass, shared).run();
 }

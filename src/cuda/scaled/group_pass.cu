@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_co
     PatchWords words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) words.at[i] = shared.patches[stage][i][threadIdx.x];
-    if (pass.projection.rank > 0) accumulator.add(shared.slice.down, at, words);
+    if (pass.projection.rank > 0) accumulator.add(shared.slice.down, column, words);
     fetch(stage, column + kStages * kPatchColumns);
     if (quantizes)
       quantize_patch<T>(pass.quantizer, shared.slice.smooth, first_column + column, at, words, pass.wide);

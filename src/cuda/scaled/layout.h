@@ -72,6 +72,13 @@ struct Tiling {
     return ceil_div(split, kTileChannels) + ceil_div(channels - split, kTileChannels);
   }
 
+  // A tile gives one slice of the next layer's down projection. The last few give one for each half, so that
+  // they can be halved without changing a bit. There is no `split` then.
+  HALFBYTE_HOST_DEVICE constexpr int first_fine_tile() const { return std::max(channel_tiles() - 4, 0); }
+  HALFBYTE_HOST_DEVICE constexpr int projection_slice(int channel) const {
+    return std::max(channel / kTileChannels, channel / (kTileChannels / 2) - first_fine_tile());
+  }
+
   /// A `token_tile` past the last is empty.
   HALFBYTE_HOST_DEVICE constexpr Tile tile(int token_tile, int channel_tile) const {
     const int past_split = channel_tile - ceil_div(split, kTileChannels);
@@ -92,14 +99,17 @@ struct TileTurns {
   int cluster_blocks;
   int whole_tiles;  ///< The first turns.
 
+  /// Channel tiles before `first_halvable` stay whole.
   static constexpr TileTurns of(const Tiling& tiling, int stages, int cluster_blocks, int clusters,
-                                bool may_halve) {
+                                int first_halvable) {
     constexpr int kBandTiles = 16;
     const TileScheduler scheduler{tiling.channel_tiles(), ceil_div(tiling.token_tiles(), cluster_blocks),
                                   kBandTiles / cluster_blocks, stages, 1};
     const int last_round = scheduler.tiles() % clusters;
-    return {scheduler, cluster_blocks,
-            scheduler.tiles() - (may_halve && 2 * last_round <= clusters ? last_round : 0)};
+    bool halves = 2 * last_round <= clusters;
+    for (int i = 1; halves && first_halvable > 0 && i <= last_round; ++i)
+      halves = scheduler.tile(scheduler.tiles() - i).channel_tile >= first_halvable;
+    return {scheduler, cluster_blocks, scheduler.tiles() - (halves ? last_round : 0)};
   }
 
   HALFBYTE_HOST_DEVICE constexpr int count() const { return 2 * scheduler.tiles() - whole_tiles; }

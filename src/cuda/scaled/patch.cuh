@@ -36,8 +36,10 @@ struct PatchWords {
 template <class T>
 class RankAccumulator {
  public:
+  /// The patch starts at `first_column` of the slice.
   template <int kColumns>
-  __device__ void add(const DownSlice<kColumns>& slice, const Position& at, const PatchWords& words) {
+  __device__ void add(const DownSlice<kColumns>& slice, int first_column, const PatchWords& words) {
+    const Position at = Position::of(0, 0, first_column);
     uint4 down[2 * kOctets];
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) down[i] = slice.at(rank_of(i), at.column(i / kOctets));
@@ -55,13 +57,17 @@ class RankAccumulator {
   }
 
   __device__ void store(const Projection& projection, int first_rank, const Position& at, int slice) const {
+    const int pitch = projection.pitch();
+    float* first = projection.parts + (std::int64_t{slice} * projection.rows + at.row(0)) * pitch +
+                   first_rank + lane_index() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const int rank = first_rank + i / 2 * 8 + lane_index() % 4 * 2;
-      const std::int64_t row = std::int64_t{slice} * projection.rows + at.row(i % 2);
-      if (!at.has_row(i % 2) || rank >= projection.pitch()) continue;
-      const float* pair = sums_[i / 2] + i % 2 * 2;
-      *reinterpret_cast<float2*>(projection.parts + row * projection.pitch() + rank) = {pair[0], pair[1]};
+    for (int half = 0; half < 2; ++half) {
+      auto* row = reinterpret_cast<float2*>(first + half * 8 * pitch);
+      const int ranks = at.has_row(half) ? pitch - first_rank : 0;
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (8 * octet < ranks) row[4 * octet] = {sums_[octet][2 * half], sums_[octet][2 * half + 1]};
+      }
     }
   }
 
@@ -203,14 +209,18 @@ __device__ void encode_integer_patch(const Quantizer& quantizer, const SmoothSli
   }
 }
 
+template <class T>
+__device__ bool encodes_in_pairs(const Quantizer& quantizer) {
+  return quantizer.in_pairs && quantizer.dtype == kDtypeOf<T>;
+}
+
 /// For the patch from `first_column`, a multiple of 64. If `wide` has data, it gets the codes times their
 /// scales, and the quantizer's own output nothing.
 template <class T, int kColumns>
 __device__ void quantize_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
                                int first_column, const Position& at, const PatchWords& words,
                                const Matrix& wide = {}) {
-  if (quantizer.in_pairs && quantizer.dtype == kDtypeOf<T> &&
-      first_column + kPatchColumns <= quantizer.out.width)
+  if (encodes_in_pairs<T>(quantizer) && first_column + kPatchColumns <= quantizer.out.width)
     return encode_integer_patch<T>(quantizer, slice, at, words, wide);
   encode_patch<T>(quantizer, slice, at, words, wide);
 }

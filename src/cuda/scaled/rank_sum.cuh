@@ -5,7 +5,8 @@
 namespace halfbyte::cuda::scaled {
 
 /// Adds the parts of a down projection. The first `blocks` blocks of a one-dimensional grid share the work.
-template <class T>
+/// A thread has `kBatch` parts on their way at a time.
+template <class T, int kBatch = 8>
 __device__ void sum_ranks(const RankSum& sum, int rows, int blocks) {
   const int ranks = padded_rank(sum.rank);
   const std::int64_t threads = std::int64_t{blocks} * blockDim.x;
@@ -16,8 +17,15 @@ __device__ void sum_ranks(const RankSum& sum, int rows, int blocks) {
     float total = 0;
     if (rank < sum.rank) {
       const float* part = sum.parts + row * sum.pitch + rank;
-#pragma unroll 8
-      for (int slice = 0; slice < sum.slices; ++slice, part += std::int64_t{rows} * sum.pitch) total += *part;
+      const std::int64_t stride = std::int64_t{rows} * sum.pitch;
+#pragma unroll 1
+      for (int left = sum.slices; left > 0; left -= kBatch) {
+        float batch[kBatch];
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b, part += stride) batch[b] = b < left ? *part : 0;
+#pragma unroll
+        for (const float value : batch) total += value;
+      }
       if (sum.sums != nullptr) sum.sums[row * sum.rank + rank] = total;
     }
     if (sum.operand != nullptr)

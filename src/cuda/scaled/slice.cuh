@@ -21,8 +21,7 @@ __device__ inline void copy_eight(uint4* to, const Matrix& matrix, std::int64_t 
   }
 }
 
-// `fill` is called by `threads` threads, which then wait for their copies and for each other. `at` takes a
-// column of the whole matrix, in which a slice starts on a multiple of its width.
+// `fill` is called by `threads` threads, which then wait for their copies and for each other.
 
 template <int kColumns>
 class DownSlice {
@@ -33,22 +32,22 @@ class DownSlice {
     for (unsigned i = thread; first_rank < projection.rank && i < kSliceRanks * kVectors; i += threads) {
       const int rank = i / kVectors;
       const int column = i % kVectors * 8;
-      copy_eight(vectors_ + place(rank, column), projection.down, min(first_rank + rank, projection.rank - 1),
+      copy_eight(&rows_[rank][column / 8], projection.down, min(first_rank + rank, projection.rank - 1),
                  first_column + column);
     }
   }
 
-  __device__ uint4 at(int rank, unsigned column) const { return vectors_[place(rank, column % kColumns)]; }
+  /// `column` is within the slice.
+  __device__ uint4 at(int rank, unsigned column) const { return rows_[rank][column / 8]; }
+
+  /// For a copy engine to fill.
+  __device__ uint4* row(int rank) { return rows_[rank]; }
 
  private:
   static constexpr int kVectors = kColumns / 8;
 
-  /// Eight lanes read four vectors of two neighbouring ranks, which this puts in different banks.
-  static __device__ unsigned place(unsigned rank, unsigned column) {
-    return rank * kVectors + (column / 8 ^ rank % 2 * 4);
-  }
-
-  uint4 vectors_[kSliceRanks * kVectors];
+  /// Eight lanes read four vectors of two neighbouring ranks, which the padding puts in different banks.
+  uint4 rows_[kSliceRanks][kVectors + 4];
 };
 
 template <int kColumns>
@@ -64,6 +63,7 @@ class SmoothSlice {
     }
   }
 
+  /// `column` is within the slice, or within a matrix in which slices start on multiples of their width.
   __device__ EightDivisors at(unsigned column) const {
     const Vector<float, 8> high = high_[column % kColumns / 8];
     const Vector<float, 8> low = low_[column % kColumns / 8];

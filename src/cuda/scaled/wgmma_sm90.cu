@@ -268,13 +268,13 @@ CUtensorMap map_of(const Operand& operand, Device device) {
 void wgmma_product(const Queue& queue, const Product& product, DType dtype, bool paired) {
   const int cluster = paired ? 2 : 1;
   const int clusters = gpu_info(queue.device).multiprocessors / cluster;
-  // A whole tile is one slice of the next layer's down projection.
-  const bool may_halve = product.finish.stage != Finish::Stage::requantize;
+  const int first_halvable =
+      product.finish.stage == Finish::Stage::requantize ? product.tiling.first_fine_tile() : 0;
   Arguments arguments{{map_of(product.activations, queue.device), map_of(product.weights, queue.device)},
                       {},
                       product,
                       TileTurns::of(product.tiling, ceil_div(product.activations.bytes, kRowBytes), cluster,
-                                    clusters, may_halve)};
+                                    clusters, first_halvable)};
   if (product.live_ranks != 0) {
     arguments.low_rank = {map_of(product.low_rank, queue.device), map_of(product.up, queue.device)};
   }

@@ -57,11 +57,12 @@ struct Scratch {
     } else if (format.route == Activations::fp8) {
       weights = arena.take(DType::uint8, {layout.rows, layout.columns});
     }
-    input = {layer.quantizer.down, rows, GroupPass::kSliceColumns, arena};
+    input = {layer.quantizer.down, rows, arena};
     low_rank = arena.take(dtype, {rows, padded_rank(format.rank)});
 
     if (const auto* stage = std::get_if<Requantization>(&epilogue.stage)) {
-      next = {stage->quantizer.down, rows, kTileChannels, arena};
+      const Tiling tiling = tiling_of(format, rows, epilogue);
+      next = {stage->quantizer.down, rows, tiling.projection_slice(tiling.channels - 1) + 1, arena};
       if (bits_of(stage->quantizer.type) == 8) hidden = take_rows(arena, dtype, rows, format.out_features);
     }
     if (const Tiling tiling = tiling_of(format, rows, epilogue); tiling.split > 0) {

@@ -30,10 +30,12 @@ Quantizer device_quantizer(const ActivationQuantizer& quantizer, const Codes& ou
               round_to_dtype(quantizer.shift, quantizer.dtype) == quantizer.shift};
 }
 
-SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, int slice_columns,
-                                   Arena& arena) {
+SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, Arena& arena)
+    : SlicedProjection(down, rows, static_cast<int>(ceil_div(down.shape[1], GroupPass::kSliceColumns)),
+                       arena) {}
+
+SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, int slices, Arena& arena) {
   if (!down) return;
-  const auto slices = static_cast<int>(ceil_div(down.shape[1], slice_columns));
   projection = {Matrix::of(down), static_cast<int>(down.shape[0]), static_cast<int>(rows)};
   projection.parts = static_cast<float*>(arena.take(DType::float32, {slices, rows, projection.pitch()}).data);
   sum = {projection.parts, slices, projection.pitch(), projection.rank};
@@ -71,7 +73,7 @@ void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, co
   const auto memory =
       borrow_workspace(workspace, cuda_quantize_workspace_bytes(quantizer, rows, width), x.device, stream);
   Arena arena(memory.get(), x.device);
-  SlicedProjection sliced(quantizer.down, rows, GroupPass::kSliceColumns, arena);
+  SlicedProjection sliced(quantizer.down, rows, arena);
   sliced.sum.sums = static_cast<float*>(out.low_rank.data);
   const RowPass pass{Matrix::of(x), rows, device_quantizer(quantizer, device_codes(out, width))};
   const RankSum left = launch_quantizer(queue, pass, sliced, /*sums_later=*/false, x.dtype);

@@ -21,7 +21,10 @@ struct SlicedProjection {
   cuda::scaled::RankSum sum;  ///< As yet without an output.
 
   SlicedProjection() = default;
-  SlicedProjection(const TensorView& down, std::int64_t rows, int slice_columns, Arena& arena);
+  SlicedProjection(const TensorView& down, std::int64_t rows, int slices, Arena& arena);
+
+  /// In the slices of a group pass, which are the most that any pass makes.
+  SlicedProjection(const TensorView& down, std::int64_t rows, Arena& arena);
 };
 
 /// Does what `pass` describes, with codes of any type or none, and the down projection. Returns the sum if it

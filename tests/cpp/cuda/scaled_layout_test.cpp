@@ -25,7 +25,7 @@ TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
   // Whole tiles alone, a last round that is halved, and nothing but halves.
   for (const auto [blocks, clusters, turn_count] :
        {std::array{1, 10, 30}, {1, 14, 32}, {2, 6, 18}, {2, 30, 30}}) {
-    const TileTurns turns = TileTurns::of(tiling, 1, blocks, clusters, true);
+    const TileTurns turns = TileTurns::of(tiling, 1, blocks, clusters, 0);
     EXPECT_EQ(turns.count(), turn_count);
     std::vector<int> visits(std::size_t{390} * 864);
     for (int i = 0; i < turns.count() * blocks; ++i) {
@@ -38,6 +38,18 @@ TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
       }
     }
     EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+  }
+}
+
+TEST(ScaledLayout, OnlyTilesWithASliceForEachHalfAreHalved) {
+  const Tiling tiling{.tokens = 128, .item_tokens = 128, .channels = 3900};
+  const int first = tiling.first_fine_tile();
+  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 12, first).count(), 16 + 4);
+  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 11, first).count(), 16);
+  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 11, 0).count(), 16 + 5);
+  for (int channel = 128; channel < tiling.channels; channel += 128) {
+    const bool starts_slice = channel % kTileChannels == 0 || channel / kTileChannels >= first;
+    EXPECT_EQ(tiling.projection_slice(channel) - tiling.projection_slice(channel - 1), int{starts_slice});
   }
 }
 

@@ -105,8 +105,8 @@ void check_quantizers(const Backend& backend, Place place, const DeviceTensor& x
 TEST_P(ScaledTest, SmallQuantizers) {
   check_quantizers(GetParam(), place(), {place(), dtype(), {5, 150}, uneven_rows(5, 150, 1)});
   // A row that the blocks of a cluster divide.
-  const DeviceQuantizer wide(place(), {CodeType::e4m3, dtype()}, 3100, 8, true, dtype());
-  const DeviceTensor x(place(), dtype(), {11, 3100}, uneven_rows(11, 3100, 1));
+  const DeviceQuantizer wide(place(), {CodeType::e4m3, dtype()}, 3112, 8, true, dtype());
+  const DeviceTensor x(place(), dtype(), {11, 3112}, uneven_rows(11, 3112, 1));
   EXPECT_TRUE(wide.made(quantize_on(GetParam(), place(), x, wide.view()), x.host()));
 }
 

@@ -26,6 +26,12 @@ TEST_P(ScaledTest, SmallEveryEpilogue) {
   }
 }
 
+// On a GPU the next layer's down projection comes in slices of two widths. The last tile is ragged.
+TEST_P(ScaledTest, SmallRequantizationOfSeveralTiles) {
+  const ScaledPair layer = make_layer(kinds(false).front(), 1480, 64, 16);
+  check(layer, {.rows = 5, .nonlinearity = gelu, .stage = Stage::requantization, .next_rank = 40});
+}
+
 TEST_P(ScaledTest, SmallLinearEndings) {
   const ScaledPair layer = make_layer(kW8a8, 34, 200, 0);
   for (const Ending ending : {Ending::add, Ending::gate, Ending::swiglu}) {
@@ -153,6 +159,9 @@ TEST_P(ScaledTest, Requantization) {
                                                            .nonlinearity = gelu,
                                                            .stage = Stage::requantization,
                                                            .next_rank = 48});
+    if (on_gpu()) {  // On an H100 the last round's tiles are halved.
+      check(make_layer(kind, 4352, 64, 16), {.rows = 1000, .stage = Stage::requantization, .next_rank = 32});
+    }
     const ScaledPair layer = make_layer(kind, 277, 72, 16);
     for (const CodeType type :
          {CodeType::int4, CodeType::uint4, CodeType::e2m1, CodeType::int8, CodeType::e4m3}) {
