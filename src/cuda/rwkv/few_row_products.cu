@@ -123,22 +123,32 @@ __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
   if (const int later = first + (Chunk::kBatch + t) * k_step; kOutIn && later < p.x.width) {
     ptx::prefetch_l2(p.weight.vector<std::uint16_t>(column, later));
   }
+  if (p.value) ptx::prefetch_l2(p.gate_bias.address(0, column));
   ptx::griddepcontrol_wait();
 
   float sums[Chunk::kTiles][4] = {};
+  // Eight rows at a time. Loads end a step of the loop, so that the compiler cannot put them off singly.
+  uint4 x[Chunk::kBatch];
+  const auto fetch_half = [&](int half) {
+#pragma unroll
+    for (int i = 0; i < Chunk::kBatch; ++i) x[i] = fetch_x(8 * half + g, first + i * k_step + 8 * t);
+  };
+  const auto multiply_half = [&](int half) {
+#pragma unroll
+    for (int i = 0; i < Chunk::kBatch; ++i) chunks[i].template multiply<T>(x[i], half, sums);
+  };
+  if (first < p.x.width) fetch_half(0);
+#pragma unroll 1
   while (first < p.x.width) {
-    // Eight rows at a time, so that the registers hold several loads of x.
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (8 * half >= rows) break;
-      uint4 x[Chunk::kBatch];
-#pragma unroll
-      for (int i = 0; i < Chunk::kBatch; ++i) x[i] = fetch_x(8 * half + g, first + i * k_step + 8 * t);
-#pragma unroll
-      for (int i = 0; i < Chunk::kBatch; ++i) chunks[i].template multiply<T>(x[i], half, sums);
+    multiply_half(0);
+    if (rows > 8) {
+      fetch_half(1);
+      multiply_half(1);
     }
     first += Chunk::kBatch * k_step;
-    if (first < p.x.width) fetch_batch(first);
+    if (first >= p.x.width) break;
+    fetch_batch(first);
+    fetch_half(0);
   }
 
 #pragma unroll
@@ -155,6 +165,7 @@ __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
     const int quad = item % row_quads;
     if (block_column + 4 * quad >= p.y.width) continue;
     Quad total{};
+#pragma unroll 4
     for (int w = 0; w < k_warps; ++w) {
       const Quad part = as_quad(parts[quad / kQuads * k_warps + w][row][quad % kQuads]);
 #pragma unroll

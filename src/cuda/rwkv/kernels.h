@@ -11,6 +11,7 @@ namespace halfbyte::cuda {
 
 void layer_norm(const rwkv::LayerNormCall& call);
 void token_shift(const rwkv::TokenShiftCall& call);
+void shift_one_token(const rwkv::TokenShiftCall& call);
 
 void few_row_products(const rwkv::ProductsCall& call);
 void tiled_products(const rwkv::ProductsCall& call);

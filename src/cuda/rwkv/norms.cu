@@ -11,14 +11,13 @@
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/griddepcontrol.cuh"
 #include "cuda/rwkv/kernels.h"
-#include "cuda/rwkv/quads.cuh"
+#include "cuda/rwkv/moments.cuh"
 
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpThreads;
-constexpr int kPassColumns = 4 * kThreads;
+constexpr int kThreads = kNormThreads;
+constexpr int kWarps = kNormWarps;
 constexpr int kMaxRunRows = 8;
 
 struct Arguments {
@@ -37,29 +36,7 @@ struct Arguments {
   FloatRows mixes[rwkv::kMaxMixes];
   FloatRows outs[rwkv::kMaxMixes];
   int run_rows;
-  int writing_threads;
 };
-
-/// Of some of a row's values.
-struct Moments {
-  float count;
-  float mean;
-  float squares;  ///< Of the distances from that mean.
-};
-
-struct Scaling {
-  float mean;
-  float factor;
-};
-
-/// Over each run of `kLanes` lanes.
-template <int kLanes>
-__device__ Moments merge(const Moments& own) {
-  const float count = warp_sum<kLanes>(own.count);
-  const float mean = warp_sum<kLanes>(__fmul_rn(own.count, own.mean)) / fmaxf(count, 1);
-  const float offset = own.mean - mean;
-  return {count, mean, warp_sum<kLanes>(fmaf(own.count * offset, offset, own.squares))};
-}
 
 struct RowRole {
   bool starts_sequence;
@@ -154,16 +131,15 @@ class NormBlock {
     __syncthreads();
     // Places that were not measured give numbers that nobody reads.
     const int place = min(thread / kWarps, kRowBefore);
-    const Moments all = merge<kWarps>(shared_.parts[place][thread % kWarps]);
-    if (thread == place * kWarps)
-      shared_.scalings[place] = {all.mean, rsqrtf(all.squares / all.count + a_.epsilon)};
+    const Scaling scaling = Scaling::of(shared_.parts[place][thread % kWarps], a_.epsilon);
+    if (thread == place * kWarps) shared_.scalings[place] = scaling;
     __syncthreads();
   }
 
   __device__ void run() const {
     Operands operands = fetch(first_column());
     find_statistics();
-    const int stride = gridDim.y * 4 * a_.writing_threads;
+    const int stride = gridDim.y * 4 * kThreads;
 #pragma unroll 1
     for (int column = first_column(); column < a_.x.width; column += stride) {
       write_quad(column, operands);
@@ -172,10 +148,7 @@ class NormBlock {
   }
 
  private:
-  __device__ int first_column() const {
-    return threadIdx.x < a_.writing_threads ? 4 * (blockIdx.y * a_.writing_threads + threadIdx.x)
-                                            : a_.x.width;
-  }
+  __device__ int first_column() const { return 4 * (blockIdx.y * kThreads + threadIdx.x); }
 
   __device__ int source_row(int i) const {
     return !kShifted && a_.indices != nullptr ? a_.indices[first_ + i] : first_ + i;
@@ -198,50 +171,17 @@ class NormBlock {
     return add_residual(a_.x.fetch<kWhole>(row, column), row, column);
   }
 
-  /// One pass: a thread sums distances from its own first value, which cancels any large mean.
   __device__ void measure(int row, int place) const {
-    constexpr int kBatch = kWhole ? 4 : 1;
-    float count = 0;
-    float pivot = 0;
-    float sum = 0;
-    float squares = 0;
-    for (int first = 4 * threadIdx.x; first < a_.x.width; first += kBatch * kPassColumns) {
-      uint4 bits[kBatch];
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int column = first + b * kPassColumns;
-        bits[b] = a_.x.fetch<kWhole>(row, column < a_.x.width ? column : first);
-      }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int column = first + b * kPassColumns;
-        if (column >= a_.x.width) break;
-        const Quad values = add_residual(bits[b], row, column);
-        if (count == 0) pivot = values.at[0];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (!kWhole && column + i >= a_.x.width) break;
-          const float distance = values.at[i] - pivot;
-          count += 1;
-          sum += distance;
-          squares = fmaf(distance, distance, squares);
-        }
-      }
-    }
-    const float offset = sum / fmaxf(count, 1);
-    const Moments warp = merge<kWarpThreads>({count, pivot + offset, fmaf(-offset, sum, squares)});
+    const Moments warp = warp_moments<kWhole>(
+        a_.x.width, [&](int column) { return a_.x.fetch<kWhole>(row, column); },
+        [&](uint4 bits, int column) { return add_residual(bits, row, column); });
     if (lane_index() == 0) shared_.parts[place][threadIdx.x / kWarpThreads] = warp;
   }
 
   __device__ void write_quad(int column, const Operands& operands) const {
     const auto normalized = [&](Quad values, int place) {
-      const Quad weight = to_quad(operands.weight, a_.weight.dtype);
-      const Quad bias = to_quad(operands.bias, a_.bias.dtype);
-      const Scaling scaling = shared_.scalings[place];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values.at[i] = fmaf((values.at[i] - scaling.mean) * scaling.factor, weight.at[i], bias.at[i]);
-      }
+      values = shared_.scalings[place].normalize(values, to_quad(operands.weight, a_.weight.dtype),
+                                                 to_quad(operands.bias, a_.bias.dtype));
       return kShifted ? to_quad(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
     };
 
@@ -271,10 +211,8 @@ class NormBlock {
 #pragma unroll
         for (int m = 0; m < rwkv::kMaxMixes; ++m) {
           if (m >= a_.count) break;
-          Quad mixed = to_quad(operands.mixes[m], a_.mixes[m].dtype);
-#pragma unroll
-          for (int c = 0; c < 4; ++c) mixed.at[c] = fmaf(previous.at[c] - u.at[c], mixed.at[c], u.at[c]);
-          a_.outs[m].store<kWhole>(row, column, mixed);
+          const Quad mix = to_quad(operands.mixes[m], a_.mixes[m].dtype);
+          a_.outs[m].store<kWhole>(row, column, mix_tokens(mix, previous, u));
         }
         previous = u;
       } else {
@@ -310,9 +248,7 @@ void launch_norm(const Queue& queue, Arguments a) {
   const int multiprocessors = gpu_info(queue.device).multiprocessors;
   a.run_rows = std::clamp(ceil_div(a.rows, 4 * multiprocessors), 1, kMaxRunRows);
   const int runs = ceil_div(a.rows, a.run_rows);
-  // A block's L1 has room for few loads at a time, so the fewest rows spread their parameters more thinly.
-  a.writing_threads = runs <= 8 ? kThreads / 4 : kThreads;
-  const int passes = ceil_div(a.x.width, 4 * a.writing_threads);
+  const int passes = ceil_div(a.x.width, 4 * kThreads);
   const Grid grid{dim3(runs, std::min(passes, ceil_div(multiprocessors, runs))), kThreads};
   const auto whole = [](const FloatRows& rows) { return rows.in_units_of(4); };
   if (std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, whole) &&

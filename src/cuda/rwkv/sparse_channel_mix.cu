@@ -54,6 +54,7 @@ union WarpMemory {
 template <int kBits>
 struct alignas(kBits) LaneWeights {
   static constexpr int kWords = kBits / 4;
+  static constexpr int kMiddle = 1 << (kBits - 1);
 
   /// Within the slab.
   __device__ static int column(int lane, int i) {
@@ -63,16 +64,17 @@ struct alignas(kBits) LaneWeights {
     return word / kLine * (kLine * 32 / kBits) + i / kWords * kLine + word % kLine;
   }
 
-  /// `biased_zero` is 2^23 + zero. Under the exponent of 2^23 a code is a float, without a conversion.
+  /// Of a code, its distance from `kMiddle`. Under the exponent of 2^23 a code is a float, without a
+  /// conversion.
   template <class T>
-  __device__ float weight(int i, float biased_zero) const {
+  __device__ float weight(int i) const {
     if constexpr (kBits == 16) {
       const float2 pair = unpack_pair<T>(words[i / 2]);
       return i % 2 == 0 ? pair.x : pair.y;
     } else {
       return __uint_as_float((words[i % kWords] >> (i / kWords * kBits) & ((1U << kBits) - 1)) |
                              0x4B000000U) -
-             biased_zero;
+             (0x1p23F + kMiddle);
     }
   }
 
@@ -105,10 +107,39 @@ __device__ int list_active(const FloatRows& hidden, int first, int end, Active* 
   return count;
 }
 
+/// Adds the rows of `count` inputs, at least one, times their values. Returns the sum of those.
+template <class T, int kBits>
+__device__ float add_rows(const std::byte* rows, std::int64_t row_bytes, const Active* list, int count,
+                          float (&sums)[kLaneColumns]) {
+  constexpr int kBatch = kBits == 16 ? 6 : 8;
+  LaneWeights<kBits> batch[kBatch];
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b)
+      batch[b] = *reinterpret_cast<const LaneWeights<kBits>*>(rows + list[min(first + b, count - 1)].input *
+                                                                         row_bytes);
+  };
+  // Loads end a step of the loop, so that the compiler cannot put them off singly.
+  fetch(0);
+  float values = 0;
+#pragma unroll 1
+  for (int first = 0;;) {
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const float value = first + b < count ? list[first + b].value : 0;
+      values += value;
+#pragma unroll
+      for (int i = 0; i < kLaneColumns; ++i) sums[i] = fmaf(value, batch[b].template weight<T>(i), sums[i]);
+    }
+    first += kBatch;
+    if (first >= count) return values;
+    fetch(first);
+  }
+}
+
 template <class T, int kBits>
 __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Arguments a) {
   using Weights = LaneWeights<kBits>;
-  constexpr int kBatch = kBits == 16 ? 8 : 4;
   __shared__ WarpMemory memory[kWarps];
   if (a.mode == 0 || a.mode == 2) ptx::griddepcontrol_launch_dependents();
   const rwkv::InputRows& w = a.weights;
@@ -130,40 +161,26 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
     const int first = group * w.group_size + piece % per_group * kPieceInputs;
     const std::int64_t parameters = std::int64_t{group} * w.padded_columns() + slab;
     if constexpr (kBits < 16) ptx::prefetch_l2(w.scales + parameters + kLaneColumns * lane);
-    float zeros[kLaneColumns];
-#pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) {
-      const bool symmetric = kBits == 16 || w.zeros == nullptr;
-      zeros[i] = __uint_as_float(
-          0x4B000000U | (symmetric ? 1U << (kBits - 1) : w.zeros[parameters + Weights::column(lane, i)]));
-    }
+    if (kBits < 16 && w.zeros != nullptr) ptx::prefetch_l2(w.zeros + parameters + kLaneColumns * lane);
     const int count = list_active<T>(
         a.hidden, first, min(min(first + kPieceInputs, (group + 1) * w.group_size), w.inputs), list);
     // All rows come as far as L2 at once. Each lane asks for its own part of every eighth.
+#pragma unroll 1
     for (int i = lane_index() % 8; i < count; i += 8) ptx::prefetch_l2(rows + list[i].input * row_bytes);
     if (a.mode == 1) ptx::griddepcontrol_launch_dependents();
-    float sums[kLaneColumns] = {};
-#pragma unroll 1
-    for (int done = 0; done < count; done += kBatch) {
-      Weights batch[kBatch];
+    if (count == 0) continue;
+    if constexpr (kBits == 16) {
+      add_rows<T, kBits>(rows, row_bytes, list, count, totals);
+    } else {
+      float sums[kLaneColumns] = {};
+      const float values = add_rows<T, kBits>(rows, row_bytes, list, count, sums);
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        batch[b] = done + b < count
-                       ? *reinterpret_cast<const Weights*>(rows + list[done + b].input * row_bytes)
-                       : Weights{};
-      }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const float value = done + b < count ? list[done + b].value : 0;
-#pragma unroll
-        for (int i = 0; i < kLaneColumns; ++i)
-          sums[i] = fmaf(value, batch[b].template weight<T>(i, zeros[i]), sums[i]);
+      for (int i = 0; i < kLaneColumns; ++i) {
+        const std::int64_t at = parameters + Weights::column(lane, i);
+        const int offset = w.zeros == nullptr ? 0 : Weights::kMiddle - w.zeros[at];
+        totals[i] = fmaf(fmaf(offset, values, sums[i]), w.scales[at], totals[i]);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i)
-      totals[i] = kBits == 16 ? totals[i] + sums[i]
-                              : fmaf(sums[i], w.scales[parameters + Weights::column(lane, i)], totals[i]);
   }
 
   if (a.mode == 3) ptx::griddepcontrol_launch_dependents();

@@ -55,17 +55,29 @@ class Fp8Block {
 #pragma unroll 1
     for (int turn = 0; group >= 0; group -= gridDim.y, ++turn) {
       prefetch(group - 2 * gridDim.y);
-      project(words);
       Eight u[kRuns];
-      const std::uint32_t own_largest = smooth(words, u);
+      float sums[kLaneSums] = {};
+      std::uint32_t own_largest = 0;
+      // One step waits for shared memory and the other for arithmetic, so they alternate.
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        project(words[run], run, sums);
+        u[run] = smoothed(words[run], run);
+        own_largest = max(own_largest, largest_magnitude(u[run]));
+      }
       if (group >= gridDim.y) fetch(group - gridDim.y, words);
+      own_largest = across_row(own_largest);
+
+      __syncthreads();  // The last turn's results have been read.
+#pragma unroll
+      for (int i = 0; i < kLaneSums; ++i)
+        shared_.sums[threadIdx.x / kWarpThreads][i * kWarpThreads + lane_index()] = sums[i];
       if (lane_index() % 4 == 0)
         shared_.warps_largest[lane_index() / 4][threadIdx.x / kWarpThreads] = own_largest;
       __syncthreads();
       std::uint32_t largest = block_largest();
       if (gridDim.x > 1) send(largest, turn);
       store_projection(group * kRows);
-      __syncthreads();
       if (gridDim.x > 1) largest = cluster_largest(turn);
       encode(u, group * kRows + lane_index() / 4, largest);
     }
@@ -140,23 +152,14 @@ class Fp8Block {
   }
 
   /// The ranks are the instruction's rows, so that eight tokens fill it.
-  __device__ void project(const uint4 (&words)[kRuns]) const {
-    float sums[kLaneSums] = {};
+  __device__ void project(uint4 words, int run, float (&sums)[kLaneSums]) const {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-      for (int rank = 0; rank < kSliceRanks; rank += 16) {
-        const uint4 upper = shared_.down.at(rank + lane_index() / 4, column_of(run));
-        const uint4 lower = shared_.down.at(rank + 8 + lane_index() / 4, column_of(run));
-        ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.x, lower.x, upper.y, lower.y}, words[run].x,
-                             words[run].y);
-        ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.z, lower.z, upper.w, lower.w}, words[run].z,
-                             words[run].w);
-      }
+    for (int rank = 0; rank < kSliceRanks; rank += 16) {
+      const uint4 upper = shared_.down.at(rank + lane_index() / 4, column_of(run));
+      const uint4 lower = shared_.down.at(rank + 8 + lane_index() / 4, column_of(run));
+      ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.x, lower.x, upper.y, lower.y}, words.x, words.y);
+      ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.z, lower.z, upper.w, lower.w}, words.z, words.w);
     }
-#pragma unroll
-    for (int i = 0; i < kLaneSums; ++i)
-      shared_.sums[threadIdx.x / kWarpThreads][i * kWarpThreads + lane_index()] = sums[i];
   }
 
   __device__ void store_projection(int first_row) const {
@@ -171,19 +174,13 @@ class Fp8Block {
     projection.parts[(std::int64_t{blockIdx.x} * projection.rows + row) * projection.pitch() + rank] = sum;
   }
 
-  /// Returns the largest magnitude in the warp's part of the row.
-  __device__ std::uint32_t smooth(const uint4 (&words)[kRuns], Eight (&u)[kRuns]) const {
-    std::uint32_t largest = 0;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const Vector<float, 8> factors = shared_.factors[column_of(run) / 8];
-      u[run] = unpack<T>(words[run]);
-      u[run].update([&](float value, int i) {
-        return __fmul_rn(__fadd_rn(value, pass_.quantizer.shift), factors.at[i]);
-      });
-      largest = max(largest, largest_magnitude(u[run]));
-    }
-    return across_row(largest);
+  __device__ Eight smoothed(uint4 words, int run) const {
+    const Vector<float, 8> factors = shared_.factors[column_of(run) / 8];
+    Eight u = unpack<T>(words);
+    u.update([&](float value, int i) {
+      return __fmul_rn(__fadd_rn(value, pass_.quantizer.shift), factors.at[i]);
+    });
+    return u;
   }
 
   __device__ std::uint32_t block_largest() const {

@@ -51,6 +51,23 @@ int product_splits(const ProductsCall& call, const GpuInfo& gpu) {
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<std::int64_t>(most, 1)));
 }
 
+bool takes_one_token_kernel(const TokenShiftCall& call) {
+  constexpr std::int64_t kMostRows = 64;
+  const auto in_quads = [](const TensorView& tensor, DType dtype) {
+    return tensor.dtype == dtype && starts_on_vector(tensor) &&
+           (tensor.rank == 1 || tensor.strides[0] % 4 == 0);
+  };
+  const auto is_plain = [&](const TensorView& tensor) { return in_quads(tensor, DType::float32); };
+  const Norm& norm = call.norm;
+  const DType dtype = call.outs[0].dtype;
+  return norm.x.shape[0] == call.batch.sequences && call.batch.sequences <= kMostRows &&
+         norm.x.shape[1] % 4 == 0 && !norm.residual && !norm.sum && dtype != DType::float32 &&
+         std::ranges::all_of(std::array{norm.x, norm.weight, norm.bias, call.shift}, is_plain) &&
+         std::ranges::all_of(std::span(call.mixes).first(call.count), is_plain) &&
+         std::ranges::all_of(std::span(call.outs).first(call.count),
+                             [&](const TensorView& out) { return in_quads(out, dtype); });
+}
+
 bool takes_one_token_kernel(const StateUpdateCall& call) {
   return call.out.shape[0] == call.batch.sequences &&
          std::ranges::all_of(std::array{&call.w0, &call.a0, &call.k_k, &call.k_a, &call.r_k,

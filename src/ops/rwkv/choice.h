@@ -20,6 +20,8 @@ ProductKernel product_kernel(const ProductsCall& call, const GpuInfo& gpu);
 /// The blocks that divide K in the wgmma kernel: a power of two.
 int product_splits(const ProductsCall& call, const GpuInfo& gpu);
 
+/// Whether the call is a decode step, with the types and alignment of a model's.
+bool takes_one_token_kernel(const TokenShiftCall& call);
 bool takes_one_token_kernel(const StateUpdateCall& call);
 
 /// 1, 2 or 4. Dividing a head costs a second kernel, which only a long run of tokens repays.

@@ -40,7 +40,7 @@ void token_shift(const TokenShiftCall& call) {
   if (call.norm.x.shape[0] == 0) return;
   if (on_cpu(call.shift.device)) return cpu::token_shift(call, cpu::best_kernels().rwkv);
 #if HALFBYTE_CUDA
-  cuda::token_shift(call);
+  takes_one_token_kernel(call) ? cuda::shift_one_token(call) : cuda::token_shift(call);
 #endif
 }
 

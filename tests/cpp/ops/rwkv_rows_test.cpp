@@ -1,4 +1,5 @@
 // The RWKV-7 operators that work along a row: norms, token shifts and additions.
+#include "ops/rwkv/choice.h"
 #include "ops/rwkv/elementwise.h"
 #include "ops/rwkv_fixture.h"
 
@@ -69,9 +70,38 @@ TEST_P(RwkvRowsTest, SmallLayerNormsTakeAnyWidthAndChosenRows) {
 
 TEST_P(RwkvRowsTest, SmallTokenShiftsKeepSequencesApart) {
   check_shift(ragged({1, 1, 1}), 3, 768, 6, DType::float32, {});
+  check_shift(ragged(Counts(11, 1)), 11, 1028, 1, DType::float32, {8, 0});
+  check_shift(ragged({1, 1}), 2, 768, 6, dtype(), {});
   check_shift(ragged({9, 1, 2, 21}), 33, 77, 6, dtype(), {2, 1});
   check_shift(ragged({300, 2, 301}), 603, 16, 2, DType::float32, {});
   check_shift({.sequences = 2}, 6, 4104, 1, dtype(), {8, 0});
+}
+
+// On a GPU a step has a kernel of its own.
+TEST_P(RwkvRowsTest, SmallShiftsOfAPromptAndOfItsStepsAgreeBitForBit) {
+  constexpr int kTokens = 3;
+  constexpr int kWidth = 4200;
+  rwkv::TokenShiftCall whole{random_norm(kTokens, kWidth, DType::float32, DType::float32, {}),
+                             {},
+                             random(DType::float32, {1, kWidth}),
+                             2};
+  for (int i = 0; i < whole.count; ++i) {
+    whole.mixes[i] = random(DType::float32, {kWidth});
+    whole.outs[i] = blank(dtype(), {kTokens, kWidth});
+  }
+  run(rwkv::token_shift, cpu::token_shift, whole);
+  const std::vector<float> out = owner(whole.outs[1]).download();
+  const std::vector<float> shift = owner(whole.shift).download();
+  owner(whole.outs[1]).reset();
+  owner(whole.shift).reset();
+  for (int token = 0; token < kTokens; ++token) {
+    rwkv::TokenShiftCall step = whole;
+    for (TensorView* rows : {&step.norm.x, &step.outs[0], &step.outs[1]}) *rows = rows->slice(0, token, 1);
+    EXPECT_EQ(rwkv::takes_one_token_kernel(step), dtype() != DType::float32);
+    run(rwkv::token_shift, cpu::token_shift, step);
+  }
+  EXPECT_TRUE(same_bits(owner(whole.outs[1]).download(), out));
+  EXPECT_TRUE(same_bits(owner(whole.shift).download(), shift));
 }
 
 TEST_P(RwkvRowsTest, SmallAdditions) {
