@@ -50,11 +50,13 @@ union WarpMemory {
   float totals[kSlabColumns];
 };
 
+template <int kBits>
+constexpr int kMiddleCode = 1 << (kBits - 1);
+
 /// A lane's eight weights of one input.
 template <int kBits>
 struct alignas(kBits) LaneWeights {
   static constexpr int kWords = kBits / 4;
-  static constexpr int kMiddle = 1 << (kBits - 1);
 
   /// Within the slab.
   __device__ static int column(int lane, int i) {
@@ -64,7 +66,7 @@ struct alignas(kBits) LaneWeights {
     return word / kLine * (kLine * 32 / kBits) + i / kWords * kLine + word % kLine;
   }
 
-  /// Of a code, its distance from `kMiddle`. Under the exponent of 2^23 a code is a float, without a
+  /// Of a code, its distance from the middle one. Under the exponent of 2^23 a code is a float, without a
   /// conversion.
   template <class T>
   __device__ float weight(int i) const {
@@ -74,7 +76,7 @@ struct alignas(kBits) LaneWeights {
     } else {
       return __uint_as_float((words[i % kWords] >> (i / kWords * kBits) & ((1U << kBits) - 1)) |
                              0x4B000000U) -
-             (0x1p23F + kMiddle);
+             (0x1p23F + kMiddleCode<kBits>);
     }
   }
 
@@ -177,7 +179,7 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
 #pragma unroll
       for (int i = 0; i < kLaneColumns; ++i) {
         const std::int64_t at = parameters + Weights::column(lane, i);
-        const int offset = w.zeros == nullptr ? 0 : Weights::kMiddle - w.zeros[at];
+        const int offset = w.zeros == nullptr ? 0 : kMiddleCode<kBits> - w.zeros[at];
         totals[i] = fmaf(fmaf(offset, values, sums[i]), w.scales[at], totals[i]);
       }
     }
