@@ -274,13 +274,10 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 }  // namespace
 
 void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config) {
-  constexpr int kPieceCycles = 380;  // Four fifths of an H100's bandwidth.
+  constexpr int kPieceCycles = 320;  // About an H100's bandwidth.
   const Product& product = products.front();
   Arguments arguments{GemvMemory(config, product.layout, product.input.tokens),
                       config.blocks_per_sm == 1 ? kPieceCycles : 0};
-  if (getenv("PACE") && config.blocks_per_sm == 1) arguments.piece_cycles = atoi(getenv("PACE"));  // TEMP
-  if (getenv("GS") && config.blocks_per_sm == 1)
-    arguments.memory.stages = atoi(getenv("GS")) * 1024 / arguments.memory.stage_bytes;  // TEMP
   std::ranges::copy(products, arguments.products.begin());
   const auto count = static_cast<int>(products.size());
   const int blocks =

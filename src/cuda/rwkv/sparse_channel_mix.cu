@@ -28,7 +28,6 @@ struct Arguments {
   FloatRows y;
   float* parts;  ///< [rows, splits, padded columns]
   int splits;
-  int mode;  // TEMP
 };
 
 HALFBYTE_HOST_DEVICE int pieces_per_group(const rwkv::InputRows& weights) {
@@ -143,7 +142,7 @@ template <class T, int kBits>
 __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Arguments a) {
   using Weights = LaneWeights<kBits>;
   __shared__ WarpMemory memory[kWarps];
-  if (a.mode == 0 || a.mode == 2) ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_launch_dependents();
   const rwkv::InputRows& w = a.weights;
   const int warp = warp_index();
   const int slab = blockIdx.x * kSlabColumns;
@@ -169,7 +168,6 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
     // All rows come as far as L2 at once. Each lane asks for its own part of every eighth.
 #pragma unroll 1
     for (int i = lane_index() % 8; i < count; i += 8) ptx::prefetch_l2(rows + list[i].input * row_bytes);
-    if (a.mode == 1) ptx::griddepcontrol_launch_dependents();
     if (count == 0) continue;
     if constexpr (kBits == 16) {
       add_rows<T, kBits>(rows, row_bytes, list, count, totals);
@@ -185,7 +183,6 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
     }
   }
 
-  if (a.mode == 3) ptx::griddepcontrol_launch_dependents();
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) memory[warp].totals[Weights::column(lane_index(), i)] = totals[i];
@@ -201,9 +198,8 @@ __global__ void __maxnreg__(56) sparse_mix_kernel(const __grid_constant__ Argume
 /// One warp to a block, so that the loads are spread over many multiprocessors.
 __global__ void __launch_bounds__(kWarpThreads) add_splits_kernel(const __grid_constant__ Arguments a) {
   constexpr int kBatch = 8;
-  if (a.mode != 2) ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  if (a.mode == 2) ptx::griddepcontrol_launch_dependents();
   const int column = 4 * (blockIdx.x * kWarpThreads + threadIdx.x);
   if (column >= a.weights.columns) return;
   const std::int64_t pitch = a.weights.padded_columns();
@@ -234,13 +230,8 @@ std::size_t sparse_mix_bytes(const rwkv::InputRows& weights, std::int64_t rows) 
 }
 
 void sparse_channel_mix(const rwkv::InputRows& weights, const rwkv::ChannelMixCall& call, void* workspace) {
-  const Arguments arguments{weights,
-                            FloatRows(call.hidden),
-                            FloatRows(call.residual),
-                            FloatRows(call.y),
-                            static_cast<float*>(workspace),
-                            splits_of(weights),
-                            getenv("TR") ? atoi(getenv("TR")) : 0};
+  const Arguments arguments{weights,           FloatRows(call.hidden),         FloatRows(call.residual),
+                            FloatRows(call.y), static_cast<float*>(workspace), splits_of(weights)};
   const Queue queue{call.y.device, call.stream};
   const auto rows = static_cast<int>(call.y.shape[0]);
   const Grid grid{dim3(ceil_div(weights.columns, kSlabColumns), arguments.splits, rows), kThreads};
