@@ -46,7 +46,8 @@ ProductKernel product_kernel(const ProductsCall& call, const GpuInfo& gpu) {
 
 int product_splits(const ProductsCall& call, const GpuInfo& gpu) {
   constexpr std::int64_t kLeastInputs = 256;
-  std::int64_t most = std::min<std::int64_t>(2 * gpu.multiprocessors / tiles_of(call), kMaxProductSplits);
+  const std::int64_t tiles = std::max<std::int64_t>(tiles_of(call), 1);
+  std::int64_t most = std::min<std::int64_t>(2 * gpu.multiprocessors / tiles, kMaxProductSplits);
   for (const Product& product : products_of(call)) most = std::min(most, product.x.shape[1] / kLeastInputs);
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<std::int64_t>(most, 1)));
 }
