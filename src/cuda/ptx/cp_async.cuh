@@ -1,4 +1,5 @@
-// Per-thread asynchronous copies and prefetches (sm_80).
+// Per-thread asynchronous copies and prefetches (sm_80). They take no L2 cache hint: with one, ptxas 13 can
+// emit an illegal instruction for sm_90.
 #pragma once
 
 #include "cuda/ptx/shared_address.cuh"
