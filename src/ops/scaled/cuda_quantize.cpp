@@ -83,7 +83,7 @@ void cuda_quantize(const TensorView& x, const ActivationQuantizer& quantizer, co
 std::size_t cuda_quantize_workspace_bytes(const ActivationQuantizer& quantizer, std::int64_t rows,
                                           std::int64_t /*width*/) {
   Arena counter;
-  const SlicedProjection sliced(quantizer.down, rows, GroupPass::kSliceColumns, counter);
+  const SlicedProjection sliced(quantizer.down, rows, counter);
   return counter.used_bytes();
 }
 

@@ -173,6 +173,18 @@ TEST_P(ScaledTest, SmallQuantizerWithGlu) {
   }
 }
 
+TEST_P(ScaledTest, SmallQuantizersNeedLessWorkspaceThanTheirInput) {
+  constexpr std::int64_t kRows = 4608;
+  for (const std::int64_t width : {256, 3072}) {
+    const DeviceTensor down(place(), dtype(), {32, width});
+    for (const CodeType type : {CodeType::int4, CodeType::e4m3, CodeType::int8}) {
+      const ActivationQuantizer quantizer{.type = type, .dtype = dtype(), .down = down.view()};
+      EXPECT_LT(quantize_workspace_bytes(quantizer, kRows, width, place().device),
+                kRows * width * size_of(dtype()));
+    }
+  }
+}
+
 TEST(QuantizeWeights, ComeBackWithinHalfAStep) {
   const std::vector<float> dense = uneven_rows(6, 150, 5);
   std::vector<float> found(dense.size());
