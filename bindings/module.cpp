@@ -7,6 +7,10 @@ void bind_all(nb::module_& module) {
   module.doc() = "The compiled part of halfbyte. Private: use the halfbyte package.";
   module.attr("VERSION") = HALFBYTE_VERSION;
 
+  // Daemon threads and PyTorch's dispatcher hold objects past the interpreter's end, which nanobind reports
+  // as leaks. `python -X dev` keeps that report.
+  nb::set_leak_warnings(nb::cast<bool>(nb::module_::import_("sys").attr("flags").attr("dev_mode")));
+
   // A type is bound before the functions that take it.
   bind_errors(module);
   bind_types(module);
