@@ -107,7 +107,8 @@ void read_tables(const CompressedTensors& layer, Packing packing, ParsedLayer& p
     if (unset == 0) {
       sort_by_group("weight_g_idx", groups, matrix);
     } else if (unset < matrix.in_features) {
-      parsed.warnings.emplace_back("weight_g_idx is ignored, because some of its entries are -1");
+      fail<CheckpointError>("weight_g_idx: ", unset, " of its ", matrix.in_features,
+                            " entries are -1, so the groups of those inputs are unknown");
     }
   }
 }

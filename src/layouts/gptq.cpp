@@ -65,14 +65,18 @@ void read_zeros(const GptqTensors& layer, ParsedLayer& parsed) {
   parsed.matrix.zeros = zeros_by_output(fields, parsed.matrix);
 }
 
-/// What is wrong when a layer that is labelled symmetric has other zeros.
-std::string symmetry_warning(const GptqTensors& layer, std::span<const std::uint8_t> zeros) {
+/// A symmetric layer whose zero points are all one off the middle code was written in the other version.
+/// Other layers of its checkpoint may be asymmetric and show nothing, so the label is refused, not corrected.
+void check_symmetric_zeros(const GptqTensors& layer, ParsedLayer& parsed) {
   const int middle = 1 << (layer.bits - 1);
   const bool v2 = layer.version == GptqVersion::v2;
   const int mislabelled = v2 ? middle - 1 : middle + 1;
-  if (!all_equal(zeros, mislabelled)) return concat("sym is true, but the zero points are not all ", middle);
-  return concat("sym is true, but as ", v2 ? "gptq_v2" : "gptq", " every zero point reads ", mislabelled,
-                ", not ", middle, ": checkpoint_format should probably be ", v2 ? "gptq" : "gptq_v2");
+  if (all_equal(parsed.matrix.zeros, mislabelled)) {
+    fail<CheckpointError>("qzeros: sym is true, but as ", v2 ? "gptq_v2" : "gptq", " every zero point reads ",
+                          mislabelled, ", not ", middle, "; set checkpoint_format to ",
+                          v2 ? "gptq" : "gptq_v2");
+  }
+  parsed.warnings.push_back(concat("sym is true, but the zero points are not all ", middle));
 }
 
 }  // namespace
@@ -106,8 +110,7 @@ ParsedLayer parse(const GptqTensors& layer) {
   matrix.scales = read_table("scales", transposed(layer.scales), matrix);
   read_zeros(layer, parsed);
   drop_symmetric_zeros(matrix);
-  if (layer.symmetric && !matrix.zeros.empty())
-    parsed.warnings.push_back(symmetry_warning(layer, matrix.zeros));
+  if (layer.symmetric && !matrix.zeros.empty()) check_symmetric_zeros(layer, parsed);
   if (layer.g_idx) sort_by_group("g_idx", read_integers("g_idx", layer.g_idx, inputs), matrix);
   parsed.read_block = [words = layer.qweight, bits = layer.bits, inputs](Range block, ByteRows codes) {
     read_columns(words, block, bits, inputs, codes);

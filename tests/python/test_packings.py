@@ -68,7 +68,7 @@ def test_v1_stores_zeros_minus_one_and_v2_does_not(version, stored):
 @pytest.mark.parametrize(("written", "label"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
 def test_a_wrong_version_label_is_named(written, label):
     tensors, config = gptq(random_layer(symmetric=True), written)
-    with pytest.warns(CheckpointWarning, match=f"sym is true.* should probably be {written}$"):
+    with pytest.raises(CheckpointError, match=f"sym is true.* set checkpoint_format to {written}$"):
         Linear.from_checkpoint(tensors, {**config, "sym": True, "checkpoint_format": label})
 
 
