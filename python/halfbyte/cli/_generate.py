@@ -4,8 +4,8 @@ import argparse
 import json
 import sys
 
-from halfbyte import _output
 from halfbyte.cli import _common
+from halfbyte.cli._save_state import continue_and_save
 from halfbyte.errors import ArgumentError
 
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         source = "standard input" if arguments.prompt == "-" else "PROMPT"
         raise ArgumentError(f"{source}: expected some text, found none")
     if arguments.save_state is not None:
-        _continue_and_save(prompt, arguments)
+        continue_and_save(prompt, arguments)
         return 0
     model = _common.load_model(arguments)
     options = _common.sampling_options(model, arguments)
@@ -40,16 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
         stream = model.stream(prompt, arguments.max_tokens, arguments.temperature, **options)
     _common.show(stream)
     return 0
-
-
-def _continue_and_save(prompt: str, arguments: argparse.Namespace) -> None:
-    """The state is that after the prompt and the text that was shown."""
-    with _output.new_file(arguments.save_state, arguments.force, inputs=[arguments.model]) as path:
-        model = _common.load_model(arguments)
-        options = _common.sampling_options(model, arguments)
-        state = model.prefill(prompt, options["state"])  # First, as other models than RWKV-7 refuse it.
-        text = _common.show(model.stream(prompt, arguments.max_tokens, arguments.temperature, **options))
-        (model.prefill(text, state) if text else state).save(path)
 
 
 def _read_standard_input() -> str:
