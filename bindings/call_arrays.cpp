@@ -65,7 +65,7 @@ TensorView CallArrays::place(std::string_view name, TensorView view, Access acce
 
 Workspace CallArrays::workspace(std::size_t bytes) {
   if (allocate_.is_none() || bytes == 0) return {};
-  return {arrays_.emplace_back("workspace", allocate_(bytes), Access::write).view().data, bytes};
+  return {arrays_.emplace_back("workspace", call_python(allocate_, bytes), Access::write).view().data, bytes};
 }
 
 void CallArrays::finish() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "gil.h"
 #include "staging.h"
 
 namespace halfbyte::bindings {
@@ -31,7 +32,7 @@ class CallArrays {
   template <class Operation>
   void run(std::size_t workspace_bytes, const Operation& operation) {
     const Workspace scratch = workspace(workspace_bytes);
-    const nb::gil_scoped_release release;
+    const ReleasedGil released;
     operation(stream_, scratch);
     finish();
   }

@@ -11,6 +11,7 @@
 #include "arrays.h"
 #include "core/check.h"
 #include "core/runtime.h"
+#include "gil.h"
 #include "module.h"
 #include "staging.h"
 
@@ -96,7 +97,7 @@ void run(KvCache& cache, nb::handle queries, nb::handle keys, nb::handle values,
   const Array v("values", values);
   const Array result("out", out, Access::write);
   const Array scratch("workspace", workspace, Access::write);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   run_anywhere(cache, {q.view(), k.view(), v.view(), result.view()}, counts, stream_of(stream),
                {scratch.view().data, static_cast<std::size_t>(scratch.view().elements())});
 }
@@ -111,7 +112,7 @@ nb::object apply(KvCache& cache, nb::handle queries, nb::handle keys, nb::handle
   TensorView out(nullptr, like.dtype, std::span(like.shape).first(like.rank), like.device);
   std::shared_ptr<void> memory;
   {
-    const nb::gil_scoped_release release;
+    const ReleasedGil released;
     Runtime& runtime = Runtime::of(like ? like.device : k.view().device);
     if (out) memory = allocate_for(out);
     run_anywhere(cache, {like, k.view(), v.view(), out}, counts, stream_of(stream), {});
@@ -124,14 +125,13 @@ void dequantize(const KvCache& cache, int sequence, nb::handle keys, nb::handle 
                 std::uintptr_t stream) {
   const Array k("keys", keys, Access::write);
   const Array v("values", values, Access::write);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   cache.dequantize(sequence, k.view(), v.view(), stream_of(stream));
 }
 
 }  // namespace
 
 void bind_kv_cache(nb::module_& module) {
-  using Release = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
@@ -154,13 +154,13 @@ void bind_kv_cache(nb::module_& module) {
           [](KvCache& self, std::int32_t length, std::uintptr_t stream) {
             self.reserve(length, stream_of(stream));
           },
-          "length"_a, "stream"_a, Release())
+          "length"_a, "stream"_a, WithoutGil())
       .def(
           "advance",
           [](KvCache& self, std::int32_t tokens, std::uintptr_t stream) {
             self.advance(tokens, stream_of(stream));
           },
-          "tokens"_a, "stream"_a, Release())
+          "tokens"_a, "stream"_a, WithoutGil())
       .def(
           "select", [](KvCache& self, const Integers& indices) { self.select(indices); }, "indices"_a)
       .def(

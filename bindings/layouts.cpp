@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "gil.h"
 #include "layouts/parsed.h"
 #include "module.h"
 
@@ -36,7 +37,7 @@ class NamedArrays {
 
 template <class Layer>
 Unpacked unpack_layer(const Layer& layer, bool codes) {
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   layouts::ParsedLayer parsed = layouts::parse(layer);
   if (codes) layouts::read_codes(parsed);
   return {std::move(parsed.matrix), std::move(parsed.warnings)};
@@ -94,7 +95,7 @@ SvdqWeights unpack_nunchaku(Arrays tensors, std::int64_t out_features, std::int6
   layer.out_features = out_features;
   layer.in_features = in_features;
   layer.shifted = shifted;
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   return unpack(layer);
 }
 
@@ -107,7 +108,7 @@ template <class Weights, auto kTensorsOf>
 void pack_layer(const Weights& weights, Arrays tensors) {
   NamedArrays arrays(std::move(tensors), Access::write);
   const auto layer = kTensorsOf(arrays);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   pack(weights, layer);
 }
 

@@ -12,6 +12,7 @@
 #include "arrays.h"
 #include "core/check.h"
 #include "core/runtime.h"
+#include "gil.h"
 #include "layouts/slice.h"
 #include "module.h"
 #include "staging.h"
@@ -47,7 +48,7 @@ void run(const Linear& layer, nb::handle x, nb::handle y, std::uintptr_t stream,
   const Array output("y", y, Access::write);
   const Array scratch("workspace", workspace, Access::write);
   const TensorView& bytes = scratch.view();
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   run_anywhere(layer, input.view(), output.view(), stream_of(stream),
                {bytes.data, static_cast<std::size_t>(bytes.elements())});
 }
@@ -58,7 +59,7 @@ void run_at(const Linear& layer, DType dtype, std::int64_t rows, std::uintptr_t 
   TensorView input(reinterpret_cast<void*>(x), dtype, {rows, layer.in_features()}, layer.device());
   input.strides[0] = x_stride;
   const TensorView output(reinterpret_cast<void*>(y), dtype, {rows, layer.out_features()}, layer.device());
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   layer.run(input, output, stream_of(stream), {reinterpret_cast<void*>(workspace), workspace_bytes});
 }
 
@@ -74,7 +75,7 @@ nb::object apply(const Linear& layer, nb::handle x, std::uintptr_t stream) {
   TensorView y(nullptr, view.dtype, std::span(shape).first(view.rank), view.device);
   std::shared_ptr<void> memory;
   {
-    const nb::gil_scoped_release release;
+    const ReleasedGil released;
     memory = allocate_for(y);
     run_anywhere(layer, rows, as_rows("y", y), stream_of(stream), {});
     Runtime::of(view.device).synchronize(stream_of(stream));
@@ -84,13 +85,13 @@ nb::object apply(const Linear& layer, nb::handle x, std::uintptr_t stream) {
 
 void construct(Linear* self, const QuantizedMatrix& weight, nb::handle bias, const LinearOptions& options) {
   const Array values("bias", bias);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   new (self) Linear(weight, values.view(), options);
 }
 
 void dequantize(const Linear& layer, nb::handle weight) {
   const Array output("weight", weight, Access::write);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   layer.dequantize(output.view());
 }
 
@@ -112,9 +113,8 @@ void bind_linear(nb::module_& module) {
       .def_prop_ro("device", &Linear::device)
       .def_prop_ro("bytes", &Linear::bytes);
 
-  const nb::call_guard<nb::gil_scoped_release> released;
-  module.def("slice_outputs", layouts::slice_outputs, "matrix"_a, "first"_a, "count"_a, released);
-  module.def("slice_inputs", layouts::slice_inputs, "matrix"_a, "first"_a, "count"_a, released);
+  module.def("slice_outputs", layouts::slice_outputs, "matrix"_a, "first"_a, "count"_a, WithoutGil());
+  module.def("slice_inputs", layouts::slice_inputs, "matrix"_a, "first"_a, "count"_a, WithoutGil());
 }
 
 }  // namespace halfbyte::bindings

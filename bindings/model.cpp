@@ -10,6 +10,7 @@
 
 #include "arrays.h"
 #include "engine/engine.h"
+#include "gil.h"
 #include "module.h"
 #include "weight_reader.h"
 
@@ -20,11 +21,10 @@ using namespace nb::literals;
 using engine::Engine;
 using Tokens = std::vector<std::int32_t>;
 using State = std::optional<RwkvState>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <class Config>
 std::shared_ptr<Engine> load(const Config& config, const Reader& read, const ModelOptions& options) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return engine::load(config, weight_reader(read), options);
 }
 
@@ -32,14 +32,13 @@ std::shared_ptr<Engine> load(const Config& config, const Reader& read, const Mod
 void finish(Generation generation) {
   while (!generation.done()) {
     generation.step();
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    check_signals();
   }
 }
 
 void fill_logits(Engine& engine, const Tokens& tokens, nb::handle out, const State& state) {
   const Array logits("logits", out, Access::write);
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   finish(engine.start_logits(tokens, logits.view(), state));
 }
 
@@ -76,13 +75,15 @@ void bind_generation(nb::module_& module) {
 }  // namespace
 
 WeightReader weight_reader(const Reader& read) {
-  return [&read](const std::string& name) -> std::optional<Weight> {
-    const nb::gil_scoped_acquire gil;
-    const nb::object weight = read(name);
-    if (weight.is_none()) return std::nullopt;
-    if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
-    const auto array = std::make_shared<Array>(name, weight);
-    return DenseWeight{array->view(), array};
+  return [&read](const std::string& name) {
+    return with_gil([&]() -> std::optional<Weight> {
+      const nb::object weight = call_python(read, name);
+      if (weight.is_none()) return std::nullopt;
+      if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
+      const std::shared_ptr<const Array> array(
+          new Array(name, weight), [](const Array* dropped) { with_gil([&] { delete dropped; }); });
+      return DenseWeight{array->view(), array};
+    });
   };
 }
 

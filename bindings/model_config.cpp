@@ -1,10 +1,10 @@
 // A decoder's configuration and options, and what follows from them without any weights.
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "engine/engine.h"
+#include "gil.h"
 #include "models/decoder.h"
 #include "models/decoder_plan.h"
 #include "module.h"
@@ -80,7 +80,17 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("stored_bits", [](const PlannedLayer& self) { return self.decode.stored_bits; })
       .def_prop_ro("decode_kernel", [](const PlannedLayer& self) { return self.decode.kernel; })
       .def_ro("prefill_kernel", &PlannedLayer::prefill_kernel);
-  module.def("plan_decoder", models::plan_decoder, "config"_a, "options"_a, "formats"_a, "prefill_rows"_a);
+  module.def(
+      "plan_decoder",
+      [](const DecoderConfig& config, const ModelOptions& options,
+         const nb::typed<nb::callable, models::StoredFormat(std::string)>& formats,
+         std::int64_t prefill_rows) {
+        const auto format_of = [&](const std::string& name) {
+          return nb::cast<models::StoredFormat>(call_python(formats, name));
+        };
+        return models::plan_decoder(config, options, format_of, prefill_rows);
+      },
+      "config"_a, "options"_a, "formats"_a, "prefill_rows"_a);
 
   module.def("prefill_chunk", engine::prefill_chunk, "options"_a);
   module.def(

@@ -1,5 +1,7 @@
 #include "module.h"
 
+#include "gil.h"
+
 namespace halfbyte::bindings {
 namespace {
 
@@ -10,6 +12,8 @@ void bind_all(nb::module_& module) {
   // Daemon threads and PyTorch's dispatcher hold objects past the interpreter's end, which nanobind reports
   // as leaks. `python -X dev` keeps that report.
   nb::set_leak_warnings(nb::cast<bool>(nb::module_::import_("sys").attr("flags").attr("dev_mode")));
+
+  guard_exit_and_fork();
 
   // A type is bound before the functions that take it.
   bind_errors(module);

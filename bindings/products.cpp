@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "arrays.h"
+#include "gil.h"
 #include "module.h"
 
 namespace halfbyte::bindings {
@@ -27,7 +28,7 @@ void bind_products(nb::module_& module) {
         const Array zero_array("zeros", zeros);
         const Array output("out", out, Access::write);
         const Array groups("g_idx", g_idx);
-        const nb::gil_scoped_release release;
+        const ReleasedGil released;
         quantized_matmul(input.view(),
                          {code_array.view(), scale_array.view(), zero_array.view(), groups.view(), scales_per,
                           bits, packed_along, packed_zeros, zero_offset},

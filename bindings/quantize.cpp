@@ -8,11 +8,13 @@
 #include <optional>
 
 #include "arrays.h"
+#include "gil.h"
 #include "layouts/writers.h"
 #include "models/decoder_quantizer.h"
 #include "module.h"
 #include "quantize/rounding.h"
 #include "quantize/scores.h"
+#include "weight_reader.h"
 
 namespace halfbyte::bindings {
 namespace {
@@ -21,12 +23,6 @@ using namespace nb::literals;
 using models::DecoderQuantizer;
 using quantize::GridRule;
 using Arrays = nb::typed<nb::dict, nb::str, nb::object>;
-
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 /// NumPy takes no bfloat16 through DLPack, so the scales of that type go as int16.
 template <class Write>
@@ -70,20 +66,13 @@ void bind_writers(nb::module_& module) {
 
 /// `read` returns an array or None. `progress` gets the number of the block's weights that are done.
 models::QuantizedBlock quantize_next_block(
-    DecoderQuantizer& quantizer, const nb::typed<nb::callable, nb::object(std::string)>& read,
+    DecoderQuantizer& quantizer, const Reader& read,
     const nb::typed<nb::callable, nb::object(std::int64_t)>& progress) {
-  const auto reader = [&read](const std::string& name) -> std::optional<Weight> {
-    const nb::gil_scoped_acquire gil;
-    const auto array = std::make_shared<Array>(name, read(name));
-    if (!array->view()) return std::nullopt;
-    return DenseWeight{array->view(), array};
-  };
   const auto report = [&progress](std::int64_t done) {
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    progress(done);
+    check_signals();
+    with_gil([&] { call_python(progress, done); });
   };
-  return without_gil([&] { return quantizer.quantize_next_block(reader, report); });
+  return without_gil([&] { return quantizer.quantize_next_block(weight_reader(read), report); });
 }
 
 void bind_methods(nb::module_& module) {

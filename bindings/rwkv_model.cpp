@@ -10,6 +10,7 @@
 
 #include "arrays.h"
 #include "bench/rwkv_bench.h"
+#include "gil.h"
 #include "halfbyte/world_tokenizer.h"
 #include "models/rwkv.h"
 #include "models/rwkv_plan.h"
@@ -96,7 +97,7 @@ void bind_tokenizer(nb::module_& module) {
           "encode",
           [](const WorldTokenizer& self, const nb::bytes& text) {
             const std::string_view bytes(text.c_str(), text.size());
-            const nb::gil_scoped_release released;
+            const ReleasedGil released;
             return self.encode(bytes);
           },
           "text"_a)

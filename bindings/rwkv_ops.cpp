@@ -9,6 +9,7 @@
 #include "call_arrays.h"
 #include "core/check.h"
 #include "core/runtime.h"
+#include "gil.h"
 #include "module.h"
 #include "ops/rwkv/elementwise.h"
 #include "quantize/rounding.h"
@@ -160,7 +161,7 @@ void advance(CallArrays& arrays, nb::handle x, std::int32_t amount) {
 void make_channel_mix(rwkv::ChannelMix* self, nb::handle weight, int bits, DType gpu_dtype,
                       const LinearOptions& options) {
   const Array values("weight", weight);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   if (bits == 0) {
     new (self) rwkv::ChannelMix(values.view(), gpu_dtype, options);
   } else {

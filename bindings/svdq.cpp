@@ -15,13 +15,13 @@
 #include "call_arrays.h"
 #include "core/check.h"
 #include "core/floats.h"
+#include "gil.h"
 #include "module.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // The fields of each struct, in its order, with Python arrays for its tensors.
 using CodeFields = std::tuple<CodeType, nb::object, nb::object, nb::object>;
@@ -139,7 +139,7 @@ SvdqLinear with_lora(const SvdqLinear& layer, const std::string& name, nb::handl
                      float strength) {
   const Array down_array("down", down);
   const Array up_array("up", up);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   const std::int64_t rank = down_array.view().shape[0];
   return layer.with_lora(name,
                          {rank, host_floats("down", down_array.view(), kAnySize, layer.in_features()),
@@ -167,13 +167,13 @@ SvdqWeights scaled_weights(const SvdqLinear& layer) {
 void dequantize(const SvdqLinear& layer, nb::handle weight, nb::handle bias) {
   const Array weight_array("weight", weight, Access::write);
   const Array bias_array("bias", bias, Access::write);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   layer.dequantize(weight_array.view(), bias_array.view());
 }
 
 SvdqWeights round_weights(nb::handle weight, CodeType type, DType dtype) {
   const Array array("weight", weight);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   return quantize_weights(array.view(), type, dtype);
 }
 
@@ -181,7 +181,7 @@ SvdqWeights svdquant(nb::handle weight, nb::handle bias, nb::handle samples, con
   const Array weight_array("weight", weight);
   const Array bias_array("bias", bias);
   const Array sample_array("samples", samples);
-  const nb::gil_scoped_release release;
+  const ReleasedGil released;
   return quantize_svdq(weight_array.view(), bias_array.view(), sample_array.view(), options);
 }
 

@@ -1,6 +1,9 @@
 // Device names, and the CPU side of core/runtime.h.
 #include "core/runtime.h"
 
+#include <omp.h>
+#include <pthread.h>
+
 #include <charconv>
 #include <chrono>
 #include <cstdlib>
@@ -19,6 +22,11 @@
 
 namespace halfbyte {
 namespace {
+
+/// A child of fork has none of its parent's OpenMP threads, and libgomp would wait for them for ever. So they
+/// end before a fork, and each side starts its own with its next parallel region.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 /// The text after the colon on the first line of a /proc file that starts with `key`.
 std::string proc_value(const char* path, std::string_view key) {
