@@ -68,7 +68,7 @@ test: build-tests .venv/extra-test
 
 emulate: .venv/ready
 	@"$(BIN)/cmake" -S . -B build/emulated -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DHALFBYTE_TESTS=ON \
-	  -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) -DHALFBYTE_CUDA=EMULATED -DHALFBYTE_CUDA_ARCHITECTURES=90a > /dev/null
+	  -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) -DHALFBYTE_CUDA=EMULATED -DHALFBYTE_CUDA_ARCHITECTURES="80;90a" > /dev/null
 	@"$(BIN)/cmake" --build build/emulated --parallel $(JOBS)
 	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
 	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='*Small*cuda*'

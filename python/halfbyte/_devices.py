@@ -1,5 +1,6 @@
 """Turns the `device` and `activations` arguments into what the compiled library takes."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -42,21 +43,16 @@ def resolve_activations(activations: str) -> _core.Activations:
 
 
 def _best_device() -> _core.Device:
-    if _core.cuda_device_count() > 0:
+    if _core.cuda_device_count() > 0 or _gpu_present():
         try:
             return resolve_device("cuda")
         except DeviceError as error:
             warnings.warn(f"running on the CPU: {error}", RuntimeWarning, stacklevel=4)
-    elif not _core.cuda_architectures() and _gpu_present():
-        warnings.warn(
-            "running on the CPU: this machine has an NVIDIA GPU, but halfbyte was built without CUDA "
-            "(reinstall with nvcc on PATH)",
-            RuntimeWarning,
-            stacklevel=4,
-        )
     return _core.Device("cpu")
 
 
 def _gpu_present() -> bool:
-    """Whether NVIDIA's driver offers a card, natively or under WSL."""
+    """Whether NVIDIA's driver offers a card, natively or under WSL, and the user has not hidden them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()

@@ -1,24 +1,13 @@
 #include "core/cuda_runtime.h"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
-#include <type_traits>
 
 #include "core/check.h"
 
 namespace halfbyte {
 namespace {
-
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-Owned<cudaEvent_t> record_event(Stream stream) {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreate(&event), "creating an event");
-  Owned<cudaEvent_t> owned(event, cudaEventDestroy);
-  check_cuda(cudaEventRecord(event, native(stream)), "recording an event");
-  return owned;
-}
 
 void check_allocation(cudaError_t status, std::size_t bytes) {
   if (status != cudaSuccess) check_cuda(status, concat("allocating ", bytes, " bytes").c_str());
@@ -37,6 +26,30 @@ void release_on(Device device, Release release) noexcept {
   }
 }
 
+/// Destroys the handle in its device's context. Without a current context, CUDA would open that of GPU 0.
+template <class Object>
+std::shared_ptr<Object> own(Device device, Object* handle, cudaError_t (*destroy)(Object*)) {
+  return {handle, [device, destroy](Object* dropped) { release_on(device, [&] { destroy(dropped); }); }};
+}
+
+std::shared_ptr<CUevent_st> record_event(Device device, Stream stream) {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreate(&event), "creating an event");
+  auto owned = own(device, event, cudaEventDestroy);
+  check_cuda(cudaEventRecord(event, native(stream)), "recording an event");
+  return owned;
+}
+
+/// The driver's codes are the runtime's.
+void check_driver(CUresult status, const char* action) {
+  check_cuda(static_cast<cudaError_t>(status), action);
+}
+
+CUresult set_context(CUcontext context) {
+  static const auto set_current = HALFBYTE_DRIVER_FUNCTION(cuCtxSetCurrent);
+  return set_current(context);
+}
+
 class CudaRuntime final : public Runtime {
  public:
   explicit CudaRuntime(int index) : device_(Device::cuda(index)) {
@@ -46,6 +59,7 @@ class CudaRuntime final : public Runtime {
     info_.compute_capability = properties.major * 10 + properties.minor;
     info_.hopper_kernels =
         info_.compute_capability == 90 && cuda_architectures().find("90a") != std::string::npos;
+    has_kernels_ = targets_run_on(cuda_architectures(), info_.compute_capability);
     info_.multiprocessors = properties.multiProcessorCount;
     info_.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
     int kilohertz = 0;
@@ -56,6 +70,19 @@ class CudaRuntime final : public Runtime {
   }
 
   const GpuInfo& info() const { return info_; }
+
+  bool has_kernels() const { return has_kernels_; }
+
+  /// The primary context, which frameworks share. It is opened at the first call, and never closed.
+  CUcontext context() {
+    if (CUcontext opened = context_.load(std::memory_order_acquire)) return opened;
+    CUdevice device = 0;
+    CUcontext retained = nullptr;
+    check_driver(HALFBYTE_DRIVER_FUNCTION(cuDeviceGet)(&device, device_.index), "finding a device");
+    check_driver(HALFBYTE_DRIVER_FUNCTION(cuDevicePrimaryCtxRetain)(&retained, device), "opening a device");
+    context_.store(retained, std::memory_order_release);
+    return retained;
+  }
 
   /// From the stream-ordered pool, which packs allocations. cudaMalloc would round each layer up to 2 MiB.
   std::shared_ptr<void> allocate(std::size_t bytes) override {
@@ -77,7 +104,7 @@ class CudaRuntime final : public Runtime {
     const DeviceScope scope(device_);
     void* data = nullptr;
     check_allocation(cudaMallocHost(&data, bytes), bytes);
-    return {data, cudaFreeHost};
+    return own(device_, data, cudaFreeHost);
   }
 
   std::shared_ptr<void> allocate_on(Stream stream, std::size_t bytes) override {
@@ -103,12 +130,19 @@ class CudaRuntime final : public Runtime {
     const DeviceScope scope(device_);
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-    return Owned<cudaStream_t>(stream, cudaStreamDestroy);
+    return own(device_, stream, cudaStreamDestroy);
   }
 
   void synchronize(Stream stream) override {
     const DeviceScope scope(device_);
     check_cuda(cudaStreamSynchronize(native(stream)), "waiting for a stream");
+  }
+
+  bool is_capturing(Stream stream) override {
+    const DeviceScope scope(device_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check_cuda(cudaStreamIsCapturing(native(stream), &status), "asking whether a stream is being captured");
+    return status != cudaStreamCaptureStatusNone;
   }
 
   std::function<void()> capture(Stream stream, std::function<void()> work) override {
@@ -124,10 +158,10 @@ class CudaRuntime final : public Runtime {
       throw;
     }
     check_cuda(cudaStreamEndCapture(native(stream), &graph), "ending a capture");
-    const Owned<cudaGraph_t> owned_graph(graph, cudaGraphDestroy);
+    const auto owned_graph = own(device_, graph, cudaGraphDestroy);
     cudaGraphExec_t executable = nullptr;
     check_cuda(cudaGraphInstantiate(&executable, graph, 0), "instantiating a graph");
-    return [owned = Owned<cudaGraphExec_t>(executable, cudaGraphExecDestroy), stream, device = device_] {
+    return [owned = own(device_, executable, cudaGraphExecDestroy), stream, device = device_] {
       const DeviceScope launch_scope(device);
       check_cuda(cudaGraphLaunch(owned.get(), native(stream)), "replaying a graph");
     };
@@ -135,9 +169,9 @@ class CudaRuntime final : public Runtime {
 
   double time(Stream stream, const std::function<void()>& work) override {
     const DeviceScope scope(device_);
-    const auto start = record_event(stream);
+    const auto start = record_event(device_, stream);
     work();
-    const auto stop = record_event(stream);
+    const auto stop = record_event(device_, stream);
     check_cuda(cudaEventSynchronize(stop.get()), "waiting for an event");
     float milliseconds = 0;
     check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
@@ -157,7 +191,24 @@ class CudaRuntime final : public Runtime {
  private:
   Device device_;
   GpuInfo info_;
+  bool has_kernels_ = false;
+  std::atomic<CUcontext> context_ = nullptr;
 };
+
+std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
+
+std::string why_missing() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return concat("this machine has ", count, " GPU(s)");
+  cudaGetLastError();
+  int driver = 0;
+  if (status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0) {
+    return concat("the driver supports CUDA ", version_text(driver), ", but halfbyte was built with ",
+                  version_text(CUDART_VERSION), " (update the driver, or reinstall with an older toolkit)");
+  }
+  return concat("no usable GPU or driver (", cudaGetErrorName(status), ")");
+}
 
 CudaRuntime& checked_runtime(int index) {
   static std::deque<CudaRuntime> runtimes = [] {
@@ -166,19 +217,16 @@ CudaRuntime& checked_runtime(int index) {
     return all;
   }();
   if (index < 0 || index >= std::ssize(runtimes)) {
-    int count = 0;
-    const cudaError_t status = cudaGetDeviceCount(&count);
-    fail<DeviceError>("cuda:", index, " is not available: ",
-                      status == cudaSuccess
-                          ? concat("this machine has ", count, " GPU(s)")
-                          : concat("no usable GPU or driver (", cudaGetErrorName(status), ")"));
+    fail<DeviceError>("cuda:", index, " is not available: ", why_missing());
   }
   CudaRuntime& runtime = runtimes[index];
-  if (runtime.info().compute_capability < 80) {
-    fail<DeviceError>("cuda:", index, " (", runtime.name(), ") is sm_", runtime.info().compute_capability,
-                      "; halfbyte needs sm_80 or later");
-  }
-  return runtime;
+  if (runtime.has_kernels()) return runtime;
+  const int capability = runtime.info().compute_capability;
+  fail<DeviceError>("cuda:", index, " (", runtime.name(), ") is sm_", capability,
+                    capability < 80 ? "; halfbyte needs sm_80 or later"
+                                    : concat(", but halfbyte was built only for ", cuda_architectures(),
+                                             " (reinstall with HALFBYTE_CUDA_ARCHITECTURES=", capability,
+                                             capability == 90 ? "a)" : ")"));
 }
 
 }  // namespace
@@ -190,14 +238,22 @@ void check_cuda(cudaError_t status, const char* action) {
   fail<DeviceError>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
 }
 
-// cudaSetDevice also binds the device's context to a new thread, which driver calls need.
-DeviceScope::DeviceScope(Device device) : current_(device.index) {
-  check_cuda(cudaGetDevice(&previous_), "reading the current device");
-  check_cuda(cudaSetDevice(current_), "selecting a device");
+void* find_driver_function(const char* name) {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+             "looking up a function of the driver");
+  if (function == nullptr) fail<DeviceError>("the CUDA driver is too old: it has no ", name);
+  return function;
+}
+
+DeviceScope::DeviceScope(Device device) : current_(checked_runtime(device.index).context()) {
+  static const auto get_current = HALFBYTE_DRIVER_FUNCTION(cuCtxGetCurrent);
+  check_driver(get_current(&previous_), "reading the current device");
+  if (previous_ != current_) check_driver(set_context(current_), "selecting a device");
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != current_) cudaSetDevice(previous_);
+  if (previous_ != current_) set_context(previous_);
 }
 
 int cuda_device_count() {

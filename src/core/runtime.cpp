@@ -85,6 +85,7 @@ class CpuRuntime final : public Runtime {
 
   std::shared_ptr<void> create_stream() override { return nullptr; }
   void synchronize(Stream /*stream*/) override {}
+  bool is_capturing(Stream /*stream*/) override { return false; }
   std::function<void()> capture(Stream /*stream*/, std::function<void()> work) override { return work; }
 
   double time(Stream /*stream*/, const std::function<void()>& work) override {
@@ -119,6 +120,15 @@ const GpuInfo& gpu_info(Device device) { cuda_runtime(device.index); }
 Runtime& Runtime::of(Device device) {
   static CpuRuntime cpu;
   return device.kind == DeviceKind::cpu ? cpu : cuda_runtime(device.index);
+}
+
+bool targets_run_on(const std::string& targets, int compute_capability) {
+  std::istringstream words(targets);
+  for (std::string target; words >> target;) {
+    const int least = std::stoi(target);
+    if (target.ends_with('a') ? compute_capability == least : compute_capability >= least) return true;
+  }
+  return false;
 }
 
 std::string to_string(Device device) {

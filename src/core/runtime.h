@@ -46,6 +46,9 @@ class Runtime {
   virtual std::shared_ptr<void> create_stream() = 0;
   virtual void synchronize(Stream stream) = 0;
 
+  /// Whether work on `stream` is now being recorded as a graph.
+  virtual bool is_capturing(Stream stream) = 0;
+
   /// Returns a function that queues on `stream` what `work` queues there. On a GPU `work` runs once, now, and
   /// is recorded as a graph; on the CPU it runs at every call, so it must own or outlive what it refers to.
   virtual std::function<void()> capture(Stream stream, std::function<void()> work) = 0;
@@ -65,5 +68,8 @@ class Runtime {
 };
 
 const GpuInfo& gpu_info(Device device);
+
+/// Whether a build for targets such as "80 90a" has code for a card. A plain target's PTX serves later cards.
+bool targets_run_on(const std::string& targets, int compute_capability);
 
 }  // namespace halfbyte

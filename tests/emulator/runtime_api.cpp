@@ -19,6 +19,7 @@ struct CUgraph_st {
 };
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {};
+struct CUctx_st {};
 struct CUevent_st {
   std::chrono::steady_clock::time_point time;
 };
@@ -40,6 +41,34 @@ std::map<void*, Mapping> allocations;
 std::size_t allocated_bytes = 0;
 std::map<void*, CUgraph_st*> captures;
 
+CUctx_st primary_context;
+thread_local CUcontext current_context = nullptr;
+
+/// As in the real runtime, a call without a context opens that of GPU 0, and leaves it current.
+void use_context() {
+  if (current_context == nullptr) current_context = &primary_context;
+}
+
+CUresult get_context(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext context) {
+  current_context = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult get_device(CUdevice* device, int index) {
+  *device = index;
+  return CUDA_SUCCESS;
+}
+
+CUresult retain_context(CUcontext* context, CUdevice /*device*/) {
+  *context = &primary_context;
+  return CUDA_SUCCESS;
+}
+
 bool capturing(cudaStream_t stream) {
   const std::scoped_lock lock(mutex);
   return captures.contains(stream);
@@ -47,6 +76,7 @@ bool capturing(cudaStream_t stream) {
 
 /// The memory ends, as nearly as its alignment allows, at a page that may not be touched.
 cudaError_t allocate(void** data, std::size_t bytes) {
+  use_context();
   const std::scoped_lock lock(mutex);
   if (bytes > kMemoryBytes - allocated_bytes) return cudaErrorMemoryAllocation;
   const std::size_t used = halfbyte::round_up(bytes, 256);
@@ -63,6 +93,7 @@ cudaError_t allocate(void** data, std::size_t bytes) {
 }
 
 cudaError_t release(void* data) {
+  use_context();
   const std::scoped_lock lock(mutex);
   const Mapping mapping = allocations.at(data);
   allocations.erase(data);
@@ -79,6 +110,7 @@ cudaError_t give(Object* to, Value value) {
 
 template <class Object>
 cudaError_t destroy(Object* object) {
+  use_context();
   delete object;
   return cudaSuccess;
 }
@@ -93,8 +125,6 @@ void emulator::enqueue(Stream stream, std::function<void()> work) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) { return give(count, 1); }
-cudaError_t cudaGetDevice(int* device) { return give(device, 0); }
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
   return give(value, 0);
 }
@@ -115,8 +145,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned /*version*/,
                                              unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* /*result*/) {
-  const bool known = std::string_view(symbol) == "cuTensorMapEncodeTiled";
-  return give(function, known ? reinterpret_cast<void*>(emulator::encode_tensor_map) : nullptr);
+  static const std::map<std::string_view, void*> functions{
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)},
+      {"cuDeviceGet", reinterpret_cast<void*>(get_device)},
+      {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(retain_context)},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(emulator::encode_tensor_map)}};
+  return give(function, functions.at(symbol));
 }
 
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {

@@ -17,8 +17,7 @@ bool dependent_launch_allowed() {
 
 void configure(const void* kernel, const GpuInfo& gpu) {
   cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel),
-             "loading a kernel (was halfbyte built for this GPU?)");
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const int dynamic_bytes = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
              "raising a kernel's shared memory");

@@ -16,18 +16,9 @@ struct MapShape {
   CUtensorMapSwizzle swizzle;
 };
 
-/// Looked up at run time, so that the library loads on machines without a driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-             "looking up cuTensorMapEncodeTiled");
-  if (function == nullptr) fail<DeviceError>("the CUDA driver is too old: it has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 CUtensorMap encode(Device device, const void* data, const MapShape& shape) {
   const DeviceScope scope(device);
-  static const auto encoder = find_encoder();
+  static const auto encoder = HALFBYTE_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   constexpr std::array<cuuint32_t, 3> kEveryElement{1, 1, 1};
   CUtensorMap map;
   const CUresult status = encoder(&map, shape.type, shape.rank, const_cast<void*>(data), shape.sizes.data(),

@@ -15,28 +15,12 @@
 #include "ops/tensor_checks.h"
 #include "reference/reference.h"
 
-#if HALFBYTE_CUDA
-#include "core/cuda_runtime.h"
-#endif
-
 namespace halfbyte {
 namespace {
 
 /// A cache that grows by itself takes one spare page for this many. More would eat into what quantizing
 /// saves. With fewer, the copies would show next to attention, which reads every page at every step.
 constexpr std::int64_t kPagesPerSpare = 64;
-
-bool is_capturing([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
-#if HALFBYTE_CUDA
-  if (device.kind == DeviceKind::cuda) {
-    const DeviceScope scope(device);
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check_cuda(cudaStreamIsCapturing(native(stream), &status), "asking whether a stream is being captured");
-    return status != cudaStreamCaptureStatusNone;
-  }
-#endif
-  return false;
-}
 
 }  // namespace
 
@@ -56,7 +40,7 @@ class KvCache::State {
     const std::vector<std::int32_t> counts = ops::resolve_counts(given_counts, tokens, options.sequences);
     if (tokens == 0) return;
     call.max_new_tokens = std::ranges::max(counts);
-    if (is_capturing(options.device, call.stream)) return record(call, counts);
+    if (Runtime::of(options.device).is_capturing(call.stream)) return record(call, counts);
 
     const std::vector<std::int32_t> before = book.lengths();
     try {
@@ -93,7 +77,8 @@ class KvCache::State {
   }
 
   void check_not_capturing(const char* name, Stream stream) const {
-    if (is_capturing(options.device, stream)) fail<UnsupportedError>(name, " cannot be captured in a graph");
+    if (Runtime::of(options.device).is_capturing(stream))
+      fail<UnsupportedError>(name, " cannot be captured in a graph");
   }
 
   std::size_t bytes() const { return store.bytes() + tables_.bytes() + frequency_bytes(); }

@@ -2,10 +2,17 @@
 
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "core/free_memory.h"
+#include "halfbyte/linear.h"
+#include "reference/random_matrix.h"
 #include "support/backends.h"
 #include "support/expectations.h"
+
+#if HALFBYTE_CUDA
+#include "core/cuda_runtime.h"
+#endif
 
 namespace halfbyte::test {
 namespace {
@@ -26,6 +33,43 @@ TEST(Device, AMissingGpuIsAnError) {
   const std::string error = error_of([&] { Runtime::of(missing); });
   EXPECT_TRUE(error.starts_with("DeviceError: " + to_string(missing) + " is not available: ")) << error;
 }
+
+TEST(Device, ABuildKnowsTheCardsThatItHasCodeFor) {
+  for (const int card : {80, 86, 89, 90, 100, 120}) {
+    EXPECT_TRUE(targets_run_on("80 90a", card)) << card;
+    EXPECT_EQ(targets_run_on("90a", card), card == 90) << card;
+    EXPECT_EQ(targets_run_on("89", card), card >= 89) << card;
+  }
+  EXPECT_FALSE(targets_run_on("80 90a", 75));
+}
+
+#if HALFBYTE_CUDA
+// Any runtime call outside a DeviceScope would leave GPU 0's context current, whichever GPU was meant.
+TEST(Device, SmallUsesOf_cuda_LeaveAThreadWithoutAContext) {
+  if (cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
+  std::thread([] {
+    const Device device = Device::cuda(cuda_device_count() - 1);
+    {
+      Runtime& runtime = Runtime::of(device);
+      const auto owned = runtime.create_stream();
+      const Stream stream{owned.get()};
+      const auto staging = runtime.allocate_staging(256);
+      const auto x = runtime.allocate(256);
+      const auto y = runtime.allocate_on(stream, 256);
+      const Linear layer(reference::random_matrix({16, 128, 4, 128}, 1), {}, {.device = device});
+      const auto replay = runtime.capture(stream, [&] {
+        runtime.fill(x.get(), 0, 256, stream);
+        layer.run({x.get(), DType::float16, {1, 128}, device}, {y.get(), DType::float16, {1, 16}, device},
+                  stream);
+      });
+      runtime.time(stream, replay);
+    }
+    CUcontext context = nullptr;
+    EXPECT_EQ(HALFBYTE_DRIVER_FUNCTION(cuCtxGetCurrent)(&context), CUDA_SUCCESS);
+    EXPECT_EQ(context, nullptr);
+  }).join();
+}
+#endif
 
 /// Of a machine with 1 MiB available and these further files.
 std::size_t free_bytes_with(std::vector<std::pair<std::string, std::string>> files) {
