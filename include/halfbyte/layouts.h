@@ -44,7 +44,7 @@ struct GptqTensors {
   int bits = 4;
   std::int64_t group_size = 128;
   GptqVersion version = GptqVersion::v1;
-  bool symmetric = false;  ///< The config's `sym`. Zeros that contradict it are used, with a warning.
+  bool symmetric = false;  ///< The config's `sym`. Zeros that disprove `version` are an error.
 };
 
 /// The format `pack-quantized`.

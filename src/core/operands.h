@@ -45,6 +45,9 @@ struct LinearCall {
   TensorView norm_weight;
   float norm_epsilon = 0;
 
+  /// Optional float32 [M]: multiplies each row of x * W^T, before the bias.
+  TensorView row_scales;
+
   Ending ending = Ending::none;
   TensorView other;  ///< For `add` and `gate`: y's shape and type. May be y itself.
 

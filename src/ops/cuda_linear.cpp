@@ -145,6 +145,7 @@ class CudaLinear final : public PackedLinear {
       LinearCall piece = call;
       piece.x = call.x.slice(0, first, count);
       piece.y = call.y.slice(0, first, count);
+      if (call.row_scales) piece.row_scales = call.row_scales.slice(0, first, count);
       if (call.other) piece.other = call.other.slice(0, first, count);
       run_piece(piece, kernel.empty() ? chosen_kernel(count) : storage_.kernel(count, options(), kernel));
     }

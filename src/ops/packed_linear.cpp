@@ -79,6 +79,7 @@ void check_call(const LinearCall& call, const WeightFormat& format, Device devic
   if (call.norm_weight) {
     check_tensor("norm_weight", call.norm_weight, {format.in_features}, DType::float32, device);
   }
+  if (call.row_scales) check_tensor("row_scales", call.row_scales, {call.x.shape[0]}, DType::float32, device);
   check_workspace(call.workspace);
 }
 

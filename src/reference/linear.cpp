@@ -50,6 +50,7 @@ std::vector<double> linear(const LinearCall& call, std::span<const float> weight
   for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
     std::vector<double> x = read(call.x, m * call.x.strides[0], inputs);
     rms_norm(x, call.norm_weight, call.norm_epsilon);
+    for (double& value : x) value *= call.row_scales ? static_cast<const float*>(call.row_scales.data)[m] : 1;
     const auto product = [&](std::int64_t n) {
       return std::transform_reduce(x.begin(), x.end(), &weight[n * inputs], bias.empty() ? 0.0 : bias[n]);
     };

@@ -74,6 +74,10 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const LinearCall&
   int width = kPanelChannels;
   std::int64_t first = panel * kPanelChannels;
   std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
+  for (int i = 0; call.row_scales && i < elements; i += kLanes) {
+    const float scale = static_cast<const float*>(call.row_scales.data)[tile.first_row + i / kPanelChannels];
+    store(products + i, load<Floats>(products + i) * scale);
+  }
   for (int i = 0; !weights.bias.empty() && i < elements; i += kLanes) {
     store(products + i, load<Floats>(products + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
   }

@@ -211,6 +211,11 @@ template <class T, int kCount>
 __device__ void finish_linear(const Output& out, ScaleAndBias affine, float (&accumulators)[kCount],
                               Place origin) {
   if (origin.channel >= out.channels) return;
+  if (out.row_scales != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      accumulators[i] *= out.row_scales[min(origin.token + i / 4 * 8 + i % 2, out.tokens - 1)];
+  }
   const auto unrolled = [&](auto access, Ending ending) {
     finish_pairs<kCount / 2>(linear_epilogue(affine, access, ending), accumulators, origin, out.tokens);
   };

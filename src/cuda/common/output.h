@@ -19,6 +19,7 @@ struct Output {
   std::int64_t y_stride;
   std::int64_t other_stride;
   const ChannelAffine* affine;  ///< For `channels`, rounded up to an even number.
+  const float* row_scales;      ///< Null for ones.
   int tokens;
   int channels;
   Ending ending;
@@ -37,6 +38,7 @@ inline Output make_output(const LinearCall& call, std::int64_t channels, const C
           call.y.strides[0],
           call.other.strides[0],
           affine,
+          static_cast<const float*>(call.row_scales.data),
           static_cast<int>(call.y.shape[0]),
           static_cast<int>(channels),
           call.ending,

@@ -110,17 +110,19 @@ class GemvBlock {
     ScaleAndBias affine(out, first_strip_ * kTileChannels + 2 * pair);
     ptx::griddepcontrol_wait();
     if (lane_index() == 0) ptx::mbarrier_arrive(started);
+    const int token = lane_index() / kPairsPerTile;
+    const float row_scale = out.row_scales != nullptr && token < out.tokens ? out.row_scales[token] : 1;
 
     for (int strip = first_strip_; strip < end_strip_; ++strip, sums_.advance()) {
       const int channel = strip * kTileChannels + 2 * pair;
       const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.ending);
       affine = ScaleAndBias(out, channel + kTileChannels);
-      const Place at{lane_index() / kPairsPerTile, channel};
+      const Place at{token, channel};
       const bool inside = at.token < out.tokens && channel < out.channels;
       typename decltype(epilogue)::Operands operands{};
       if (inside) operands = epilogue.fetch(at);
       sums_.wait_until_full();
-      if (inside) epilogue.finish(at, total(at.token, pair), operands);
+      if (inside) epilogue.finish(at, total(token, pair, row_scale), operands);
       sums_.release_as_thread();
     }
   }
@@ -148,14 +150,14 @@ class GemvBlock {
            (token * kConsumerWarps + warp) * kPairsPerTile + pair;
   }
 
-  __device__ float2 total(int token, int pair) const {
+  __device__ float2 total(int token, int pair, float scale) const {
     float2 sum{};
 #pragma unroll
     for (int warp = 0; warp < kConsumerWarps; ++warp) {
       const float2 part = partial_sum(warp, token, pair)[sums_.stage() * kSlotPairs];
       sum = make_float2(sum.x + part.x, sum.y + part.y);
     }
-    return sum;
+    return make_float2(sum.x * scale, sum.y * scale);
   }
 
   __device__ void stage_activations() const {

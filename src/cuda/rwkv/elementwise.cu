@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 constexpr int kBatch = 4;
 constexpr int kBlockColumns = 4 * kThreads * kBatch;
 
-/// out = x + y, or without y, max(x, 0)^2.
+/// out = x + y
 struct Arguments {
   FloatRows x;
   FloatRows y;
@@ -17,7 +17,7 @@ struct Arguments {
 };
 
 template <bool kWhole>
-__global__ void __launch_bounds__(kThreads) elementwise_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads) add_kernel(const __grid_constant__ Arguments a) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const int first = blockIdx.y * kBlockColumns + 4 * threadIdx.x;
@@ -33,12 +33,9 @@ __global__ void __launch_bounds__(kThreads) elementwise_kernel(const __grid_cons
     const int column = first + b * 4 * kThreads;
     if (column >= a.x.width) break;
     Quad values = to_quad(bits[b], a.x.dtype);
-    const Quad other = a.y ? a.y.load<kWhole>(blockIdx.x, column) : Quad{};
+    const Quad other = a.y.load<kWhole>(blockIdx.x, column);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float x = values.at[i];
-      values.at[i] = a.y ? x + other.at[i] : x <= 0 ? 0 : x * x;
-    }
+    for (int i = 0; i < 4; ++i) values.at[i] += other.at[i];
     a.out.store<kWhole>(blockIdx.x, column, values);
   }
 }
@@ -56,21 +53,15 @@ __global__ void __launch_bounds__(kThreads) advance_kernel(const __grid_constant
   if (i < counters.count) counters.values[i] += counters.amount;
 }
 
-void launch_elementwise(const TensorView& x, const TensorView& y, const TensorView& out, Stream stream) {
+}  // namespace
+
+void add(const TensorView& x, const TensorView& y, const TensorView& out, Stream stream) {
   const Arguments a{FloatRows(x), FloatRows(y), FloatRows(out)};
   const Grid grid{dim3(x.shape[0], ceil_div(a.x.width, kBlockColumns)), kThreads};
   if (a.x.in_units_of(4) && a.y.in_units_of(4) && a.out.in_units_of(4)) {
-    return launch<elementwise_kernel<true>>({x.device, stream}, grid, a);
+    return launch<add_kernel<true>>({x.device, stream}, grid, a);
   }
-  launch<elementwise_kernel<false>>({x.device, stream}, grid, a);
-}
-
-}  // namespace
-
-void square_positive(const TensorView& x, Stream stream) { launch_elementwise(x, {}, x, stream); }
-
-void add(const TensorView& x, const TensorView& y, const TensorView& out, Stream stream) {
-  launch_elementwise(x, y, out, stream);
+  launch<add_kernel<false>>({x.device, stream}, grid, a);
 }
 
 void advance(const TensorView& counters, std::int32_t amount, Stream stream) {

@@ -31,8 +31,9 @@ void update_divided_heads(const rwkv::StateUpdateCall& call, int blocks_per_head
 void sparse_channel_mix(const rwkv::InputRows& weights, const rwkv::ChannelMixCall& call, void* workspace);
 std::size_t sparse_mix_bytes(const rwkv::InputRows& weights, std::int64_t rows);
 
-/// x = max(x, 0)^2
-void square_positive(const TensorView& x, Stream stream);
+/// x = max(x, 0)^2 / row_scales[row], with scales of 1 unless a square would overflow.
+void square_positive(const TensorView& x, float* row_scales, Stream stream);
+
 void add(const TensorView& x, const TensorView& y, const TensorView& out, Stream stream);
 void advance(const TensorView& counters, std::int32_t amount, Stream stream);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/arena.h"
 #include "cpu/kernels.h"
 #include "layouts/matrix.h"
 #include "ops/rwkv/checks.h"
@@ -40,6 +41,10 @@ struct ChannelMix::Weights {
   ops::LinearPtr dense;  ///< Only on a GPU.
   PackedRows sparse;
 
+  std::size_t dense_workspace_bytes(std::int64_t rows) const {
+    return round_up(rows * sizeof(float), Arena::kAlignmentBytes) + dense->workspace_bytes(rows, false);
+  }
+
   void run_on_gpu([[maybe_unused]] const ChannelMixCall& call) const {
 #if HALFBYTE_CUDA
     const std::int64_t rows = call.hidden.shape[0];
@@ -48,13 +53,18 @@ struct ChannelMix::Weights {
       return cuda::sparse_channel_mix(
           sparse.view, call, ops::borrow_workspace(call.workspace, bytes, options.device, call.stream).get());
     }
-    cuda::square_positive(call.hidden, call.stream);
+    const std::size_t bytes = dense_workspace_bytes(rows);
+    const auto memory = ops::borrow_workspace(call.workspace, bytes, options.device, call.stream);
+    Arena arena(memory.get(), options.device);
+    const TensorView row_scales = arena.take(DType::float32, {rows});
+    cuda::square_positive(call.hidden, static_cast<float*>(row_scales.data), call.stream);
     dense->run({.x = call.hidden,
                 .y = call.y,
+                .row_scales = row_scales,
                 .ending = call.residual ? Ending::add : Ending::none,
                 .other = call.residual,
                 .stream = call.stream,
-                .workspace = call.workspace});
+                .workspace = {arena.take(0), bytes - arena.used_bytes()}});
 #endif
   }
 };
@@ -93,7 +103,7 @@ void ChannelMix::operator()(const ChannelMixCall& call) const {
 
 std::size_t ChannelMix::workspace_bytes(std::int64_t rows) const {
   if (rows < 0) fail("rows: expected at least 0, found ", rows);
-  std::size_t bytes = weights_->dense ? weights_->dense->workspace_bytes(rows, false) : 0;
+  std::size_t bytes = weights_->dense ? weights_->dense_workspace_bytes(rows) : 0;
 #if HALFBYTE_CUDA
   if (weights_->dense && has_sparse_copy(weights_->options)) {
     bytes = std::max(bytes, cuda::sparse_mix_bytes(weights_->sparse.view, std::min(rows, kMaxSparseRows)));

@@ -1,5 +1,6 @@
 #include "ops/scaled/w8a8_linear.h"
 
+#include "core/check.h"
 #include "core/code_values.h"
 #include "layouts/matrix.h"
 #include "ops/scaled/backends.h"
@@ -22,6 +23,7 @@ class W8a8Linear final : public PackedLinear {
 
  private:
   void run_checked(const LinearCall& call, const std::string& kernel) const override {
+    if (call.row_scales) fail<UnsupportedError>("row_scales: a W8A8 layer takes none");
     layer_->run({.x = call.x,
                  .y = call.y,
                  .norm_weight = call.norm_weight,

@@ -50,6 +50,7 @@ std::vector<double> product_tolerances(const Layer& layer, const LinearCall& cal
   for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
     std::vector<double> row = reference::read(call.x, m * call.x.strides[0], inputs);
     reference::rms_norm(row, call.norm_weight, call.norm_epsilon);
+    for (double& value : row) value *= call.row_scales ? reference::read(call.row_scales, m, 1)[0] : 1;
     const Norms x{std::span<const double>(row)};
     for (std::size_t n = 0; n < weights.size(); ++n) {
       const double bias = layer.bias.empty() ? 0 : std::abs(layer.bias[n]);
@@ -117,6 +118,8 @@ Problem::Problem(const Layer& layer, const CallSpec& spec, Place place, DType dt
 
   if (spec.norm)
     norm_weight_.emplace(place, DType::float32, std::vector{inputs}, random_floats(inputs, 3, 2));
+  if (spec.row_scales)
+    row_scales_.emplace(place, DType::float32, std::vector{spec.rows}, random_floats(spec.rows, 4, 4));
   if (has_other(spec)) {
     if (!spec.in_place)
       other_.emplace(place, y.view().dtype, std::vector{spec.rows, y.view().shape[1]}, spec.other);
@@ -132,6 +135,7 @@ LinearCall Problem::call_with(TensorView (DeviceTensor::*view)() const) const {
   LinearCall call{
       .x = (x.*view)(), .y = (y.*view)(), .norm_epsilon = 0.01F, .ending = spec_.ending, .stream = stream_};
   if (norm_weight_) call.norm_weight = (*norm_weight_.*view)();
+  if (row_scales_) call.row_scales = (*row_scales_.*view)();
   if (has_other(spec_)) call.other = other_ ? (*other_.*view)() : call.y;
   if (workspace_)
     call.workspace = {workspace_->view().data, static_cast<std::size_t>(workspace_->view().shape[0])};

@@ -24,6 +24,7 @@ struct CallSpec {
   Spacing y;
   Spacing other;
   bool norm = false;
+  bool row_scales = false;
   Ending ending = Ending::none;
   bool in_place = false;  ///< `other` is y.
   bool float32_y = false;
@@ -56,6 +57,7 @@ class Problem {
   CallSpec spec_;
   Stream stream_;
   std::optional<DeviceTensor> norm_weight_;
+  std::optional<DeviceTensor> row_scales_;
   std::optional<DeviceTensor> other_;
   std::optional<DeviceTensor> workspace_;
 };

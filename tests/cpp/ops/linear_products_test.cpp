@@ -43,6 +43,8 @@ TEST_P(LinearTest, SmallFusedForms) {
     for (const CallSpec& spec : std::vector<CallSpec>{
              {.rows = 1, .norm = true, .ending = Ending::swiglu},
              {.rows = 3, .x = {1, 1}, .y = {1, 1}, .ending = Ending::add, .in_place = true},
+             {.rows = 3, .row_scales = true},
+             {.rows = 35, .row_scales = true, .ending = Ending::add, .float32_y = true},
              {.rows = 35, .norm = true, .ending = Ending::swiglu, .workspace = true},
              {.rows = 35, .x = {1, 1}, .ending = Ending::gate, .float32_y = true},
          }) {
@@ -194,6 +196,7 @@ TEST_P(LinearTest, Endings) {
     const Layer layer = make_layer(format, true);
     for (const Ending ending : {Ending::none, Ending::add, Ending::gate, Ending::swiglu}) {
       check(layer, {.ending = ending}, {1, 70});
+      check(layer, {.row_scales = true, .ending = ending}, {3, 133});
       check(layer, {.ending = ending, .in_place = true, .float32_y = true}, {5, 21});
       check(layer, {.y = {8, 0}, .norm = true, .ending = ending, .in_place = true}, {4, 21});
       check(layer, {.y = {3, 1}, .other = {8, 0}, .ending = ending}, {6, 21});

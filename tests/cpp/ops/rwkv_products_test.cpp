@@ -135,6 +135,33 @@ TEST_P(RwkvProductsTest, SmallChannelMixesReadNoWeightsOfIdleInputs) {
   EXPECT_TRUE(matches(owner(y).download(), {{20, NAN}, {0, 0}}));
 }
 
+TEST_P(RwkvProductsTest, SmallChannelMixesOfInputsWhoseSquaresPassFloat16) {
+  constexpr std::array kPeaks{1.0F, 255.875F, 256.0F, 3000.0F, 65504.0F, 511.75F, 0.5F};
+  constexpr std::int64_t kRows = kPeaks.size();
+  for (const std::int64_t inputs : {200, 2101, 16400}) {
+    const DeviceTensor weight({}, dtype(), {16, inputs}, random_floats(16 * inputs, 1, 0.1F));
+    const rwkv::ChannelMix mix(weight.host(), dtype(), {.device = place().device});
+    std::vector<float> values = random_floats(kRows * inputs, 2, 1);
+    for (std::int64_t row = 0; row < kRows; ++row)
+      values[row * inputs + (row % 2 == 0 ? inputs - 1 : row)] = kPeaks[row];
+    rwkv::ChannelMixCall call{.hidden = filled(dtype(), {kRows, inputs}, values),
+                              .y = blank(DType::float32, {kRows, 16}),
+                              .stream = place().stream};
+    mix(call);
+    host(call.hidden);
+    const std::vector<double> wanted = reference::channel_mix(call, weight.initial());
+    const std::vector<float> found = owner(call.y).download();
+    for (std::int64_t row = 0; row < kRows; ++row) {
+      const auto part = std::span(wanted).subspan(row * 16, 16);
+      const double size = std::sqrt(std::inner_product(part.begin(), part.end(), part.begin(), 0.0) / 16);
+      for (int n = 0; n < 16; ++n) {
+        EXPECT_NEAR(found[row * 16 + n], part[n], size * (kFloatNoise + 6 * unit_roundoff(dtype())))
+            << inputs << " inputs, row " << row;
+      }
+    }
+  }
+}
+
 HALFBYTE_INSTANTIATE(RwkvProductsTest, float_backends());
 
 }  // namespace
