@@ -25,25 +25,35 @@ if(HALFBYTE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/cuda.cmake)
+include(cmake/sources.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Settings for the project's own code: the library, its bindings and its tests.
 add_library(halfbyte_internal INTERFACE)
-target_include_directories(halfbyte_internal INTERFACE src)
+target_include_directories(halfbyte_internal INTERFACE include src python/halfbyte)
 target_compile_definitions(halfbyte_internal INTERFACE HALFBYTE_CUDA=$<BOOL:${HALFBYTE_WITH_CUDA}>)
+if("90a" IN_LIST HALFBYTE_CUDA_TARGETS)
+  target_compile_definitions(halfbyte_internal INTERFACE HALFBYTE_HOPPER)
+endif()
 target_compile_options(halfbyte_internal INTERFACE
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${HALFBYTE_WERROR}>>:-Werror>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${HALFBYTE_WERROR}>>:-Werror=all-warnings;-Xcompiler=-Wall,-Werror>")
 
-add_library(halfbyte STATIC)
+halfbyte_library(halfbyte)
 add_library(halfbyte::halfbyte ALIAS halfbyte)
 target_include_directories(halfbyte PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(halfbyte PUBLIC cxx_std_20)
-target_link_libraries(halfbyte PRIVATE $<BUILD_INTERFACE:halfbyte_internal> OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(halfbyte PRIVATE ${CMAKE_DL_LIBS})
 
 add_subdirectory(src)
-if(NOT HALFBYTE_CUDA STREQUAL "EMULATED")
+if(HALFBYTE_PYTHON OR HALFBYTE_TESTS)
+  add_subdirectory(python/halfbyte/bench/native)
+endif()
+if(HALFBYTE_CUDA STREQUAL "EMULATED")
+  add_subdirectory(tests/emulator)
+else()
   include(cmake/install.cmake)
 endif()
 

@@ -24,7 +24,7 @@ BUILD := build/make
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/pip" install --quiet --no-compile --disable-pip-version-check
 CPP_TESTS := $(BUILD)/tests/cpp/halfbyte_tests
-CPP_FILES = $(shell find include src bindings tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CPP_FILES = $(shell find include src bindings python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # The build whose host files clang-tidy reads. Only a CUDA build lists all of them.
 TIDY_BUILD ?= $(BUILD)
@@ -73,7 +73,7 @@ emulate: .venv/ready
 	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
 	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='*Small*cuda*'
 
-test-neon:
+test-neon: .venv/ready
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/neon.mk
 
 WITH_SANITIZERS = --no-print-directory --jobs $(JOBS) --file tests/sanitized/sanitized.mk BIN="$(BIN)"

@@ -5,8 +5,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte ${binding_sources})
-target_link_libraries(_core PRIVATE halfbyte halfbyte_internal)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN halfbyte ${binding_sources}
+                    ${PROJECT_SOURCE_DIR}/python/halfbyte/bench/native/binding.cpp)
+target_include_directories(_core PRIVATE .)
+target_link_libraries(_core PRIVATE halfbyte_bench halfbyte_internal)
 target_compile_definitions(_core PRIVATE HALFBYTE_VERSION="${PROJECT_VERSION}")
 if(LINUX)
   # Keeps the static CUDA runtime apart from the one that a framework in the same process has loaded.

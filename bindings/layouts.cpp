@@ -10,8 +10,8 @@
 
 #include "arrays.h"
 #include "gil.h"
-#include "layouts/parsed.h"
 #include "module.h"
+#include "weights/parsed.h"
 
 namespace halfbyte::bindings {
 namespace {

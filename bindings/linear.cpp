@@ -13,9 +13,9 @@
 #include "core/check.h"
 #include "core/runtime.h"
 #include "gil.h"
-#include "layouts/slice.h"
 #include "module.h"
 #include "staging.h"
+#include "weights/slice.h"
 
 namespace halfbyte::bindings {
 namespace {

@@ -9,12 +9,12 @@
 
 #include "arrays.h"
 #include "gil.h"
-#include "layouts/writers.h"
 #include "models/decoder_quantizer.h"
 #include "module.h"
 #include "quantize/rounding.h"
 #include "quantize/scores.h"
 #include "weight_reader.h"
+#include "weights/writers.h"
 
 namespace halfbyte::bindings {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "arrays.h"
-#include "bench/rwkv_bench.h"
+#include "bench/native/rwkv_bench.h"
 #include "gil.h"
 #include "halfbyte/world_tokenizer.h"
 #include "models/rwkv.h"

@@ -11,7 +11,7 @@
 #include "core/runtime.h"
 #include "gil.h"
 #include "module.h"
-#include "ops/rwkv/elementwise.h"
+#include "ops/elementwise/elementwise.h"
 #include "quantize/rounding.h"
 
 namespace halfbyte::bindings {

@@ -6,11 +6,10 @@
 #include <string>
 #include <utility>
 
-#include "core/operands.h"
 #include "core/runtime.h"
 #include "halfbyte/linear.h"
-#include "layouts/matrix.h"
 #include "module.h"
+#include "weights/matrix.h"
 
 namespace halfbyte::bindings {
 namespace {

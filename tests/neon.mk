@@ -8,14 +8,19 @@ GTEST ?= /usr/src/googletest/googletest
 OUT := build/neon
 PROGRAM := $(OUT)/tests.elf
 
-LIBRARY := $(shell find $(addprefix src/,core layouts reference cpu ops) -name '*.cpp' ! -name 'cuda_*')
-TESTS := $(wildcard tests/cpp/support/*.cpp $(addprefix tests/cpp/ops/,*_fixture.cpp *_check.cpp *_tolerances.cpp \
-  *products_test.cpp attention_test.cpp cpu_test.cpp rwkv_rows_test.cpp rwkv_state_test.cpp))
+.DEFAULT_GOAL := test
+
+include tests/sources.mk
+LIBRARY := $(filter src/core/% src/device/% src/weights/% src/ops/%,$(halfbyte_HOST)) \
+  $(foreach isa,portable neon,$(halfbyte_SIMD:.cpp=.$(isa).cpp))
+TESTS := $(wildcard tests/cpp/support/*.cpp tests/cpp/device/cpu_test.cpp \
+  $(addprefix tests/cpp/ops/,*/*_fixture.cpp */*_check.cpp */*_tolerances.cpp \
+  attention/attention_test.cpp gemm/weight_only_test.cpp gemm/w4a4_w8a8_test.cpp norm_test.cpp recurrence_test.cpp \
+  rwkv_products_test.cpp vecquant_test.cpp))
 OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(LIBRARY) $(TESTS)) $(OUT)/gtest-all.o $(OUT)/gtest_main.o
 
 COMPILE := $(CROSS)-g++ -std=c++20 -fopenmp -DHALFBYTE_CUDA=0 -Iinclude -Isrc -Itests/cpp -isystem $(GTEST)/include
-OPTIMIZE := -O0
-$(OUT)/src/cpu/isa/neon.o: OPTIMIZE := -O3 -ffp-contract=off -fno-schedule-insns
+CHECKED := -Wall -Wextra -Wno-missing-field-initializers -Werror -MMD -MP
 
 FILTER ?= *Small*neon*_float32:*Extreme*neon*:*NanStays*neon*:CpuVectors.Widen*
 on = qemu-aarch64 -L /usr/$(CROSS) -cpu $(1) $(PROGRAM)
@@ -33,7 +38,15 @@ $(PROGRAM): $(OBJECTS)
 
 $(OUT)/%.o: %.cpp
 	@mkdir -p $(@D)
-	@$(COMPILE) $(OPTIMIZE) -Wall -Wextra -Wno-missing-field-initializers -Werror -MMD -MP -c $< -o $@
+	@$(COMPILE) $(CHECKED) -c $< -o $@
+
+$(OUT)/%.portable.o: %.cpp
+	@mkdir -p $(@D)
+	@$(COMPILE) $(CHECKED) $(call isa_flags,portable) -c $< -o $@
+
+$(OUT)/%.neon.o: %.cpp
+	@mkdir -p $(@D)
+	@$(COMPILE) $(CHECKED) $(call isa_flags,neon) -O3 -ffp-contract=off -fno-schedule-insns -c $< -o $@
 
 $(OUT)/%.o: $(GTEST)/src/%.cc
 	@mkdir -p $(@D)

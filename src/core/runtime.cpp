@@ -13,9 +13,6 @@
 #include "core/check.h"
 #include "core/free_memory.h"
 
-#if HALFBYTE_CUDA
-#include "core/cuda_runtime.h"
-#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -102,19 +99,17 @@ class CpuRuntime final : public Runtime {
   std::size_t free_bytes() const override { return free_host_bytes(); }
 };
 
-#if !HALFBYTE_CUDA
-[[noreturn]] Runtime& cuda_runtime(int index) {
-  fail<DeviceError>("cuda:", index,
-                    " is not available: this build has no CUDA back end (reinstall with nvcc on PATH)");
-}
-#endif
-
 }  // namespace
 
 #if !HALFBYTE_CUDA
+[[noreturn]] static void no_back_end(int index) {
+  fail<DeviceError>("cuda:", index,
+                    " is not available: this build has no CUDA back end (reinstall with nvcc on PATH)");
+}
+Runtime& cuda_runtime(int index) { no_back_end(index); }
 int cuda_device_count() { return 0; }
 std::string cuda_architectures() { return {}; }
-const GpuInfo& gpu_info(Device device) { cuda_runtime(device.index); }
+const GpuInfo& gpu_info(Device device) { no_back_end(device.index); }
 #endif
 
 Runtime& Runtime::of(Device device) {

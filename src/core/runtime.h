@@ -67,6 +67,14 @@ class Runtime {
   }
 };
 
+/// Throws as `Runtime::of` does.
+inline bool uses_gpu(Device device) {
+  Runtime::of(device);
+  return device.kind == DeviceKind::cuda;
+}
+
+// These two are defined in device/cuda/, or throw in a build without it.
+Runtime& cuda_runtime(int index);
 const GpuInfo& gpu_info(Device device);
 
 /// Whether a build for targets such as "80 90a" has code for a card. A plain target's PTX serves later cards.

@@ -16,7 +16,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/page_pool.h"
+#include "cache/page_pool.h"
 #include "engine/repetitions.h"
 #include "engine/runner.h"
 #include "halfbyte/model.h"

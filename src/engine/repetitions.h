@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "core/penalty_call.h"
 #include "halfbyte/model.h"
+#include "ops/sample/sample.h"
 
 namespace halfbyte::engine {
 

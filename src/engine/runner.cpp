@@ -5,8 +5,6 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "ops/decoder_ops.h"
-#include "ops/penalties.h"
 
 namespace halfbyte::engine {
 namespace {

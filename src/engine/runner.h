@@ -11,14 +11,15 @@
 #include <tuple>
 #include <utility>
 
+#include "cache/page_pool.h"
 #include "core/arena.h"
-#include "core/operands.h"
-#include "core/penalty_call.h"
 #include "core/runtime.h"
-#include "engine/page_pool.h"
 #include "models/network.h"
+#include "ops/sample/sample.h"
 
 namespace halfbyte::engine {
+
+using cache::PagePool;
 
 /// One sequence's part of a step.
 struct Slice {

@@ -11,7 +11,7 @@
 
 #include "core/arena.h"
 #include "core/runtime.h"
-#include "ops/decoder_ops.h"
+#include "ops/attention/attention.h"
 
 namespace halfbyte::models {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "models/decoder_config.h"
 #include "models/network.h"
-#include "ops/packed_linear.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte::models {
 

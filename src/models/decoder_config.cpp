@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "core/check.h"
-#include "ops/decoder_ops.h"
+#include "ops/attention/attention.h"
 
 namespace halfbyte::models {
 namespace {

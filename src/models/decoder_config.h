@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "core/operands.h"
 #include "halfbyte/model.h"
 #include "models/options.h"
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "models/decoder_config.h"
-#include "ops/packed_linear.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte::models {
 

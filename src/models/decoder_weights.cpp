@@ -3,12 +3,12 @@
 #include <cstring>
 
 #include "core/check.h"
-#include "layouts/join.h"
-#include "layouts/matrix.h"
 #include "models/decoder.h"
 #include "models/decoder_plan.h"
 #include "models/weight_checks.h"
 #include "quantize/rounding.h"
+#include "weights/join.h"
+#include "weights/matrix.h"
 
 namespace halfbyte::models {
 namespace {

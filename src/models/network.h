@@ -4,20 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cache/page_pool.h"
 #include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::models {
 
-/// A sequence's state lies in pages. The cache is an array [planes, pages, plane_bytes], and a page is one
-/// index along the middle axis. A model whose state has a fixed size has pages longer than any sequence.
-struct PageFormat {
-  std::int64_t tokens = 0;
-  std::int64_t planes = 0;
-  std::size_t plane_bytes = 0;
-
-  std::size_t bytes() const { return planes * plane_bytes; }
-};
+using cache::PageFormat;
 
 struct NetworkInfo {
   Device device;

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "core/operands.h"
 #include "halfbyte/model.h"
+#include "weights/format.h"
 
 namespace halfbyte::models {
 

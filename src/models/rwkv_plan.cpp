@@ -1,6 +1,6 @@
 #include "models/rwkv_plan.h"
 
-#include "ops/rwkv/channel_mix.h"
+#include "ops/sparse_ffn/channel_mix.h"
 
 namespace halfbyte::models {
 

@@ -9,7 +9,7 @@
 
 #include "halfbyte/model.h"
 #include "halfbyte/rwkv_ops.h"
-#include "ops/packed_linear.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte::models {
 

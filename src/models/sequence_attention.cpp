@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "models/decoder_config.h"
-#include "ops/decoder_ops.h"
 
 namespace halfbyte::models {
 

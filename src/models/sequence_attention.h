@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "halfbyte/model.h"
+#include "ops/attention/attention.h"
 #include "quantize/float_matrix.h"
 
 namespace halfbyte::models {

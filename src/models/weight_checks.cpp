@@ -1,7 +1,7 @@
 #include "models/weight_checks.h"
 
 #include "core/floats.h"
-#include "layouts/matrix.h"
+#include "weights/matrix.h"
 
 namespace halfbyte::models {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "core/check.h"
-#include "core/operands.h"
 #include "halfbyte/model.h"
+#include "weights/format.h"
 
 namespace halfbyte::models {
 

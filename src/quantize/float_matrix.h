@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "cpu/threads.h"
-#include "ops/packed_linear.h"
+#include "device/cpu/threads.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte::quantize {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "core/operands.h"
 #include "halfbyte/quantized_matrix.h"
 #include "quantize/grid.h"
+#include "weights/format.h"
 
 namespace halfbyte::quantize {
 

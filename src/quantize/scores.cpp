@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "ops/tensor_checks.h"
+#include "core/tensor_checks.h"
 #include "quantize/float_matrix.h"
 
 namespace halfbyte::quantize {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/code_values.h"
+#include "core/tensor_checks.h"
 #include "halfbyte/svdq.h"
-#include "ops/tensor_checks.h"
+#include "weights/code_values.h"
 
 namespace halfbyte {
 namespace {

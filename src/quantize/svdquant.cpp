@@ -6,10 +6,10 @@
 #include <limits>
 
 #include "core/arithmetic.h"
-#include "core/code_values.h"
+#include "core/tensor_checks.h"
 #include "halfbyte/svdq.h"
-#include "ops/tensor_checks.h"
 #include "quantize/svd.h"
+#include "weights/code_values.h"
 
 namespace halfbyte {
 namespace {

@@ -13,7 +13,7 @@
 #include <functional>
 #include <string_view>
 
-#include "cuda/common/launch.h"
+#include "device/cuda/launch.h"
 
 // NOLINTBEGIN: CUDA fixes these names.
 extern uint3 threadIdx, blockIdx;

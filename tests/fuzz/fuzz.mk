@@ -7,7 +7,7 @@ CLANG ?= clang++
 FUZZ_SECONDS ?= 60
 OUT := build/fuzz
 
-COMPILE := $(CLANG) -std=c++20 -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+COMPILE := $(CLANG) -std=c++20 -fopenmp -O1 -gline-tables-only -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
   -DHALFBYTE_CUDA=0 -D_GLIBCXX_ASSERTIONS -Iinclude -Isrc
 objects = $(patsubst %,$(OUT)/%.o,$(addprefix src/core/,check free_memory runtime tensor) $(1))
 
@@ -15,7 +15,7 @@ objects = $(patsubst %,$(OUT)/%.o,$(addprefix src/core/,check free_memory runtim
 all: run-layouts run-vocabulary
 
 $(OUT)/layouts: $(call objects,tests/fuzz/layouts \
-  $(addprefix src/layouts/,awq compressed_tensors fields gptq matrix nunchaku parsed stored))
+  $(addprefix src/weights/,awq compressed_tensors fields gptq matrix nunchaku parsed stored))
 $(OUT)/vocabulary: $(call objects,tests/fuzz/vocabulary src/models/world_tokenizer)
 
 run-%: $(OUT)/%

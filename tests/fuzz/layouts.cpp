@@ -16,8 +16,8 @@
 
 #include "core/arithmetic.h"
 #include "halfbyte/nunchaku.h"
-#include "layouts/matrix.h"
 #include "require.h"
+#include "weights/matrix.h"
 
 namespace halfbyte::fuzz {
 namespace {

@@ -12,20 +12,18 @@ ROOT = Path(__file__).parents[2]
 LIBRARY = """
     halfbyte
     core
-    layouts
-    reference
-    cpu cuda
+    device
+    weights
     ops
-    quantize
+    cache quantize
     models
     engine
-    bench
 """
-GPU_KERNELS = """
-    ptx
-    common
-    decoder_kernels
-    attention linear memory products rwkv sampling scaled
+OPERATORS = """
+    kernel_choice operands reference sequences
+    act_quant attention dense_gemm elementwise gather norm recurrence sample vecquant
+    gemm
+    sparse_ffn
 """
 PACKAGE = """
     _core errors
@@ -72,10 +70,10 @@ def imports(package):
     ("layers", "find_uses"),
     [
         (LIBRARY, lambda: [*includes(ROOT / "include"), *includes(ROOT / "src")]),
-        (GPU_KERNELS, lambda: [*includes(ROOT / "src/cuda", "cuda/")]),
+        (OPERATORS, lambda: [*includes(ROOT / "src/ops", "ops/")]),
         (PACKAGE, lambda: [*imports(ROOT / "python/halfbyte")]),
     ],
-    ids=["library", "gpu-kernels", "package"],
+    ids=["library", "operators", "package"],
 )
 def test_dependencies_point_one_way(layers, find_uses):
     rows = {name: row for row, line in enumerate(layers.splitlines()) for name in line.split()}
@@ -89,3 +87,21 @@ def test_dependencies_point_one_way(layers, find_uses):
 def test_public_headers_need_only_the_standard_library():
     for header in (ROOT / "include/halfbyte").iterdir():
         assert not re.findall(r"#include <(.*[./].*)>", header.read_text("utf-8")), header
+
+
+def test_only_kernels_are_compiled_for_an_instruction_set():
+    """A shared inline function that was parsed after the switch could reach a processor without that set."""
+
+    def headers(text):
+        return [ROOT / "src" / name for name in re.findall('#include [<"](.*)[>"]', text)]
+
+    def is_kernel(header):
+        if header.name == "vectors.h":
+            return True
+        used = headers(header.read_text("utf-8")) if header.exists() else []
+        return bool(used) and all(map(is_kernel, used))
+
+    texts = {path: path.read_text("utf-8") for path in (ROOT / "src").rglob("*.cpp")}
+    kinds = {path: [*map(is_kernel, headers(text))] for path, text in texts.items()}
+    assert sum(map(any, kinds.values())) >= 8
+    assert not [path for path, kernels in kinds.items() if kernels != sorted(kernels)]

@@ -9,16 +9,18 @@ PYTHON_TESTS ?= $(patsubst %,tests/python/%.py,test_checkpoint test_configs test
   $(addprefix models/test_,damage model_loading pth rwkv_loading world_tokenizer) \
   $(addprefix svdq/test_,svdq_calls svdq_files w8a8_checkpoints))
 OUT := build/sanitized
+.DEFAULT_GOAL := test
 
-# The files that src/CMakeLists.txt takes without CUDA.
-LIBRARY := $(sort $(shell find src -name '*.cpp' \
-  \( ! -path '*/cuda[/_]*' -o -name 'pack*' -o -name '*_choice.cpp' -o -name '*_cost.cpp' \)))
+include tests/sources.mk
+SIMD := $(halfbyte_SIMD) $(halfbyte_bench_SIMD)
+LIBRARY := $(halfbyte_HOST) $(halfbyte_bench_HOST) $(foreach isa,$(ISAS),$(SIMD:.cpp=.$(isa).cpp))
 TESTS := $(sort $(shell find tests/cpp -name '*.cpp'))
-BINDINGS := $(wildcard bindings/*.cpp)
+BINDINGS := $(wildcard bindings/*.cpp) python/halfbyte/bench/native/binding.cpp
 
 # Instrumented code is slow to optimize, and slow to run without that. So only the files in which the tests spend
 # their time are optimized. They are linked first, since the linker keeps the first copy of an inline function.
-BUSY := src/cpu/% src/reference/% src/layouts/matrix.cpp $(filter-out %_test.cpp tests/cpp/models/%,$(TESTS))
+BUSY := $(foreach isa,$(ISAS),%.$(isa).cpp) src/device/cpu/% %/panels.cpp %/weights.cpp src/weights/matrix.cpp src/weights/random_matrix.cpp \
+  $(wildcard src/ops/reference.cpp src/ops/*/reference*.cpp) $(filter-out %_test.cpp tests/cpp/models/%,$(TESTS))
 objects = $(patsubst %.cpp,$(OUT)/O1/%.o,$(filter $(BUSY),$(1))) \
   $(patsubst %.cpp,$(OUT)/O0/%.o,$(filter-out $(BUSY),$(1)))
 
@@ -30,7 +32,7 @@ O0 := -O0 $(SANITIZE) -fsanitize-address-outline-instrumentation
 NANOBIND := $(shell "$(BIN)/python" -c 'import nanobind; print(nanobind.__path__[0])')
 PYTHON_HEADERS := $(shell "$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
 COMPILE := $(CLANG) -std=c++20 -fPIC -fopenmp -ffp-contract=off -gline-tables-only -w -MMD -MP \
-  -Iinclude -Isrc -Itests/cpp -isystem "$(NANOBIND)/include" -isystem "$(PYTHON_HEADERS)" \
+  -Iinclude -Isrc -Ibindings -Ipython/halfbyte -Itests/cpp -isystem "$(NANOBIND)/include" -isystem "$(PYTHON_HEADERS)" \
   -DHALFBYTE_CUDA=0 -DHALFBYTE_SANITIZED -DHALFBYTE_COMPILER='"Clang"' -DHALFBYTE_VERSION='"sanitized"'
 
 # Some tests ask for more memory than there is. A larger quarantine only costs page faults.
@@ -70,6 +72,13 @@ $(OUT)/nanobind.o: $(OUT)/O0.pch
 $(OUT)/O1/%.o: %.cpp $(OUT)/O1.pch
 	@mkdir -p $(@D)
 	@$(COMPILE) $(O1) -include-pch $(OUT)/O1.pch -c $< -o $@
+
+define SIMD_RULE
+$(OUT)/O1/%.$(1).o: %.cpp $(OUT)/O1.pch
+	@mkdir -p $$(@D)
+	@$$(COMPILE) $$(O1) $(call isa_flags,$(1)) -include-pch $(OUT)/O1.pch -c $$< -o $$@
+endef
+$(foreach isa,$(ISAS),$(eval $(call SIMD_RULE,$(isa))))
 
 $(OUT)/O0/%.o: %.cpp $(OUT)/O0.pch
 	@mkdir -p $(@D)

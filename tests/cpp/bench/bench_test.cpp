@@ -8,12 +8,13 @@
 #include <set>
 #include <thread>
 
-#include "bench/linear_bench.h"
-#include "bench/model_bench.h"
-#include "bench/timing.h"
+#include "bench/native/linear_bench.h"
+#include "bench/native/model_bench.h"
+#include "bench/native/streaming_read.h"
+#include "bench/native/timing.h"
 #include "halfbyte/error.h"
 #include "models/decoder.h"
-#include "reference/random_matrix.h"
+#include "weights/random_matrix.h"
 
 namespace halfbyte::bench {
 namespace {
@@ -28,6 +29,16 @@ testing::AssertionResult is_wrong(const std::function<void()>& run) {
     return testing::AssertionResult(std::string(error.what()).starts_with("wrong result")) << error.what();
   }
   return testing::AssertionFailure() << "the check passed";
+}
+
+TEST(CpuStreamingRead, ReadsEveryByteOnce) {
+  const std::vector<float> memory = random_floats(1 << 20, 1);
+  for (const std::size_t bytes : {0, 5, 64, 1000, 4000037}) {
+    const auto* data = reinterpret_cast<const std::uint8_t*>(memory.data()) + 3;
+    std::uint8_t expected = 0;
+    for (std::size_t i = 0; i < bytes; ++i) expected ^= data[i];
+    EXPECT_EQ(HALFBYTE_ON_DEVICE(Device::cpu(), streaming_read({}, data, bytes, {})), expected) << bytes;
+  }
 }
 
 TEST(BenchTiming, TakesTheMedianAfterTheWarmUp) {

@@ -6,12 +6,12 @@
 
 #include "core/free_memory.h"
 #include "halfbyte/linear.h"
-#include "reference/random_matrix.h"
 #include "support/backends.h"
 #include "support/expectations.h"
+#include "weights/random_matrix.h"
 
 #if HALFBYTE_CUDA
-#include "core/cuda_runtime.h"
+#include "device/cuda/runtime.h"
 #endif
 
 namespace halfbyte::test {

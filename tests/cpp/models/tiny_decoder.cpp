@@ -68,9 +68,9 @@ std::vector<float> logits_of(const Model& model, const std::vector<std::int32_t>
 }
 
 std::vector<Backend> model_backends() {
-  return {{Device::cpu(), &cpu::best_kernels(), DType::float32},
-          {Device::cuda(), nullptr, DType::float16},
-          {Device::cuda(), nullptr, DType::bfloat16}};
+  return {{Device::cpu(), cpu::best_isa(), DType::float32},
+          {Device::cuda(), std::nullopt, DType::float16},
+          {Device::cuda(), std::nullopt, DType::bfloat16}};
 }
 
 }  // namespace halfbyte::test

@@ -1,5 +1,5 @@
 // The reference against cases that can be worked out on paper, and the harness against wrong results.
-#include "reference/reference.h"
+#include "ops/reference.h"
 
 #include <gtest/gtest-spi.h>
 
@@ -7,6 +7,10 @@
 #include <numbers>
 #include <tuple>
 
+#include "ops/attention/attention.h"
+#include "ops/attention/reference.h"
+#include "ops/gemm/call.h"
+#include "ops/gemm/reference.h"
 #include "support/device_tensor.h"
 #include "support/expectations.h"
 

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "reference/rwkv.h"
+#include "halfbyte/rwkv_ops.h"
 #include "support/backends.h"
 #include "support/expectations.h"
 
@@ -72,12 +72,12 @@ class RwkvTest : public BackendTest {
 
   /// Through the public function as a graph, or else straight through the instruction set under test.
   template <class Call>
-  void run(void (*checked)(const Call&), void (*direct)(const Call&, const cpu::RwkvKernels&), Call call) {
+  void run(void (*checked)(const Call&), void (*direct)(const Call&), Call call) {
     call.stream = place().stream;
-    if (!is_public()) return direct(call, GetParam().cpu_kernels->rwkv);
+    if (!is_public()) return direct(call);
     runtime().capture(call.stream, [&] { checked(call); })();
   }
-  static bool is_public() { return on_gpu() || GetParam().cpu_kernels == &cpu::best_kernels(); }
+  static bool is_public() { return on_gpu() || GetParam().isa == cpu::best_isa(); }
 
   /// Allows one rounding to the output's type, and `noise` times the root mean square for all before it.
   void expect_near(const TensorView& found, const std::vector<double>& values, double noise) {
@@ -95,5 +95,7 @@ class RwkvTest : public BackendTest {
  private:
   std::deque<DeviceTensor> tensors_;
 };
+
+#define RUN_RWKV_OPERATOR(name, call) run(rwkv::name, HALFBYTE_ON_ISA(GetParam().isa, name), call)
 
 }  // namespace halfbyte::test

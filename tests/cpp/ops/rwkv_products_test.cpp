@@ -1,8 +1,13 @@
 // RWKV-7's low-rank products and its channel mix.
-#include "ops/rwkv/input_rows.h"
+#include "ops/dense_gemm/dense_gemm.h"
+#include "ops/dense_gemm/reference.h"
+#include "ops/gemm/reference.h"
+#include "ops/reference.h"
 #include "ops/rwkv_fixture.h"
-#include "reference/random_matrix.h"
-#include "reference/reference.h"
+#include "ops/sparse_ffn/channel_mix.h"
+#include "ops/sparse_ffn/input_rows.h"
+#include "ops/sparse_ffn/reference.h"
+#include "weights/random_matrix.h"
 
 namespace halfbyte::test {
 namespace {
@@ -42,7 +47,7 @@ class RwkvProductsTest : public RwkvTest {
     for (rwkv::Product& product : call.products) {
       if (plain_inputs) product.before = Activation::none;
     }
-    run(rwkv::products, cpu::products, call);
+    RUN_RWKV_OPERATOR(products, call);
     for (rwkv::Product& p : std::span(call.products).first(call.count)) {
       host(p.x, p.weight, p.value, p.first_value, p.gate_bias);
       const bool rounded_input = on_gpu() && p.before != Activation::none;
@@ -63,7 +68,7 @@ class RwkvProductsTest : public RwkvTest {
       if (is_public()) {
         runtime().capture(call.stream, [&] { mix(call); })();
       } else {
-        cpu::channel_mix(packed.view, call, GetParam().cpu_kernels->rwkv);
+        HALFBYTE_ON_ISA(*GetParam().isa, sparse_channel_mix(packed.view, call));
       }
       host(call.hidden, call.residual);
       // A dense product rounds the squares and the weights to 16 bits.
@@ -100,11 +105,11 @@ TEST_P(RwkvProductsTest, SmallInvariantProductsGiveARowTheSameBitsInAnyBatch) {
     call.batch_invariant = true;
     rwkv::Product& product = call.products[0];
     product.y = blank(DType::float32, {131, 16});
-    run(rwkv::products, cpu::products, call);
+    RUN_RWKV_OPERATOR(products, call);
     const std::vector<float> all = owner(product.y).download();
     product.x = product.x.slice(0, 77, 1);
     product.y = blank(DType::float32, {1, 16});
-    run(rwkv::products, cpu::products, call);
+    RUN_RWKV_OPERATOR(products, call);
     EXPECT_TRUE(same_bits(owner(product.y).download(), std::span(all).subspan(77 * 16, 16)));
   }
 }

@@ -71,8 +71,8 @@ TEST_P(Calibration, SmallAttentionForgetsTheSequenceBefore) {
   }
 }
 
-HALFBYTE_INSTANTIATE(Calibration, (std::vector<Backend>{{Device::cpu(), &cpu::best_kernels(), DType::float32},
-                                                        {Device::cuda(), nullptr, DType::bfloat16}}));
+HALFBYTE_INSTANTIATE(Calibration, (std::vector<Backend>{{Device::cpu(), cpu::best_isa(), DType::float32},
+                                                        {Device::cuda(), std::nullopt, DType::bfloat16}}));
 
 }  // namespace
 }  // namespace halfbyte::test

@@ -3,8 +3,9 @@
 #include <cmath>
 
 #include "halfbyte/svdq.h"
+#include "ops/gemm/reference.h"
+#include "ops/reference.h"
 #include "quantize/svd.h"
-#include "reference/reference.h"
 #include "support/device_tensor.h"
 #include "support/expectations.h"
 

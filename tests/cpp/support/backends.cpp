@@ -3,13 +3,13 @@
 namespace halfbyte::test {
 
 std::ostream& operator<<(std::ostream& out, const Backend& backend) {
-  return out << (backend.cpu_kernels != nullptr ? backend.cpu_kernels->name : "cuda")
-             << (backend.int8 ? "_int8_" : "_") << to_string(backend.dtype);
+  return out << (backend.isa ? name_of(*backend.isa) : "cuda") << (backend.int8 ? "_int8_" : "_")
+             << to_string(backend.dtype);
 }
 
 std::vector<Backend> untyped_backends() {
-  std::vector<Backend> backends{{Device::cuda(), nullptr, DType::float16}};
-  for (const cpu::Kernels* kernels : cpu::available_kernels()) backends.push_back({Device::cpu(), kernels});
+  std::vector<Backend> backends{{Device::cuda(), std::nullopt, DType::float16}};
+  for (const cpu::Isa isa : cpu::available_isas()) backends.push_back({Device::cpu(), isa});
   return backends;
 }
 
@@ -17,8 +17,8 @@ std::vector<Backend> float_backends() {
   std::vector<Backend> backends;
   for (const Backend& backend : untyped_backends()) {
     for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
-      if (dtype == DType::float32 && backend.cpu_kernels == nullptr) continue;
-      backends.push_back({backend.device, backend.cpu_kernels, dtype});
+      if (dtype == DType::float32 && !backend.isa) continue;
+      backends.push_back({backend.device, backend.isa, dtype});
     }
   }
   return backends;
@@ -26,12 +26,12 @@ std::vector<Backend> float_backends() {
 
 std::vector<Backend> linear_backends() {
   std::vector<Backend> backends = float_backends();
-  for (const cpu::Kernels* kernels : cpu::available_kernels()) {
-    backends.push_back({Device::cpu(), kernels, DType::float32, true});
+  for (const cpu::Isa isa : cpu::available_isas()) {
+    backends.push_back({Device::cpu(), isa, DType::float32, true});
   }
   // Both routes share their conversions, so one instruction set is enough for these.
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    backends.push_back({Device::cpu(), &cpu::best_kernels(), dtype, true});
+    backends.push_back({Device::cpu(), cpu::best_isa(), dtype, true});
   }
   return backends;
 }

@@ -8,16 +8,17 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "core/runtime.h"
-#include "cpu/kernels.h"
+#include "device/cpu/isa.h"
 #include "support/device_tensor.h"
 
 namespace halfbyte::test {
 
 struct Backend {
   Device device;
-  const cpu::Kernels* cpu_kernels = nullptr;  ///< Null on a GPU.
-  DType dtype = DType::float32;               ///< Of the activations.
+  std::optional<cpu::Isa> isa;   ///< None on a GPU.
+  DType dtype = DType::float32;  ///< Of the activations.
   bool int8 = false;
 
   /// Such as "avx2_int8_float32" or "cuda_bfloat16".

@@ -1,0 +1,293 @@
+#include "halfbyte/kv_cache.h"
+
+#include <algorithm>
+#include <limits>
+#include <mutex>
+#include <numeric>
+
+#include "cache/checks.h"
+#include "cache/device_tables.h"
+#include "cache/page_book.h"
+#include "cache/page_store.h"
+#include "core/check_number.h"
+#include "core/runtime.h"
+#include "core/tensor_checks.h"
+#include "ops/attention/reference.h"
+#include "ops/reference.h"
+
+namespace halfbyte {
+namespace {
+
+/// A cache that grows by itself takes one spare page for this many. More would eat into what quantizing
+/// saves. With fewer, the copies would show next to attention, which reads every page at every step.
+constexpr std::int64_t kPagesPerSpare = 64;
+
+}  // namespace
+
+class KvCache::State {
+ public:
+  explicit State(const KvCacheOptions& given)
+      : options(ops::checked(given)), book(options.sequences), store(options) {
+    if (options.rope_frequencies.empty()) return;
+    Runtime& runtime = Runtime::of(options.device);
+    frequencies_ = runtime.allocate(frequency_bytes());
+    runtime.copy_now(frequencies_.get(), options.rope_frequencies.data(), frequency_bytes());
+  }
+
+  /// `call` has its checked tensors, its query heads, its stream and its workspace.
+  void run(AttentionCall call, Integers given_counts) {
+    const std::int64_t tokens = (call.queries ? call.queries : call.keys).shape[0];
+    const std::vector<std::int32_t> counts = ops::resolve_counts(given_counts, tokens, options.sequences);
+    if (tokens == 0) return;
+    call.max_new_tokens = std::ranges::max(counts);
+    if (Runtime::of(options.device).is_capturing(call.stream)) return record(call, counts);
+
+    const std::vector<std::int32_t> before = book.lengths();
+    try {
+      if (call.keys) {
+        extend(counts, call.stream);
+      } else {
+        for (std::size_t s = 0; s < counts.size(); ++s) check_queries_fit(s, counts[s]);
+        fit_tables(0);
+      }
+      tables_.describe(book, counts, call);
+      launch(call);
+    } catch (...) {
+      book.crop(before);
+      throw;
+    }
+  }
+
+  void reserve(std::int32_t length, Stream stream) {
+    std::int64_t pages = 0;
+    for (const std::int32_t present : book.lengths())
+      pages += ceil_div(std::max(present, length), kPageTokens);
+    fit_pages(pages, 0, stream);
+    fit_tables(length);
+  }
+
+  void advance(std::int32_t tokens, Stream stream) {
+    const std::vector<std::int32_t> counts(options.sequences, tokens);
+    for (const auto& [page, source] : extend(counts, stream)) {
+      // Key offsets hold indices, so a page must be safe to read even if no replay follows.
+      if (source == ops::PageBook::NewPage::kNone) store.clear_page(page, stream);
+    }
+    AttentionCall call{.stream = stream};
+    tables_.describe(book, counts, call);
+  }
+
+  void check_not_capturing(const char* name, Stream stream) const {
+    if (Runtime::of(options.device).is_capturing(stream))
+      fail<UnsupportedError>(name, " cannot be captured in a graph");
+  }
+
+  std::size_t bytes() const { return store.bytes() + tables_.bytes() + frequency_bytes(); }
+
+  std::mutex mutex;
+  KvCacheOptions options;
+  ops::PageBook book;
+  ops::PageStore store;
+  bool captured = false;  ///< A graph holds the addresses of the pages and the tables.
+
+ private:
+  std::size_t frequency_bytes() const { return options.rope_frequencies.size() * sizeof(float); }
+
+  void check_queries_fit(std::size_t sequence, std::int32_t count) const {
+    const std::int32_t length = book.lengths()[sequence];
+    if (count <= length) return;
+    fail("queries: expected at most ", length, " for sequence ", sequence, ", its length, found ", count);
+  }
+
+  void launch(AttentionCall& call) const {
+    store.describe(call);
+    if (frequencies_) {
+      call.rope_frequencies =
+          TensorView(frequencies_.get(), DType::float32, {options.head_size / 2}, options.device);
+    }
+    call.batch_invariant = options.batch_invariant;
+    ops::attention(call);
+  }
+
+  void record(AttentionCall& call, Integers counts) {
+    if (std::ranges::min(counts) != call.max_new_tokens) {
+      fail<UnsupportedError>("counts: a captured call needs the same number for every sequence");
+    }
+    if (book.pages() == 0 || tables_.width() == 0 || tables_.sequences() != options.sequences) {
+      fail("a call can be captured only after reserve");
+    }
+    captured = true;
+    tables_.describe_replays(call.max_new_tokens, call);
+    launch(call);
+  }
+
+  std::vector<ops::PageBook::NewPage> extend(Integers counts, Stream stream) {
+    std::int64_t longest = 0;
+    for (std::size_t s = 0; s < counts.size(); ++s) {
+      longest = std::max(longest, std::int64_t{book.lengths()[s]} + counts[s]);
+    }
+    if (longest > ops::kMaxCacheLength) full("a sequence holds at most ", ops::kMaxCacheLength, " tokens");
+    const std::int64_t pages = book.pages_after(counts);
+    fit_pages(pages, pages / kPagesPerSpare, stream);
+    fit_tables(longest);
+    std::vector<ops::PageBook::NewPage> taken = book.extend(counts);
+    for (const auto& [page, source] : taken) {
+      if (source != ops::PageBook::NewPage::kNone) store.copy_page(page, source, stream);
+    }
+    return taken;
+  }
+
+  void fit_pages(std::int64_t pages, std::int64_t spare, Stream stream) {
+    if (pages <= book.pages()) return;
+    if (captured) full("it needs ", pages, " pages, and cannot grow from ", book.pages(), " after a capture");
+    const std::size_t limit =
+        options.max_bytes > 0 ? options.max_bytes : std::numeric_limits<std::size_t>::max();
+    const auto most = static_cast<std::int64_t>(
+        std::min<std::size_t>(limit / store.page_bytes(), std::numeric_limits<std::int32_t>::max()));
+    if (pages > most)
+      full("it needs ", pages, " pages of ", store.page_bytes(), " bytes, and may have ", most);
+    pages = std::min(pages + spare, most);
+    try {
+      store.grow(pages, stream);
+    } catch (const OutOfMemoryError& error) {
+      full(error.what());
+    }
+    book.grow(pages);
+  }
+
+  /// For the present sequences, and for any of `length` tokens.
+  void fit_tables(std::int64_t length) {
+    length = std::max<std::int64_t>(length, std::ranges::max(book.lengths()));
+    const std::int64_t width = std::max(ceil_div(length, kPageTokens), tables_.width());
+    if (width == tables_.width() && options.sequences == tables_.sequences()) return;
+    if (captured)
+      full("after a capture, a sequence holds at most ", tables_.width() * kPageTokens, " tokens");
+    tables_ = ops::DeviceTables(options.device, options.sequences, width);
+  }
+
+  template <class... Parts>
+  [[noreturn]] static void full(const Parts&... parts) {
+    fail<OutOfMemoryError>("the KV cache is full: ", parts...);
+  }
+
+  ops::DeviceTables tables_;
+  std::shared_ptr<void> frequencies_;
+};
+
+KvCache::KvCache(const KvCacheOptions& options) : state_(std::make_unique<State>(options)) {}
+KvCache::KvCache(KvCache&&) noexcept = default;
+KvCache& KvCache::operator=(KvCache&&) noexcept = default;
+KvCache::~KvCache() = default;
+
+void KvCache::append(const TensorView& keys, const TensorView& values, Integers counts, Stream stream) {
+  const std::scoped_lock lock(state_->mutex);
+  const AttentionCall call{
+      .query_heads = state_->options.kv_heads, .keys = keys, .values = values, .stream = stream};
+  ops::check_keys(call, state_->options);
+  state_->run(call, counts);
+}
+
+void KvCache::attend(const TensorView& queries, const TensorView& out, Integers counts, Stream stream,
+                     Workspace workspace) {
+  const std::scoped_lock lock(state_->mutex);
+  AttentionCall call{.queries = queries, .out = out, .stream = stream, .workspace = workspace};
+  call.query_heads = ops::check_queries(call, state_->options);
+  state_->run(call, counts);
+}
+
+void KvCache::append_and_attend(const TensorView& queries, const TensorView& keys, const TensorView& values,
+                                const TensorView& out, Integers counts, Stream stream, Workspace workspace) {
+  const std::scoped_lock lock(state_->mutex);
+  AttentionCall call{.queries = queries,
+                     .keys = keys,
+                     .values = values,
+                     .out = out,
+                     .stream = stream,
+                     .workspace = workspace};
+  call.query_heads = ops::check_queries(call, state_->options);
+  ops::check_keys(call, state_->options);
+  state_->run(call, counts);
+}
+
+std::size_t KvCache::workspace_bytes(int query_heads) const {
+  const std::scoped_lock lock(state_->mutex);
+  const KvCacheOptions& options = state_->options;
+  check_range("query_heads", query_heads, 1);
+  return ops::attention_workspace_bytes(options.device, query_heads, options.head_size, options.sequences);
+}
+
+void KvCache::reserve(std::int32_t length, Stream stream) {
+  const std::scoped_lock lock(state_->mutex);
+  check_range("length", length, 0, ops::kMaxCacheLength);
+  state_->check_not_capturing("reserve", stream);
+  state_->reserve(length, stream);
+}
+
+void KvCache::advance(std::int32_t tokens, Stream stream) {
+  const std::scoped_lock lock(state_->mutex);
+  check_range("tokens", tokens, 1, ops::kMaxCacheLength / state_->options.sequences);
+  state_->check_not_capturing("advance", stream);
+  state_->advance(tokens, stream);
+}
+
+void KvCache::select(Integers indices) {
+  const std::scoped_lock lock(state_->mutex);
+  int& sequences = state_->options.sequences;
+  check_range("the number of indices", std::ssize(indices), 1, ops::kMaxCacheSequences);
+  if (state_->captured && std::ssize(indices) != sequences) {
+    fail("indices: expected ", sequences, " after a capture, found ", indices.size());
+  }
+  for (const std::int32_t index : indices) check_range("indices", index, 0, sequences - 1);
+  state_->book.select(indices);
+  sequences = static_cast<int>(indices.size());
+}
+
+void KvCache::crop(Integers lengths) {
+  const std::scoped_lock lock(state_->mutex);
+  ops::check_per_sequence("lengths", lengths, state_->options.sequences);
+  state_->book.crop(lengths);
+}
+
+void KvCache::dequantize(int sequence, const TensorView& keys, const TensorView& values,
+                         Stream stream) const {
+  const std::scoped_lock lock(state_->mutex);
+  const KvCacheOptions& options = state_->options;
+  check_range("sequence", sequence, 0, options.sequences - 1);
+  const std::int32_t length = state_->book.lengths()[sequence];
+  const std::int64_t size = options.head_size;
+  ops::check_tensor("keys", keys, {length, options.kv_heads * size}, DType::float32, Device::cpu());
+  ops::check_tensor("values", values, {length, options.kv_heads * size}, DType::float32, Device::cpu());
+  state_->check_not_capturing("dequantize", stream);
+  if (length == 0) return;
+
+  const ops::PageStore host = state_->store.download(state_->book.pages_of(sequence), stream);
+  std::vector<std::int32_t> table(ceil_div(length, kPageTokens));
+  std::iota(table.begin(), table.end(), 0);
+  AttentionCall call{.page_table = TensorView(table.data(), DType::int32, {1, std::ssize(table)}),
+                     .lengths = TensorView(&length, DType::int32, {1})};
+  host.describe(call);
+  for (int head = 0; head < options.kv_heads; ++head) {
+    const reference::StoredHead stored = reference::stored_head(call, options.dtype, 0, head);
+    for (std::int64_t i = 0; i < length * size; ++i) {
+      const std::int64_t index = (i / size * options.kv_heads + head) * size + i % size;
+      static_cast<float*>(keys.data)[index] = static_cast<float>(stored.keys[i]);
+      static_cast<float*>(values.data)[index] = static_cast<float>(stored.values[i]);
+    }
+  }
+}
+
+std::vector<std::int32_t> KvCache::lengths() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->book.lengths();
+}
+
+KvCacheOptions KvCache::options() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->options;
+}
+
+std::size_t KvCache::bytes() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->bytes();
+}
+
+}  // namespace halfbyte

@@ -1,6 +1,0 @@
-// Each width has its own translation unit, so that they compile in parallel.
-#include "cuda/linear/wgmma_sm90.cuh"
-
-namespace halfbyte::cuda {
-template void wgmma_product<16>(const Queue&, const Product&, const KernelConfig&);
-}

@@ -1,0 +1,60 @@
+#include "device/cuda/launch.h"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+namespace halfbyte::cuda {
+namespace {
+
+bool dependent_launch_allowed() {
+  static const bool allowed = [] {
+    const char* setting = std::getenv("HALFBYTE_DEPENDENT_LAUNCH");
+    return setting == nullptr || std::string_view(setting) != "0";
+  }();
+  return allowed;
+}
+
+void configure(const void* kernel, const GpuInfo& gpu) {
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int dynamic_bytes = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+             "raising a kernel's shared memory");
+  // Kernels can only share a multiprocessor, and so overlap, if they agree on how its memory is divided.
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "setting a kernel's shared memory");
+}
+
+}  // namespace
+
+void launch_kernel(const void* kernel, std::atomic<std::uint64_t>& configured, const Queue& queue,
+                   const Grid& grid, const void* argument) {
+  const GpuInfo& gpu = gpu_info(queue.device);
+  const DeviceScope scope(queue.device);
+  const std::uint64_t device_bit = queue.device.index < 64 ? std::uint64_t{1} << queue.device.index : 0;
+  if ((configured & device_bit) == 0) {
+    configure(kernel, gpu);
+    configured |= device_bit;
+  }
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{
+      grid.blocks,          dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
+      native(queue.stream), attributes.data(),  0};
+  if (gpu.hopper_kernels && dependent_launch_allowed()) {
+    cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
+    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    dependent.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_blocks > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  }
+  void* pointer = const_cast<void*>(argument);
+  check_cuda(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
+}
+
+}  // namespace halfbyte::cuda

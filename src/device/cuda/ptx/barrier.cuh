@@ -1,0 +1,60 @@
+// Named barriers, and the barriers in shared memory that count threads and bytes (sm_90).
+#pragma once
+
+#include "device/cuda/ptx/shared_address.cuh"
+
+namespace halfbyte::cuda::ptx {
+
+/// Barrier 0 belongs to __syncthreads.
+template <int kBarrier, int kThreads>
+__device__ void bar_sync() {
+  static_assert(kBarrier > 0 && kBarrier < 16 && kThreads % 32 == 0);
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+using Mbarrier = std::uint64_t;
+
+__device__ inline void mbarrier_init(Mbarrier* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+}
+
+/// Shows initialized barriers to the copy engine and to the rest of the cluster.
+__device__ inline void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void mbarrier_arrive(Mbarrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+/// Whether the phase with this parity is complete.
+__device__ inline bool mbarrier_test_wait(Mbarrier* barrier, std::uint32_t parity) {
+  int done;
+  asm volatile(
+      "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, p;\n}"
+      : "=r"(done)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
+/// Waits until the phase with this parity is complete. On a new barrier, parity 1 passes at once.
+__device__ inline void mbarrier_wait(Mbarrier* barrier, std::uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry;\n"
+      "}" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace halfbyte::cuda::ptx

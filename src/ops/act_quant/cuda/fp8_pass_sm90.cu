@@ -1,0 +1,262 @@
+// E4M3 codes and up to 32 ranks of the down projection, from one read of x.
+//
+// A persistent block keeps 3072 columns of the projection in shared memory, and takes eight rows at a time,
+// the last ones first: the kernel before this one has left those in L2. Its warps divide the columns. Wider
+// rows are divided among the blocks of a cluster, which tell each other their largest magnitudes.
+#include "device/cuda/ptx/cluster.cuh"
+#include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/mma.cuh"
+#include "device/cuda/ptx/tma.cuh"
+#include "ops/act_quant/cuda/slice.cuh"
+
+namespace halfbyte::cuda::scaled {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kRows = 8;
+constexpr int kColumns = Fp8Pass::kSliceColumns;
+constexpr int kRuns = kColumns / (kWarps * kRunChannels);  ///< Of one warp.
+constexpr int kLaneSums = kSliceRanks * kRows / kWarpThreads;
+static_assert(Fp8Pass::kMaxRank == kSliceRanks);
+
+struct Shared {
+  DownSlice<kColumns> down;
+  Vector<float, 8> factors[kColumns / 8];  ///< 1 / smooth, and zeros past the end of the row.
+  float sums[kWarps][kLaneSums * kWarpThreads];
+  alignas(16) std::uint32_t warps_largest[kRows][kWarps];
+
+  // Turns alternate between two of each. No block can be further ahead than that.
+  alignas(16) float blocks_largest[2][Fp8Pass::kMaxSlices][kRows];
+  ptx::Mbarrier delivered[2];
+  ptx::Mbarrier down_arrived;
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+/// Lane 4g + t has row g, and eight columns from 8t in each of its warp's runs.
+template <class T>
+class Fp8Block {
+ public:
+  __device__ Fp8Block(const Fp8Pass& pass, Shared& shared)
+      : pass_(pass), shared_(shared), first_column_(blockIdx.x * kColumns) {}
+
+  __device__ void run() {
+    int group = ceil_div(pass_.rows, kRows) - 1 - blockIdx.y;
+    uint4 words[kRuns];
+    prefetch(group);
+    request_down();
+    prefetch(group - gridDim.y);
+    fetch(group, words);
+    fill_factors();
+    ptx::cp_async_wait_group<0>();
+    __syncthreads();
+    if (copies_down_in_bulk()) ptx::mbarrier_wait(&shared_.down_arrived, 0);
+#pragma unroll 1
+    for (int turn = 0; group >= 0; group -= gridDim.y, ++turn) {
+      prefetch(group - 2 * gridDim.y);
+      Eight u[kRuns];
+      float sums[kLaneSums] = {};
+      std::uint32_t own_largest = 0;
+      // One step waits for shared memory and the other for arithmetic, so they alternate.
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        project(words[run], run, sums);
+        u[run] = smoothed(words[run], run);
+        own_largest = max(own_largest, largest_magnitude(u[run]));
+      }
+      if (group >= gridDim.y) fetch(group - gridDim.y, words);
+      own_largest = across_row(own_largest);
+
+      __syncthreads();  // The last turn's results have been read.
+#pragma unroll
+      for (int i = 0; i < kLaneSums; ++i)
+        shared_.sums[threadIdx.x / kWarpThreads][i * kWarpThreads + lane_index()] = sums[i];
+      if (lane_index() % 4 == 0)
+        shared_.warps_largest[lane_index() / 4][threadIdx.x / kWarpThreads] = own_largest;
+      __syncthreads();
+      std::uint32_t largest = block_largest();
+      if (gridDim.x > 1) send(largest, turn);
+      store_projection(group * kRows);
+      if (gridDim.x > 1) largest = cluster_largest(turn);
+      encode(u, group * kRows + lane_index() / 4, largest);
+    }
+  }
+
+ private:
+  /// Within the slice.
+  static __device__ int column_of(int run) {
+    return (threadIdx.x / kWarpThreads * kRuns + run) * kRunChannels + threadIdx.x % 4 * 8;
+  }
+
+  static __device__ std::uint32_t across_row(std::uint32_t largest) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    return max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  }
+
+  /// Shared memory leaves L1 too little room for the loads that would have to be on their way from memory.
+  __device__ void prefetch(int group) const {
+    const int row = group * kRows + threadIdx.x / kWarpThreads;
+    if (!pass_.x.aligned || lane_index() != 0 || group < 0 || row >= min((group + 1) * kRows, pass_.rows))
+      return;
+    const int bytes = min(pass_.x.width - first_column_, kColumns) / 8 * 16;
+    if (bytes > 0)
+      ptx::cp_async_bulk_prefetch_l2(
+          static_cast<const T*>(pass_.x.data) + row * pass_.x.stride + first_column_, bytes);
+  }
+
+  __device__ void fetch(int group, uint4 (&words)[kRuns]) const {
+    const int row = min(group * kRows + lane_index() / 4, pass_.rows - 1);
+    const auto cell = [&](int run) { return Cell{row, first_column_ + column_of(run)}; };
+    if (!pass_.x.aligned || pass_.x.width % 8 != 0) return load_all(pass_.x, words, cell);
+    const T* x = static_cast<const T*>(pass_.x.data) + row * pass_.x.stride;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = cell(run).column;
+      words[run] = column < pass_.x.width ? *reinterpret_cast<const uint4*>(x + column) : uint4{};
+    }
+  }
+
+  __device__ bool copies_down_in_bulk() const {
+    return pass_.projection.down.aligned && first_column_ + kColumns <= pass_.x.width;
+  }
+
+  __device__ void request_down() const {
+    const Projection& projection = pass_.projection;
+    if (!copies_down_in_bulk()) {
+      shared_.down.fill(projection, 0, first_column_, threadIdx.x, kThreads);
+      ptx::cp_async_commit_group();
+    } else if (lane_index() == 0) {
+      // Blocks start at different ranks, so that they do not all ask for the same lines at once.
+#pragma unroll 1
+      for (int i = threadIdx.x / kWarpThreads; i < kSliceRanks; i += kWarps) {
+        const int rank = (i + blockIdx.y) % kSliceRanks;
+        const T* from = static_cast<const T*>(projection.down.data) +
+                        min(rank, projection.rank - 1) * projection.down.stride;
+        ptx::mbarrier_arrive_expect_tx(&shared_.down_arrived, kColumns * sizeof(T));
+        ptx::cp_async_bulk(shared_.down.row(rank), from + first_column_, kColumns * sizeof(T),
+                           &shared_.down_arrived, ptx::createpolicy_evict_normal());
+      }
+    }
+  }
+
+  __device__ void fill_factors() const {
+    if (threadIdx.x < kColumns / 8) {
+      const int column = first_column_ + 8 * threadIdx.x;
+      Eight v{{1, 1, 1, 1, 1, 1, 1, 1}};
+      if (pass_.quantizer.smooth.data != nullptr) v = load_one<Eight>(pass_.quantizer.smooth, 0, column);
+      v.update([](float value, int) { return __frcp_rn(value); });
+      clear_past(pass_.x.width, column, v);
+      shared_.factors[threadIdx.x] = bit_cast<Vector<float, 8>>(v);
+    }
+  }
+
+  /// The ranks are the instruction's rows, so that eight tokens fill it.
+  __device__ void project(uint4 words, int run, float (&sums)[kLaneSums]) const {
+#pragma unroll
+    for (int rank = 0; rank < kSliceRanks; rank += 16) {
+      const uint4 upper = shared_.down.at(rank + lane_index() / 4, column_of(run));
+      const uint4 lower = shared_.down.at(rank + 8 + lane_index() / 4, column_of(run));
+      ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.x, lower.x, upper.y, lower.y}, words.x, words.y);
+      ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.z, lower.z, upper.w, lower.w}, words.z, words.w);
+    }
+  }
+
+  __device__ void store_projection(int first_row) const {
+    const Projection& projection = pass_.projection;
+    const int i = threadIdx.x / kWarpThreads;
+    const int rank = i / 2 * 8 + lane_index() / 4;
+    const int row = first_row + lane_index() % 4 * 2 + i % 2;
+    if (rank >= projection.pitch() || row >= pass_.rows) return;
+    float sum = 0;
+#pragma unroll
+    for (const auto& parts : shared_.sums) sum += parts[threadIdx.x];
+    projection.parts[(std::int64_t{blockIdx.x} * projection.rows + row) * projection.pitch() + rank] = sum;
+  }
+
+  __device__ Eight smoothed(uint4 words, int run) const {
+    const Vector<float, 8> factors = shared_.factors[column_of(run) / 8];
+    Eight u = unpack<T>(words);
+    u.update([&](float value, int i) {
+      return __fmul_rn(__fadd_rn(value, pass_.quantizer.shift), factors.at[i]);
+    });
+    return u;
+  }
+
+  __device__ std::uint32_t block_largest() const {
+    const uint4 four = reinterpret_cast<const uint4*>(shared_.warps_largest)[lane_index()];
+    return across_row(max(max(four.x, four.y), max(four.z, four.w)));
+  }
+
+  /// Warp w tells block w.
+  __device__ void send(std::uint32_t largest, int turn) const {
+    ptx::Mbarrier* delivered = &shared_.delivered[turn % 2];
+    if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(delivered, gridDim.x * kRows * sizeof(float));
+    const int block = warp_index();
+    if (block >= gridDim.x) return;
+    float four[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      four[i] = __uint_as_float(__shfl_sync(kAllLanes, largest, lane_index() % 2 * 16 + 4 * i));
+    if (lane_index() >= 2) return;
+    ptx::st_async(ptx::mapa(&shared_.blocks_largest[turn % 2][blockIdx.x][4 * lane_index()], block), four,
+                  ptx::mapa(delivered, block));
+  }
+
+  __device__ std::uint32_t cluster_largest(int turn) const {
+    ptx::mbarrier_wait(&shared_.delivered[turn % 2], turn / 2 % 2);
+    std::uint32_t largest = 0;
+    for (int block = lane_index() % 4; block < gridDim.x; block += 4)
+      largest = max(largest, __float_as_uint(shared_.blocks_largest[turn % 2][block][lane_index() / 4]));
+    return across_row(largest);
+  }
+
+  __device__ void encode(const Eight (&u)[kRuns], int row, std::uint32_t largest) const {
+    if (row >= pass_.rows) return;
+    const Quantizer unrounded{};
+    const Codes& out = pass_.quantizer.out;
+    const Step step(unrounded, CodeType::e4m3, largest);
+    if (first_column_ + column_of(0) == 0) out.scales[row] = step.scale();
+    uint2 bytes[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) bytes[run] = encode_e4m3(step, u[run]);
+    const auto store = [&]<bool kWhole>() {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        store_bytes<kWhole>(out, row, first_column_ + column_of(run), bytes[run]);
+    };
+    out.in_whole_vectors() ? store.template operator()<true>() : store.template operator()<false>();
+  }
+
+  const Fp8Pass& pass_;
+  Shared& shared_;
+  int first_column_;
+};
+
+/// The grid is (slices, clusters).
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_constant__ Fp8Pass pass) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  ptx::griddepcontrol_launch_dependents();
+  if (threadIdx.x < 2) ptx::mbarrier_init(&shared.delivered[threadIdx.x], 1);
+  if (threadIdx.x == 2) ptx::mbarrier_init(&shared.down_arrived, kSliceRanks);
+  ptx::fence_mbarrier_init();
+  __syncthreads();
+  if (gridDim.x > 1) ptx::barrier_cluster_relaxed();
+  ptx::griddepcontrol_wait();
+  Fp8Block<T>(pass, shared).run();
+}
+
+}  // namespace
+
+void run(const Queue& queue, const Fp8Pass& pass, DType dtype) {
+  const int slices = ceil_div(pass.x.width, kColumns);
+  // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
+  const int usable = gpu_info(queue.device).multiprocessors * (slices <= 2 ? 8 : 7) / 8;
+  const int clusters = std::clamp(usable / slices, 1, ceil_div(pass.rows, kRows));
+  const Grid grid{dim3(slices, clusters), kThreads, sizeof(Shared), slices};
+  with_type(dtype, [&]<class T>() { launch<fp8_pass_kernel<T>>(queue, grid, pass); });
+}
+
+}  // namespace halfbyte::cuda::scaled

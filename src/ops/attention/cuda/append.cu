@@ -1,0 +1,48 @@
+// Normalizes, rotates, quantizes and stores new keys and values. One block takes one token.
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "ops/attention/cuda/page_writer.cuh"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+
+__device__ int sequence_of(const AttentionArguments& arguments, int token) {
+  int low = 0;
+  for (int high = arguments.sequences; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (arguments.token_starts[middle] <= token ? low : high) = middle;
+  }
+  return low;
+}
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(kWarps* kWarpThreads)
+    append_kernel(const __grid_constant__ AttentionArguments arguments) {
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  const Rotary<kHeadSize> rotary(arguments.rope_frequencies);
+  const int row = blockIdx.x;
+  const int sequence = sequence_of(arguments, row);
+  const int position_of_row_0 = arguments.lengths[sequence] - arguments.token_starts[sequence + 1];
+  for (int head = warp_index(); head < arguments.kv_heads; head += kWarps) {
+    const NewToken token{row, sequence, head, position_of_row_0 + row,
+                         position_of_row_0 + arguments.token_starts[sequence]};
+    const PageWriter<T, kHeadSize> writer(arguments, rotary, token);
+    const auto key = HeadSlice<kHeadSize>::load(arguments.keys.at<T, kHeadSize>(row, head));
+    writer.write_value(HeadSlice<kHeadSize>::load(arguments.values.at<T, kHeadSize>(row, head)));
+    writer.write_key(key);
+  }
+}
+
+}  // namespace
+
+void append_to_cache(const AttentionLaunch& call, std::int64_t tokens) {
+  with_type(call.dtype, [&]<class T>() {
+    with_head_size(call.head_size, [&]<int kHeadSize>() {
+      launch<append_kernel<T, kHeadSize>>(call.queue, {dim3(tokens), kWarps * kWarpThreads}, call.arguments);
+    });
+  });
+}
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,97 @@
+// An AttentionCall as the kernels take it, and their launchers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "device/cuda/launch.h"
+#include "ops/attention/attention.h"
+
+namespace halfbyte::cuda {
+
+/// The queries, keys or values of the new tokens. `data` is null if the call has none.
+struct NewHeads {
+  const void* data;
+  std::int64_t stride;
+  const float* norm_weight;
+
+  template <class T, int kHeadSize>
+  HALFBYTE_HOST_DEVICE const T* at(std::int64_t token, int head) const {
+    return static_cast<const T*>(data) + token * stride + head * kHeadSize;
+  }
+};
+
+struct PagedHeads {
+  std::byte* data;
+  std::int64_t page_stride;
+  std::int64_t head_stride;
+  int bits;
+
+  HALFBYTE_HOST_DEVICE std::byte* at(int page, int head) const {
+    return data + page * page_stride + head * head_stride;
+  }
+};
+
+struct AttentionArguments {
+  NewHeads queries;
+  NewHeads keys;
+  NewHeads values;
+  void* out;
+  PagedHeads key_pages;
+  PagedHeads value_pages;
+  const std::int32_t* page_table;
+  const std::int32_t* token_starts;
+  const std::int32_t* lengths;
+  const float* rope_frequencies;
+  float norm_epsilon;
+  float log2_scale;  ///< Takes a score to the exponent of 2 that softmax needs.
+  int cache_pages;
+  int page_table_width;
+  int sequences;
+  int query_heads;
+  int kv_heads;
+
+  /// Query heads that share one key and value head.
+  HALFBYTE_HOST_DEVICE int group() const { return query_heads / kv_heads; }
+
+  HALFBYTE_HOST_DEVICE const std::int32_t* pages_of(int sequence) const {
+    return page_table + std::int64_t{sequence} * page_table_width;
+  }
+};
+
+struct AttentionLaunch {
+  Queue queue;
+  AttentionArguments arguments;
+  DType dtype;
+  int head_size;
+};
+
+/// Calls `function.operator()<kHeadSize>()`.
+template <std::size_t kIndex = 0, class Function>
+void with_head_size(int head_size, Function function) {
+  if constexpr (kIndex < kHeadSizes.size()) {
+    if (head_size != kHeadSizes[kIndex]) return with_head_size<kIndex + 1>(head_size, function);
+    function.template operator()<kHeadSizes[kIndex]>();
+  }
+}
+
+/// What the blocks that divided each sequence's pages leave in the workspace.
+struct SplitResults {
+  int splits;
+  float* outputs;      ///< [sequences, query_heads, splits, head size]
+  float* log_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
+};
+
+void merge_splits(const AttentionLaunch& call, const SplitResults& results);
+
+void append_to_cache(const AttentionLaunch& call, std::int64_t tokens);
+
+/// For one query token in each sequence. It also appends, if the call has keys.
+void decode_attention(const AttentionLaunch& call, Workspace workspace);
+
+/// For any number of query tokens, over a cache that already holds their keys. A token's result does not
+/// depend on the others in the call.
+void prefill_attention(const AttentionLaunch& call, int max_new_tokens);
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,258 @@
+// Attention for one new token in each sequence, with the rotation and the append folded in.
+//
+// The query heads that share a key head are the tensor core's rows. Each warp of a block takes a quarter of
+// every page. If that makes too few blocks, the pages are split between several, and a second kernel merges
+// their results in a fixed order.
+#include <algorithm>
+
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/ld.cuh"
+#include "ops/attention/cuda/page_stream.cuh"
+#include "ops/attention/cuda/page_writer.cuh"
+#include "ops/attention/cuda/running_attention.cuh"
+#include "ops/attention/cuda/splits.h"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kWarpKeys = kPageTokens / kAttentionWarps;
+
+struct DecodeArguments : AttentionArguments {
+  SplitResults results;
+};
+
+/// The grid is (splits, key heads * blocks of 16 query heads, sequences). `kBits` is the width of both keys
+/// and values, or 0 if they differ.
+template <class T, int kHeadSize, int kBits>
+class DecodeBlock {
+ public:
+  static constexpr int kBufferedPages = kHeadSize > 128 ? 1 : kBits == 4 ? 3 : 2;
+  using Stream = PageStream<kHeadSize, kBufferedPages>;
+  using Queries = QueryRows<T, kHeadSize>;
+
+  /// The queries, then the pages, whose place the warps' results take at the end.
+  static constexpr int shared_bytes(const AttentionArguments& arguments) {
+    const int results = std::min(arguments.group(), kQueryRows) * kAttentionWarps * sizeof(WarpResult);
+    return Queries::bytes(arguments) + std::max(Stream::bytes(arguments), results);
+  }
+
+  __device__ DecodeBlock(const DecodeArguments& arguments, std::byte* shared)
+      : arguments_(arguments),
+        queries_(arguments, shared),
+        buffers_(shared + Queries::bytes(arguments)),
+        warp_(warp_index()),
+        sequence_(blockIdx.z),
+        kv_head_(blockIdx.y % arguments.kv_heads) {
+    const int first_in_group = blockIdx.y / arguments.kv_heads * kQueryRows;
+    first_head_ = kv_head_ * arguments.group() + first_in_group;
+    rows_ = min(arguments.group() - first_in_group, kQueryRows);
+    for (int row = rows_ + warp_; row < kQueryRows; row += kAttentionWarps) queries_.clear(row);
+  }
+
+  /// Asks L2 for the block's first pages, before the wait for the previous kernel. What it reads may be out
+  /// of date then, so it is only kept within bounds: a wrong guess costs time, nothing more.
+  __device__ void prefetch() const {
+    constexpr int kBytes = 32 * 1024;
+    const PageLayout keys{kHeadSize, arguments_.key_pages.bits, true};
+    const PageLayout values{kHeadSize, arguments_.value_pages.bits};
+    const auto length = static_cast<unsigned>(ptx::ld_relaxed(arguments_.lengths + sequence_) - 1);
+    const PageRun run = run_of(min(length, arguments_.page_table_width * kPageTokens - 1U) + 1);
+    const auto ask = [&](int page) {
+      const auto place = min(static_cast<unsigned>(ptx::ld_relaxed(arguments_.pages_of(sequence_) + page)),
+                             arguments_.cache_pages - 1U);
+      for (int byte = lane_index() * 128; byte < keys.bytes(); byte += kWarpThreads * 128)
+        ptx::prefetch_l2(arguments_.key_pages.at(place, kv_head_) + byte);
+      for (int byte = lane_index() * 128; byte < values.bytes(); byte += kWarpThreads * 128)
+        ptx::prefetch_l2(arguments_.value_pages.at(place, kv_head_) + byte);
+    };
+    if (run.first_page + warp_ < run.end_page && warp_ * (keys.bytes() + values.bytes()) < kBytes)
+      ask(run.first_page + warp_);
+  }
+
+  __device__ void run() {
+    // Requested before the length is known, so that the latencies overlap.
+    const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
+    Slice query = load_query(min(warp_, rows_ - 1));
+    const bool has_new_token = arguments_.keys.data != nullptr;
+    const NewHeads own_part = warp_ == 0 ? NewHeads(arguments_.keys) : NewHeads(arguments_.values);
+    const Slice new_part =
+        has_new_token && warp_ < 2 ? Slice::load(own_part.at<T, kHeadSize>(sequence_, kv_head_)) : Slice{};
+
+    const int length = arguments_.lengths[sequence_];
+    const PageRun run = run_of(length);
+    Stream stream(arguments_, run, buffers_);
+
+    // The new token is stored, then read back with its page. The copies of a long run start before that.
+    const bool appends = has_new_token && blockIdx.x + 1 == gridDim.x;
+    const bool starts_early = !appends || run.end_page - run.first_page > kBufferedPages;
+    for (int turn = 0; turn < 2; ++turn) {
+      if (starts_early == (turn == 0)) stream.start();
+      if (appends && turn == 0) append(new_part, rotary, length - 1);
+    }
+#pragma unroll 1
+    for (int row = warp_; row < rows_; row += kAttentionWarps) {
+      if (row > warp_) query = load_query(row);
+      queries_.set(arguments_, row, query, rotary, length - 1);
+    }
+
+    RunningAttention<T, kHeadSize, kWarpKeys> attention(arguments_, queries_, warp_ * kWarpKeys);
+    for (int page = run.first_page; page < run.end_page; ++page) {
+      attention.add_keys(stream.keys(page), page, {length, length});
+      attention.add_values(stream.values(page));
+    }
+    ptx::griddepcontrol_launch_dependents();
+    publish(attention);
+    merge_warps();
+  }
+
+ private:
+  using Slice = HeadSlice<kHeadSize>;
+
+  /// One warp's part of one row.
+  struct alignas(8) WarpResult {
+    float outputs[kHeadSize];
+    float maximum;
+    float total;
+  };
+
+  __device__ WarpResult& result(int row, int warp) const {
+    return reinterpret_cast<WarpResult*>(buffers_)[row * kAttentionWarps + warp];
+  }
+
+  __device__ PageRun run_of(int length) const {
+    const int pages = ceil_div(length, kPageTokens);
+    return {sequence_,
+            kv_head_,
+            split_start(pages, arguments_.results.splits, blockIdx.x),
+            split_start(pages, arguments_.results.splits, blockIdx.x + 1),
+            length,
+            arguments_.results.splits == 1};
+  }
+
+  __device__ Slice load_query(int row) const {
+    return Slice::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
+  }
+
+  /// With more than 16 query heads to a key head, several blocks store the same bytes.
+  __device__ void append(const Slice& part, const Rotary<kHeadSize>& rotary, int position) const {
+    const PageWriter<T, kHeadSize> writer(arguments_, rotary,
+                                          {sequence_, sequence_, kv_head_, position, position});
+    if (warp_ == 0) writer.write_key(part);
+    if (warp_ == 1) writer.write_value(part);
+    __syncthreads();
+  }
+
+  __device__ void publish(const RunningAttention<T, kHeadSize, kWarpKeys>& attention) const {
+    __syncthreads();  // The outputs take the pages' place.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float total = attention.total_weight(i);
+      const int row = lane_index() / 4 + 8 * i;
+      if (row >= rows_) continue;
+      if (lane_index() % 4 == 0) {
+        result(row, warp_).maximum = attention.maximum(i);
+        result(row, warp_).total = total;
+      }
+      attention.for_each_pair(i, [&](int channel, float2 pair) {
+        *reinterpret_cast<float2*>(&result(row, warp_).outputs[channel]) = pair;
+      });
+    }
+    __syncthreads();
+  }
+
+  __device__ void merge_warps() const {
+    for (int row = warp_; row < rows_; row += kAttentionWarps) {
+      float maximum = kNoScore;
+#pragma unroll
+      for (int warp = 0; warp < kAttentionWarps; ++warp) maximum = fmaxf(maximum, result(row, warp).maximum);
+      float shares[kAttentionWarps];
+      float total = 0;
+#pragma unroll
+      for (int warp = 0; warp < kAttentionWarps; ++warp) {
+        shares[warp] = ptx::ex2(result(row, warp).maximum - maximum);
+        total += shares[warp] * result(row, warp).total;
+      }
+      const float inverse = total == 0 ? 0 : 1 / total;  // A split may have no pages.
+
+      const std::int64_t slot =
+          (std::int64_t{sequence_} * arguments_.query_heads + first_head_ + row) * arguments_.results.splits +
+          blockIdx.x;
+#pragma unroll
+      for (int channel = lane_index(); channel < kHeadSize; channel += kWarpThreads) {
+        float sum = 0;
+#pragma unroll
+        for (int warp = 0; warp < kAttentionWarps; ++warp)
+          sum += shares[warp] * result(row, warp).outputs[channel];
+        if (arguments_.results.splits == 1) {
+          static_cast<T*>(arguments_.out)[slot * kHeadSize + channel] = T(sum * inverse);
+        } else {
+          arguments_.results.outputs[slot * kHeadSize + channel] = sum * inverse;
+        }
+      }
+      if (arguments_.results.splits > 1 && lane_index() == 0)
+        arguments_.results.log_weights[slot] = maximum + __log2f(total);
+    }
+  }
+
+  const DecodeArguments& arguments_;
+  Queries queries_;
+  std::byte* buffers_;
+  int warp_;
+  int sequence_;
+  int kv_head_;
+  int first_head_;
+  int rows_;
+};
+
+template <class T, int kHeadSize, int kBits>
+__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? kCompactBlocksPerSm : 2)
+    decode_kernel(DecodeArguments arguments) {
+  extern __shared__ __align__(16) std::byte shared[];
+  // The same values, but known to the compiler, which then drops the other widths' code.
+  if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
+  // A merge is tiny and can wait beside this kernel. Any other successor would take its blocks' room.
+  if (arguments.results.splits > 1) ptx::griddepcontrol_launch_dependents();
+  DecodeBlock<T, kHeadSize, kBits> block(arguments, ptx::computed_once(shared));
+  block.prefetch();
+  ptx::griddepcontrol_wait();
+  block.run();
+}
+
+template <class T, int kHeadSize, int kBits>
+void launch_decode(const Queue& queue, dim3 blocks, const DecodeArguments& arguments) {
+  launch<decode_kernel<T, kHeadSize, kBits>>(
+      queue, {blocks, kAttentionThreads, DecodeBlock<T, kHeadSize, kBits>::shared_bytes(arguments)},
+      arguments);
+}
+
+}  // namespace
+
+std::size_t attention_workspace_bytes(Device device, int query_heads, int head_size, int sequences) {
+  return most_split_results(sequences, gpu_info(device).multiprocessors) * query_heads * (head_size + 1) *
+         sizeof(float);
+}
+
+void decode_attention(const AttentionLaunch& call, Workspace workspace) {
+  const AttentionArguments& common = call.arguments;
+  const int head_blocks = common.kv_heads * ceil_div(common.group(), kQueryRows);
+  const int bits = call.head_size > 128 ? 16 : std::max(common.key_pages.bits, common.value_pages.bits);
+  const int splits = choose_splits(common.sequences * head_blocks, common.page_table_width, bits,
+                                   gpu_info(call.queue.device).multiprocessors);
+
+  auto* outputs = static_cast<float*>(workspace.data);
+  const std::int64_t heads = std::int64_t{common.sequences} * common.query_heads;
+  const DecodeArguments arguments{
+      common, {splits, outputs, outputs + (splits > 1 ? heads * splits * call.head_size : 0)}};
+  with_type(call.dtype, [&]<class T>() {
+    with_head_size(call.head_size, [&]<int kHeadSize>() {
+      const dim3 blocks(splits, head_blocks, common.sequences);
+      if (common.key_pages.bits != common.value_pages.bits)
+        return launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
+      with_bits(common.key_pages.bits,
+                [&]<int kBits>() { launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments); });
+    });
+  });
+  if (splits > 1) merge_splits(call, arguments.results);
+}
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,144 @@
+// One head of one token, spread over a warp in float32, and what happens to it before attention.
+#pragma once
+
+#include <numbers>
+
+#include "device/cuda/numeric.cuh"
+#include "ops/attention/kv_page.h"
+
+namespace halfbyte::cuda {
+
+/// The cosine and sine of position * frequency. Taking out whole turns in two steps keeps the fast
+/// instructions accurate to about 1e-6 at any position that a model reaches.
+__device__ inline float2 rotary_turn(int position, float frequency) {
+  constexpr double kTurn = 2 * std::numbers::pi;
+  constexpr auto kTurnHead = static_cast<float>(kTurn);
+  constexpr auto kTurnTail = static_cast<float>(kTurn - kTurnHead);
+  const float angle = __fmul_rn(static_cast<float>(position), frequency);
+  const float turns = rintf(angle * static_cast<float>(1 / kTurn));
+  const float rest = fmaf(turns, -kTurnTail, fmaf(turns, -kTurnHead, angle));
+  return make_float2(__cosf(rest), __sinf(rest));
+}
+
+// Here and below, every rounding is spelled out: what is stored must not depend on which kernel stored it.
+__device__ inline float2 turned(float2 pair, float2 turn) {
+  return make_float2(fmaf(pair.x, turn.x, -__fmul_rn(pair.y, turn.y)),
+                     fmaf(pair.y, turn.x, __fmul_rn(pair.x, turn.y)));
+}
+
+/// A lane holds two neighbouring rotary pairs out of every 64. Pair p is channels p and p + kHeadSize / 2.
+/// Lanes beyond the head hold zeros.
+template <int kHeadSize>
+struct HeadSlice {
+  static constexpr int kHalf = kHeadSize / 2;
+  static constexpr int kPairs = 2 * ceil_div(kHalf, 2 * kWarpThreads);
+
+  float2 pairs[kPairs] = {};
+
+  static __device__ int pair_index(int i, int lane = lane_index()) {
+    return i / 2 * 2 * kWarpThreads + 2 * lane + i % 2;
+  }
+  static __device__ bool exists(int i) { return pair_index(i) < kHalf; }
+
+  template <class T>
+  static __device__ HeadSlice load(const T* head) {
+    HeadSlice slice;
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 2) {
+      if (!exists(i)) continue;
+      const float2 low = unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i)));
+      const float2 high =
+          unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i) + kHalf));
+      slice.pairs[i] = make_float2(low.x, high.x);
+      slice.pairs[i + 1] = make_float2(low.y, high.y);
+    }
+    return slice;
+  }
+
+  /// Calls `function(channel, its value, the next channel's)` for the lane's even channels.
+  template <class Function>
+  __device__ void for_each_two(Function function) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 2) {
+      if (!exists(i)) continue;
+      function(pair_index(i), pairs[i].x, pairs[i + 1].x);
+      function(pair_index(i) + kHalf, pairs[i].y, pairs[i + 1].y);
+    }
+  }
+
+  template <class T>
+  __device__ void store(T* head) const {
+    for_each_two([&](int channel, float first, float second) {
+      *reinterpret_cast<std::uint32_t*>(head + channel) = pack_pair<T>(first, second);
+    });
+  }
+
+  /// Does nothing without a weight.
+  __device__ void normalize(const float* weight, float epsilon) {
+    if (weight == nullptr) return;
+    float squares = 0;
+#pragma unroll
+    for (const float2 pair : pairs) squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
+    const float factor = rsqrtf(fmaf(warp_sum(squares), 1.0F / kHeadSize, epsilon));
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (!exists(i)) continue;
+      pairs[i].x = __fmul_rn(pairs[i].x * factor, weight[pair_index(i)]);
+      pairs[i].y = __fmul_rn(pairs[i].y * factor, weight[pair_index(i) + kHalf]);
+    }
+  }
+
+  /// Multiplies by the Hadamard matrix of ops/attention/kv_page.h.
+  __device__ void spread() {
+    constexpr int kBlock = hadamard_block(kHeadSize);
+    const auto butterfly = [](float& a, float& b) {
+      const float sum = a + b;
+      b = a - b;
+      a = sum;
+    };
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 2) {
+      butterfly(pairs[i].x, pairs[i + 1].x);
+      butterfly(pairs[i].y, pairs[i + 1].y);
+    }
+    const float factor = 1 / sqrtf(2 * kBlock);
+#pragma unroll
+    for (float2& pair : pairs) {
+#pragma unroll
+      for (int distance = 1; distance < kBlock / 2; distance *= 2) {
+        const float sign = (lane_index() & distance) != 0 ? -1 : 1;
+        pair.x = fmaf(sign, pair.x, __shfl_xor_sync(kAllLanes, pair.x, distance));
+        pair.y = fmaf(sign, pair.y, __shfl_xor_sync(kAllLanes, pair.y, distance));
+      }
+      butterfly(pair.x, pair.y);
+      pair = make_float2(__fmul_rn(pair.x, factor), __fmul_rn(pair.y, factor));
+    }
+  }
+};
+
+/// The rotary embedding of a warp's heads. Without frequencies it changes nothing.
+template <int kHeadSize>
+class Rotary {
+ public:
+  using Slice = HeadSlice<kHeadSize>;
+
+  __device__ explicit Rotary(const float* frequencies) {
+#pragma unroll
+    for (int i = 0; i < Slice::kPairs; ++i) {
+      frequencies_[i] = frequencies != nullptr && Slice::exists(i) ? frequencies[Slice::pair_index(i)] : 0;
+    }
+  }
+
+  __device__ float frequency(int i) const { return frequencies_[i]; }
+
+  __device__ void apply(Slice& head, int position) const {
+#pragma unroll
+    for (int i = 0; i < Slice::kPairs; ++i)
+      head.pairs[i] = turned(head.pairs[i], rotary_turn(position, frequencies_[i]));
+  }
+
+ private:
+  float frequencies_[Slice::kPairs];
+};
+
+}  // namespace halfbyte::cuda

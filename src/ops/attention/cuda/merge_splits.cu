@@ -1,0 +1,85 @@
+// Adds up the splits of a decode step's attention by their weights, in a fixed order.
+//
+// It is bound by latency, so every thread has few splits and asks for all of them at once.
+#include "device/cuda/numeric.cuh"
+#include "device/cuda/ptx/approximate.cuh"
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "ops/attention/cuda/arguments.h"
+#include "ops/attention/cuda/splits.h"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kThreadSplits = 8;
+constexpr int kMaxGroups = kMaxSplits / kThreadSplits;
+constexpr int kQuads = kWarpThreads;  ///< Of channels, in a block.
+
+struct Arguments {
+  SplitResults results;
+  void* out;
+  int head_size;
+};
+
+/// The grid is (heads of all sequences, runs of 128 channels). A lane takes four channels, a warp eight
+/// splits.
+template <class T>
+__global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
+    merge_splits_kernel(const __grid_constant__ Arguments arguments) {
+  static_assert(kMaxSplits == 2 * kWarpThreads);
+  __shared__ float4 group_sums[kMaxGroups][kQuads];
+  const SplitResults& results = arguments.results;
+  const int group = warp_index();
+  const int channel = (blockIdx.y * kQuads + lane_index()) * 4;
+  const bool inside = channel < arguments.head_size;
+  const std::int64_t first_slot = std::int64_t{blockIdx.x} * results.splits;
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+
+  float4 parts[kThreadSplits] = {};
+#pragma unroll
+  for (int i = 0; i < kThreadSplits; ++i) {
+    const int split = group * kThreadSplits + i;
+    if (inside && split < results.splits)
+      parts[i] = *reinterpret_cast<const float4*>(results.outputs +
+                                                  (first_slot + split) * arguments.head_size + channel);
+  }
+  const auto log_weight = [&](int split) {
+    return split < results.splits ? results.log_weights[first_slot + split] : -INFINITY;
+  };
+  const float2 logs{log_weight(lane_index()), log_weight(lane_index() + kWarpThreads)};
+  const float largest = warp_max(fmaxf(logs.x, logs.y));
+  const float2 weights{ptx::ex2(logs.x - largest), ptx::ex2(logs.y - largest)};
+  const float inverse = __frcp_rn(warp_sum(weights.x + weights.y));
+  const float shares = (group * kThreadSplits < kWarpThreads ? weights.x : weights.y) * inverse;
+
+  float4 sum{};
+  const auto add = [&](float4 part, float share) {
+    sum = {fmaf(part.x, share, sum.x), fmaf(part.y, share, sum.y), fmaf(part.z, share, sum.z),
+           fmaf(part.w, share, sum.w)};
+  };
+#pragma unroll
+  for (int i = 0; i < kThreadSplits; ++i)
+    add(parts[i], __shfl_sync(kAllLanes, shares, (group * kThreadSplits + i) % kWarpThreads));
+  group_sums[group][lane_index()] = sum;
+  __syncthreads();
+  if (group > 0 || !inside) return;
+  for (int other = 1; other * kThreadSplits < results.splits; ++other)
+    add(group_sums[other][lane_index()], 1);
+  auto* out = reinterpret_cast<std::uint32_t*>(static_cast<T*>(arguments.out) +
+                                               std::int64_t{blockIdx.x} * arguments.head_size + channel);
+  out[0] = pack_pair<T>(sum.x, sum.y);
+  out[1] = pack_pair<T>(sum.z, sum.w);
+}
+
+}  // namespace
+
+void merge_splits(const AttentionLaunch& call, const SplitResults& results) {
+  const Grid grid{
+      dim3(call.arguments.sequences * call.arguments.query_heads, ceil_div(call.head_size, 4 * kQuads)),
+      ceil_div(results.splits, kThreadSplits) * kWarpThreads};
+  with_type(call.dtype, [&]<class T>() {
+    launch<merge_splits_kernel<T>>(call.queue, grid, Arguments{results, call.arguments.out, call.head_size});
+  });
+}
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,160 @@
+// Stores one new key or value in its page, as ops/attention/kv_page.h defines it. A whole warp does each.
+#pragma once
+
+#include "ops/attention/cuda/arguments.h"
+#include "ops/attention/cuda/head_slice.cuh"
+
+namespace halfbyte::cuda {
+
+/// Where a new token of one key head comes from and goes to.
+struct NewToken {
+  int row;  ///< Among the call's tokens.
+  int sequence;
+  int kv_head;
+  int position;
+  int first_new_position;  ///< Of its sequence, in this call.
+};
+
+template <class T, int kHeadSize>
+class PageWriter {
+ public:
+  using Slice = HeadSlice<kHeadSize>;
+
+  __device__ PageWriter(const AttentionArguments& arguments, const Rotary<kHeadSize>& rotary, NewToken token)
+      : arguments_(arguments),
+        rotary_(rotary),
+        token_(token),
+        page_(arguments.pages_of(token.sequence)[token.position / kPageTokens]),
+        slot_(token.position % kPageTokens) {}
+
+  __device__ void write_value(const Slice& value) const { write_row(value, arguments_.value_pages); }
+
+  __device__ void write_key(Slice key) const {
+    key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
+    const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
+    if (layout.quantized()) {
+      auto* entries = reinterpret_cast<KeyOffset*>(arguments_.key_pages.at(page_, token_.kv_head) +
+                                                   layout.offsets_byte());
+      // If the page starts in this call, another block may be writing its entries, so they are derived again.
+      const bool page_is_new = token_.position - slot_ >= token_.first_new_position;
+      const Slice offsets =
+          page_is_new ? choose_offsets(normalized_key(token_.row - slot_), slot_ == 0 ? entries : nullptr)
+                      : read_offsets(entries);
+#pragma unroll
+      for (int i = 0; i < Slice::kPairs; ++i) {
+        key.pairs[i] = make_float2(key.pairs[i].x - offsets.pairs[i].x, key.pairs[i].y - offsets.pairs[i].y);
+      }
+    }
+    rotary_.apply(key, token_.position);
+    if (layout.quantized()) key.spread();
+    write_row(key, arguments_.key_pages);
+  }
+
+ private:
+  __device__ Slice normalized_key(int row) const {
+    Slice key = Slice::load(arguments_.keys.at<T, kHeadSize>(row, token_.kv_head));
+    key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
+    return key;
+  }
+
+  static __device__ Slice read_offsets(const KeyOffset* entries) {
+    Slice offsets;
+#pragma unroll
+    for (int rank = kKeyOffsets - 1; rank >= 0; --rank) {  // Unused entries come last, and name pair 0.
+      const auto entry = bit_cast<KeyOffset>(reinterpret_cast<const uint4*>(entries)[rank]);
+#pragma unroll
+      for (int i = 0; i < Slice::kPairs; ++i) {
+        if (entry.pair == Slice::pair_index(i)) offsets.pairs[i] = make_float2(entry.low, entry.high);
+      }
+    }
+    return offsets;
+  }
+
+  /// The outlying pairs of a page's first key, and zeros for the others. Also lists them in `entries`, if
+  /// given.
+  __device__ Slice choose_offsets(const Slice& first, KeyOffset* entries) const {
+    float sizes[Slice::kPairs];
+    int ranks[Slice::kPairs] = {};  // How many pairs come before this one, from the largest down.
+#pragma unroll
+    for (int i = 0; i < Slice::kPairs; ++i) {
+      const float size =
+          fmaf(first.pairs[i].x, first.pairs[i].x, __fmul_rn(first.pairs[i].y, first.pairs[i].y));
+      sizes[i] = Slice::exists(i) && !isnan(size) ? size : -1;
+    }
+#pragma unroll 4
+    for (int lane = 0; lane < kWarpThreads; ++lane) {
+#pragma unroll
+      for (int j = 0; j < Slice::kPairs; ++j) {
+        const float other = __shfl_sync(kAllLanes, sizes[j], lane);
+#pragma unroll
+        for (int i = 0; i < Slice::kPairs; ++i) {
+          ranks[i] +=
+              other > sizes[i] || (other == sizes[i] && Slice::pair_index(j, lane) < Slice::pair_index(i));
+        }
+      }
+    }
+    float median = 0;
+#pragma unroll
+    for (int i = 0; i < Slice::kPairs; ++i) {
+      if (ranks[i] == Slice::kHalf - 1 - Slice::kHalf / 2) median = sizes[i];
+    }
+    const float threshold = kOutlierRatio * warp_max(median);
+
+    Slice offsets;
+#pragma unroll
+    for (int i = 0; i < Slice::kPairs; ++i) {
+      if (ranks[i] >= kKeyOffsets) continue;
+      KeyOffset entry{};
+      if (sizes[i] > threshold)
+        entry = {Slice::pair_index(i), rotary_.frequency(i), first.pairs[i].x, first.pairs[i].y};
+      offsets.pairs[i] = make_float2(entry.low, entry.high);
+      if (entries != nullptr) reinterpret_cast<uint4*>(entries)[ranks[i]] = bit_cast<uint4>(entry);
+    }
+    return offsets;
+  }
+
+  __device__ void write_row(const Slice& head, const PagedHeads& pages) const {
+    const PageLayout layout{kHeadSize, pages.bits};
+    std::byte* page = pages.at(page_, token_.kv_head);
+    std::byte* row = page + slot_ * layout.row_bytes();
+    if (!layout.quantized()) return head.store(reinterpret_cast<T*>(row));
+
+    float largest = 0;
+    float minus_smallest = 0;
+    bool finite = true;
+#pragma unroll
+    for (const float2 pair : head.pairs) {
+      largest = fmaxf(largest, fmaxf(pair.x, pair.y));
+      minus_smallest = fmaxf(minus_smallest, fmaxf(-pair.x, -pair.y));
+      finite = finite && isfinite(pair.x) && isfinite(pair.y);
+    }
+    largest = warp_max(largest);
+    minus_smallest = warp_max(minus_smallest);
+    const int middle = 1 << (layout.bits - 1);
+    const float minus_extreme = largest >= minus_smallest ? 0.0F - largest : minus_smallest;
+    const float scale =
+        __all_sync(kAllLanes, finite) ? minus_extreme * (layout.bits == 4 ? 0x1p-3F : 0x1p-7F) : NAN;
+    if (lane_index() == 0) reinterpret_cast<float*>(page + layout.scales_byte())[slot_] = scale;
+
+    const auto code = [&](float value) {
+      return fabsf(scale) > 0 ? max(min(__float2int_rn(value / scale), middle - 1), -middle) + middle
+                              : middle;
+    };
+    head.for_each_two([&](int channel, float first, float second) {
+      const int both = code(first) | code(second) << layout.bits;
+      if (layout.bits == 4) {
+        row[channel / 2] = static_cast<std::byte>(both);
+      } else {
+        *reinterpret_cast<std::uint16_t*>(row + channel) = both;
+      }
+    });
+  }
+
+  const AttentionArguments& arguments_;
+  const Rotary<kHeadSize>& rotary_;
+  NewToken token_;
+  int page_;
+  int slot_;
+};
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,192 @@
+#include "ops/gemm/cpu/panels.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "core/floats.h"
+#include "device/cpu/threads.h"
+#include "device/cpu/weight_memory.h"
+#include "weights/matrix.h"
+
+namespace halfbyte::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr int kSmallestGroup = 16;
+constexpr int kLargestGroup = 256;
+
+/// The narrowest type that holds every scale and offset exactly. Zeros are exact in all three.
+DType narrowest_dtype(const QuantizedMatrix& matrix) {
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    const auto exact = [dtype](float value) {
+      return value ==
+             (dtype == DType::float16 ? from_float16(to_float16(value)) : from_bfloat16(to_bfloat16(value)));
+    };
+    if (std::ranges::all_of(matrix.scales, exact) && std::ranges::all_of(matrix.offsets, exact)) return dtype;
+  }
+  return DType::float32;
+}
+
+/// Allocates the panels, and has `pack_channel(weights, n)` fill in each channel. Padding is zero.
+template <class PackChannel>
+PackedWeights pack_panels(const PanelLayout& layout, std::span<const float> bias, PackChannel pack_channel) {
+  PackedWeights weights{layout, allocate_weights(layout.bytes())};
+  weights.bias.assign(bias.begin(), bias.end());
+  weights.bias.resize(round_up(bias.size(), kPanelChannels));
+  parallel_for(layout.panels, layout.panel_bytes, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t n = begin * kPanelChannels; n < end * kPanelChannels; ++n) {
+      if (n % kPanelChannels == 0) std::memset(weights.panel(n / kPanelChannels), 0, layout.panel_bytes);
+      if (n < layout.format.out_features) pack_channel(weights, n);
+    }
+  });
+  return weights;
+}
+
+/// One channel's part of one group.
+struct GroupSlot {
+  GroupSlot(const PackedWeights& weights, std::int64_t channel, std::int64_t group) {
+    const PanelLayout& layout = weights.layout;
+    std::byte* start = weights.panel(channel / kPanelChannels) +
+                       group * (layout.header_bytes + layout.group_blocks * layout.block_bytes);
+    header = start + channel % kPanelChannels * size_of(layout.scale_dtype);
+    words = start + layout.header_bytes + channel % kPanelChannels * 4;
+    first_column = group * layout.format.group_size;
+    columns = std::min(layout.format.group_size, layout.format.columns() - first_column);
+  }
+
+  std::byte* header;  ///< Element 0 is the scale, element kPanelChannels the zero or offset.
+  std::byte* words;
+  std::int64_t first_column;
+  std::int64_t columns;
+};
+
+void pack_codes(const std::uint8_t* codes, std::int64_t count, int bits, std::byte* words) {
+  const int word_columns = 32 / bits;
+  for (std::int64_t c = 0; c < count; c += word_columns, words += kWordRowBytes) {
+    std::uint64_t bytes = 0;
+    if (count - c >= 8) {
+      std::memcpy(&bytes, codes + c, 8);
+    } else {
+      std::memcpy(&bytes, codes + c, count - c);
+    }
+    const auto word = static_cast<std::uint32_t>(bits == 4 ? bytes | (bytes >> 32 << 4) : bytes);
+    std::memcpy(words, &word, sizeof word);
+  }
+}
+
+int code_at(const std::byte* words, std::int64_t column, int bits) {
+  if (bits == 8) return std::to_integer<int>(words[column / 4 * kWordRowBytes + column % 4]);
+  return (std::to_integer<int>(words[column / 8 * kWordRowBytes + column % 4]) >> (column & 4)) & 15;
+}
+
+void read_quantized_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  const WeightFormat& format = weights.layout.format;
+  for (std::int64_t group = 0; group * format.group_size < format.columns(); ++group) {
+    const GroupSlot slot(weights, channel, group);
+    const auto header = [&](int index) { return load_float(slot.header, weights.layout.scale_dtype, index); };
+    const double scale = header(0);
+    const double offset = format.zero_kind == ZeroKind::offset ? header(kPanelChannels) : 0;
+    double zero = format.zero_kind == ZeroKind::symmetric ? 1 << (format.bits - 1) : 0;
+    if (format.zero_kind == ZeroKind::integer) zero = header(kPanelChannels);
+    for (std::int64_t c = 0; c < slot.columns; ++c) {
+      const std::int64_t column = slot.first_column + c;
+      const std::int64_t input = weights.input_order.empty() ? column : weights.input_order[column];
+      if (input < 0) continue;
+      const double weight = (code_at(slot.words, c, format.bits) - zero) * scale + offset;
+      store_float(out, dtype, input, static_cast<float>(weight));
+    }
+  }
+}
+
+void read_dense_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  const WeightFormat& format = weights.layout.format;
+  const std::byte* panel = weights.panel(channel / kPanelChannels);
+  for (std::int64_t k = 0; k < format.in_features; ++k) {
+    store_float(out, dtype, k,
+                load_float(panel, format.dense_dtype, k * kPanelChannels + channel % kPanelChannels));
+  }
+}
+
+void read_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  (weights.layout.format.dense() ? read_dense_channel : read_quantized_channel)(weights, channel, out, dtype);
+}
+
+template <std::size_t kBytes>
+void pack_dense_channel(const PackedWeights& weights, const TensorView& source, std::int64_t channel) {
+  const auto* from = static_cast<const std::byte*>(source.data) + channel * source.shape[1] * kBytes;
+  std::byte* to = weights.panel(channel / kPanelChannels) + channel % kPanelChannels * kBytes;
+  for (std::int64_t k = 0; k < source.shape[1]; ++k) {
+    std::memcpy(to + k * kPanelChannels * kBytes, from + k * kBytes, kBytes);
+  }
+}
+
+}  // namespace
+
+PanelLayout::PanelLayout(const WeightFormat& source, DType scale_dtype)
+    : format(layouts::kernel_format(source, kSmallestGroup, kLargestGroup)), scale_dtype(scale_dtype) {
+  if (!format.dense()) {
+    block_columns = std::min(kBlockColumns, static_cast<int>(format.group_size));
+    group_blocks = static_cast<int>(format.group_size) / block_columns;
+    header_bytes = kPanelChannels * size_of(scale_dtype) * (format.zero_kind == ZeroKind::symmetric ? 1 : 2);
+  }
+  block_bytes = kPanelChannels * block_columns * format.bits / 8;
+  blocks = ceil_div(format.columns(), block_columns);
+  panels = ceil_div(format.out_features, kPanelChannels);
+  panel_bytes = blocks * block_bytes + ceil_div(blocks, group_blocks) * header_bytes;
+}
+
+PackedWeights pack(const QuantizedMatrix& weight, std::span<const float> bias) {
+  const bool ready = layouts::is_kernel_format(weight, kSmallestGroup, kLargestGroup);
+  const QuantizedMatrix regrouped =
+      ready ? QuantizedMatrix{} : layouts::to_kernel_format(weight, kSmallestGroup, kLargestGroup);
+  const QuantizedMatrix& matrix = ready ? weight : regrouped;
+  const DType dtype = narrowest_dtype(weight);
+  const std::int64_t groups = matrix.groups();
+
+  const auto pack_channel = [&](const PackedWeights& weights, std::int64_t n) {
+    for (std::int64_t j = 0, index = n * groups; j < groups; ++j, ++index) {
+      const GroupSlot slot(weights, n, j);
+      store_float(slot.header, dtype, 0, matrix.scales[index]);
+      if (!matrix.zeros.empty()) store_float(slot.header, dtype, kPanelChannels, matrix.zeros[index]);
+      if (!matrix.offsets.empty()) store_float(slot.header, dtype, kPanelChannels, matrix.offsets[index]);
+      pack_codes(&matrix.codes[n * matrix.columns() + slot.first_column], slot.columns, matrix.bits,
+                 slot.words);
+    }
+  };
+  PackedWeights weights = pack_panels(PanelLayout(layouts::format_of(weight), dtype), bias, pack_channel);
+  weights.input_order = matrix.input_order;
+  return weights;
+}
+
+PackedWeights pack(const TensorView& weight, std::span<const float> bias) {
+  const WeightFormat format{.out_features = weight.shape[0],
+                            .in_features = weight.shape[1],
+                            .bits = 8 * size_of(weight.dtype),
+                            .dense_dtype = weight.dtype};
+  const auto pack_channel = format.bits == 32 ? pack_dense_channel<4> : pack_dense_channel<2>;
+  return pack_panels(PanelLayout(format, weight.dtype), bias,
+                     [&](const PackedWeights& weights, std::int64_t n) { pack_channel(weights, weight, n); });
+}
+
+void dequantize(const PackedWeights& weights, float* out) {
+  const WeightFormat& format = weights.layout.format;
+  parallel_for(format.out_features, format.in_features, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t n = begin; n < end; ++n) {
+      read_channel(weights, n, out + n * format.in_features, DType::float32);
+    }
+  });
+}
+
+void gather_rows(const PackedWeights& weights, const GatherCall& call) {
+  parallel_for(call.out.shape[0], 4 * call.out.shape[1], [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      read_channel(weights, static_cast<const std::int32_t*>(call.indices.data)[i],
+                   call.out.slice(0, i, 1).data, call.out.dtype);
+    }
+  });
+}
+
+}  // namespace halfbyte::cpu

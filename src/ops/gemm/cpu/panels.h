@@ -1,0 +1,69 @@
+// The one weight layout of all CPU kernels.
+//
+// Channels (rows of W) are cut into panels of 32. A panel is one run of memory, read from start to end:
+//
+//     group:   32 scales, then 32 zeros or offsets unless the matrix is symmetric, then its blocks
+//     block:   the 32 columns (16 in groups of 16) that share one scale of the int8 activations
+//     codes:   a 32-bit word for each of the 32 channels, then the next 32 words, and so on
+//
+// An 8-bit word holds 4 columns. A 4-bit word holds 8: the first four in its low nibbles, the others in its
+// high ones. Either way a vector of words is the operand of a byte dot product whose lanes are channels, so
+// no sum ever crosses lanes. Dense weights have no scales, and store a column as 32 floats of their own type.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "halfbyte/quantized_matrix.h"
+#include "ops/gather/gather.h"
+#include "weights/format.h"
+
+namespace halfbyte::cpu {
+
+inline constexpr int kPanelChannels = 32;
+inline constexpr int kBlockColumns = 32;
+
+/// The bytes of one word for each channel.
+inline constexpr int kWordRowBytes = kPanelChannels * 4;
+
+struct PanelLayout {
+  /// `scale_dtype` holds scales, zeros and offsets.
+  PanelLayout(const WeightFormat& source, DType scale_dtype);
+
+  std::size_t bytes() const { return panels * panel_bytes; }
+
+  WeightFormat format;  ///< As stored: widened and regrouped.
+  DType scale_dtype;
+  int block_columns = kBlockColumns;
+  int group_blocks = 1;
+  int header_bytes = 0;  ///< The scales, and the zeros or offsets, of one group.
+  int block_bytes = 0;
+  std::int64_t blocks = 0;
+  std::int64_t panels = 0;
+  std::int64_t panel_bytes = 0;
+};
+
+struct PackedWeights {
+  std::byte* panel(std::int64_t index) const {
+    return static_cast<std::byte*>(memory.get()) + index * layout.panel_bytes;
+  }
+
+  PanelLayout layout;
+  std::shared_ptr<void> memory;
+  std::vector<std::int32_t> input_order;
+  std::vector<float> bias;  ///< Empty, or padded to whole panels.
+};
+
+PackedWeights pack(const QuantizedMatrix& weight, std::span<const float> bias);
+PackedWeights pack(const TensorView& weight, std::span<const float> bias);
+
+/// Writes W[N, K].
+void dequantize(const PackedWeights& weights, float* out);
+
+/// Writes rows of W.
+void gather_rows(const PackedWeights& weights, const GatherCall& call);
+
+}  // namespace halfbyte::cpu

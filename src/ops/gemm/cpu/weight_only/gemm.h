@@ -1,0 +1,11 @@
+#pragma once
+
+#include "device/cpu/isa.h"
+#include "ops/gemm/call.h"
+#include "ops/gemm/cpu/panels.h"
+
+namespace halfbyte {
+/// With `int8`, activations are rounded in blocks, which dense weights do not allow. A row's bits depend on
+/// neither the other rows nor the number of threads.
+HALFBYTE_DECLARE_FOR_ISAS(void linear(const PackedWeights& weights, const LinearCall& call, bool int8);)
+}  // namespace halfbyte

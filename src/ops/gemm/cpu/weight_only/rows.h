@@ -1,0 +1,137 @@
+// The two ends of a linear layer: rows of x into blocks, and products into rows of y.
+#pragma once
+
+#include "device/cpu/vectors.h"
+
+namespace halfbyte::cpu {
+namespace {
+
+struct FloatBlock {
+  float values[kBlockColumns];
+  float sum;
+};
+
+/// Stands for values * scale.
+struct Int8Block {
+  std::int8_t values[kBlockColumns];
+  float scale;
+  float sum;  ///< Of the integers.
+};
+
+/// A few consecutive rows of x, ready for the kernels. Their blocks are interleaved: block b of row r is
+/// number b * rows + r.
+struct RowTile {
+  void* blocks;
+  std::int64_t first_row;
+  int rows;
+};
+
+inline std::int64_t prepare_scratch_floats(const PanelLayout& layout) {
+  return 2 * (layout.blocks * layout.block_columns + kBlockColumns);
+}
+
+HALFBYTE_INLINE void fill_block(FloatBlock& block, const float* x, int columns) {
+  Floats sums{};
+  for (int c = 0; c < columns; c += kLanes) {
+    store(block.values + c, load<Floats>(x + c));
+    sums += load<Floats>(x + c);
+  }
+  block.sum = sum_of_lanes(sums);
+}
+
+HALFBYTE_INLINE void fill_block(Int8Block& block, const float* x, int columns) {
+  // The floor keeps 1 / scale finite.
+  Floats magnitudes = broadcast(0x1p-119F);
+  Floats invalid{};
+  for (int c = 0; c < columns; c += kLanes) {
+    magnitudes = larger(magnitudes, Floats(load<Words>(x + c) & 0x7FFFFFFF));
+    invalid += load<Floats>(x + c) * 0.0F;
+  }
+  // Rounded up to 11 bits, the scale has an exact product with a 16-bit scale of the weights.
+  const float ideal = largest_lane(magnitudes) * (1.0F / 127);
+  const auto scale = std::bit_cast<float>((std::bit_cast<std::uint32_t>(ideal) + 0x1FFFU) & ~0x1FFFU);
+  const float factor = 1 / scale;
+  // A NaN or an infinity has no integer. It makes the sum NaN, and with it the whole row of y.
+  Floats sums = invalid;
+  for (int c = 0; c < columns; c += kLanes) {
+    const Ints rounded = round_to_ints(load<Floats>(x + c) * factor);
+    store_bytes(block.values + c, rounded);
+    sums += as_floats(rounded);
+  }
+  block.scale = scale;
+  block.sum = sum_of_lanes(sums);
+}
+
+/// Normalizes, reorders and rounds row `row` of the tile. `scratch` holds `prepare_scratch_floats`.
+template <class Block>
+void prepare_row(const PackedWeights& weights, const LinearCall& call, const RowTile& tile, int row,
+                 float* scratch) {
+  const PanelLayout& layout = weights.layout;
+  const std::int64_t inputs = layout.format.in_features;
+  const std::int64_t columns = layout.blocks * layout.block_columns;
+  float* x = scratch + kLanes;
+  read_row(call.x, (tile.first_row + row) * call.x.strides[0], inputs, x, columns);
+  if (call.norm_weight) {
+    rms_norm(x, inputs, static_cast<const float*>(call.norm_weight.data), call.norm_epsilon);
+  }
+  if (!weights.input_order.empty()) {
+    x[-1] = 0;  // What a padding column reads.
+    float* ordered = x + columns;
+    for (const std::int32_t input : weights.input_order) *ordered++ = x[input];
+    x += columns;
+    std::fill(ordered, x + columns, 0.0F);
+  }
+  Block* block = static_cast<Block*>(tile.blocks) + row;
+  for (std::int64_t c = 0; c < columns; c += layout.block_columns, block += tile.rows) {
+    if (layout.block_columns == kBlockColumns) {
+      fill_block(*block, x + c, kBlockColumns);
+    } else {
+      fill_block(*block, x + c, kBlockColumns / 2);
+    }
+  }
+}
+
+/// Applies the bias and the ending to a tile's products with one panel, and stores them. Each step takes all
+/// rows, so that the long chains of SiLU overlap.
+HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const LinearCall& call, const RowTile& tile,
+                                 std::int64_t panel, float* products) {
+  const int elements = tile.rows * kPanelChannels;
+  int width = kPanelChannels;
+  std::int64_t first = panel * kPanelChannels;
+  std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
+  for (int i = 0; call.row_scales && i < elements; i += kLanes) {
+    const float scale = static_cast<const float*>(call.row_scales.data)[tile.first_row + i / kPanelChannels];
+    store(products + i, load<Floats>(products + i) * scale);
+  }
+  for (int i = 0; !weights.bias.empty() && i < elements; i += kLanes) {
+    store(products + i, load<Floats>(products + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
+  }
+  if (call.ending == Ending::swiglu) {
+    for (int i = 0; i < elements; i += 2 * kLanes) {
+      const auto a = load<Floats>(products + i);
+      const auto b = load<Floats>(products + i + kLanes);
+      store(products + i / 2, silu(shuffle<alternate_lane<0>>(a, b)) * shuffle<alternate_lane<1>>(a, b));
+    }
+    width /= 2;
+    first /= 2;
+    count /= 2;
+  }
+  for (std::int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row, products += width) {
+    if (call.ending == Ending::add || call.ending == Ending::gate) {
+      const std::int64_t start = row * call.other.strides[0] + first;
+      alignas(kLineBytes) float padded[kPanelChannels];
+      if (count < kPanelChannels) read_row(call.other, start, count, padded, kPanelChannels);
+      for (int c = 0; c < kPanelChannels; c += kLanes) {
+        const Floats other = count < kPanelChannels
+                                 ? load<Floats>(padded + c)
+                                 : load_floats(call.other.data, call.other.dtype, start + c);
+        const auto product = load<Floats>(products + c);
+        store(products + c, call.ending == Ending::add ? other + product : silu(other) * product);
+      }
+    }
+    write_row(call.y, row * call.y.strides[0] + first, count, products);
+  }
+}
+
+}  // namespace
+}  // namespace halfbyte::cpu

@@ -1,0 +1,48 @@
+// Where a product's results go, as a kernel argument.
+#pragma once
+
+#include <cstdint>
+#include "ops/gemm/call.h"
+
+namespace halfbyte::cuda {
+
+/// Turns a channel's accumulator into its product.
+struct ChannelAffine {
+  float scale;
+  float bias;
+};
+
+struct Output {
+  void* y;
+  const void* other;
+  std::int64_t y_stride;
+  std::int64_t other_stride;
+  const ChannelAffine* affine;  ///< For `channels`, rounded up to an even number.
+  const float* row_scales;      ///< Null for ones.
+  int tokens;
+  int channels;
+  Ending ending;
+  bool float32;  ///< The type of y and other; otherwise that of the activations.
+  bool paired;   ///< Channels 2i and 2i + 1 always form one aligned vector.
+};
+
+inline Output make_output(const LinearCall& call, std::int64_t channels, const ChannelAffine* affine) {
+  const auto pair_aligned = [](const TensorView& matrix) {
+    return reinterpret_cast<std::uintptr_t>(matrix.data) % (2 * size_of(matrix.dtype)) == 0 &&
+           matrix.strides[0] % 2 == 0;
+  };
+  const bool float32 = call.y.dtype == DType::float32;
+  return {call.y.data,
+          call.other.data,
+          call.y.strides[0],
+          call.other.strides[0],
+          affine,
+          static_cast<const float*>(call.row_scales.data),
+          static_cast<int>(call.y.shape[0]),
+          static_cast<int>(channels),
+          call.ending,
+          float32,
+          channels % 2 == 0 && pair_aligned(call.y) && pair_aligned(call.other)};
+}
+
+}  // namespace halfbyte::cuda

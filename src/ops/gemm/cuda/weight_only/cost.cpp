@@ -1,0 +1,94 @@
+// A call costs a fixed part, plus its memory time and its compute time added in quadrature: they overlap, but
+// not fully. The Hopper constants are fitted to `halfbyte bench --sweep`; all times are in microseconds.
+#include "ops/gemm/cuda/weight_only/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace halfbyte::ops {
+namespace {
+
+using cuda::KernelConfig;
+
+double memory_time(const CudaProblem& problem, const GpuInfo& gpu) {
+  constexpr double kReachedShare = 0.9;
+  return static_cast<double>(problem.layout.bytes()) / (kReachedShare * gpu.memory_bytes_per_second) * 1e6;
+}
+
+double gemv_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  constexpr double kEightTiles = 0.092;
+  constexpr double kActivation = 4.5e-5;  // Every block reads all of them.
+  constexpr double kScatteredActivation = 6e-5;
+  constexpr double kShallowRingFactor = 1.16;
+  constexpr int kDeepRingBytes = 48 * 1024;
+
+  const cuda::TileLayout& layout = problem.layout;
+  const cuda::GemvMemory memory(config, layout, problem.tokens);
+  const bool shallow = memory.stages * memory.stage_bytes < kDeepRingBytes;
+  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (problem.tokens > 1 ? 0.9 : 0);
+  const double input =
+      (kActivation + (problem.reordered ? kScatteredActivation : 0)) * problem.tokens * layout.columns();
+  const int rounds =
+      ceil_div(layout.channel_tiles, gpu.multiprocessors) * ceil_div(layout.k_blocks, cuda::kConsumerWarps);
+  const double compute = kEightTiles * rounds;
+  return fixed + input + std::hypot(memory_time(problem, gpu) * (shallow ? kShallowRingFactor : 1), compute);
+}
+
+double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  constexpr double kUnpackStage = 0.11;
+  constexpr double kTokenBesideUnpacking = 0.0031;
+  constexpr double kTokenAtPeak = 0.0045;
+  constexpr double kTile = 0.27;
+  constexpr double kExtraWave = 3.2;  // Of blocks that are not persistent.
+
+  // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
+  const int usable = config.splits <= 2 ? gpu.multiprocessors : std::max(gpu.multiprocessors * 7 / 8, 1);
+  const std::int64_t blocks = output_tiles(config, problem) * config.splits;
+  const std::int64_t busiest = ceil_div(blocks, usable);
+  const int parts = config.splits * cuda::warps_along_k(config.tile);
+  const bool halves = config.blocks_per_sm == 2;
+
+  double stage =
+      std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens, kTokenAtPeak * config.tile.tokens);
+  // Two half-size blocks may land on one multiprocessor while another idles, more often the fuller the grid
+  // is.
+  if (halves && busiest == 1) stage *= 1 + static_cast<double>(blocks) / gpu.multiprocessors;
+
+  double block = ceil_div(problem.layout.k_blocks, parts) * stage + kTile;
+  double waves = 0;
+  if (parts > 1) {
+    block += 0.082 + 0.012 * config.tile.tokens * std::log2(parts);
+    waves = kExtraWave * static_cast<double>(ceil_div(busiest, config.blocks_per_sm) - 1);
+  }
+  // Further tiles of tokens read the weights again, though more and more of that from L2. Dense weights are
+  // slow enough to arrive that blocks which run at the same time stay in step.
+  const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : 0.74;
+  const int rereads = std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
+  return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + reread * rereads),
+                                           static_cast<double>(busiest) * block + waves);
+}
+
+/// Not fitted to any card. A round of eight weight tiles costs their unpacking, and more for each token.
+double mma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  const auto busiest = static_cast<double>(ceil_div(output_tiles(config, problem), gpu.multiprocessors));
+  const int rounds = ceil_div(problem.layout.k_blocks, cuda::warps_along_k(config.tile));
+  return 5 + std::hypot(memory_time(problem, gpu), busiest * rounds * (0.4 + 0.012 * config.tile.tokens));
+}
+
+}  // namespace
+
+std::int64_t output_tiles(const KernelConfig& config, const CudaProblem& problem) {
+  return std::int64_t{ceil_div(problem.layout.channel_tiles * cuda::kTileChannels, config.tile.channels)} *
+         ceil_div(problem.tokens, config.tile.tokens);
+}
+
+double estimated_microseconds(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  if (config.family == cuda::Family::gemv) return gemv_time(config, problem, gpu);
+  const double product = config.family == cuda::Family::wgmma ? wgmma_time(config, problem, gpu)
+                                                              : mma_time(config, problem, gpu);
+  // The kernel that reorders the input also hides some of a whole-multiprocessor block's late start.
+  const double preparing = config.blocks_per_sm == 2 ? 1.8 : 1.3;
+  return product + (problem.reordered ? preparing : 0);
+}
+
+}  // namespace halfbyte::ops

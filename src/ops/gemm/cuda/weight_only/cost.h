@@ -1,0 +1,17 @@
+// The cost model behind the choice of a GPU linear kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/gemm/cuda/weight_only/choice.h"
+
+namespace halfbyte::ops {
+
+/// For the wgmma and mma families.
+std::int64_t output_tiles(const cuda::KernelConfig& config, const CudaProblem& problem);
+
+/// The time of one call in a chain of calls, with the weights not in L2.
+double estimated_microseconds(const cuda::KernelConfig& config, const CudaProblem& problem,
+                              const GpuInfo& gpu);
+
+}  // namespace halfbyte::ops

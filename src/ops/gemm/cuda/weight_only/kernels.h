@@ -1,0 +1,64 @@
+// The launchers of the linear kernels. M is tokens and N is channels throughout.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "device/cuda/launch.h"
+#include "device/cuda/with_bits.h"
+#include "ops/gather/gather.h"
+#include "ops/gemm/cuda/output.h"
+#include "ops/gemm/cuda/weight_only/input_order.h"
+#include "ops/gemm/cuda/weight_only/kernel_config.h"
+
+namespace halfbyte::cuda {
+
+/// Activations, and what must happen to them before they meet the tiles' columns.
+struct Input {
+  const void* x;
+  std::int64_t stride;
+  int tokens;
+  int features;
+  bool aligned;  ///< Every row starts on a multiple of 16 bytes.
+  InputOrder order;
+  const float* norm_weight;  ///< Null without a norm.
+  float norm_epsilon;
+
+  /// Whether a copy engine can take x as it is.
+  HALFBYTE_HOST_DEVICE bool plain() const {
+    return aligned && order.low == nullptr && norm_weight == nullptr;
+  }
+};
+
+struct Product {
+  Input input;
+  const std::byte* tiles;
+  TileLayout layout;
+  Output output;
+  DType dtype;
+};
+
+/// Writes the input as contiguous rows of `columns` values, a multiple of 8: normalized, reordered and
+/// padded.
+void prepare_input(const Queue& queue, const Input& input, DType dtype, int columns, void* prepared);
+
+inline constexpr std::size_t kMaxGroupedProducts = 3;
+
+/// Takes any input, and up to `kMaxGroupedProducts` of one layout, type and number of tokens.
+void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config);
+
+// These take a plain input.
+void mma_product(const Queue& queue, const Product& product, const KernelConfig& config);
+template <int kBits>
+void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config);
+
+/// Rows of dense weights of type `dtype`.
+void gather_weight_rows(const GatherCall& call, const std::byte* tiles, const TileLayout& layout,
+                        DType dtype);
+
+/// Fills a layer with random weights of the given standard deviation.
+void randomize_weights(const Queue& queue, std::byte* tiles, const TileLayout& layout, ChannelAffine* affine,
+                       DType dtype, float deviation, std::uint64_t seed);
+
+}  // namespace halfbyte::cuda

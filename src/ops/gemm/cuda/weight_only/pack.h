@@ -1,0 +1,46 @@
+// Host code that writes and reads the tile layout. It is built and tested without CUDA.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "halfbyte/quantized_matrix.h"
+#include "ops/gemm/cuda/output.h"
+#include "ops/gemm/cuda/weight_only/input_order.h"
+#include "ops/gemm/cuda/weight_only/tile_layout.h"
+
+namespace halfbyte::cuda {
+
+/// A layer as it is uploaded.
+struct PackedImage {
+  std::vector<std::byte> tiles;
+  std::vector<ChannelAffine> affine;  ///< For whole tiles of channels.
+
+  std::vector<std::uint16_t> order;  ///< The arrays of an InputOrder.
+};
+
+/// The original [N, groups] values, where the tiles' 16 bits do not give them back. They stay on the host.
+struct ExactParameters {
+  std::vector<float> scales;
+  std::vector<float> offsets;
+};
+
+/// An image of the right size, with zeros for weights. `format` is in kernel groups.
+PackedImage blank_image(const WeightFormat& format);
+
+/// The arrays of an InputOrder, from the input of each column (-1 for padding).
+std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<const std::int32_t> input_order);
+
+/// `matrix` is in kernel groups.
+PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
+                           ExactParameters& exact);
+
+/// Throws an ArgumentError if a finite weight overflows `dtype`.
+PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DType dtype);
+
+/// Writes the float32 weights [N, K]. `format` is in kernel groups.
+void unpack_weights(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,
+                    float* weight);
+
+}  // namespace halfbyte::cuda

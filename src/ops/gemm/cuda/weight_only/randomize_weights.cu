@@ -1,0 +1,73 @@
+// Random layers for benchmarks, made where they are used.
+#include "device/cuda/numeric.cuh"
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "ops/gemm/cuda/weight_only/kernels.h"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Arguments {
+  std::byte* tiles;
+  TileLayout layout;
+  ChannelAffine* affine;
+  float deviation;
+  std::uint64_t seed;
+};
+
+/// Codes whose mean is the middle one. A constant bias in the weights would swamp a deep model's activations.
+__device__ std::uint32_t centred_codes(int bits, std::uint64_t random) {
+  std::uint32_t word = 0;
+  for (int shift = 0; shift < 32; shift += bits) {
+    const auto code = static_cast<std::uint32_t>(random >> shift) % (1U << bits);
+    word |= (code == 0 ? 1U << (bits - 1) : code) << shift;
+  }
+  return word;
+}
+
+/// One block takes one tile.
+template <class T>
+__global__ void randomize_weights_kernel(const __grid_constant__ Arguments arguments) {
+  ptx::griddepcontrol_wait();
+  const TileLayout& layout = arguments.layout;
+  const int bits = layout.bits;
+  const std::int64_t first_word = std::int64_t{blockIdx.x} * layout.tile_bytes() / 4;
+  for (int i = threadIdx.x; i < layout.tile_bytes() / 4; i += kThreads) {
+    const std::uint64_t counter = 2 * (first_word + i);
+    const float first = random_unit(arguments.seed, counter);
+    const float second = random_unit(arguments.seed, counter + 1);
+    std::uint32_t word = 0;
+    if (bits == 16) {
+      const float width = sqrtf(12) * arguments.deviation;
+      word = pack_pair<T>((first - 0.5F) * width, (second - 0.5F) * width);
+    } else if (4 * i < code_bytes(bits)) {
+      word = centred_codes(bits, random_bits(arguments.seed, counter));
+    } else if (const auto plane = Plane((4 * i - code_bytes(bits)) / kPlaneBytes % layout.planes);
+               plane == Plane::scales) {
+      word = pack_pair<half>((first + 0.5F) * 0x1p15F, (second + 0.5F) * 0x1p15F);
+    } else if (plane == Plane::zeros) {
+      const auto near_middle = [&](float unit) { return (1 << (bits - 1)) - 1 + static_cast<int>(3 * unit); };
+      word = near_middle(first) | near_middle(second) * code_unit(bits, 1) << 16;
+    }
+    reinterpret_cast<std::uint32_t*>(arguments.tiles)[first_word + i] = word;
+  }
+  if (blockIdx.x % layout.k_blocks != 0 || threadIdx.x >= kTileChannels) return;
+  // The scales average 2^15, and a code counts 2^-24.
+  const float unscaled_deviation =
+      0x1p-9F * static_cast<float>(code_unit(bits, threadIdx.x) << bits) / sqrtf(12);
+  arguments.affine[blockIdx.x / layout.k_blocks * kTileChannels + threadIdx.x] = {
+      bits == 16 ? 1 : exp2f(rintf(log2f(arguments.deviation / unscaled_deviation))), 0};
+}
+
+}  // namespace
+
+void randomize_weights(const Queue& queue, std::byte* tiles, const TileLayout& layout, ChannelAffine* affine,
+                       DType dtype, float deviation, std::uint64_t seed) {
+  const Grid grid{dim3(layout.channel_tiles * layout.k_blocks), kThreads};
+  with_type(dtype, [&]<class T>() {
+    launch<randomize_weights_kernel<T>>(queue, grid, Arguments{tiles, layout, affine, deviation, seed});
+  });
+}
+
+}  // namespace halfbyte::cuda

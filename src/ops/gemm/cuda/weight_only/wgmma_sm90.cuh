@@ -1,0 +1,312 @@
+// The product for any number of tokens on Hopper.
+//
+// wgmma takes only its A operand from registers, so the product is transposed: unpacked weights are A, and
+// tokens run along the instruction's N, which can be fitted to M. One producer thread feeds a ring with the
+// copy engine; a stage is 128 columns of weights and of activations, or 64 of dense weights. Two consumer
+// warpgroups unpack and multiply, one hiding the other's unpacking.
+//
+// With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
+// Persistent blocks with dense weights come in pairs, each of which copies half of their activations into
+// both.
+#pragma once
+
+#include "device/cuda/cluster_sum.cuh"
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/tma.cuh"
+#include "device/cuda/ptx/wgmma.cuh"
+#include "device/cuda/ring.cuh"
+#include "device/cuda/tensor_map.h"
+#include "device/cuda/tile_scheduler.h"
+#include "ops/gemm/cuda/epilogue.cuh"
+#include "ops/gemm/cuda/weight_only/kernels.h"
+#include "ops/gemm/cuda/weight_only/unpack.cuh"
+
+namespace halfbyte::cuda {
+
+struct WgmmaArguments {
+  CUtensorMap activations;
+  CUtensorMap weights;
+  int pieces_per_stage;  ///< A side of a box has at most 2 KiB, so the map cuts larger tiles.
+  TileLayout layout;
+  TileScheduler scheduler;  ///< With pairs, its channel tiles are those of both blocks.
+  bool paired;
+  WgmmaMemory memory;
+  Output output;
+};
+
+template <class T, int kBits, int kChannels, int kTokens>
+class WgmmaBlock {
+ public:
+  static constexpr int kCodeBits = kBits;
+  static constexpr bool kLight = is_light({kChannels, kTokens});
+
+  /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
+  static constexpr int kThreads = (kConsumerWarps + (kLight ? 1 : 4)) * kWarpThreads;
+
+  /// Registers of a thread at launch, and in a heavy block once the producers have given theirs up.
+  static constexpr int kLaunchRegisters = kLight ? 96 : leaves_room({kChannels, kTokens}) ? 104 : 168;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = (3 * kLaunchRegisters - kProducerRegisters) / 2;
+
+  static constexpr int kStrips = kChannels / kTileChannels;
+
+  struct Barriers {
+    RingBarriers<kMaxRingStages> ring;
+    ClusterSum<kConsumerWarps, kStrips> cluster_sum;
+  };
+
+  __device__ WgmmaBlock(const WgmmaArguments& arguments, std::byte* shared, Barriers& barriers)
+      : arguments_(arguments),
+        scheduler_(arguments.scheduler),
+        shared_(shared),
+        cluster_sum_(barriers.cluster_sum),
+        ring_(barriers.ring, arguments.memory.stages),
+        first_stage_(scheduler_.first_stage(paired(arguments) ? 0 : blockIdx.x) * kStagesPerBlock),
+        end_stage_(scheduler_.first_stage(paired(arguments) ? 1 : blockIdx.x + 1) * kStagesPerBlock) {}
+
+  static __device__ bool paired(const WgmmaArguments& arguments) {
+    return runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
+  }
+
+  __device__ void produce() {
+    ptx::prefetch_tensormap(arguments_.activations);
+    const ptx::CachePolicy policy =
+        scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
+
+    // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
+    int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
+    RingCursor early = ring_;
+    for (int i = 0; i < early_stages; ++i, early.advance()) {
+      load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
+    }
+    ptx::griddepcontrol_wait();
+
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const OutputTile tile = tile_at(index);
+      for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
+        if (early_stages > 0) {
+          --early_stages;
+        } else {
+          ring_.wait_until_empty();
+          load_weights(ring_, tile, k_stage, policy);
+        }
+        load_activations(tile, k_stage);
+      }
+    }
+    if (paired(arguments_)) ring_.wait_until_all_empty();
+  }
+
+  /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
+  __device__ bool divides_k() const { return kWarpsAlongK > 1 || scheduler_.splits > 1; }
+
+  /// Each way to unpack has its own copy of the epilogue. With one for all, ptxas serializes the products.
+  template <Unpacking kUnpacking>
+  __device__ __forceinline__ void consume(int warp) {
+    const Output& out = arguments_.output;
+    const TileLayout& layout = arguments_.layout;
+    const int strip = warp % kStrips;
+    const TileAddress<kBits> address(
+        weights(0) + (strip * kWarpsAlongK + warp / kStrips) * (layout.tile_bytes() / kStagesPerBlock),
+        layout);
+    const std::uint64_t descriptor = ptx::swizzled_descriptor(
+        ptx::shared_address(ptx::computed_once(activations(0) + warp / kStrips * 2 * kHalfBytes)));
+
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const OutputTile tile = tile_at(index);
+      const Place origin =
+          first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + strip * kTileChannels);
+      const ScaleAndBias affine(out, origin.channel);
+      ptx::griddepcontrol_wait();
+      if constexpr (!kLight) {
+        prefetch_other(out, tile.token_tile * kTokens, kTokens,
+                       tile.channel_tile * kChannels + strip * kTileChannels);
+      }
+
+      float accumulators[kTokens / 2] = {};
+      multiply<kUnpacking>(accumulators, address, descriptor);
+      auto* inbox = reinterpret_cast<float4*>(shared_);
+      if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
+      finish_linear<T>(out, affine, accumulators, origin);
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kWarpsAlongK = warps_along_k({kChannels, kTokens});
+  static constexpr int kHalfBytes = kTokens * kTileColumns;  ///< 64 columns of activations.
+  static constexpr int kStagesPerBlock = stages_per_block(kBits, {kChannels, kTokens});
+  static constexpr int kStageHalves = kWarpsAlongK * 2 / kStagesPerBlock;
+  static constexpr int kActivationBytes = kStageHalves * kHalfBytes;
+
+  __device__ OutputTile tile_at(int index) const {
+    OutputTile tile = scheduler_.tile(index);
+    if (paired(arguments_)) tile.channel_tile = 2 * tile.channel_tile + blockIdx.x;
+    return tile;
+  }
+
+  __device__ void release(const RingCursor& stage, bool condition) const {
+    paired(arguments_) ? stage.release_in_pair_if(condition) : stage.release_if(condition);
+  }
+
+  __device__ std::byte* activations(int stage) const { return shared_ + stage * kActivationBytes; }
+  __device__ std::byte* weights(int stage) const {
+    return activations(arguments_.memory.stages) + stage * arguments_.memory.weight_bytes;
+  }
+
+  __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_stage,
+                               ptx::CachePolicy policy) const {
+    at.expect_bytes(kActivationBytes + arguments_.memory.weight_bytes);
+    const int3 corner{0, k_stage * arguments_.pieces_per_stage, tile.channel_tile * kStrips};
+    ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
+  }
+
+  __device__ void load_activations(OutputTile tile, int k_stage) const {
+#pragma unroll
+    for (int half = 0; half < kStageHalves; ++half) {
+      const int2 corner{(k_stage * kStageHalves + half) * (kTileColumns / 2), tile.token_tile * kTokens};
+      std::byte* to = activations(ring_.stage()) + half * kHalfBytes;
+      if (paired(arguments_)) {
+        const int first = blockIdx.x * (kTokens / 2);
+        ptx::cp_async_bulk_tensor_2d_multicast(to + first * kTileColumns, arguments_.activations,
+                                               {corner.x, corner.y + first}, ring_.full_barrier(), 0b11);
+      } else {
+        ptx::cp_async_bulk_tensor_2d(to, arguments_.activations, corner, ring_.full_barrier());
+      }
+    }
+  }
+
+  /// Works through half tiles. Each is unpacked while the one before it is multiplied, so two sets of
+  /// fragments alternate, and a stage is released only once the next has begun.
+  template <Unpacking kUnpacking>
+  __device__ void multiply(float (&accumulators)[kTokens / 2], const TileAddress<kBits>& address,
+                           std::uint64_t first_descriptor) {
+    const TileLayout& layout = arguments_.layout;
+    const auto load = [&](int half) {
+      return HalfTile<T, kBits, kUnpacking>(address, ring_.stage() * arguments_.memory.weight_bytes, half,
+                                            layout);
+    };
+    Fragments fragments[2];
+    RingCursor previous = ring_;
+    ptx::pin_registers(accumulators);
+
+#pragma unroll 1
+    for (int k_stage = first_stage_; k_stage < end_stage_; k_stage += kStagesPerBlock) {
+      ring_.wait_until_full();
+      auto codes = load(0);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int stage_half = kStagesPerBlock == 1 ? half : 0;
+        if (half == 1 && stage_half == 0) {
+          previous = ring_;
+          ring_.advance();
+          ring_.wait_until_full();
+        }
+        const std::uint64_t descriptor =
+            ptx::advance_descriptor(first_descriptor, ring_.stage() * kActivationBytes);
+        // A set of fragments must not be written before the wait that frees it, and the compiler does not
+        // know that. Dense weights are loaded straight into it, so they cannot be loaded ahead as codes are.
+        if (half == 1 && kBits == 16) codes = load(stage_half);
+        codes.pin();
+        codes.unpack(fragments[half], layout);
+        if (half == 0 && kBits < 16) codes = load(1);
+        ptx::pin_registers(fragments[half]);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < kHalfTileSteps; ++step) {
+          ptx::wgmma<T>(
+              accumulators, fragments[half][step],
+              ptx::advance_descriptor(descriptor, stage_half * kHalfBytes + step * kStepColumns * 2));
+        }
+        ptx::wgmma_commit_group();
+        ptx::wgmma_wait_group<1>();  // Anywhere later, ptxas serializes the instructions (C7513).
+        if (stage_half == 0) release(previous, half == 1 || k_stage > first_stage_);
+      }
+      previous = ring_;
+      ring_.advance();
+    }
+    ptx::wgmma_wait_group<0>();
+    ptx::pin_registers(accumulators);
+    release(previous, true);
+  }
+
+  const WgmmaArguments& arguments_;
+  const TileScheduler& scheduler_;
+  std::byte* shared_;
+  ClusterSum<kConsumerWarps, kStrips>& cluster_sum_;
+  RingCursor ring_;
+  int first_stage_;
+  int end_stage_;
+};
+
+/// The grid is (blocks of a cluster, clusters).
+template <class Block>
+__global__ void __maxnreg__(Block::kLaunchRegisters)
+    wgmma_kernel(const __grid_constant__ WgmmaArguments arguments) {
+  extern __shared__ __align__(1024) std::byte swizzled_shared[];
+  __shared__ typename Block::Barriers barriers;
+  const int warp = warp_index();
+  ptx::griddepcontrol_launch_dependents();
+  if (warp == 0) barriers.ring.init(1, kConsumerWarps * (Block::paired(arguments) ? 2 : 1));
+  if (warp == 1) barriers.cluster_sum.init();
+  if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
+  __syncthreads();
+  if (Block::paired(arguments)) ptx::barrier_cluster_relaxed();
+
+  Block block(arguments, ptx::computed_once(swizzled_shared), *ptx::computed_once(&barriers));
+  if (warp >= kConsumerWarps) {
+    if constexpr (!Block::kLight) ptx::setmaxnreg_dec<Block::kProducerRegisters>();
+    if (warp == kConsumerWarps && ptx::elect_one()) block.produce();
+    __syncwarp();
+    if (block.divides_k()) barriers.cluster_sum.stand_by();
+  } else {
+    if constexpr (!Block::kLight) ptx::setmaxnreg_inc<Block::kConsumerRegisters>();
+    with_unpacking<Block::kCodeBits>(
+        arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
+  }
+}
+
+inline WgmmaArguments wgmma_arguments(Device device, const Product& product, const KernelConfig& config) {
+  constexpr int kBandTokens = 1024;
+  const Input& input = product.input;
+  const TileLayout& layout = product.layout;
+  TensorView x(input.x, product.dtype, {input.tokens, input.features}, device);
+  x.strides[0] = input.stride;
+
+  const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
+  const unsigned piece_words = layout.tile_bytes() / pieces / 8;
+  const unsigned strips = config.tile.channels / kTileChannels;
+  const unsigned stage_pieces =
+      pieces * warps_along_k(config.tile) / stages_per_block(layout.bits, config.tile);
+  const int sharing = runs_in_pairs(layout.bits, config.tile) && config.splits == 1 ? 2 : 1;
+  return {swizzled_matrix_map(x, config.tile.tokens / sharing),
+          word_array_map(device, product.tiles,
+                         {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
+                         {piece_words, stage_pieces, strips}),
+          static_cast<int>(stage_pieces),
+          layout,
+          {static_cast<int>(ceil_div(layout.channel_tiles, strips * sharing)),
+           ceil_div(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
+           ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
+          sharing == 2,
+          WgmmaMemory(config, layout),
+          product.output};
+}
+
+template <int kBits>
+void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config) {
+  const WgmmaArguments arguments = wgmma_arguments(queue.device, product, config);
+  const int tiles = arguments.scheduler.tiles();
+  const int cluster = arguments.paired ? 2 : config.splits;
+  const int resident = std::max(gpu_info(queue.device).multiprocessors * config.blocks_per_sm / cluster, 1);
+  const dim3 blocks(cluster,
+                    config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
+  with_type(product.dtype, [&]<class T>() {
+    with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
+      using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;
+      launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
+                                  arguments);
+    });
+  });
+}
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,54 @@
+#include <cmath>
+#include <numeric>
+
+#include "core/floats.h"
+#include "ops/gemm/reference.h"
+#include "ops/reference.h"
+
+namespace halfbyte::reference {
+
+std::vector<float> dequantize(const QuantizedMatrix& matrix) {
+  std::vector<float> weight(matrix.out_features * matrix.in_features);
+  const std::int64_t columns = matrix.columns();
+  const std::int64_t groups = matrix.groups();
+  const int implied_zero = matrix.offsets.empty() ? 1 << (matrix.bits - 1) : 0;
+  for (std::int64_t n = 0; n < matrix.out_features; ++n) {
+    for (std::int64_t c = 0; c < columns; ++c) {
+      const std::int64_t input = matrix.input_order.empty() ? c : matrix.input_order[c];
+      if (input < 0) continue;
+      const std::int64_t group = n * groups + c / matrix.group_size;
+      const double zero = matrix.zeros.empty() ? implied_zero : matrix.zeros[group];
+      const double offset = matrix.offsets.empty() ? 0 : matrix.offsets[group];
+      weight[n * matrix.in_features + input] =
+          static_cast<float>((matrix.codes[n * columns + c] - zero) * matrix.scales[group] + offset);
+    }
+  }
+  return weight;
+}
+
+std::vector<double> linear(const LinearCall& call, std::span<const float> weight,
+                           std::span<const float> bias) {
+  const std::int64_t inputs = call.x.shape[1];
+  const std::int64_t outputs = std::ssize(weight) / inputs;
+  std::vector<double> y;
+  for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
+    std::vector<double> x = read(call.x, m * call.x.strides[0], inputs);
+    rms_norm(x, call.norm_weight, call.norm_epsilon);
+    for (double& value : x) value *= call.row_scales ? static_cast<const float*>(call.row_scales.data)[m] : 1;
+    const auto product = [&](std::int64_t n) {
+      return std::transform_reduce(x.begin(), x.end(), &weight[n * inputs], bias.empty() ? 0.0 : bias[n]);
+    };
+    const auto other = [&](std::int64_t n) {
+      return load_float(call.other.data, call.other.dtype, m * call.other.strides[0] + n);
+    };
+    for (std::int64_t n = 0; n < outputs; ++n) {
+      if (call.ending == Ending::none) y.push_back(product(n));
+      if (call.ending == Ending::add) y.push_back(other(n) + product(n));
+      if (call.ending == Ending::gate) y.push_back(silu(other(n)) * product(n));
+      if (call.ending == Ending::swiglu && n % 2 == 0) y.push_back(silu(product(n)) * product(n + 1));
+    }
+  }
+  return y;
+}
+
+}  // namespace halfbyte::reference

@@ -1,0 +1,80 @@
+// The workspace of a call holds what fc1 hands to fc2, and after that the layers' own workspace.
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "core/tensor_checks.h"
+#include "core/workspace.h"
+#include "halfbyte/svdq.h"
+
+namespace halfbyte {
+namespace {
+
+struct HandOver {
+  /// With a null `memory` the tensors have only their shapes.
+  HandOver(const SvdqLinear& fc2, std::int64_t rows, DType dtype, void* memory) {
+    const auto take = [&](DType type, std::int64_t columns) {
+      void* data = memory == nullptr ? nullptr : static_cast<std::byte*>(memory) + bytes;
+      bytes += round_up(rows * columns * size_of(type), 256);
+      return TensorView(data, type, {rows, columns}, fc2.device());
+    };
+    const std::int64_t width = fc2.in_features();
+    const std::optional<ActivationQuantizer> quantizer = fc2.quantizer();
+    if (!quantizer || fc2.activations() != Activations::int4) {
+      hidden = take(dtype, width);
+      return;
+    }
+    const CodeType type = quantizer->type;
+    codes = {type, take(DType::uint8, code_bytes_of(type, width)),
+             take(DType::float32, groups_of(type, width)),
+             fc2.rank() > 0 ? take(DType::float32, fc2.rank()) : TensorView()};
+    epilogue.stage = Requantization{*quantizer, codes};
+  }
+
+  Epilogue epilogue{Nonlinearity::gelu};
+  TensorView hidden;
+  ActivationCodes codes;
+  std::size_t bytes = 0;
+};
+
+}  // namespace
+
+SvdqMlp::SvdqMlp(SvdqLinear fc1, SvdqLinear fc2) : fc1_(std::move(fc1)), fc2_(std::move(fc2)) {
+  if (fc2_.in_features() != fc1_.out_features()) {
+    fail("fc2: expected ", fc1_.out_features(), " inputs, found ", fc2_.in_features());
+  }
+  if (fc2_.device() != fc1_.device() || fc2_.dtype() != fc1_.dtype()) {
+    fail("fc2: expected ", to_string(fc1_.dtype()), " on ", to_string(fc1_.device()), ", found ",
+         to_string(fc2_.dtype()), " on ", to_string(fc2_.device()));
+  }
+}
+
+std::size_t SvdqMlp::workspace_bytes(std::int64_t rows) const {
+  const DType widest = fc1_.device().kind == DeviceKind::cpu ? DType::float32 : fc1_.dtype();
+  const HandOver hand_over(fc2_, ops::checked_rows(rows), widest, nullptr);
+  return hand_over.bytes +
+         std::max(fc1_.workspace_bytes(rows, hand_over.epilogue), fc2_.workspace_bytes(rows));
+}
+
+void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Workspace workspace) const {
+  const Device device = fc1_.device();
+  ops::check_matrix("x", x, {kAnySize, fc1_.in_features()}, x.dtype, device);
+  ops::check_activation_dtype("x", x, device);
+  const std::int64_t rows = x.shape[0];
+  ops::check_matrix("y", y, {rows, fc2_.out_features()}, y.dtype == DType::float32 ? y.dtype : x.dtype,
+                    device);
+  ops::check_workspace(workspace);
+  if (rows == 0) return;
+
+  const std::size_t needed = workspace_bytes(rows);
+  const std::shared_ptr<void> memory = ops::borrow_workspace(workspace, needed, device, stream);
+  const HandOver hand_over(fc2_, rows, x.dtype, memory.get());
+  const Workspace rest{static_cast<std::byte*>(memory.get()) + hand_over.bytes, needed - hand_over.bytes};
+  fc1_.run(x, hand_over.hidden, hand_over.epilogue, stream, rest);
+  if (hand_over.hidden) {
+    fc2_.run(hand_over.hidden, y, {}, stream, rest);
+  } else {
+    fc2_.run(hand_over.codes, y, {}, stream, rest);
+  }
+}
+
+}  // namespace halfbyte

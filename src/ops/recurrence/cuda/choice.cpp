@@ -1,0 +1,23 @@
+#include <algorithm>
+#include <array>
+
+#include "core/tensor_checks.h"
+#include "ops/recurrence/cuda/kernels.h"
+
+namespace halfbyte::cuda {
+
+bool takes_one_token_kernel(const rwkv::StateUpdateCall& call) {
+  return call.out.shape[0] == call.batch.sequences &&
+         std::ranges::all_of(std::array{&call.w0, &call.a0, &call.k_k, &call.k_a, &call.r_k,
+                                        &call.norm_weight, &call.norm_bias},
+                             [](const TensorView* parameter) { return ops::starts_on_16_bytes(*parameter); });
+}
+
+int blocks_per_head(std::int64_t rows, std::int64_t sequences, std::int64_t heads, const GpuInfo& gpu) {
+  constexpr std::int64_t kLeastTokens = 32;
+  if (rows < kLeastTokens * sequences) return 1;
+  const std::int64_t room = gpu.multiprocessors / (sequences * heads);
+  return room >= 4 ? 4 : room >= 2 ? 2 : 1;
+}
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,37 @@
+// Checks and rearrangements of the plain description. None changes a weight's value.
+#pragma once
+
+#include <cstdint>
+
+#include "halfbyte/quantized_matrix.h"
+#include "weights/format.h"
+
+namespace halfbyte::layouts {
+
+/// The largest N, K or group size, in a checkpoint and in a layer.
+inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
+
+/// Throws an ArgumentError unless the sizes agree, codes and zeros are in range, scales and offsets are
+/// finite, and the input order holds every input once.
+void validate(const QuantizedMatrix& matrix);
+void validate(const Int8Inputs& inputs);
+
+/// Throws an ArgumentError unless a format with `int8_inputs` is that of a W8A8 layer.
+void check_int8_inputs(const WeightFormat& format);
+
+WeightFormat format_of(const QuantizedMatrix& matrix);
+
+/// The format in groups that a kernel can take: a power of two from `smallest` to `largest`.
+///
+/// A group is cut into the largest such pieces that divide it, and a single group into pieces of `largest`.
+/// A group that is no multiple of `smallest` is first padded to one, through the input order. 2 and 3 bits
+/// become 4.
+WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest);
+
+/// The matrix in its `kernel_format`. The last group may still be short.
+QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest);
+
+/// Whether `to_kernel_format` would return a plain copy.
+bool is_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest);
+
+}  // namespace halfbyte::layouts

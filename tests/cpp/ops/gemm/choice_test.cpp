@@ -1,0 +1,107 @@
+// Kernel choice, for cards that are only described.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+
+#include "halfbyte/error.h"
+#include "ops/gemm/cuda/weight_only/choice.h"
+
+namespace halfbyte::ops {
+namespace {
+
+using cuda::Family;
+using cuda::KernelConfig;
+
+GpuInfo h100() { return {"H100", 90, true, 132, 227 * 1024, 3.35e12}; }
+
+std::vector<GpuInfo> cards() {
+  return {h100(),
+          {"a slice of an H100", 90, true, 16, 227 * 1024, 4e11},
+          {"H100 without sm_90a code", 90, false, 132, 227 * 1024, 3.35e12},
+          {"A100", 80, false, 108, 163 * 1024, 2e12},
+          {"RTX 5090", 120, false, 170, 99 * 1024, 1.8e12}};
+}
+
+CudaProblem problem(std::int64_t outputs, std::int64_t inputs, int tokens, int bits = 4) {
+  return {cuda::TileLayout::of({outputs, inputs, bits, 128}), tokens};
+}
+
+std::vector<cuda::TileLayout> layouts() {
+  std::vector<cuda::TileLayout> all;
+  for (const std::int64_t outputs : {1, 576, 4096, 28672, 152064}) {
+    for (const std::int64_t inputs : {1, 576, 4096, 53248, 1 << 20}) {
+      all.push_back(cuda::TileLayout::of({outputs, inputs, 4, 128}));
+      all.push_back(cuda::TileLayout::of({outputs, inputs, 8, 16, ZeroKind::offset}));
+      all.push_back(cuda::TileLayout::of({outputs, inputs, 16}));
+    }
+  }
+  return all;
+}
+
+constexpr std::array kTokenCounts{1, 2, 4, 5, 16, 24, 64, 100, 192, 700, 4096, 16384};
+
+TEST(KernelChoiceTest, AlwaysFindsAListedKernelThatTheCardHas) {
+  for (const GpuInfo& gpu : cards()) {
+    for (const cuda::TileLayout& layout : layouts()) {
+      for (const int tokens : kTokenCounts) {
+        const KernelConfig config = choose_kernel({layout, tokens}, gpu);
+        const std::vector<KernelConfig> listed = candidate_kernels({layout, tokens}, gpu);
+        ASSERT_NE(std::find(listed.begin(), listed.end(), config), listed.end()) << gpu.name;
+        ASSERT_TRUE(gpu.hopper_kernels || config.family == Family::mma) << gpu.name;
+        ASSERT_EQ(parse_kernel_name(kernel_name(config)), config);
+      }
+    }
+  }
+}
+
+TEST(KernelChoiceTest, BatchInvariantLayersDivideKAlikeForEveryBatch) {
+  for (const GpuInfo& gpu : cards()) {
+    for (const cuda::TileLayout& layout : layouts()) {
+      std::set<std::tuple<Family, int, int>> orders;
+      for (const int tokens : kTokenCounts) {
+        const CudaProblem invariant{layout, tokens, false, true};
+        const KernelConfig config = choose_kernel(invariant, gpu);
+        ASSERT_TRUE(can_run(config, invariant, gpu));
+        orders.emplace(config.family, config.splits, config.tile.channels);
+      }
+      ASSERT_EQ(orders.size(), 1) << gpu.name;
+    }
+  }
+}
+
+// LinearTest.SmallEveryKernel runs what is listed for these shapes.
+TEST(KernelChoiceTest, TheSmallTestListsEveryKernelThatCanBeChosen) {
+  for (const int bits : {4, 8, 16}) {
+    std::set<std::string> tested;
+    for (const int tokens : {3, 40, 260}) {
+      for (const KernelConfig& config : candidate_kernels(problem(264, 1064, tokens, bits), h100()))
+        tested.insert(kernel_name(config));
+    }
+    for (const cuda::TileLayout& layout : layouts()) {
+      for (const int tokens : kTokenCounts) {
+        const std::string name = kernel_name(choose_kernel({layout, tokens}, h100()));
+        ASSERT_TRUE(layout.bits != bits || tested.contains(name)) << name << " at " << bits << " bits";
+      }
+    }
+  }
+}
+
+TEST(KernelChoiceTest, FollowsTheShapeOnAnH100) {
+  EXPECT_EQ(kernel_name(choose_kernel(problem(4096, 4096, 1), h100())), "gemv-b2");
+  EXPECT_GT(choose_kernel(problem(4096, 14336, 16), h100()).splits, 1);
+  EXPECT_EQ(choose_kernel(problem(28672, 4096, 16), h100()).splits, 1);
+  const KernelConfig prefill = choose_kernel(problem(28672, 4096, 4096), h100());
+  EXPECT_EQ(prefill.family, Family::wgmma);
+  EXPECT_GE(prefill.tile.tokens, 128);
+}
+
+TEST(KernelChoiceTest, RefusesWhatCannotRun) {
+  EXPECT_THROW(parse_kernel_name("wgmma-c128-t17-k1-b1"), ArgumentError);
+  EXPECT_FALSE(can_run(parse_kernel_name("gemv-b2"), problem(4096, 4096, 5), h100()));
+  EXPECT_FALSE(can_run(parse_kernel_name("gemv-b1"), problem(4096, 1 << 20, 1), h100()));
+  EXPECT_FALSE(can_run(parse_kernel_name("wgmma-c128-t16-k4-b2"), problem(4096, 256, 16), h100()));
+}
+
+}  // namespace
+}  // namespace halfbyte::ops

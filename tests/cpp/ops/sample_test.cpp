@@ -1,0 +1,175 @@
+// Sampling and gathering.
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "core/arithmetic.h"
+#include "ops/gather/gather.h"
+#include "ops/gather/reference.h"
+#include "ops/reference.h"
+#include "ops/sample/reference.h"
+#include "ops/sample/sample.h"
+#include "support/backends.h"
+#include "support/expectations.h"
+
+namespace halfbyte::test {
+namespace {
+
+class SampleTest : public BackendTest {
+ protected:
+  /// Draws `draws` tokens from the same logits, each with its own seed, and holds them against the reference.
+  std::vector<float> draw(const std::vector<float>& logits, const std::vector<SamplingRow>& settings,
+                          int draws) const {
+    std::vector<SamplingRow> rows;
+    std::vector<float> repeated;
+    for (int i = 0; i < draws; ++i) {
+      for (SamplingRow row : settings) {
+        row.seed = random_bits(logits.size(), rows.size());
+        rows.push_back(row);
+        repeated.insert(repeated.end(), logits.begin(), logits.end());
+      }
+    }
+    const DeviceTensor input(place(), DType::float32, {std::ssize(rows), std::ssize(logits)}, repeated);
+    const DeviceTensor tokens(place(), DType::int32, {std::ssize(rows)});
+    const auto on_device = runtime().allocate(std::span(rows).size_bytes());
+    runtime().copy_now(on_device.get(), rows.data(), std::span(rows).size_bytes());
+    const SampleCall call{input.view(), static_cast<const SamplingRow*>(on_device.get()), tokens.view(),
+                          place().stream};
+    runtime().capture(call.stream, [&] {
+      if (on_gpu() || GetParam().isa == cpu::best_isa()) {
+        ops::sample(call);
+      } else {
+        HALFBYTE_ON_ISA(*GetParam().isa, sample(call));
+      }
+    })();
+
+    std::vector<float> found = tokens.download();
+    const std::vector<std::int32_t> expected = reference::sample({input.host(), rows.data()});
+    const auto i = std::ranges::mismatch(found, expected).in1 - found.begin();
+    if (i < std::ssize(found)) {
+      ADD_FAILURE() << "row " << i << " drew " << found[i] << ", not " << expected[i] << ", of "
+                    << logits.size() << " at temperature " << rows[i].temperature << ", top_p "
+                    << rows[i].top_p << ", top_k " << rows[i].top_k;
+    }
+    return found;
+  }
+
+  std::set<float> drawn(const std::vector<float>& logits, const SamplingRow& row) const {
+    const std::vector<float> tokens = draw(logits, {row}, 300);
+    return {tokens.begin(), tokens.end()};
+  }
+
+  static std::vector<SamplingRow> all_settings() {
+    return {{0, 0},       {0, 1},        {0, 0.7F, 0.9F}, {0, 1.5F, 1, 40},    {0, 1, 0.5F, 20},
+            {0, 1, 1, 1}, {0, 1, 1e-6F}, {0, 0.01F},      {0, 30, 0.3F, 5000}, {0, 1, 1, 1 << 30}};
+  }
+};
+
+TEST_P(SampleTest, SmallEverySetting) { draw(random_floats(1003, 1, 6), all_settings(), 1); }
+
+TEST_P(SampleTest, VocabularySizes) {
+  for (const int size : {1, 2, 31, 257, 4099}) draw(random_floats(size, size, 8), all_settings(), 12);
+  for (const int size : {49152, 151937})
+    draw(random_floats(size, size, 12), all_settings(), on_gpu() ? 3 : 1);
+}
+
+TEST_P(SampleTest, LogitsThatAreAllNegativeOrCoarse) {
+  std::vector<float> logits = random_floats(3000, 2, 5);
+  for (float& logit : logits) logit -= 100;
+  draw(logits, all_settings(), 8);
+  for (float& logit : logits) logit = std::round(logit + 100);
+  draw(logits, all_settings(), 8);
+}
+
+TEST_P(SampleTest, GreedyTakesTheLowestIndexOfTheLargest) {
+  std::vector<float> logits = random_floats(5000, 3);
+  logits[4999] = logits[1234] = logits[2258] = 2;
+  logits[0] = logits[77] = NAN;
+  EXPECT_EQ(draw(logits, {{}}, 1)[0], 1234);
+}
+
+TEST_P(SampleTest, NanAndMinusInfinityAreNeverDrawn) {
+  const std::vector<float> logits{NAN, 0.5F, -INFINITY, -NAN, 0};
+  for (const SamplingRow& row : {SamplingRow{0, 1}, {0, 1, 0.99F}, {0, 1, 1, 4}}) {
+    EXPECT_EQ(drawn(logits, row), (std::set<float>{1, 4}));
+  }
+}
+
+TEST_P(SampleTest, GivesNoTokenUnlessTheLargestLogitIsFinite) {
+  const std::vector<float> none(all_settings().size(), SamplingRow::kNotFinite);
+  EXPECT_EQ(draw({NAN, -INFINITY, NAN}, all_settings(), 1), none);
+  EXPECT_EQ(draw({1, INFINITY, 3}, all_settings(), 1), none);
+}
+
+TEST_P(SampleTest, CutsKeepTies) {
+  const std::vector<float> logits{1, 2, 1, 0.9F, 1, 0};
+  EXPECT_EQ(drawn(logits, {0, 1, 1, 2}), (std::set<float>{0, 1, 2, 4}));
+  EXPECT_EQ(drawn(logits, {0, 1, 0.45F}), (std::set<float>{0, 1, 2, 4}));
+  // Among the top 2 with their ties, and only there, the largest has a share of more than 0.45.
+  EXPECT_EQ(drawn(logits, {0, 1, 0.45F, 2}), (std::set<float>{1}));
+}
+
+TEST_P(SampleTest, DrawsFromTheSoftmax) {
+  constexpr int kDraws = 20000;
+  const std::vector<float> shares{0.1F, 0.5F, 0.15F, 0.25F};
+  std::vector<float> logits = shares;
+  for (float& logit : logits) logit = 2 * std::log(logit);
+  const std::vector<float> tokens = draw(logits, {{0, 2}}, kDraws);
+  for (int token = 0; token < 4; ++token) {
+    const double mean = kDraws * shares[token];
+    EXPECT_NEAR(std::ranges::count(tokens, token), mean, 5 * std::sqrt(mean));
+  }
+}
+
+HALFBYTE_INSTANTIATE(SampleTest, untyped_backends());
+
+TEST(SampleErrors, WrongCalls) {
+  const DeviceTensor logits({}, DType::float32, {1, 4});
+  const DeviceTensor tokens({}, DType::int32, {2});
+  const auto refusal = [&](const SamplingRow& row, std::int64_t count = 1) {
+    return error_of([&] { ops::sample({logits.view(), &row, tokens.view().slice(0, 0, count)}); });
+  };
+  EXPECT_EQ(refusal({}, 2), "ArgumentError: tokens: expected shape [1], found [2]");
+  EXPECT_EQ(refusal({0, -1}), "ArgumentError: temperature: expected a finite value of at least 0, found -1");
+  EXPECT_EQ(refusal({0, 1, 1.5F}), "ArgumentError: top_p: expected 0 to 1, found 1.5");
+  EXPECT_EQ(refusal({0, 1, 1, -2}), "ArgumentError: top_k: expected at least 0, found -2");
+}
+
+class GatherTest : public BackendTest {};
+
+TEST_P(GatherTest, SmallTables) {
+  const std::vector<std::int32_t> indices{49, 0, 7, 7, 20};
+  for (const std::int64_t width : {1, 67, 576, 4104}) {
+    for (const std::int64_t offset : {0, 1}) {
+      const DeviceTensor table(place(), dtype(), {50, width}, random_floats(50 * width, 1), {0, offset});
+      const DeviceTensor chosen(place(), {5}, indices);
+      const DeviceTensor out(place(), dtype(), {5, width});
+      runtime().capture(place().stream, [&] {
+        ops::gather_rows({table.view(), chosen.view(), out.view(), place().stream});
+      })();
+      EXPECT_TRUE(std::ranges::equal(out.download(), reference::gather_rows({table.host(), chosen.host()})))
+          << "width " << width << ", offset " << offset;
+    }
+  }
+}
+
+HALFBYTE_INSTANTIATE(GatherTest, (std::vector<Backend>{{Device::cuda(), std::nullopt, DType::float16},
+                                                       {Device::cpu(), cpu::best_isa(), DType::float32},
+                                                       {Device::cpu(), cpu::best_isa(), DType::bfloat16}}));
+
+TEST(GatherErrors, WrongCalls) {
+  const DeviceTensor table({}, DType::float32, {3, 4});
+  const DeviceTensor indices({}, {2}, std::vector{0, 3});
+  const DeviceTensor out({}, DType::float16, {1, 4});
+  EXPECT_EQ(error_of([&] {
+              ops::gather_rows({table.view(), indices.view(), out.view()});
+            }),
+            "ArgumentError: indices: expected 0 to 2, found 3");
+  EXPECT_EQ(error_of([&] {
+              ops::gather_rows({table.view(), indices.view().slice(0, 0, 1), out.view()});
+            }),
+            "ArgumentError: out: expected float32, found float16");
+}
+
+}  // namespace
+}  // namespace halfbyte::test
