@@ -1,6 +1,8 @@
 """What the `halfbyte` script calls. It lies outside the package, so as to run before its imports."""
 
+import os
 import signal
+import sys
 
 
 def main() -> int:
@@ -9,6 +11,10 @@ def main() -> int:
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Transformers imports PyTorch wherever it finds it, which takes seconds. Only `bench` needs it.
+    if sys.argv[1:2] != ["bench"]:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is about its own Python interface.
     from halfbyte import cli
 
     signal.signal(signal.SIGINT, handler)

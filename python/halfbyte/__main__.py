@@ -1,5 +1,5 @@
 import sys
 
-from halfbyte.cli import main
+from _halfbyte_command import main
 
 sys.exit(main())

@@ -1,14 +1,14 @@
 """Drives the engine step by step, and turns each request's tokens into its continuation."""
 
 import secrets
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from halfbyte import _core
 from halfbyte._arguments import INT32_MAX, as_list, real_number, token_ids, whole_number
 from halfbyte._models.rwkv_state import RwkvState
-from halfbyte._text.streaming import CharacterStream, ReplyStart, StopFilter
+from halfbyte._text.streaming import Decoder, ReplyStart, StopFilter
 from halfbyte.errors import ArgumentError
 
 _Piece = TypeVar("_Piece", str, int)
@@ -44,6 +44,20 @@ class Sampling:
     frequency_penalty: float = 0.0
     penalty_decay: float = 1.0
     state: RwkvState | None = None
+
+    @staticmethod
+    def of(
+        max_tokens: int, temperature: float | None, options: Mapping[str, Any], defaults: Mapping[str, Any]
+    ) -> "Sampling":
+        """A call's arguments over the `defaults`. Asking for `top_k` or `top_p` is asking for sampling."""
+        for name in sorted(options.keys() - SamplingOptions.__annotations__.keys()):
+            known = ", ".join(["max_tokens", "temperature", *SamplingOptions.__annotations__])
+            raise ArgumentError(f"{name}: no such option; there are {known}")
+        if temperature is None:
+            top_k = whole_number("top_k", options.get("top_k", 0), 0)
+            cut = top_k > 0 or real_number("top_p", options.get("top_p", 1)) < 1
+            temperature = defaults.get("temperature") or float(cut)
+        return Sampling(max_tokens, **{**defaults, **options, "temperature": temperature})
 
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else as_list("stop", self.stop, "strings")
@@ -99,18 +113,17 @@ class Continuation:
 
 
 class TextContinuation(Continuation):
-    """The same as text. A `reply` stands on its own, rather than carrying on the prompt's last word."""
+    """The same as text."""
 
     def __init__(
         self,
         prompt: list[int],
-        decode: Callable[[Sequence[int]], str],
+        characters: Decoder,
         stops: list[str],
-        reply: bool,
         start: ReplyStart | None = None,
     ) -> None:
         super().__init__(prompt)
-        self._characters = CharacterStream(decode, [] if reply else prompt)
+        self._characters = characters
         self._stops = StopFilter(stops)
         self._start = start
 

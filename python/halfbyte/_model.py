@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from halfbyte import _arguments, _core
 from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
 from halfbyte._models import rwkv_state
+from halfbyte._models.chat_defaults import ChatDefaults
 from halfbyte._models.families import Source, open_source
 from halfbyte._models.options import Progress, model_options
 from halfbyte._models.rwkv_source import RwkvSource
 from halfbyte._models.rwkv_state import RwkvState
-from halfbyte._text.tokenizer import Messages, Tokenizer
+from halfbyte._text.messages import Messages
+from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world_chat import WorldText
 from halfbyte.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 
@@ -92,6 +94,7 @@ class Model:
         self._missing_tokenizer = source.missing_tokenizer
         ends = source.end_tokens(self._tokenizer)
         self._end_tokens = sorted(token for token in ends if 0 <= token < self.vocabulary_size)
+        self._chat_defaults = ChatDefaults(source.path, rwkv=isinstance(source, RwkvSource))
         self._engine = source.load(progress)
         self._states = source.states() if isinstance(source, RwkvSource) else None
 
@@ -114,6 +117,11 @@ class Model:
     @property
     def max_context(self) -> int:
         return self._config.max_context
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `chat` knows how to write a conversation for this model."""
+        return self._tokenizer is not None and self._tokenizer.has_chat_template
 
     @property
     def nbytes(self) -> int:
@@ -158,7 +166,7 @@ class Model:
         self,
         prompts: str,
         max_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> str: ...
     @overload
@@ -166,7 +174,7 @@ class Model:
         self,
         prompts: Sequence[str],
         max_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[str]: ...
     @overload
@@ -174,7 +182,7 @@ class Model:
         self,
         prompts: Sequence[int],
         max_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[int]: ...
     @overload
@@ -182,7 +190,7 @@ class Model:
         self,
         prompts: Sequence[str | _TokenIds] | _TokenIds,
         max_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[Any]: ...
 
@@ -190,7 +198,7 @@ class Model:
         self,
         prompts: object,
         max_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[SamplingOptions],
     ) -> Any:
         """The continuation of a prompt, or of each in a list. Text gives text, and token ids give token ids.
@@ -198,7 +206,7 @@ class Model:
         Args:
             prompts: A string or a list of token ids, or a list of those.
             max_tokens: The most new tokens. A continuation also ends when the context is full.
-            temperature: 0 is greedy.
+            temperature: 0 is greedy. That is the default, but with `top_k` or `top_p` it is 1.
             top_k: Samples from this many likeliest tokens. 0, the default, keeps all.
             top_p: Samples from the fewest likeliest tokens that have this much probability.
             seed: Prompt i draws with `seed + i`. By default it is random.
@@ -210,7 +218,7 @@ class Model:
             penalty_decay: Multiplies those counts after every step.
             state: For RWKV-7: what the model has read before each prompt.
         """
-        sampling = Sampling(max_tokens, temperature, **options)
+        sampling = Sampling.of(max_tokens, temperature, options, {})
         if isinstance(prompts, str):
             return self._complete([self._continuation(prompts, sampling)], sampling)[0]
         items = _arguments.as_list("prompts", prompts, "a string, token ids or a list of those")
@@ -220,14 +228,18 @@ class Model:
 
     @overload
     def stream(
-        self, prompt: str, max_tokens: int = ..., temperature: float = ..., **options: Unpack[SamplingOptions]
+        self,
+        prompt: str,
+        max_tokens: int = ...,
+        temperature: float | None = ...,
+        **options: Unpack[SamplingOptions],
     ) -> Stream[str]: ...
     @overload
     def stream(
         self,
         prompt: _TokenIds,
         max_tokens: int = ...,
-        temperature: float = ...,
+        temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> Stream[int]: ...
 
@@ -235,11 +247,11 @@ class Model:
         self,
         prompt: object,
         max_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[SamplingOptions],
     ) -> Stream[Any]:
         """`generate` for one prompt, piece by piece. No piece splits a character or shows a stop string."""
-        sampling = Sampling(max_tokens, temperature, **options)
+        sampling = Sampling.of(max_tokens, temperature, options, {})
         continuation = self._continuation(prompt, sampling)
         return Stream(self._start([continuation], sampling), continuation)
 
@@ -247,13 +259,14 @@ class Model:
         self,
         messages: Messages,
         max_tokens: int = 512,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         *,
         template_variables: Mapping[str, Any] | None = None,
         **options: Unpack[SamplingOptions],
     ) -> str:
         """The reply to messages such as `[{"role": "user", "content": "Hi"}]`. Options are as in `generate`.
 
+        Those left out come from the checkpoint's `generation_config.json`, so a reply may be sampled.
         `template_variables` go to the checkpoint's chat template, such as `{"enable_thinking": False}`.
         """
         return "".join(
@@ -266,18 +279,20 @@ class Model:
         self,
         messages: Messages,
         max_tokens: int = 512,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         *,
         template_variables: Mapping[str, Any] | None = None,
         **options: Unpack[SamplingOptions],
     ) -> Stream[str]:
         """`chat`, piece by piece."""
-        sampling = Sampling(max_tokens, temperature, **options)
+        sampling = Sampling.of(max_tokens, temperature, options, self._chat_defaults.read())
+        if not isinstance(template_variables, Mapping | None):
+            raise ArgumentError(f"template_variables: expected a mapping, found {template_variables!r:.60}")
         tokenizer = self._require_tokenizer()
-        prompt = tokenizer.encode_chat(messages, template_variables)
+        prompt = tokenizer.encode_chat(messages, template_variables, self.max_context)
         stops = [*sampling.stop_strings(), *tokenizer.reply_stops]
         start = tokenizer.reply_start(template_variables)
-        continuation = TextContinuation(prompt, tokenizer.decode, stops, reply=True, start=start)
+        continuation = TextContinuation(prompt, tokenizer.decoder(None, stops), stops, start)
         return Stream(self._start([continuation], sampling), continuation)
 
     def _require_tokenizer(self) -> Tokenizer | WorldText:
@@ -304,7 +319,8 @@ class Model:
             tokenizer = self._require_tokenizer()
             if not prompt:  # A BOS token would hide the mistake.
                 raise ArgumentError("prompt: expected some text, found an empty string")
-            return TextContinuation(tokenizer.encode(prompt), tokenizer.decode, stops, reply=False)
+            ids = tokenizer.encode(prompt, self.max_context)
+            return TextContinuation(ids, tokenizer.decoder(ids, stops), stops)
         if stops:
             raise ArgumentError("stop: stop strings need text prompts; with token ids use stop_tokens")
         return Continuation(self._ids("prompt", prompt))

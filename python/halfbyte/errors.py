@@ -1,8 +1,16 @@
 """What halfbyte raises. Every message is one line."""
 
+_LONGEST_MESSAGE = 900
+
 
 class Error(Exception):
     """The base of every halfbyte error."""
+
+    def __str__(self) -> str:
+        """A message may quote a file, so its middle is left out if it is long."""
+        text = " ".join(super().__str__().splitlines())
+        end = _LONGEST_MESSAGE // 3
+        return text if len(text) <= _LONGEST_MESSAGE else f"{text[: 2 * end]} ... {text[-end:]}"
 
 
 class ArgumentError(Error, ValueError):

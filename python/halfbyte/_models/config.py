@@ -1,32 +1,28 @@
 """A Transformers `config.json`, version 4 or 5, as a decoder's configuration."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._text.library import config_class
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 
-
-@dataclass(frozen=True)
-class _Family:
-    """`defaults` holds what Transformers assumes for a key that is absent."""
-
-    architecture: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-
-
-_FAMILIES = {
-    "llama": _Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": _Family(
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    ),
-    "qwen2": _Family("Qwen2ForCausalLM", {"max_position_embeddings": 32768, "sliding_window": 4096}),
-    "qwen3": _Family(
-        "Qwen3ForCausalLM", {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128}
-    ),
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
 }
+
+# Where one of these is absent, it has the value that Transformers gives the model type.
+_DEFAULTED = (
+    "head_dim",
+    "max_position_embeddings",
+    "num_key_value_heads",
+    "rms_norm_eps",
+    "sliding_window",
+    "tie_word_embeddings",
+)
 
 # Keys with which relatives of these families change the arithmetic, and the values, beside null, that don't.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -114,7 +110,8 @@ class _Keys:
 def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     """Refuses by name whatever the decoder would compute differently from Transformers."""
     model_type = _model_type(_Keys(config))
-    keys = _Keys({**_FAMILIES[model_type].defaults, **config})
+    defaults = config_class(model_type)
+    keys = _Keys({**{key: getattr(defaults, key, None) for key in _DEFAULTED}, **config})
     _refuse_other_arithmetic(keys)
 
     decoder = _core.DecoderConfig()
@@ -126,8 +123,8 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     decoder.kv_heads = keys.size("num_key_value_heads", decoder.query_heads)
     decoder.head_size = keys.size("head_dim", decoder.hidden_size // decoder.query_heads)
     decoder.max_context = _context(model_type, keys)
-    decoder.norm_epsilon = keys.number("rms_norm_eps", 1e-6)
-    decoder.rope = _rope(keys)
+    decoder.norm_epsilon = keys.number("rms_norm_eps", defaults.rms_norm_eps)
+    decoder.rope = _rope(keys, defaults.default_theta)
     decoder.tied_head = keys.flag("tie_word_embeddings")
     decoder.qk_norm = model_type == "qwen3"
     decoder.output_bias = model_type in ("llama", "qwen3") and keys.flag("attention_bias")
@@ -157,11 +154,11 @@ def end_token_ids(config: Mapping[str, Any]) -> list[int]:
 
 def _model_type(keys: _Keys) -> str:
     model_type = keys.word("model_type")
-    if model_type not in _FAMILIES:
+    if model_type not in _ARCHITECTURES:
         raise UnsupportedError(
-            f"model type {model_type!r} is not supported, only {', '.join(_FAMILIES)}, rwkv7"
+            f"model type {model_type!r} is not supported, only {', '.join(_ARCHITECTURES)}, rwkv7"
         )
-    expected = _FAMILIES[model_type].architecture
+    expected = _ARCHITECTURES[model_type]
     for architecture in keys.names("architectures"):
         if architecture.lower() != expected.lower():
             raise UnsupportedError(f"architecture {architecture!r} is not supported, only {expected}")
@@ -187,7 +184,7 @@ def _context(model_type: str, keys: _Keys) -> int:
     return min(context, keys.size("sliding_window", context)) if sliding else context
 
 
-def _rope(config: _Keys) -> _core.RopeConfig:
+def _rope(config: _Keys, default_theta: float) -> _core.RopeConfig:
     merged = {"rope_theta": config.values.get("rope_theta")}
     for key in ("rope_parameters", "rope_scaling"):
         values = config.table(key).values
@@ -203,12 +200,15 @@ def _rope(config: _Keys) -> _core.RopeConfig:
     _refuse_other_arithmetic(keys)
 
     rope = _core.RopeConfig()
-    rope.theta = keys.number("rope_theta", 10000)
+    rope.theta = keys.number("rope_theta", default_theta)
     rope.scaling = _ROPE_SCALINGS[rope_type]
     if rope_type != "default":
         rope.factor = keys.number("factor")
     if rope_type == "llama3":
         rope.low_frequency_factor = keys.number("low_freq_factor")
         rope.high_frequency_factor = keys.number("high_freq_factor")
-        rope.original_context = keys.size("original_max_position_embeddings")
+        original = "original_max_position_embeddings"
+        rope.original_context = config.size(
+            original, keys.size(original, config.size("max_position_embeddings"))
+        )
     return rope

@@ -15,8 +15,8 @@ from halfbyte._arguments import FLOAT_NAMES, whole_number
 from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
 from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
-from halfbyte._text.tokenizer import Tokenizer
-from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning
+from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
+from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte.formats import Checkpoint, read_json
 from halfbyte.formats.files import first_of, naming, optional_json
 
@@ -59,6 +59,9 @@ class DecoderSource:
             if options.head_bits:
                 raise ArgumentError(f"head: that of {folder} is already quantized; leave this option out")
             self.config.tied_head = False
+        if self.config.tied_head and self._has_own_head():
+            # Also for a quantized copy, whose other readers may go by the flag.
+            self.config.tied_head = self.checkpoint.config["tie_word_embeddings"] = False
         # Of two tied tensors, writers may keep either name.
         tensors = self.checkpoint.tensors
         if (
@@ -75,15 +78,23 @@ class DecoderSource:
         self._end_tokens = self._read_end_tokens()
 
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
+        if not has_vocabulary(self.path):
+            return None
+        try:
+            return Tokenizer(self.path)
+        except (CheckpointError, UnsupportedError) as error:
+            if (self.path / "tokenizer.json").exists():
+                raise
+            # The other kinds need packages that someone who works on token ids may not have.
+            self.missing_tokenizer = f"no tokenizer.json, and no other that loads ({error})"
+            return None
 
     def end_tokens(self, tokenizer: object) -> set[int]:
         """Every token that one of the folder's files calls the end of a text."""
-        own = tokenizer.special_id("eos_token") if isinstance(tokenizer, Tokenizer) else None
+        own = tokenizer.end_token if isinstance(tokenizer, Tokenizer) else None
         return self._end_tokens if own is None else self._end_tokens | {own}
 
     def load(self, progress: Progress | None) -> _core.Engine:
-        self._check_tied_head()
         sizes = {name: self._elements(name) for name in self._matrices}
         total = sum(sizes.values())
         done = 0
@@ -166,16 +177,12 @@ class DecoderSource:
         if unused:
             raise CheckpointError(f"{folder}: the model in config.json has no place for {first_of(unused)}")
 
-    def _check_tied_head(self) -> None:
-        """Some writers store a tied head once more."""
-        if not self.config.tied_head or not self.checkpoint.has_module(_HEAD):
-            return
+    def _has_own_head(self) -> bool:
+        """Some writers store a tied head once more, and a merged fine-tune may keep the flag of its base."""
+        if not all(f"{module}.weight" in self.checkpoint.tensors for module in (_HEAD, _EMBEDDING)):
+            return False
         head, embedding = (self.checkpoint.tensor(f"{module}.weight") for module in (_HEAD, _EMBEDDING))
-        if not np.array_equal(head, embedding):
-            raise CheckpointError(
-                f"{self.checkpoint.folder}: tie_word_embeddings is true, but {_HEAD}.weight differs from "
-                "the embedding; set it to false to use that head"
-            )
+        return not np.array_equal(head, embedding)
 
 
 def read_config(path: Path) -> _core.DecoderConfig:

@@ -1,60 +1,16 @@
 """Text from tokens as they come, in pieces that are never taken back."""
 
-from collections.abc import Callable, Sequence
-
-_REPLACEMENT = "\ufffd"
-_LONGEST_CONTEXT = 8
-_MOST_HELD = 32
+from collections.abc import Sequence
+from typing import Protocol
 
 
-class CharacterStream:
-    """Holds tokens back until they end on a whole character.
+class Decoder(Protocol):
+    """Holds tokens back until they end on a whole character."""
 
-    A token's text depends on what precedes it: a tokenizer may drop the space at the start of a text. So new
-    tokens are decoded behind the last ones that were shown, or behind the end of `prompt`.
-    """
-
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
-        self._held: list[int] = []
-        self._context: list[int] = []
-        self._context_text = ""
-        for count in range(1, min(len(prompt), _LONGEST_CONTEXT) + 1):
-            text = decode(prompt[-count:])
-            if text and _REPLACEMENT not in text:
-                self._context, self._context_text = list(prompt[-count:]), text
-                break
-
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._held_text()
-        if not text or text.endswith(_REPLACEMENT):
-            return self._give_way(text) if len(self._held) > _MOST_HELD else ""
-        self._context, self._held = self._held, []
-        self._context_text = self._decode(self._context)
-        return text
+    def push(self, token: int) -> str: ...
 
     def flush(self) -> str:
         """What is left at the end, without a last character that never became whole."""
-        text = self._held_text().rstrip(_REPLACEMENT)
-        self._held = []
-        return text
-
-    def _give_way(self, text: str) -> str:
-        """Shows all but the unfinished last character, so that a long run is not decoded again and again."""
-        if text:
-            visible = [token for token in self._context + self._held if self._decode([token])]
-            self._context = visible[-_LONGEST_CONTEXT:]
-            self._context_text = self._decode(self._context)[:-1]
-        self._held = []
-        return text[:-1]
-
-    def _held_text(self) -> str:
-        text = self._decode(self._context + self._held)
-        if text.startswith(self._context_text):
-            return text[len(self._context_text) :]
-        # Some decoders give up on a whole run of byte tokens when its end is not valid.
-        return self._decode(self._held)
 
 
 class StopFilter:

@@ -1,69 +1,66 @@
-"""A model folder's tokenizer, special tokens and chat template."""
+"""A model folder's tokenizer and chat template, as Transformers reads them."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+import functools
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tokenizers
+from tokenizers.decoders import DecodeStream
 
-from halfbyte._text.chat import ChatTemplate
-from halfbyte._text.streaming import ReplyStart
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.files import optional_json, read_text
+from halfbyte._text.library import config_class, transformers
+from halfbyte._text.messages import Messages
+from halfbyte._text.pieces import encode_text
+from halfbyte._text.streaming import Decoder, ReplyStart
+from halfbyte.errors import CheckpointError, UnsupportedError
+from halfbyte.formats.files import optional_json, read_bytes, read_json, read_text
 
-Messages = Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    from halfbyte._text.chat import ChatTemplate
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab.json", "tekken.json", "tiktoken.model")
+_TEXT_FILES = (
+    "config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_REPLACEMENT = "\ufffd"
+
+
+def has_vocabulary(folder: Path) -> bool:
+    """Without one, Transformers would make up an empty tokenizer."""
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
 
 
 class Tokenizer:
-    """Encodes by `tokenizer.json`, with the special tokens that the files beside it name."""
-
     reply_stops: tuple[str, ...] = ()  # A reply ends with a special token.
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        try:
-            self._tokenizer = parse_tokenizer(text)
-        except Exception as error:  # The library raises no narrower class.
-            raise CheckpointError(f"{path}: not a valid tokenizer: {' '.join(str(error).split())}") from None
-        self._config = optional_json(folder / "tokenizer_config.json")
-        self._add_bos = self._config.get("add_bos_token")
-        if not isinstance(self._add_bos, bool | None):
-            raise CheckpointError(
-                f"{folder / 'tokenizer_config.json'}: add_bos_token: expected true or false, "
-                f"found {self._add_bos!r:.60}"
-            )
-        self._special = {
-            **_special_tokens(optional_json(folder / "special_tokens_map.json")),
-            **_special_tokens(self._config),
-        }
-        self._template: ChatTemplate | None = None
+        self._tokenizer = tokenizer = _load(folder)
+        self.end_token: int | None = tokenizer.eos_token_id
+        self.has_chat_template = tokenizer.chat_template is not None
+        added = tokenizer.added_tokens_decoder
+        self._special: dict[int, str] = {id_: token.content for id_, token in added.items() if token.special}
+        self._framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        # The first call also turns off a saved padding, which two threads could not do at once.
+        self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
 
-    def special_id(self, role: str) -> int | None:
-        """The id of "bos_token", "eos_token" or the like."""
-        token: int | None = (
-            self._tokenizer.token_to_id(self._special[role]) if role in self._special else None
-        )
-        return token
-
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int | None = None) -> list[int]:
         """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
-        bos = self.special_id("bos_token")
-        wanted = self._add_bos
-        ids = self._encode(text, add_special_tokens=False)
-        if bos is not None and (ids[:1] == [bos] or wanted is False):
-            return ids
-        completed = self._encode(text, add_special_tokens=True)
-        return [bos, *completed] if bos is not None and wanted and completed[:1] != [bos] else completed
+        ids = encode_text(self._tokenizer.encode, text, context)
+        return ids[1:] if self._adds_bos and ids[1:2] == ids[:1] and text else ids
 
-    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] | None) -> list[int]:
-        """The conversation up to the start of the reply. Special tokens come from the template alone."""
-        self._template = self._template or self._read_template()
-        text = self._template.render(messages, {**self._special, **(variables or {})})
-        return self._encode(text, add_special_tokens=False)
+    def encode_chat(
+        self, messages: Messages, variables: Mapping[str, Any] | None, context: int | None = None
+    ) -> list[int]:
+        """The conversation up to the start of the reply."""
+        return self._template.encode(messages, variables or {}, context)
 
     def reply_start(self, variables: Mapping[str, Any] | None) -> ReplyStart | None:
         """A template ends where the reply begins."""
@@ -71,54 +68,104 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without the special tokens."""
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True))
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"prompt: character {error.start} is not valid Unicode") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    def decoder(self, prompt: Sequence[int] | None, stops: Sequence[str]) -> Decoder:
+        """For the text that carries on `prompt`, which has no special tokens but those in the `stops`. With
+        None, for a reply: that stands on its own, and keeps its markers."""
+        hidden = {
+            token
+            for token, text in self._special.items()
+            if (prompt is not None or token in self._framing) and not any(text in stop for stop in stops)
+        }
+        return _Characters(self._tokenizer.backend_tokenizer, prompt or [], hidden)
 
-    def _read_template(self) -> ChatTemplate:
-        path = self._folder / "chat_template.jinja"
-        if path.exists():
-            return ChatTemplate(read_text(path), path)
-        source = self._config.get("chat_template")
-        if isinstance(source, list):
-            named = [entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default"]
-            source = named[0].get("template") if named else None
-        if not isinstance(source, str):
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        from halfbyte._text.chat import ChatTemplate  # It imports Transformers.
+
+        if not self.has_chat_template:
             raise UnsupportedError(f"{self._folder}: this model has no chat template; give it a plain prompt")
-        return ChatTemplate(source, self._folder / "tokenizer_config.json")
+        path = self._folder / "chat_template.jinja"
+        return ChatTemplate(
+            self._tokenizer, path if path.exists() else path.with_name("tokenizer_config.json")
+        )
 
 
-def parse_tokenizer(text: str) -> Any:
-    """What encodes and decodes for a `tokenizer.json`, never padding or truncating."""
-    tokenizer: Any = tokenizers.Tokenizer.from_str(_with_plain_special_tokens(text))
-    if hasattr(tokenizer, "compile"):  # From release 1.0.
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+class _Characters:
+    """A token's text depends on what precedes it: a tokenizer may drop the space at the start of a text."""
+
+    def __init__(self, backend: Any, prompt: Sequence[int], hidden: set[int]) -> None:
+        self._backend = backend
+        self._hidden = hidden
+        self._held: list[int] = []
+        before = [token for token in prompt if token not in hidden]
+        if self._decode(before[-4:]).endswith(_REPLACEMENT) and self._decode(before).endswith(_REPLACEMENT):
+            before = []  # The stream would take the prompt for unfinished, and show it.
+        self._stream = DecodeStream(before, skip_special_tokens=False)
+
+    def push(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        self._held.append(token)
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # An invalid byte has changed the text of a run of byte tokens that was shown.
+            text = self._decode(self._held)
+            self._stream = DecodeStream([token], skip_special_tokens=False)
+        if text:
+            self._held = []
+        return text or ""
+
+    def flush(self) -> str:
+        return self._decode(self._held).rstrip(_REPLACEMENT)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+
+def _load(folder: Path) -> Any:
+    # The config only chooses the class. Transformers would refuse the whole of it for keys that are not read.
+    given = optional_json(folder / "config.json")
+    names = {key: given[key] for key in ("tokenizer_class", "model_name") if key in given}
+    config = config_class(str(given.get("model_type")).lower())(name_or_path=str(folder), **names)
+    files = [path for pattern in _TEXT_FILES for path in sorted(folder.glob(pattern))]
+    with _as_utf8(folder, files) as readable:
+        try:
+            tokenizer = transformers().AutoTokenizer.from_pretrained(
+                readable,
+                config=config,
+                trust_remote_code=False,
+                local_files_only=True,
+                mistral_format=False,
+                model_max_length=sys.maxsize,  # The model's own context is the limit.
+            )
+        except Exception as error:  # The libraries raise no narrower class.
+            for path in files:
+                if path.suffix == ".json":
+                    read_json(path)  # It names the file, which their messages do not.
+            cause = " ".join(str(error).replace(str(readable), ".").split())
+            raise CheckpointError(
+                f"{folder}: not a valid tokenizer: {type(error).__name__}: {cause}"
+            ) from None
+    if not getattr(tokenizer, "is_fast", False):
+        raise UnsupportedError(f"{folder}: {type(tokenizer).__name__} is not built on the tokenizers library")
     return tokenizer
 
 
-def _with_plain_special_tokens(text: str) -> str:
-    """Early Llama and Mistral files look for them in the normalized text, where they match only after a
-    space. A chat template's `</s>` would then be spelled out."""
-    if not re.search(r'"normalized"\s*:\s*true', text):  # Large files take a while to parse.
-        return text
-    content = json.loads(text)
-    for token in content.get("added_tokens", []):
-        if token.get("special"):
-            token["normalized"] = False
-    return json.dumps(content)
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    entries = {key: value for key, value in config.items() if key.endswith("_token")}
-    texts = {
-        key: value.get("content") if isinstance(value, dict) else value for key, value in entries.items()
-    }
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
+@contextmanager
+def _as_utf8(folder: Path, files: list[Path]) -> Iterator[Path]:
+    """The folder, or a stand-in if one of `files` has a byte order mark, which Transformers does not read."""
+    texts = {path: read_text(path).encode() for path in files}
+    if all(text[:3] == read_bytes(path, 3) for path, text in texts.items()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path, text in texts.items():
+            copy = scratch / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(text)
+        for path in folder.iterdir():
+            if not (link := Path(scratch, path.name)).exists():
+                link.symlink_to(path.absolute())
+        yield Path(scratch)

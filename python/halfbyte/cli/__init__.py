@@ -56,18 +56,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     sys.stderr = sys.stderr or io.StringIO()
     try:
-        arguments = _parser().parse_args(argv)
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _terminal.report("warning", str(message))
-            status: int = arguments.run(arguments)
-        sys.stdout.flush()
+        try:
+            arguments = _parser().parse_args(argv)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: _terminal.report("warning", str(message))
+                status: int = arguments.run(arguments)
+        finally:
+            _flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python flushes once more when it exits, and would complain about the pipe then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (halfbyte.Error, OSError, MemoryError) as error:
         _terminal.report("error", str(error) or "out of memory")
         return 1
     return status
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python flushes once more when it exits, and would complain again then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

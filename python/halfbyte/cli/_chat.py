@@ -3,9 +3,8 @@
 import argparse
 import contextlib
 import importlib
-import io
-import json
 import sys
+from collections.abc import Iterator
 
 import halfbyte
 from halfbyte.cli import _common, _terminal
@@ -22,15 +21,11 @@ def run(arguments: argparse.Namespace) -> int:
     # A missing template or a wrong option should show before the user has typed anything.
     _common.start_reply(model, [{"role": "user", "content": ""}], arguments, options).close()
     interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # Gives `input` line editing and a history.
-        _terminal.note("/clear starts over, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
-    else:
-        _expect_saved_text()
 
     turns: list[dict[str, str]] = []
-    while (line := _read_line(interactive)) not in (None, "/exit"):
+    for line in map(str.strip, _typed_lines() if interactive else _terminal.input_lines()):
+        if line == "/exit":
+            break
         if line == "/clear":
             turns = []
         elif line:
@@ -47,21 +42,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _expect_saved_text() -> None:
-    """A pipe or a file is Unicode with any line ends, whatever the locale. It is still read line by line."""
-    if isinstance(sys.stdin, io.TextIOWrapper) and isinstance(sys.stdin.buffer, io.BufferedReader):
-        encoding = json.detect_encoding(sys.stdin.buffer.peek(4))
-        sys.stdin.reconfigure(encoding=encoding, errors="strict", newline=None)
-
-
-def _read_line(interactive: bool) -> str | None:
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives `input` line editing and a history.
+    _terminal.note("/clear starts over, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
     try:
-        return input("> " if interactive else "").lstrip("\ufeff").strip()
+        while True:
+            yield input("> ")
     except UnicodeDecodeError as error:
         raise halfbyte.ArgumentError(f"standard input: not valid {error.encoding}") from None
-    except (EOFError, KeyboardInterrupt) as signal:
-        if interactive:
-            _terminal.note("")
-        if isinstance(signal, KeyboardInterrupt):
-            raise
-        return None
+    except EOFError:
+        _terminal.note("")
+    except KeyboardInterrupt:
+        _terminal.note("")
+        raise

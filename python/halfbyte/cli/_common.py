@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Sequence
+from typing import cast
 
 import halfbyte
 from halfbyte._generation import SamplingOptions
@@ -28,12 +29,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     add = parser.add_argument_group("generating").add_argument
     add("--max-tokens", type=int, default=max_tokens, metavar="N", help="new tokens (default: %(default)s)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that reach P")
-    add("--presence-penalty", type=float, default=0.0, metavar="X", help="lower each generated token's logit")
-    add("--frequency-penalty", type=float, default=0.0, metavar="X", help="and by this much for each time")
-    add("--penalty-decay", type=float, default=1.0, metavar="X", help="multiply those counts at every step")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; a conversation has the model's default")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that reach P")
+    add("--presence-penalty", type=float, metavar="X", help="lower each generated token's logit")
+    add("--frequency-penalty", type=float, metavar="X", help="and by this much for each time")
+    add("--penalty-decay", type=float, metavar="X", help="multiply those counts at every step")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
@@ -43,17 +44,11 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> 
 
 
 def sampling_options(model: halfbyte.Model, arguments: argparse.Namespace) -> SamplingOptions:
-    return SamplingOptions(
-        top_k=arguments.top_k,
-        top_p=arguments.top_p,
-        seed=arguments.seed,
-        stop=arguments.stop,
-        ignore_eos=arguments.ignore_eos,
-        presence_penalty=arguments.presence_penalty,
-        frequency_penalty=arguments.frequency_penalty,
-        penalty_decay=arguments.penalty_decay,
-        state=None if arguments.state is None else model.load_state(arguments.state),
-    )
+    """Only those that were given, so that the model's defaults hold for the others."""
+    names = SamplingOptions.__annotations__
+    given = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+    state = None if arguments.state is None else model.load_state(arguments.state)
+    return cast(SamplingOptions, {**given, "state": state})
 
 
 def load_model(arguments: argparse.Namespace) -> halfbyte.Model:

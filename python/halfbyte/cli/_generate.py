@@ -1,10 +1,8 @@
 """Continue a prompt, or answer it with --chat."""
 
 import argparse
-import json
-import sys
 
-from halfbyte.cli import _common
+from halfbyte.cli import _common, _terminal
 from halfbyte.cli._save_state import continue_and_save
 from halfbyte.errors import ArgumentError
 
@@ -25,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError("--think: only a conversation has this choice; add --chat")
     if arguments.save_state is not None and arguments.chat:
         raise ArgumentError("--save-state: saves the state after a plain prompt; leave out --chat")
-    prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
+    prompt = "\n".join(_terminal.input_lines()) if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         source = "standard input" if arguments.prompt == "-" else "PROMPT"
         raise ArgumentError(f"{source}: expected some text, found none")
@@ -35,18 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
     model = _common.load_model(arguments)
     options = _common.sampling_options(model, arguments)
     if arguments.chat:
-        stream = _common.start_reply(model, [{"role": "user", "content": prompt}], arguments, options)
-    else:
-        stream = model.stream(prompt, arguments.max_tokens, arguments.temperature, **options)
-    _common.show(stream)
+        _common.show(_common.start_reply(model, [{"role": "user", "content": prompt}], arguments, options))
+        return 0
+    stream = model.stream(prompt, arguments.max_tokens, arguments.temperature, **options)
+    silent = not _common.show(stream).strip() and stream.finish_reason == "stop" and not arguments.stop
+    if silent and model.has_chat_template:
+        _terminal.note("The model ended the text at once. To have it answer the prompt, add --chat.")
     return 0
-
-
-def _read_standard_input() -> str:
-    """As people save text: in any Unicode encoding, with any line ends. The last line end is dropped."""
-    data = sys.stdin.buffer.read()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"standard input: byte {error.start} is not valid {error.encoding}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text = str(read_sample("text", arguments.text))
+    text = read_sample("text", arguments.text)  # Before the model, which takes longer to load.
     model = _common.load_model(arguments)
     against = None
     if arguments.against is not None:

@@ -1,5 +1,6 @@
 """Results go to stdout, and all else to stderr. Text from a model or a file is only ever shown as text."""
 
+import io
 import math
 import re
 import sys
@@ -7,10 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TextIO
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from halfbyte.errors import ArgumentError
+from halfbyte.formats.files import decode_text
 
 # All control characters but tab and line feed.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -27,6 +31,19 @@ def console(*, stderr: bool = False) -> Console:
     """Reads no markup. Lines are cut to a width only on a terminal."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def input_lines() -> Iterator[str]:
+    """The lines of a pipe or a file as they arrive, whatever the locale, and without their ends."""
+    begun: list[str] = []
+    for text in decode_text("standard input", cast(io.BufferedIOBase, sys.stdin.buffer), ArgumentError):
+        *ended, rest = text.split("\n")
+        for end in ended:
+            yield "".join([*begun, end])
+            begun = []
+        begun.append(rest)
+    if last := "".join(begun):
+        yield last
 
 
 def printable(text: str) -> str:

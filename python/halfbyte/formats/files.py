@@ -1,15 +1,18 @@
 """Text and JSON files as people save them, and errors that name the file."""
 
-import codecs
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from halfbyte.errors import CheckpointError, UnsupportedError
+import webencodings
+
+from halfbyte.errors import CheckpointError, Error, UnsupportedError
 
 _LFS_POINTER = b"version https://git-lfs"
+_CHUNK_BYTES = 2**15
 
 
 @contextmanager
@@ -37,24 +40,37 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
     return data
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8, UTF-16 or UTF-32 file, with or without a byte order mark. Lines end in a line feed."""
-    data = read_bytes(path)
-    encoding = json.detect_encoding(data)
+def decode_text(name: object, file: io.BufferedIOBase, failure: type[Error]) -> Iterator[str]:
+    """UTF-8, or UTF-16 with its byte order mark, as far as it has arrived. Lines end in a line feed."""
+    size = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal size
+        while chunk := file.read1(_CHUNK_BYTES):
+            size += len(chunk)
+            yield chunk
+
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        text = data.decode(encoding)
+        for text in webencodings.iter_decode(chunks(), webencodings.UTF8, errors="strict")[0]:
+            if "\0" in text:
+                raise failure(f"{name}: not a plain text file, as it holds zero bytes; save it as UTF-8")
+            yield line_ends.decode(text)
     except UnicodeDecodeError as error:
-        name = codecs.lookup(encoding).name.removesuffix("-sig").upper()
-        raise CheckpointError(f"{path}: byte {error.start} is not valid {name}; save it as UTF-8") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise failure(f"{name}: {_undecodable(error, size - len(error.object))}") from None
+    yield line_ends.decode("", final=True)
+
+
+def read_text(path: Path) -> str:
+    return "".join(decode_text(path, io.BytesIO(read_bytes(path)), CheckpointError))
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise CheckpointError(f"{path}: not valid JSON {_json_mistake(error)}") from None
+        value = json.loads(read_bytes(path))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path}: {_undecodable(error)}") from None
     except (RecursionError, ValueError) as error:
         raise CheckpointError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -66,14 +82,5 @@ def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _json_mistake(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if not error.doc.strip():
-        return "(the file is empty)"
-    if rest.startswith(("//", "/*", "#")):
-        cause = "comments are not allowed"
-    elif before.endswith(",") and rest.startswith(("}", "]")):
-        cause = "a comma may not follow the last entry"
-    else:
-        cause = f"{error.msg}, found {rest[:20]!r}" if rest else "the file ends too early"
-    return f"at line {error.lineno}, column {error.colno}: {cause}"
+def _undecodable(error: UnicodeDecodeError, offset: int = 0) -> str:
+    return f"byte {offset + error.start} is not valid {error.encoding.upper()}; save it as UTF-8"

@@ -38,7 +38,7 @@ def perplexity(
 
     Args:
         model: From `halfbyte.load`.
-        text: A string, the `pathlib.Path` of a text file, or token ids.
+        text: The text itself, the `pathlib.Path` of a text file, or token ids.
         against: A model with the same tokenizer to compare with, usually the dense one.
         context: The tokens in a window. By default 2048, or the models' limit if that is lower.
         max_tokens: Reads only this many tokens of the text.
@@ -60,7 +60,7 @@ def score_models(
     total = sum(len(window) - 1 for window in windows)
     scores: list[list[_core.Scores]] = [[] for _ in models]
     done = 0
-    for window in windows:
+    for window in map(list, windows):
         if progress:
             progress(done, total)
         reference = None if against is None else against.logits(window[:-1])
@@ -77,7 +77,7 @@ def score_models(
 
 def _windows(
     models: list[Model], text: Sample, context: int | None, max_tokens: int | None
-) -> list[list[int]]:
+) -> list[Sequence[int]]:
     for model in models:
         if not isinstance(model, Model):
             raise ArgumentError(f"model: expected what halfbyte.load returns, found {type(model).__name__}")

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,7 +102,7 @@ def test_standard_input_in_another_encoding_is_refused(run, folder, command):
         command[0], folder, *command[1:], "--device", "cpu", stdin="für\n".encode("cp1252")
     )
     assert (status, out) == (1, "")
-    assert re.search(r"error: standard input: .*not valid utf-8", err)
+    assert re.search(r"error: standard input: .*not valid UTF-8", err)
 
 
 @pytest.mark.parametrize("typed", [True, False], ids=["terminal", "pipe"])
@@ -110,7 +111,7 @@ def test_only_a_typed_chat_goes_on_after_logits_that_are_not_finite(tmp_path, ca
     tensors = load_file(weights)
     tensors["model.embed_tokens.weight"][ord("!")] = np.nan
     save_file(tensors, weights)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("?\n!\n?\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"?\n!\n?\n")))
     monkeypatch.setattr(sys.stdin, "isatty", lambda: typed)
     assert main(["chat", str(tmp_path), "--device", "cpu"]) == (0 if typed else 1)
     out, err = capsys.readouterr()
@@ -206,6 +207,35 @@ def test_leaving_early_is_quiet(folder, how):
             process.stdout.close()
         assert process.wait(60) == 128 + how
         assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
+
+
+def test_the_command_loads_no_pytorch_and_names_a_full_disk(folder):
+    code = "import sys, _halfbyte_command as c; s = c.main(); sys.exit(9 if 'torch.nn' in sys.modules else s)"
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(
+            [sys.executable, "-c", code, "generate", folder, "?", "--device", "cpu"],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            env=buffered,
+            text=True,
+        )
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[1:] == ["halfbyte: error: [Errno 28] No space left on device"]
+
+
+def test_a_model_that_ends_a_raw_prompt_at_once_suggests_chat(run, folder):
+    assert "add --chat" in run("generate", folder, TEXT[-1], "--device", "cpu")[2]
+    assert "add --chat" not in run("generate", folder, "?", "--device", "cpu", "--stop", "[")[2]
+
+
+def test_only_the_options_that_are_given_replace_a_chats_defaults(run, tmp_path):
+    (write_reciting_model(tmp_path, "OK") / "generation_config.json").write_text(
+        '{"do_sample": true, "temperature": 99}'
+    )
+    command = ("generate", str(tmp_path), "?", "--device", "cpu", "--seed", "1", "--max-tokens", "4")
+    assert run(*command, "--chat")[1] != "OK\n"
+    assert run(*command, "--chat", "--top-k", "1")[1] == run(*command)[1] == "OK\n"
 
 
 INTERRUPTED_IMPORT = """

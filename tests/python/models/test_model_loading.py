@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 from tiny_models import random_tensors, tiny_config, write_model
 
 import halfbyte
 from halfbyte._models.config import decoder_config
 from halfbyte._models.options import model_options
 from halfbyte._models.source import DecoderSource
+from halfbyte.quantization import quantize
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -57,7 +59,6 @@ def test_other_arithmetic_is_refused_by_name(tmp_path, changes, name):
         ({"intermediate_size": 128}, r"gate_proj\.weight: expected shape \[128, 128\] .* \[192, 128\]"),
         ({"model_type": "qwen2"}, r"q_proj\.bias: this weight is missing"),
         ({"model_type": "qwen3"}, "no weights for .*q_norm"),
-        ({"tie_word_embeddings": True}, "differs from the embedding"),
     ],
 )
 def test_a_config_that_does_not_fit(tmp_path, changes, message):
@@ -107,6 +108,41 @@ def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
     write_model(tmp_path / "head", config, tensors)
     plain, other = (halfbyte.load(tmp_path / name, "cpu") for name in ("plain", "head"))
     np.testing.assert_array_equal(other.logits([1, 2]), plain.logits([1, 2]))
+
+
+def test_a_stored_head_counts_whatever_the_config_says(tmp_path):
+    untied = load_with_config(tmp_path).logits([1, 2])
+    np.testing.assert_array_equal(load_with_config(tmp_path, tie_word_embeddings=True).logits([1, 2]), untied)
+    quantize(tmp_path, tmp_path.with_name("own-head"))
+    assert (
+        json.loads((tmp_path.with_name("own-head") / "config.json").read_text())["tie_word_embeddings"]
+        is False
+    )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_absent_keys_mean_what_they_do_in_transformers(model_type):
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 4096,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 64,
+    }
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    ours = decoder_config({"model_type": model_type, "rope_scaling": rope, **sizes})
+    theirs = transformers.AutoConfig.for_model(model_type, rope_scaling=dict(rope), **sizes)
+    assert (ours.kv_heads, ours.head_size) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 64))
+    assert ours.max_context == (getattr(theirs, "sliding_window", None) or theirs.max_position_embeddings)
+    assert ours.norm_epsilon == np.float32(theirs.rms_norm_eps)
+    assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
+    assert ours.rope.original_context == theirs.rope_parameters["original_max_position_embeddings"]
+
+
+def test_a_message_that_quotes_a_long_value_is_short(tmp_path):
+    with pytest.raises(halfbyte.CheckpointError, match="hidden_size: expected a whole number") as raised:
+        load_with_config(tmp_path, hidden_size="a" * 10**6)
+    assert len(str(raised.value)) < 1000
 
 
 def test_tensors_that_change_nothing_are_accepted(tmp_path):

@@ -110,7 +110,7 @@ def write_tokenizer(folder, **settings):
         },
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE, **settings}
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE, **settings}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
