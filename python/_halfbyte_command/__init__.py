@@ -1,5 +1,6 @@
 """What the `halfbyte` script calls. It lies outside the package, so as to run before its imports."""
 
+import gc
 import os
 import signal
 import sys
@@ -18,4 +19,6 @@ def main() -> int:
     from halfbyte import cli
 
     signal.signal(signal.SIGINT, handler)
-    return cli.main()
+    status = cli.main()
+    gc.freeze()  # Spares the search for garbage among Transformers' modules when Python exits.
+    return status

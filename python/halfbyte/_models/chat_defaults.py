@@ -1,6 +1,5 @@
 """How a model's replies are sampled, where the caller does not say."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,11 +15,11 @@ _RWKV = {"presence_penalty": 2.0, "frequency_penalty": 0.2, "penalty_decay": 0.9
 _SAMPLED = {"temperature": 1.0, "top_k": 50}
 
 _RANGES = {
-    "temperature": (0, math.inf),
+    "temperature": (0, 1e38),
     "top_k": (-1, 2**31 - 1),
     "top_p": (0, 1),
-    "presence_penalty": (-math.inf, math.inf),
-    "frequency_penalty": (-math.inf, math.inf),
+    "presence_penalty": (-1e38, 1e38),
+    "frequency_penalty": (-1e38, 1e38),
 }
 
 # What the sampler does not do, and the value, beside null, that does not ask for it.

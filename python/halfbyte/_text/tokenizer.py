@@ -144,7 +144,7 @@ def _load(folder: Path) -> Any:
             for path in files:
                 if path.suffix == ".json":
                     read_json(path)  # It names the file, which their messages do not.
-            cause = " ".join(str(error).replace(str(readable), ".").split())
+            cause = " ".join(str(error).split())
             raise CheckpointError(
                 f"{folder}: not a valid tokenizer: {type(error).__name__}: {cause}"
             ) from None
