@@ -158,10 +158,15 @@ def _open_shards(index: Path) -> dict[str, StoredTensor]:
         shards[shard] = open_file(path)
         # A bias or g_idx that the index forgot still belongs to its layer.
         tensors.update(shards[shard])
+    modules = {name.rpartition(".")[0] for name in tensors}
     for name, shard in weight_map.items():
-        if name not in shards[shard]:
+        module, _, last = name.rpartition(".")
+        if name in shards[shard]:
+            tensors[name] = shards[shard][name]
+        # Indices outlive modules that were removed, and a model reports a weight that it misses.
+        # But a layer that has lost its bias or g_idx would run without it.
+        elif name not in tensors and module in modules and last != "weight":
             raise CheckpointError(f"{paths[shard]}: no tensor {name!r}, which {index.name} places here")
-        tensors[name] = shards[shard][name]
     return tensors
 
 
