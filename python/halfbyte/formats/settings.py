@@ -20,11 +20,20 @@ class Settings:
         self._sources: dict[str, Mapping[str, Any]] = {}
         for name, values in sources.items():
             if not isinstance(values, Mapping):
-                raise CheckpointError(f"{name}: expected an object, found {_brief(values)}")
+                raise CheckpointError(f"{name}: expected an object, found {brief(values)}")
             self._sources[name] = {str(key).strip().lower(): value for key, value in values.items()}
 
     def __contains__(self, key: str) -> bool:
         return any(values.get(key) is not None for values in self._sources.values())
+
+    def enabled(self) -> list[tuple[str, Any]]:
+        """The entries of every source that are not null, false or empty."""
+        return [
+            (key, value)
+            for values in self._sources.values()
+            for key, value in values.items()
+            if value and not (isinstance(value, str) and value.strip().lower() in ("false", "none", "0"))
+        ]
 
     def raw(self, key: str) -> Any:
         return self._get((key,), lambda value: value, "anything", agree=False)
@@ -60,18 +69,19 @@ class Settings:
                     continue
                 value = convert(values[key])
                 if value is None:
-                    raise CheckpointError(f"{key}: expected {wanted}, found {_brief(values[key])}")
-                found.append((f"{key} is {_brief(values[key])} in {source}", value))
+                    raise CheckpointError(f"{key}: expected {wanted}, found {brief(values[key])}")
+                found.append((f"{key} is {brief(values[key])} in {source}", value))
                 if agree and value != found[0][1]:
                     raise CheckpointError(f"{found[0][0]}, but {found[-1][0]}")
         return found[0][1] if found else None
 
 
 def compile_pattern(key: str, pattern: str) -> re.Pattern[str]:
+    """Checks the syntax. Matching a config's pattern is for `Patterns`, which has a time limit."""
     try:
         return re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise CheckpointError(f"{key}: {_brief(pattern)} is not a regular expression: {error}") from None
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"{key}: {brief(pattern)} is not a regular expression: {error}") from None
 
 
 def first(*values: T | None, default: T) -> T:
@@ -79,7 +89,7 @@ def first(*values: T | None, default: T) -> T:
     return next((value for value in values if value is not None), default)
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else f"{text[:57]}..."
 
