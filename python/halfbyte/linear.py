@@ -47,7 +47,8 @@ class Linear:
 
         Args:
             tensors: The layer's arrays under their on-disk names (`qweight`, `scales`, `bias`, ...), without
-                the module's prefix. Other entries are ignored, and none is kept.
+                the module's prefix. None is kept. Other entries are ignored, but for those of a rotation,
+                an adapter or further scales, which are refused.
             quantization_config: The checkpoint's config, in any of its spellings.
             device: "cpu", "cuda", "cuda:N" or "auto".
             activations: "float" never quantizes the input. "int8" rounds it in small blocks, on the CPU only.

@@ -32,6 +32,8 @@ TENSORS = {
         ("v1", {"w_bit": 4, "q_group_size": 128, "desc_act": "False"}),
         ("v1", {"quant_method": "GPTQ", "bits": 4, "pack_dtype": "torch.int32", "dynamic": None}),
         ("v2", {"method": "gptq", "bits": 4, "format": "GPTQ_V2"}),
+        ("v2", {"quant_method": "gptq", "bits": 4, "version": "gptq_v2"}),
+        ("v1", {"quant_method": "gptq", "bits": 4, "version": "0.7.1"}),
         ("v1", AUTO_ROUND),
         *[("v1", {**AUTO_ROUND, "packing_format": name}) for name in ("auto", "auto_round:gptq")],
         *[("v2", {**AUTO_ROUND, "packing_format": name}) for name in ("auto_round", "auto_round:gptqmodel")],

@@ -65,11 +65,47 @@ def test_v1_stores_zeros_minus_one_and_v2_does_not(version, stored):
     assert_reads(tensors, config, np.zeros((64, 128), np.float32))
 
 
+@pytest.mark.parametrize("sym", [True, None])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("written", "label"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
-def test_a_wrong_version_label_is_named(written, label):
-    tensors, config = gptq(random_layer(symmetric=True), written)
+def test_a_wrong_version_label_is_named(written, label, bits, sym):
+    tensors, config = gptq(random_layer(bits=bits, symmetric=True), written)
     with pytest.raises(CheckpointError, match=f"sym is true.* set checkpoint_format to {written}$"):
-        Linear.from_checkpoint(tensors, {**config, "sym": True, "checkpoint_format": label})
+        Linear.from_checkpoint(tensors, {**config, "sym": sym, "checkpoint_format": label})
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"sym": True}, {"sym": False, "extra_config": {"a.b": {"sym": True}}}], ids=str
+)
+@pytest.mark.parametrize(
+    ("written", "right", "wrong"),
+    [("gptq", "auto_round:auto_gptq", "auto_round"), ("gptq_v2", "auto_round", "auto_round:auto_gptq")],
+)
+def test_a_wrong_packing_format_is_named(written, right, wrong, keys):
+    layer = random_layer(symmetric=True)
+    tensors, config = (
+        gptq(layer, written)[0],
+        {"quant_method": "auto-round", "bits": 4, "group_size": 32, **keys},
+    )
+    with pytest.raises(CheckpointError, match=f"set packing_format to {right}$"):
+        Linear.from_checkpoint(tensors, {**config, "packing_format": wrong}, name="a.b")
+    assert_reads(tensors, {**config, "packing_format": right}, layer.weight(), name="a.b")
+
+
+def test_symmetric_zeros_that_are_filler_are_refused():
+    tensors, config = gptq(random_layer(symmetric=True))
+    tensors["qzeros"][:] = 0
+    with pytest.raises(CheckpointError, match=r"repeats a pattern that does not read as 8$"):
+        Linear.from_checkpoint(tensors, {**config, "sym": True})
+
+
+def test_symmetric_3_bit_zeros_of_old_gptqmodel_need_its_name():
+    layer = random_layer(bits=3, symmetric=True)
+    tensors, config = gptq(layer)
+    tensors["qzeros"][:] = np.array([0, 0xB6DB6DB7, 0x49249249], np.uint32).view(np.int32)
+    with pytest.raises(CheckpointError, match=r"meta\.quantizer must name"):
+        Linear.from_checkpoint(tensors, {**config, "sym": True})
+    assert_reads(tensors, {**config, "sym": True, "meta": {"quantizer": "gptqmodel:2.2.0"}}, layer.weight())
 
 
 def test_zeros_win_over_a_symmetric_label():
@@ -77,10 +113,28 @@ def test_zeros_win_over_a_symmetric_label():
     tensors, config = gptq(layer)
     with pytest.warns(CheckpointWarning, match="sym is true, but the zero points are not all 8"):
         assert_reads(tensors, {**config, "sym": True}, layer.weight())
-    tensors, config = compressed(layer)
+
+
+def test_compressed_zeros_may_not_contradict_a_symmetric_label():
+    tensors, config = compressed(random_layer())
     config["config_groups"]["group_0"]["weights"]["symmetric"] = True
-    with pytest.warns(CheckpointWarning, match="symmetric is true"):
-        assert_reads(tensors, config, layer.weight())
+    with pytest.raises(CheckpointError, match="weight_zero_point: expected only zeros"):
+        Linear.from_checkpoint(tensors, config)
+
+
+def test_a_partly_unset_g_idx_is_refused():
+    tensors, config = compressed(random_layer(shuffled=True))
+    tensors["weight_g_idx"][:3] = -1
+    with pytest.raises(CheckpointError, match="weight_g_idx: 3 of its 128 entries are -1"):
+        Linear.from_checkpoint(tensors, config)
+
+
+def test_awq_takes_a_g_idx_only_if_it_is_in_order():
+    layer = random_layer()
+    tensors, config = awq(layer)
+    assert_reads({**tensors, "g_idx": layer.groups}, config, layer.weight())
+    with pytest.raises(UnsupportedError, match="g_idx: groups that are out of order"):
+        Linear.from_checkpoint({**tensors, "g_idx": layer.groups[::-1]}, config)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -153,8 +207,16 @@ def test_a_wrong_awq_label_is_an_error(written, label):
 @pytest.mark.parametrize(("written", "label"), [(128, 256), (256, 128)])
 def test_padding_exposes_a_wrong_group_size(version, written, label):
     tensors, config = awq(random_layer(8, 1024, 4, written), version)
-    with pytest.warns(CheckpointWarning, match=f"group_size {label} gives {1024 // label} groups"):
+    with pytest.raises(CheckpointError, match=f"group_size {label} gives .* set group_size to {written}$"):
         Linear.from_checkpoint(tensors, {**config, "group_size": label})
+
+
+def test_padding_that_no_group_size_explains_is_not_read():
+    layer = random_layer(8, 512, 4, 128)
+    tensors, config = awq(layer, "gemv")
+    tensors["scales"][:, 4:] = 1
+    with pytest.warns(CheckpointWarning, match="group_size 128 gives 4 groups"):
+        assert_reads(tensors, config, layer.weight())
 
 
 def complete_layers():

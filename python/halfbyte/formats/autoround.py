@@ -3,11 +3,13 @@
 import re
 
 from halfbyte import _core
-from halfbyte.errors import UnsupportedError
+from halfbyte.errors import CheckpointError, UnsupportedError
 from halfbyte.formats.awq import AwqScheme
 from halfbyte.formats.gptq import GptqScheme
-from halfbyte.formats.method import Method, Scheme, checked_bits
-from halfbyte.formats.settings import Settings, compile_pattern, first
+from halfbyte.formats.keys import refuse_features
+from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked, checked_bits
+from halfbyte.formats.patterns import Patterns
+from halfbyte.formats.settings import Settings, first
 
 _PACKINGS: dict[str, _core.GptqVersion | _core.AwqPacking] = {
     "auto": _core.GptqVersion.v1,
@@ -20,6 +22,18 @@ _PACKINGS: dict[str, _core.GptqVersion | _core.AwqPacking] = {
     "auto_round:auto_awq": _core.AwqPacking.gemm,
     "auto_round:awq": _core.AwqPacking.gemm,
 }
+
+
+class _GptqScheme(GptqScheme):
+    """Names AutoRound's own key as the remedy for a wrong version."""
+
+    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+        try:
+            return super().unpack(arrays, codes)
+        except CheckpointError as error:
+            other = "auto_round" if self.version == _core.GptqVersion.v1 else "auto_round:auto_gptq"
+            remedy = f"set packing_format to {other}"
+            raise CheckpointError(re.sub(r"set checkpoint_format to \w+", remedy, str(error))) from None
 
 
 class AutoRound(Method):
@@ -38,14 +52,17 @@ class AutoRound(Method):
 
         # A scheme of None is a dense module.
         self._by_name: dict[str, Scheme | None] = {}
-        self._by_pattern: list[tuple[re.Pattern[str], Scheme | None]] = []
+        self._by_pattern: dict[str, Scheme | None] = {}
         for key, values in settings.table("extra_config").items():
             own = Settings({f"extra_config[{key!r}]": values})
-            scheme = None if first(own.integer("bits"), default=0) >= 16 else self._scheme(own)
+            dense = first(own.integer("bits"), default=0) >= 16
+            refuse_features(own, dense)
+            scheme = None if dense else self._scheme(own)
             if re.fullmatch(r"[\w.]*", key):
                 self._by_name[key] = scheme
             else:
-                self._by_pattern.append((compile_pattern("extra_config", key), scheme))
+                self._by_pattern[key] = scheme
+        self._patterns = Patterns("extra_config", self._by_pattern, "search")
 
     def scheme(self, module: str | None) -> Scheme:
         entries = self._entries(module) if module else []
@@ -59,20 +76,15 @@ class AutoRound(Method):
     def _entries(self, module: str) -> list[Scheme | None]:
         if module in self._by_name:
             return [self._by_name[module]]
-        return [scheme for pattern, scheme in self._by_pattern if pattern.search(module)]
+        return [self._by_pattern[pattern] for pattern in self._patterns.matching(module)]
 
     def _scheme(self, own: Settings) -> Scheme:
         """The scheme of `own`, which takes what it lacks from the top level."""
         base = self._settings
-        data_type = own.word("data_type") or base.word("data_type") or "int"
-        if data_type not in ("int", "int_sym", "int_asym"):
-            raise UnsupportedError(f"AutoRound's data_type {data_type} is not supported, only int")
-        if (act_bits := first(own.integer("act_bits"), base.integer("act_bits"), default=16)) < 16:
-            raise UnsupportedError(f"quantized activations (act_bits {act_bits}) are not supported")
         bits = checked_bits(first(own.integer("bits"), default=base.integer("bits")))
         group_size = first(own.integer("group_size"), base.integer("group_size"), default=128)
         if isinstance(self._packing, _core.AwqPacking):
             return AwqScheme(bits, group_size, self._packing)
-        return GptqScheme(
-            bits, group_size, self._packing, first(own.flag("sym"), base.flag("sym"), default=False)
-        )
+        symmetric = first(own.flag("sym"), default=base.flag("sym"))
+        act_order = bool(base.flag("desc_act") and not base.flag("static_groups"))
+        return _GptqScheme(bits, group_size, self._packing, symmetric, act_order)

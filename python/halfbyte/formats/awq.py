@@ -1,10 +1,13 @@
 """The configs of AutoAWQ and llm-awq."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from halfbyte import _core
-from halfbyte.errors import UnsupportedError
+from halfbyte.errors import CheckpointError, UnsupportedError
 from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked
 from halfbyte.formats.settings import Settings, first
 
@@ -12,7 +15,7 @@ from halfbyte.formats.settings import Settings, first
 @dataclass(frozen=True)
 class AwqScheme(Scheme):
     packed_name = "qweight"
-    side_names = ("qzeros", "scaled_zeros", "scales")
+    side_names = ("qzeros", "scaled_zeros", "scales", "g_idx")
 
     bits: int
     group_size: int
@@ -27,7 +30,23 @@ class AwqScheme(Scheme):
         return f"awq {self.packing.name}"
 
     def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
-        return _core.unpack_awq({**arrays}, codes, self.group_size, self.packing)
+        matrix, warnings = _core.unpack_awq({**arrays}, codes, self.group_size, self.packing)
+        inputs = matrix.format.in_features
+        if "g_idx" in arrays and not np.array_equal(
+            arrays["g_idx"], np.arange(inputs) // matrix.format.group_size
+        ):
+            raise UnsupportedError("g_idx: groups that are out of order are not supported in this layout")
+        if warnings and (size := self._fitting_group_size(arrays, inputs)):
+            raise CheckpointError(f"{warnings[0]}; set group_size to {size}")
+        return matrix, warnings
+
+    def _fitting_group_size(self, arrays: Arrays, inputs: int) -> int | None:
+        """The one, if any, that agrees with both the shapes and the padding of the scales."""
+        for size in range(32, inputs + 1, 32):
+            with suppress(CheckpointError):
+                if inputs % size == 0 and not _core.unpack_awq({**arrays}, False, size, self.packing)[1]:
+                    return size
+        return None
 
 
 class Awq(Method):
@@ -40,14 +59,17 @@ class Awq(Method):
             _packing(settings),
         )
         self._dense = settings.names("modules_to_not_convert")
+        self._has_patterns = not all(re.fullmatch(r"[\w.]*", entry) for entry in self._dense)
 
     def scheme(self, module: str | None) -> Scheme:
         return self._scheme
 
     def quantizes(self, module: str) -> bool | None:
         # AutoAWQ looks for each entry anywhere in the name. Transformers tries it as a regex and as a suffix.
+        if self._has_patterns:
+            return None
         by_autoawq = any(entry in module for entry in self._dense)
-        by_transformers = any(module.endswith(entry) or _matches(entry, module) for entry in self._dense)
+        by_transformers = any(module.startswith(entry) or module.endswith(entry) for entry in self._dense)
         return not by_autoawq if by_autoawq == by_transformers else None
 
 
@@ -62,10 +84,3 @@ def _packing(settings: Settings) -> _core.AwqPacking:
             f"the AWQ layout {name} is not supported, only gemm, gemv, gemv_fast and llm-awq"
         )
     return _core.AwqPacking[name]
-
-
-def _matches(entry: str, module: str) -> bool:
-    try:
-        return re.match(entry, module) is not None
-    except re.error:
-        return False

@@ -2,30 +2,40 @@
 
 import os
 import warnings
+from bisect import bisect_left
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte.formats.config import find_sources, parse_method
+from halfbyte.formats.config import find_sources, parse_method, refuse_features_elsewhere
 from halfbyte.formats.files import naming, read_json
+from halfbyte.formats.keys import CACHE_KEYS, unknown_keys
 from halfbyte.formats.layers import Description, StoredLayer, Weights
 from halfbyte.formats.method import Method
 from halfbyte.formats.settings import Settings, first
 from halfbyte.formats.tensors import StoredTensor, open_weights
+
+# Where early writers put the scales of a quantized cache: inside the projections of keys and values.
+_CACHE_SCALES = ("output_scale", "output_zero_point", "k_scale", "v_scale")
 
 
 class Checkpoint:
     """Opening reads the configs and the tensor headers. Values are read on request and never kept.
 
     A `module` is a tensor name without its last part, such as "model.layers.0.mlp.up_proj".
+    `cache_key` is the key, if any, by which the config asks for a quantized cache. `unknown_settings` has the
+    keys of the quantization config that halfbyte does not know.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         _check_folder(self.folder)
+        _refuse_adapter(self.folder)
         self.config: dict[str, Any] = read_json(self.folder / "config.json")
+        self.cache_key: str | None = None
+        self.unknown_settings: dict[str, Any] = {}
         self._method: Method | None = None
         self._warned: set[str] = set()
 
@@ -35,9 +45,14 @@ class Checkpoint:
                 settings = Settings(sources)
                 self._method = parse_method(settings)
                 stems = _weight_file_stems(settings)
-            for message in self._method.warnings:
-                warnings.warn(f"{self.folder}: {message}", CheckpointWarning, stacklevel=2)
+            self.unknown_settings = unknown_keys(settings)
+            self.cache_key = next((key for key in CACHE_KEYS if key in self.unknown_settings), None)
+        refuse_features_elsewhere(self.folder, self.config)
+        if self.cache_key:
+            message = f"{self.folder}: {self.cache_key} is not applied, as the cache does not need its scales"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
         self.tensors: dict[str, StoredTensor] = open_weights(self.folder, stems)
+        self._sorted_names = sorted(self.tensors)
         if self._method:
             self._refuse_activation_scales()
 
@@ -60,7 +75,11 @@ class Checkpoint:
         return self.layer(module).describe()
 
     def layer(self, module: str) -> StoredLayer:
-        return StoredLayer(self.tensors, f"{module}.", module, self._method, self.folder, self._warned)
+        prefix = f"{module}."
+        begin, end = (bisect_left(self._sorted_names, f"{module}{mark}") for mark in "./")  # "/" follows ".".
+        names = (name.removeprefix(prefix) for name in self._sorted_names[begin:end])
+        members = [name for name in names if not (self.cache_key and name in _CACHE_SCALES)]
+        return StoredLayer(self.tensors, prefix, module, self._method, self.folder, self._warned, members)
 
     def _refuse_activation_scales(self) -> None:
         """AWQ stores these for models that have no weight to fold them into. Ignoring them gives nonsense."""
@@ -76,6 +95,15 @@ def _check_folder(folder: Path) -> None:
     except OSError as error:
         causes: dict[type, str] = {FileNotFoundError: "no such folder", NotADirectoryError: "not a folder"}
         raise CheckpointError(f"{folder}: {causes.get(type(error), str(error.strerror).lower())}") from None
+
+
+def _refuse_adapter(folder: Path) -> None:
+    """Transformers applies an adapter whose config it finds there, so the weights alone are another model."""
+    if os.path.lexists(path := folder / "adapter_config.json"):
+        raise UnsupportedError(
+            f"{path}: an adapter beside the weights is not supported; merge it into them, or move it away "
+            "to run them without it"
+        )
 
 
 def _weight_file_stems(settings: Settings) -> list[str]:

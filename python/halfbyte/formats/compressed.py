@@ -1,14 +1,15 @@
 """The config of compressed-tensors, which llm-compressor writes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from halfbyte import _core
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
-from halfbyte.formats.settings import Settings, compile_pattern, first
+from halfbyte.formats.patterns import Patterns
+from halfbyte.formats.settings import Settings, first
 
 _W8A8 = {
     "weights": {"num_bits": 8, "strategy": "channel"},
@@ -57,7 +58,7 @@ class CompressedScheme(Scheme):
         if not self.symmetric and "weight_zero_point" not in arrays and self.release >= (0, 10):
             raise CheckpointError("weight_zero_point: this tensor is missing, though symmetric is false")
         if self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric:
-            warnings.append("symmetric is true, but weight_zero_point is not all 0")
+            raise CheckpointError("weight_zero_point: expected only zeros, since symmetric is true")
         return matrix, warnings
 
     def _unpack(self, arrays: Arrays, codes: bool, group_size: int) -> Unpacked:
@@ -90,10 +91,6 @@ class CompressedTensors(Method):
         sparsity = settings.section("sparsity_config").word("format")
         if settings.raw("sparsity_config") and sparsity != "dense":
             raise UnsupportedError(f"sparse weights (sparsity_config, format {sparsity}) are not supported")
-        if settings.raw("transform_config"):
-            raise UnsupportedError("transforms (transform_config) are not supported")
-        if settings.raw("kv_cache_scheme"):
-            self.warnings = ["kv_cache_scheme is not applied: k_scale and v_scale are ignored"]
 
         # A scheme of None is a dense module.
         self._targets: dict[str, Scheme | None] = {}
@@ -102,12 +99,9 @@ class CompressedTensors(Method):
                 {f"config_groups[{name!r}]": _preset(name, group) if isinstance(group, list) else group}
             )
             self._targets.update(dict.fromkeys(own.names("targets"), _scheme(own, settings)))
-        self._ignore = settings.names("ignore")
-        self._patterns = {
-            entry: compile_pattern("targets or ignore", entry[3:])
-            for entry in (*self._targets, *self._ignore)
-            if entry.startswith("re:")
-        }
+        self._ignore = set(settings.names("ignore"))
+        patterns = (entry[3:] for entry in (*self._targets, *self._ignore) if entry.startswith("re:"))
+        self._patterns = Patterns("targets or ignore", sorted(patterns))
 
     def scheme(self, module: str | None) -> Scheme:
         if module and (scheme := self._targeted(module)):
@@ -126,14 +120,11 @@ class CompressedTensors(Method):
         target = self._best_match(self._targets, module)
         return None if target is None else self._targets[target]
 
-    def _best_match(self, entries: Iterable[str], module: str) -> str | None:
+    def _best_match(self, entries: Container[str], module: str) -> str | None:
         """A full name beats a regex, which beats a class. Among regexes the alphabetically first wins."""
-        names = set(entries)
-        patterns = sorted(
-            name for name in names & self._patterns.keys() if self._patterns[name].match(module)
-        )
+        patterns = [f"re:{pattern}" for pattern in self._patterns.matching(module)]
         class_name = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
-        return next((name for name in (module, *patterns, class_name) if name in names), None)
+        return next((name for name in (module, *patterns, class_name) if name in entries), None)
 
 
 def _preset(name: str, targets: list[Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from halfbyte.errors import CheckpointError, UnsupportedError
 from halfbyte.formats.autoround import AutoRound
 from halfbyte.formats.awq import Awq
 from halfbyte.formats.compressed import CompressedTensors
-from halfbyte.formats.files import read_json
+from halfbyte.formats.files import naming, optional_json, read_json
 from halfbyte.formats.gptq import Gptq
+from halfbyte.formats.keys import refuse_features
 from halfbyte.formats.method import Method
 from halfbyte.formats.nunchaku import Svdquant
 from halfbyte.formats.settings import Settings
@@ -58,4 +59,20 @@ def parse_method(settings: Settings) -> Method:
     method = _METHODS.get(name.replace("_", "-").removeprefix("intel/"))
     if method is None:
         raise UnsupportedError(f"the quantization method {name} is not supported, only {', '.join(_METHODS)}")
+    if method is not Svdquant:  # Its config is about the W4A4 layers, which `SvdqLinear` runs.
+        refuse_features(settings)
     return method(settings)
+
+
+def refuse_features_elsewhere(folder: Path, config: Mapping[str, Any]) -> None:
+    """Looks in the places that `find_sources` does not read."""
+    with naming(folder / "config.json"):
+        # AutoRound puts its rotations at the top level of a model that has no quantization_config.
+        own = {key: config.get(key) for key in ("rotation_config", "spinquant_config")}
+        text_config = config.get("text_config")
+        nested = text_config.get("quantization_config") if isinstance(text_config, Mapping) else None
+        refuse_features(Settings({"config.json": own, "text_config.quantization_config": nested or {}}))
+    copy = folder / "quantization_config.json"  # AutoRound's, which can outlive the one in config.json.
+    settings = Settings({copy.name: optional_json(copy)})
+    with naming(copy):
+        refuse_features(settings)

@@ -3,10 +3,14 @@
 import re
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from halfbyte import _core
 from halfbyte.errors import CheckpointError, UnsupportedError
+from halfbyte.formats.keys import refuse_features
 from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
-from halfbyte.formats.settings import Settings, compile_pattern, first
+from halfbyte.formats.patterns import Patterns
+from halfbyte.formats.settings import Settings, first
 
 _VERSIONS = {"gptq": _core.GptqVersion.v1, "gptq_v2": _core.GptqVersion.v2}
 _WORD_TYPES = ("int8", "int16", "int32", "int64")
@@ -22,7 +26,7 @@ class GptqScheme(Scheme):
     bits: int
     group_size: int | None
     version: _core.GptqVersion
-    symmetric: bool = False
+    symmetric: bool | None = None
     act_order: bool = False
     pack_dtype: str | None = None
 
@@ -32,9 +36,17 @@ class GptqScheme(Scheme):
 
     def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
         group_size = first(self.group_size, default=default_group_size(arrays.get("scales"), group_axis=0))
+        # Every writer's default is symmetric, so a config without `sym` has its version checked too.
         matrix, warnings = _core.unpack_gptq(
-            {**arrays}, codes, self.bits, group_size, self.version, self.symmetric
+            {**arrays}, codes, self.bits, group_size, self.version, self.symmetric is not False
         )
+        if self.symmetric is None:
+            warnings = [message for message in warnings if not message.startswith("sym is true")]
+        elif self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric and _is_filler(arrays):
+            raise CheckpointError(
+                f"qzeros: sym is true, but it repeats a pattern that does not read as {2 ** (self.bits - 1)}"
+                + ("; meta.quantizer must name the release of GPTQModel that wrote it" * (self.bits == 3))
+            )
         if self.act_order and "g_idx" not in arrays and len(arrays["scales"]) > 1:
             raise CheckpointError("g_idx: this tensor is missing, though desc_act is true")
         if self.pack_dtype not in (None, arrays["qweight"].dtype.name):
@@ -54,24 +66,26 @@ class Gptq(Method):
         self._lm_head = settings.flag("lm_head")
         self._in_block = settings.names("modules_in_block_to_quantize")
 
-        self._dense: list[re.Pattern[str]] = []
-        self._overrides: list[tuple[re.Pattern[str], GptqScheme]] = []
+        self._dense: set[str] = set()
+        self._overrides: dict[str, GptqScheme] = {}
         for pattern, overrides in settings.table("dynamic").items():
             if pattern.startswith("-:"):
-                self._dense.append(compile_pattern("dynamic", pattern[2:]))
+                self._dense.add(pattern[2:])
             else:
-                scheme = self._overridden(self._base, Settings({f"dynamic[{pattern!r}]": overrides or {}}))
-                self._overrides.append((compile_pattern("dynamic", pattern.removeprefix("+:")), scheme))
+                own = Settings({f"dynamic[{pattern!r}]": overrides or {}})
+                refuse_features(own)
+                self._overrides.setdefault(pattern.removeprefix("+:"), self._overridden(self._base, own))
+        self._patterns = Patterns("dynamic", [*self._overrides, *sorted(self._dense)])
 
     def scheme(self, module: str | None) -> Scheme:
-        matching = (scheme for pattern, scheme in self._overrides if module and pattern.match(module))
-        scheme = next(matching, self._base)
+        matching = self._patterns.matching(module) if module else []
+        scheme = next((self._overrides[each] for each in matching if each in self._overrides), self._base)
         if self._old_gptqmodel and scheme.bits == 3 and scheme.version == _core.GptqVersion.v1:
             return replace(scheme, version=_core.GptqVersion.v1_legacy_3bit)
         return scheme
 
     def quantizes(self, module: str) -> bool | None:
-        if any(pattern.match(module) for pattern in self._dense):
+        if self._dense.intersection(self._patterns.matching(module)):
             return False
         if module == "lm_head":
             return self._lm_head
@@ -91,12 +105,18 @@ class Gptq(Method):
         )
 
 
+def _is_filler(arrays: Arrays) -> bool:
+    """Whether the zero points owe nothing to the weights. Equal fields repeat every 3 words at any width."""
+    words = arrays["qzeros"].ravel()
+    return len(words) > 3 and np.array_equal(words[3:], words[:-3])
+
+
 def _version(settings: Settings) -> _core.GptqVersion:
-    name = (
-        "marlin"
-        if settings.flag("is_marlin_format")
-        else settings.word("checkpoint_format", "format") or "gptq"
-    )
+    keys = ["checkpoint_format", "format"]
+    # GPTQModel takes `version` for a third name of the layout. Other tools put their release there.
+    if str(settings.raw("version")).lower().startswith(("gptq", "marlin", "bitblas")):
+        keys.append("version")
+    name = "marlin" if settings.flag("is_marlin_format") else settings.word(*keys) or "gptq"
     if name not in _VERSIONS:
         raise UnsupportedError(f"the GPTQ layout {name} is not supported, only gptq and gptq_v2")
     return _VERSIONS[name]

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from halfbyte import _core
 from halfbyte._arguments import FLOAT_NAMES
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte.formats.compressed import CompressedTensors
-from halfbyte.formats.files import naming
+from halfbyte.formats.files import first_of, naming
 from halfbyte.formats.method import Method, Scheme
 from halfbyte.formats.tensors import KNOWN_DTYPES, StoredTensor
 
@@ -23,6 +23,9 @@ _PACKED_NAMES = ("qweight", "weight_packed")
 
 # Beside a plain `weight`, these mean that its values are not the ones to multiply by.
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scales", "SCB")
+
+# What no reader computes with: a dense copy beside the codes, a shape, tables of shifts, and training state.
+_INERT_NAMES = ("weight", "weight_shape", "wf", "wf_unsqueeze_zero", "wf_unsqueeze_neg_one", "_extra_state")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class StoredLayer:
     folder: Path | None = None
     warned: set[str] = field(default_factory=set)
     """Shared by the layers of a checkpoint, so that each cause is reported for its first layer only."""
+
+    members: Sequence[str] = ()
+    """The names of the tensors inside the module, without `prefix`. Each must have a known meaning."""
 
     def exists(self) -> bool:
         return self._main_name() is not None
@@ -104,6 +110,7 @@ class StoredLayer:
 
     def _unpack(self, scheme: Scheme, codes: bool) -> _core.QuantizedMatrix:
         with naming(f"read as {scheme.bits}-bit {scheme.layout}"):
+            self._refuse_others(scheme.packed_name, *scheme.side_names)
             arrays = {
                 name: self._array(name, values=codes or name != scheme.packed_name)
                 for name in (scheme.packed_name, *scheme.side_names)
@@ -134,7 +141,14 @@ class StoredLayer:
             raise UnsupportedError(f"a weight of type {weight.dtype}{scales} is not supported")
         if len(weight.shape) != 2 or 0 in weight.shape:
             raise CheckpointError(f"weight: expected a matrix, found shape {list(weight.shape)}")
+        self._refuse_others()
         return weight
+
+    def _refuse_others(self, *read: str) -> None:
+        if others := [name for name in self.members if name not in (*read, "bias", *_INERT_NAMES)]:
+            raise UnsupportedError(
+                f"has the unknown tensor {first_of(others)}, which may change what the layer computes"
+            )
 
     def _bias(self, outputs: int) -> NDArray[Any] | None:
         if not self._has("bias"):

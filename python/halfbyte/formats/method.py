@@ -1,7 +1,6 @@
 """What each quantization method provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -36,8 +35,6 @@ class Scheme(ABC):
 
 class Method(ABC):
     """A parsed `quantization_config`. The tensors decide whether a module is quantized; this says how."""
-
-    warnings: Sequence[str] = ()
 
     @abstractmethod
     def scheme(self, module: str | None) -> Scheme:

@@ -40,6 +40,8 @@ class DecoderJob:
         self._device = device
         source.plan()  # A wrong shape in the last block should not show only after hours.
         self._checkpoint, self._config = source.checkpoint, source.config
+        if key := self._checkpoint.cache_key:
+            raise UnsupportedError(f"{self._checkpoint.folder}: converting would lose its {key}")
         self._inputs: list[PathLike] = [self._checkpoint.folder]
         if isinstance(choices.calibration, os.PathLike):
             self._inputs.append(choices.calibration)
@@ -147,9 +149,13 @@ class DecoderJob:
 
     def _save_configs(self, folder: Path) -> None:
         config = {key: value for key, value in self._checkpoint.config.items() if key != "compression_config"}
-        save_json(folder / "config.json", {**config, "quantization_config": self._writer.config()})
+        written = self._writer.config()
+        written |= {
+            key: value for key, value in self._checkpoint.unknown_settings.items() if key not in written
+        }
+        save_json(folder / "config.json", {**config, "quantization_config": written})
         if self._writer.side_file:
-            save_json(folder / self._writer.side_file, self._writer.config())
+            save_json(folder / self._writer.side_file, written)
 
     def _tensors(self, progress: Progress) -> _Tensors:
         changed: dict[str, list[float]] = {}
