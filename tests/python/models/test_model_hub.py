@@ -1,33 +1,43 @@
 """Hub ids, against a stand-in for the Hub that each test serves on the loopback interface."""
 
 import hashlib
+import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import tiny_rwkv
 from safetensors.numpy import load_file
 from tiny_models import tiny_config, write_reciting_model
 
-COMMIT = "a" * 40
+from halfbyte import CheckpointError, CheckpointWarning
+from halfbyte._model_files import is_side_file
+from halfbyte._models.hub import find_file, find_folder
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        path = self.path.partition("?")[0]
-        file = self.server.folder / path.rpartition("/")[2]
-        headers = {"X-Repo-Commit": COMMIT}
+        server, path = self.server, self.path.partition("?")[0]
+        name = path.removeprefix("/test/model/resolve/").partition("/")[2]
+        headers = {"X-Repo-Commit": server.commit}
         status, body = 200, b""
-        if path.startswith("/api/models/test/model"):
-            siblings = [{"rfilename": file.name} for file in self.server.folder.iterdir()]
-            body = json.dumps({"id": "test/model", "sha": COMMIT, "siblings": siblings}).encode()
-        elif path.startswith("/test/model/resolve/") and file.is_file():
-            body = file.read_bytes()
-            self.server.asked.add(file.name)
+        if busy := next((key for key in server.busy if re.search(key, f"{self.command} {path}")), None):
+            server.busy.remove(busy)
+            status, headers = 429, {"Retry-After": 0}
+        elif path.startswith("/api/models/test/model"):
+            siblings = [{"rfilename": name} for name in names(server.folder)]
+            body = json.dumps({"id": "test/model", "sha": server.commit, "siblings": siblings}).encode()
+        elif name == server.refused:
+            status = 403
+        elif path.startswith("/test/model/resolve/") and name in names(server.folder):
+            body = (server.folder / name).read_bytes()
+            server.asked.add(name)
         else:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         self.send_response(status)
@@ -49,18 +59,27 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def names(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = write_reciting_model(tmp_path / "served", "Yes.")
         server.asked = set()
         server.down = False
+        server.commit, server.busy, server.refused = "a" * 40, [], None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
 
 
 def generate(hub, model="test/model", *options, **variables):
+    return python(hub, "-m", "halfbyte", "generate", model, "?", "--device", "cpu", *options, **variables)
+
+
+def python(hub, *arguments, **variables):
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -72,7 +91,7 @@ def generate(hub, model="test/model", *options, **variables):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         **variables,
     }
-    command = [sys.executable, "-m", "halfbyte", "generate", model, "?", "--device", "cpu", *options]
+    command = [sys.executable, *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
@@ -89,6 +108,97 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(hub):
     hub.down = True
     assert generate(hub).stdout == "Yes.\n"
     assert generate(hub, HF_HUB_OFFLINE="1").stdout == "Yes.\n"
+
+
+def find(hub, **variables):
+    """The first letter of the commit that the id leads to, and the warnings or the error."""
+    code = "from halfbyte._models import hub; print(hub.find_folder('test/model', None, id).name[0], end='')"
+    result = python(hub, "-c", code, **variables)
+    return result.stdout, result.stderr
+
+
+def test_an_interrupted_update_leaves_the_older_snapshot_in_use(hub):
+    assert find(hub)[0] == "a"
+    hub.commit, hub.refused = "b" * 40, "model.safetensors"
+    commit, errors = find(hub)
+    assert commit == "a"
+    assert "status 403; using the cached commit aaaa" in errors
+    assert find(hub, HF_HUB_OFFLINE="1") == ("a", "")
+    hub.refused = None
+    assert find(hub)[0] == "b"
+    assert find(hub, HF_HUB_OFFLINE="1") == ("b", "")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """As another program leaves it: the branch has moved on to a snapshot that lacks a shard."""
+    from huggingface_hub import constants
+
+    home = tmp_path / "models--test--model"
+    index = {"weight_map": {"x": "model-1-of-2.safetensors", "y": "model-2-of-2.safetensors"}}
+    for commit, last in (("a", "model-2-of-2.safetensors"), ("b", "tokenizer.json")):
+        (home / "snapshots" / (commit * 40)).mkdir(parents=True)
+        for name in ("config.json", "model.safetensors.index.json", "model-1-of-2.safetensors", last):
+            (home / "snapshots" / (commit * 40) / name).write_text(json.dumps(index))
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text("b" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return home
+
+
+def test_a_snapshot_that_the_branch_has_left_is_found_offline(cache):
+    with pytest.warns(CheckpointWarning, match="last update is incomplete.* cached commit aaaa"):
+        assert find_folder("test/model", None, print).name == "a" * 40
+    with pytest.warns(CheckpointWarning, match="cached commit aaaa"):
+        assert find_file("test/model/model-2-of-2.safetensors", None).parent.name == "a" * 40
+
+
+def test_another_revision_never_stands_in(cache):
+    assert find_folder("test/model", "a" * 40, print).name == "a" * 40
+    for revision in ("b" * 40, "other"):
+        with pytest.raises(CheckpointError, match="no such folder or whole cached model"):
+            find_folder("test/model", revision, print)
+    (cache / "refs/8-bit").write_text("a" * 40)
+    with pytest.raises(CheckpointError, match="no such folder or whole cached model"):
+        find_folder("test/model", None, print)
+
+
+def test_a_busy_hub_is_waited_for_unless_the_model_is_cached(hub):
+    hub.busy = ["/api/", "/api/", "HEAD .*safetensors", "GET .*safetensors"]
+    assert find(hub)[0] == "a"
+    assert not hub.busy
+    hub.busy = ["/api/", "/api/"]
+    assert find(hub) == ("a", "")
+    assert len(hub.busy) == 1
+
+
+def test_quantize_carries_over_the_side_files_of_a_hub_model(hub, tmp_path):
+    side = {"vocab.json", "merges.txt", "LICENSE.txt", "additional_chat_templates/tools.jinja"}
+    (hub.folder / "additional_chat_templates").mkdir()
+    for name in side:
+        (hub.folder / name).write_text("{}")
+    assert python(hub, "-m", "halfbyte", "quantize", "test/model", "-o", tmp_path / "out").returncode == 0
+    assert names(tmp_path / "out") == names(hub.folder)
+
+
+def test_files_that_change_the_weights_meaning_are_downloaded(hub):
+    for name in ("adapter_config.json", "quantization_config.json"):
+        (hub.folder / name).write_text("{}")
+    assert find(hub)[0] == "a"
+    assert hub.asked == names(hub.folder)
+
+
+def test_every_file_that_a_tokenizer_of_transformers_names_is_a_side_file():
+    if not (spec := importlib.util.find_spec("transformers")):
+        pytest.skip("no transformers")
+    sources = [
+        path.read_text("utf-8") for path in Path(spec.origin).parent.glob("models/*/tokenization_*.py")
+    ]
+    tables = re.findall(r"^VOCAB_FILES_NAMES = \{(.*?)\}", "\n".join(sources), re.DOTALL | re.MULTILINE)
+    files = set(re.findall(r': "([^"]+)"', "".join(tables)))
+    assert "merges.txt" in files
+    assert not {name for name in files if not is_side_file(name)}
 
 
 def test_one_file_of_a_repository_is_named_after_it(hub):
