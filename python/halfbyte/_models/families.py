@@ -46,7 +46,9 @@ def _is_rwkv(config_path: Path) -> bool:
 
 
 def _is_tensor_file(path: Path) -> bool:
-    return path.suffix in (".pth", ".pt", ".safetensors") or (path.is_file() and path.suffix != ".json")
+    return path.suffix in (".pth", ".pt", ".safetensors", ".st") or (
+        path.is_file() and path.suffix != ".json"
+    )
 
 
 def _only_pth(folder: Path) -> Path | None:

@@ -73,7 +73,7 @@ _NEUTRAL_VALUES = {
 @dataclass(frozen=True)
 class Place:
     name: str
-    transposed: bool = False
+    transposed: bool = False  # The last two axes.
     row: int | None = None  # Of a tensor that holds several.
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
-from halfbyte._models import rwkv_layouts
+from halfbyte._models import rwkv_converted, rwkv_layouts
 from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_state import Owner, States
 from halfbyte._text.tokenizer import Tokenizer
@@ -45,12 +45,14 @@ class RwkvSource:
         vocabulary: str | os.PathLike[str] | None,
     ) -> None:
         self.path = path
+        self.folder = path if path.is_dir() else path.parent
         self._name = name
         self._vocabulary = None if vocabulary is None else _arguments.path("vocabulary", vocabulary)
         self._checkpoint = Checkpoint(path) if path.is_dir() else None
         self._tensors = self._checkpoint.tensors if self._checkpoint else open_tensor_file(path)
         with naming(path):
-            self.places = rwkv_layouts.find_places(self._tensors)
+            places = rwkv_layouts.find_places(self._tensors)
+        self.places = rwkv_converted.oriented(places, self._tensors, path)
         self.is_tuned = f"blocks.0.{rwkv_layouts.TUNED_STATE}" in self.places
         self.config = self._read_sizes()
         if max_context is not None:
@@ -74,11 +76,10 @@ class RwkvSource:
 
     def tokenizer_file(self) -> Path | None:
         """The one that lies with the weights."""
-        folder = self.path if self._checkpoint else self.path.parent
-        found = sorted(folder.glob("rwkv_vocab*.txt"))
+        found = sorted(self.folder.glob("rwkv_vocab*.txt"))
         # Beside a single file of a World model, a tokenizer.json is likely to be another model's.
         if not found and (self._checkpoint or self.config.vocabulary_size != _WORLD_SIZE):
-            found = list(folder.glob("tokenizer.json"))
+            found = list(self.folder.glob("tokenizer.json"))
         return found[-1] if found else None
 
     def tokenizer(self) -> Tokenizer | WorldText | None:
@@ -186,7 +187,9 @@ class RwkvSource:
                     f"expected floats with 1 to 3 axes, found {values.dtype}{list(values.shape)}"
                 )
             if place.row is None:
-                return np.ascontiguousarray(values.T if place.transposed else values)
+                return np.ascontiguousarray(
+                    values.swapaxes(-2, -1) if place.transposed and values.ndim > 1 else values
+                )
             if len(values) != len(rwkv_layouts.MIXES):
                 raise CheckpointError(f"expected {len(rwkv_layouts.MIXES)} rows, found {len(values)}")
             return values[place.row : place.row + 1].ravel()
@@ -200,7 +203,9 @@ class RwkvSource:
             matrix = self.describe(name).format
             return matrix.out_features, matrix.in_features
         shape = self._tensors[place.name].shape
-        return shape[::-1] if place.transposed else shape if place.row is None else shape[1:]
+        if place.transposed:
+            return shape[:-2] + shape[-2:][::-1]
+        return shape if place.row is None else shape[1:]
 
     def _layer(self, name: str) -> StoredLayer:
         module = self.places[name].module

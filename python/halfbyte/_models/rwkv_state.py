@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -12,15 +11,19 @@ from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core, _output
 from halfbyte._models.hub import find_file
+from halfbyte._models.rwkv_converted import is_state_transposed
 from halfbyte._models.rwkv_layouts import HEAD_SIZE, TUNED_STATE
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.errors import ArgumentError, CheckpointError, Error, UnsupportedError
 from halfbyte.formats.files import first_of, naming
 from halfbyte.formats.pth import open_tensor_file
+from halfbyte.formats.saving import saved_metadata
 from halfbyte.formats.tensors import StoredTensor
 
 _FORMAT = "halfbyte.rwkv7.state"
 _VERSION = "1"
 _TENSORS = ("wkv", "att_shift", "ffn_shift")
+
+SAVED_STATE = _output.FileKind("saved state", lambda path: saved_metadata(path).get("format") == _FORMAT)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class RwkvState:
     def __init__(self, values: _core.RwkvState, owner: Owner) -> None:
         self._values = values
         self._owner = owner
+        if not all(np.isfinite(array).all() for array in _arrays(self).values()):
+            raise Error(
+                f"{owner.name}: the state has an infinity or a NaN; the weights hold one, or they overflow "
+                "the dtype or the state_dtype"
+            )
 
     def __repr__(self) -> str:
         return f"<halfbyte.RwkvState of {self._owner.name!r}>"
@@ -52,6 +60,13 @@ class RwkvState:
 
     def __deepcopy__(self, memo: object) -> "RwkvState":
         return self
+
+    def __getstate__(self) -> tuple[list[NDArray[np.float32]], Owner]:
+        return list(_arrays(self).values()), self._owner
+
+    def __setstate__(self, state: tuple[list[NDArray[np.float32]], Owner]) -> None:
+        arrays, self._owner = state
+        self._values = _core.RwkvState(*arrays)
 
     @property
     def wkv(self) -> NDArray[np.float32]:
@@ -69,15 +84,27 @@ class RwkvState:
         return self._values.ffn_shift()
 
     def save(self, path: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes a safetensors file, whole or not at all. `force` replaces one that exists."""
-        metadata = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "model": self._owner.name.encode(errors="replace").decode(),
-            "fingerprint": self._owner.fingerprint,
-        }
-        with _output.new_file(path, force) as staged:
-            staged.write_bytes(safetensors.numpy.save({n: getattr(self, n) for n in _TENSORS}, metadata))
+        """Writes a safetensors file, whole or not at all. `force` replaces only a saved state."""
+        with _output.new_file(path, SAVED_STATE, force) as staged:
+            staged.write_bytes(file_content(self))
+
+
+def file_content(state: RwkvState) -> bytes:
+    metadata = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "model": state._owner.name.encode(errors="replace").decode(),
+        "fingerprint": state._owner.fingerprint,
+    }
+    return safetensors.numpy.save(_arrays(state), metadata)
+
+
+def find_state(source: object) -> Path:
+    return find_file(source, None) or _arguments.path("path", source)
+
+
+def _arrays(state: RwkvState) -> dict[str, NDArray[np.float32]]:
+    return {name: getattr(state, name) for name in _TENSORS}
 
 
 class States:
@@ -99,13 +126,16 @@ class States:
         return state._values
 
     def read(self, source: object) -> RwkvState:
-        path = find_file(source, None) or _arguments.path("path", source)
+        path = find_state(source)
         tensors = open_tensor_file(path)
         with naming(path):
             if any(name.endswith(TUNED_STATE) for name in tensors):  # Such a file does not name its model.
                 shapes = {f"blocks.{layer}.{TUNED_STATE}": self._heads for layer in range(self._layers)}
-                return RwkvState(_core.RwkvState(np.stack(_read(tensors, shapes)), None, None), self.owner)
-            self._check_metadata(_metadata(path))
+                heads = np.stack(_read(tensors, shapes))
+                if is_state_transposed(path, tensors):
+                    heads = np.ascontiguousarray(heads.swapaxes(-2, -1))
+                return RwkvState(_core.RwkvState(heads, None, None), self.owner)
+            self._check_metadata(saved_metadata(path))
             wkv = (self._layers, *self._heads)
             arrays = _read(tensors, dict(zip(_TENSORS, [wkv, self._shift, self._shift], strict=True)))
             return RwkvState(_core.RwkvState(*arrays), self.owner)
@@ -120,14 +150,6 @@ class States:
         saved = Owner(metadata.get("model", ""), metadata.get("fingerprint", ""))
         if saved.fingerprint != self.owner.fingerprint:
             raise CheckpointError(f"belongs to another model, {saved}, not to {self.owner}")
-
-
-def _metadata(path: Path) -> dict[str, str]:
-    try:
-        file: Any = safetensors.safe_open(path, framework="np")
-    except safetensors.SafetensorError:  # A PyTorch file.
-        return {}
-    return dict(file.metadata() or {})
 
 
 def _read(

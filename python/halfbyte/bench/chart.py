@@ -4,11 +4,13 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from halfbyte._output import FileKind
 from halfbyte.bench.peers import PEERS
-from halfbyte.bench.report import Record, check_writable
+from halfbyte.bench.report import Record, check_writable, replacing
 from halfbyte.errors import ArgumentError, UnsupportedError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
+_LARGEST_BYTES = 10_000_000
 
 # Colours that stay apart for colour-blind readers, and markers that do in grey.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -20,11 +22,19 @@ _STYLES: dict[str, dict[str, Any]] = {
 _LIMIT_STYLE: dict[str, Any] = {"color": "#444444", "linestyle": "--", "linewidth": 1.2}
 
 
+def _is_chart(path: Path) -> bool:
+    """In each of the formats, Matplotlib names itself as the maker."""
+    return path.stat().st_size <= _LARGEST_BYTES and b"Matplotlib v" in path.read_bytes()
+
+
+_CHART = FileKind("chart", _is_chart)
+
+
 def check_plot(path: Path) -> None:
     """Raises, before anything is measured, if the chart cannot be drawn."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"--plot: expected a name ending in {', '.join(_SUFFIXES)}, found {path}")
-    check_writable(path)
+    check_writable(path, _CHART)
     if importlib.util.find_spec("matplotlib") is None:
         raise UnsupportedError("--plot needs matplotlib: pip install 'halfbyte[plot]'")
 
@@ -75,10 +85,8 @@ def draw(report: Record, path: Path) -> None:
     bits = next(iter(first["products"].values()))["bits"]
     figure.suptitle(f"{family}: one block's products with {bits}-bit weights on {report['device']}")
     figure.legend(loc="outside lower center", ncols=len(_STYLES) + 1, frameon=False)
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
+    with replacing(path, _CHART) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower())
 
 
 def _label_axes(times: Any, shares: Any, sizes: list[int]) -> None:

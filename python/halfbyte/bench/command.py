@@ -86,7 +86,7 @@ def _measure(
     if settings.kernel:
         results["notes"].append(f"linear cases ran the kernel {settings.kernel}, not the automatic choice")
     if path:
-        report.check_writable(path)
+        report.check_writable(path, report.RESULTS)
     progress = Console(stderr=True, highlight=False, markup=False)
     start = time.monotonic()
 

@@ -1,19 +1,24 @@
 """The results of a run, in the form in which they are saved."""
 
+import errno
 import json
 import os
 import platform
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from halfbyte import _core
 from halfbyte._devices import build_summary
+from halfbyte._output import FileKind, check_file, new_file
 from halfbyte.errors import ArgumentError
 
 Record = dict[str, Any]
+
+_LARGEST_BYTES = 100_000_000
 
 
 def new_report(device: str, rotation_bytes: int, commit: str | None) -> Record:
@@ -45,23 +50,39 @@ def total(values: Iterable[float | None]) -> float | None:
     return None if None in parts else sum(part or 0 for part in parts)
 
 
-def check_writable(path: Path) -> None:
+def _is_report(path: Path) -> bool:
+    try:
+        return path.stat().st_size <= _LARGEST_BYTES and bool(load(path))
+    except ArgumentError:
+        return False
+
+
+RESULTS = FileKind("result of halfbyte bench", _is_report)
+
+
+def check_writable(path: Path, kind: FileKind) -> None:
     """Raises before anything is measured, and leaves an earlier file as it is."""
     if path.exists() and not path.is_file():
         raise ArgumentError(f"{path}: expected the name of a regular file")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise ArgumentError(f"{path}: its folder is missing or cannot be written")
+    check_file(path, kind, force=True)
+
+
+@contextmanager
+def replacing(path: Path, kind: FileKind) -> Iterator[Path]:
+    """Gives the path of a draft, which then replaces an earlier file of this kind."""
+    try:
+        with new_file(path, kind, force=True) as draft:
+            yield draft
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot be written: {os.strerror(error.errno or errno.EIO)}") from None
 
 
 def save(report: Record, path: Path) -> None:
     """A run that is killed leaves the last whole version."""
-    path = path.resolve()  # A link stays a link.
-    draft = path.with_name(path.name + ".part")
-    try:
+    with replacing(path, RESULTS) as draft:
         draft.write_text(json.dumps(_rounded(report), indent=1) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def load(path: Path) -> Record:
@@ -69,7 +90,7 @@ def load(path: Path) -> Record:
         report = json.loads(path.read_bytes())
     except OSError as error:
         raise ArgumentError(f"{path}: cannot be read: {error.strerror}") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         report = None
     parts = {"device", "versions", "cases", "incomplete", "failures", "notes"}
     if not isinstance(report, dict) or not parts <= report.keys():

@@ -1,14 +1,12 @@
 """Quantize a dense model, or convert a quantized one to another format."""
 
 import argparse
-import signal
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
 from halfbyte.cli import _terminal
+from halfbyte.cli._signals import unwinding_on_signals
 from halfbyte.formats.writers import WRITERS
 from halfbyte.quantization._quantize import prepare
 from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, CALIBRATION_TOKENS, METHODS, Choices
@@ -19,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder, an RWKV-7 file, or a Hugging Face Hub id")
     add("-o", "--output", required=True, metavar="DIR", help="the new model folder")
     add("--format", choices=WRITERS, default="compressed-tensors", help="default: %(default)s")
-    add("--force", action="store_true", help="replace a model folder at DIR")
+    add("--force", action="store_true", help="replace an earlier result at DIR")
     add("--revision", help="a branch, tag or commit on the Hub")
 
     add = parser.add_argument_group("quantizing a dense model").add_argument
@@ -52,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     choices = Choices(**{name: getattr(arguments, name) for name in Choices.__dataclass_fields__})
     job = prepare(arguments.model, arguments.revision, arguments.format, choices, arguments.device)
     unsaid = [f"{arguments.model}: {job}"]
-    with _unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as show:
+    with unwinding_on_signals(), _terminal.progress_bar("Quantizing", logged=True) as show:
 
         def progress(done: int, total: int) -> None:
             if unsaid:  # Only now has the output been accepted.
@@ -60,23 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
             show(done, total)
 
         job.run(arguments.output, arguments.force, progress)
-    size = sum(path.stat().st_size for path in Path(arguments.output).expanduser().iterdir())
+    size = 0
+    for path in Path(arguments.output).expanduser().glob("*.safetensors"):
+        with suppress(FileNotFoundError):  # Another run may be replacing it already.
+            size += path.stat().st_size
     _terminal.note(
-        f"Wrote {arguments.output}: {_terminal.size_text(size)} in {time.perf_counter() - started:.1f} s"
+        f"Wrote {arguments.output}: {_terminal.size_text(size)} of weights "
+        f"in {time.perf_counter() - started:.1f} s"
     )
     return 0
-
-
-@contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """So that `kill` and a closed terminal clean up as Ctrl-C does. What `nohup` ignores stays ignored."""
-    fatal = [
-        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
-    ]
-    for number in fatal:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

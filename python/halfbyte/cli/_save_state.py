@@ -3,14 +3,19 @@
 import argparse
 
 from halfbyte import _output
+from halfbyte._models import rwkv_state
 from halfbyte.cli import _common
+from halfbyte.cli._signals import unwinding_on_signals
 
 
 def continue_and_save(prompt: str, arguments: argparse.Namespace) -> None:
     """The state is that after the prompt and the text that was shown."""
-    with _output.new_file(arguments.save_state, arguments.force, inputs=[arguments.model]) as path:
+    # Of all that the command reads, only this can be a saved state, and nothing else is ever replaced.
+    inputs = [] if arguments.state is None else [rwkv_state.find_state(arguments.state)]
+    output = _output.new_file(arguments.save_state, rwkv_state.SAVED_STATE, arguments.force, inputs)
+    with unwinding_on_signals(), output as path:
         model = _common.load_model(arguments)
         options = _common.sampling_options(model, arguments)
         state = model.prefill(prompt, options["state"])  # First, as other models than RWKV-7 refuse it.
         text = _common.show(model.stream(prompt, arguments.max_tokens, arguments.temperature, **options))
-        (model.prefill(text, state) if text else state).save(path)
+        path.write_bytes(rwkv_state.file_content(model.prefill(text, state) if text else state))

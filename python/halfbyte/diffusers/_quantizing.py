@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +11,14 @@ from diffusers import FluxTransformer2DModel
 from halfbyte import _core
 from halfbyte._arguments import whole_number
 from halfbyte._arrays import to_numpy
-from halfbyte._output import PathLike, new_file
+from halfbyte._output import FileKind, PathLike, new_file
 from halfbyte.diffusers._layers import Layer, bias_offset, interleaved, norm_names, quantized_layers
 from halfbyte.diffusers._samples import collect_inputs
 from halfbyte.diffusers._source import MODEL_CLASS, check_config
 from halfbyte.errors import ArgumentError, UnsupportedError
 from halfbyte.formats.method import Arrays
 from halfbyte.formats.nunchaku import write_modulation, write_svdq
-from halfbyte.formats.saving import save_tensors
+from halfbyte.formats.saving import save_tensors, saved_metadata
 from halfbyte.svdq._weights import svdq_options, svdquant
 
 State = Mapping[str, torch.Tensor]
@@ -45,7 +46,7 @@ def quantize_transformer(
         rank: Of each layer's low-rank branch.
         smoothing: As for `halfbyte.svdq.quantize_layer`.
         samples: The input rows to keep for each layer, drawn evenly from all that it sees.
-        force: Replaces a file at `output`.
+        force: Replaces an earlier result at `output`.
         progress: Is called with the number of layers done so far, and their total.
     """
     state = _dense_state(transformer)
@@ -59,7 +60,9 @@ def quantize_transformer(
     layers = list(quantized_layers(config))
     size = sum(layer.out_features * layer.in_features for layer in layers) * 9 // 16
 
-    with new_file(output, force, size_bytes=size) as path:
+    with new_file(
+        output, FileKind("result of quantize_transformer", _is_result), force, size_bytes=size
+    ) as path:
         inputs = _calibrated(transformer, layers, calibrate, samples) if calibrate else {}
         names = {name: name for name in state if "transformer_blocks." not in name} | norm_names(config)
         tensors = {name: to_numpy(name, state[source].to(dtype)) for name, source in names.items()}
@@ -75,6 +78,12 @@ def quantize_transformer(
         )
     if progress:
         progress(len(layers), len(layers))
+
+
+def _is_result(path: Path) -> bool:
+    """Nunchaku's own converter writes no `format`."""
+    header = saved_metadata(path)
+    return (header.get("model_class"), header.get("format")) == (MODEL_CLASS, "pt")
 
 
 def _dense_state(transformer: Any) -> State:

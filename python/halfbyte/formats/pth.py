@@ -85,11 +85,14 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> _Tensor:
 
 
 def open_tensor_file(path: Path) -> dict[str, StoredTensor]:
-    """A PyTorch or a safetensors file. The content decides where it can, as people rename files."""
+    """A PyTorch or a safetensors file."""
+    return open_pth(path) if is_pth(path) else open_file(path)
+
+
+def is_pth(path: Path) -> bool:
+    """Rather than a safetensors file. The content decides where it can, as people rename files."""
     start = read_bytes(path, limit=64)
-    if start.startswith(_ZIP_SIGNATURE) or (start[8:9] != b"{" and path.suffix != ".safetensors"):
-        return open_pth(path)
-    return open_file(path)
+    return start.startswith(_ZIP_SIGNATURE) or (start[8:9] != b"{" and path.suffix != ".safetensors")
 
 
 def open_pth(path: Path) -> dict[str, StoredTensor]:

@@ -4,20 +4,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-SHARD_BYTES = 500_000_000
+from halfbyte import _model_files
 
-_SIDE_FILES = re.compile(
-    r"tokenizer.*|.*vocab.*\.(json|txt)|merges\.txt|special_tokens_map\.json|added_tokens\.json|.*\.tiktoken"
-    r"|chat_template\..*|generation_config\.json|(LICEN[CS]E|NOTICE|USE_POLICY).*"
-)
+SHARD_BYTES = 500_000_000
 
 
 def save_tensors(
@@ -30,6 +27,15 @@ def save_tensors(
         if code := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
         raise
+
+
+def saved_metadata(path: Path) -> dict[str, str]:
+    """The strings in the header of a safetensors file. Any other file has none."""
+    try:
+        file: Any = safe_open(path, framework="np")
+    except SafetensorError:
+        return {}
+    return dict(file.metadata() or {})
 
 
 def save_weights(folder: Path, tensors: Iterable[tuple[str, NDArray[Any]]]) -> None:
@@ -70,8 +76,11 @@ def save_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
-def copy_side_files(source: Path, folder: Path) -> None:
-    """The tokenizer, the chat template, the settings for generation and the licence."""
-    for path in source.iterdir():
-        if _SIDE_FILES.fullmatch(path.name) and path.is_file():
-            shutil.copyfile(path, folder / path.name)
+def copy_side_files(
+    source: Path, folder: Path, wanted: Callable[[str], bool] = _model_files.is_side_file
+) -> None:
+    """The tokenizer, the chat templates, the settings for generation and the licence."""
+    for name, path in _model_files.entries(source).items():
+        if wanted(name) and path.is_file():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)

@@ -48,7 +48,7 @@ def quantize(
         context: The tokens in each calibration sequence: 512 by default.
         device: Where the calibration tokens run: "auto", "cpu", "cuda" or "cuda:N".
         revision: A branch, tag or commit on the Hub.
-        force: Replaces a model folder at `output`.
+        force: Replaces an earlier result at `output`, if nothing was added to it.
         progress: Is called with the number of weights done so far, and their total.
     """
     choices = Choices(

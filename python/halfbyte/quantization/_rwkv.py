@@ -1,7 +1,6 @@
 """From an RWKV-7 checkpoint to a quantized folder, in the layout of flash-linear-attention."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte import _core
+from halfbyte import _core, _model_files
 from halfbyte._models import rwkv_layouts
 from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_source import FINGERPRINT_KEY, RwkvSource
@@ -56,9 +55,9 @@ class RwkvJob:
         bits = sum(
             size * (self._recipe.bits if name in self._rounded else 16) for name, size in sizes.items()
         )
-        with new_folder(output, force, [source.path], bits // 8) as folder:
+        with new_folder(output, force, [source.path, source.folder], bits // 8) as folder:
             self._writer.warn(output)
-            self._copy_tokenizer(folder)
+            self._copy_side_files(folder)
             save_weights(folder, self._tensors(sizes, progress or (lambda done, total: None)))
             quantization = self._writer.config()
             config = {
@@ -69,12 +68,16 @@ class RwkvJob:
             if self._writer.side_file:
                 save_json(folder / self._writer.side_file, quantization)
 
-    def _copy_tokenizer(self, folder: Path) -> None:
-        """A single file may lie among those of other models, which are left alone."""
-        if self._source.path.is_dir():
-            copy_side_files(self._source.path, folder)
-        elif beside := self._source.tokenizer_file():
-            shutil.copyfile(beside, folder / beside.name)
+    def _copy_side_files(self, folder: Path) -> None:
+        """A single file may lie among the tokenizers of other models, which are left alone."""
+        source = self._source
+        tokenizer = path.name if (path := source.tokenizer_file()) else None
+        if source.path.is_dir() or tokenizer == "tokenizer.json":
+            copy_side_files(source.folder, folder)
+        else:
+            copy_side_files(
+                source.folder, folder, lambda name: name == tokenizer or _model_files.is_licence(name)
+            )
 
     def _tensors(self, sizes: dict[str, int], progress: Progress) -> Iterator[tuple[str, NDArray[Any]]]:
         done, total = 0, sum(sizes.values())

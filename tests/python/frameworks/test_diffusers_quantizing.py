@@ -68,6 +68,17 @@ def test_samples_come_evenly_from_all_calls():
     assert rows.histc(4, 0, 4000).min() > 30
 
 
+def test_force_replaces_only_an_earlier_result(tmp_path):
+    model = stock_model(DENSE)
+    model.save_pretrained(tmp_path)
+    (weights,) = tmp_path.glob("*.safetensors")
+    with pytest.raises(ArgumentError, match="is no result of quantize_transformer"):
+        quantize_transformer(model, weights, force=True)
+    for rank in (32, 16):
+        quantize_transformer(model, tmp_path / "flux", rank=rank, force=True)
+    assert json.loads(safe_open(tmp_path / "flux", "np").metadata()["quantization_config"])["rank"] == 16
+
+
 def test_a_failure_leaves_nothing(tmp_path):
     model, path = stock_model(DENSE), tmp_path / "flux"
     with pytest.raises(ArgumentError, match="calibrate: expected it to run this transformer"):

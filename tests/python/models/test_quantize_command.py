@@ -65,6 +65,30 @@ def test_only_force_replaces_and_never_the_source(run, tmp_path):
     assert '"num_bits": 8' in (tmp_path / "out/config.json").read_text()
 
 
+def test_force_spares_the_calibration_text_and_a_dense_model(run, tmp_path):
+    assert run("quantize dense -o out")[0] == 0
+    os.link("text", "out/vocab.txt")
+    write_model(tmp_path / "other", tiny_config())
+    before = snapshot(tmp_path)
+    assert "replace the input" in run("quantize dense -o out --force --calibration text --device cpu")[2]
+    assert "is no quantized model" in run("quantize dense -o other --force")[2]
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", "compressed-tensors"])
+def test_every_side_file_is_carried_over_and_replaced_again(run, tmp_path, format):
+    carried = {"tokenizer.model.v3", "tekken.json", "spiece.model", "tokenization_x.py", "license.txt"}
+    carried |= {"MODEL_LICENSE", "COPYING", "chat_template.json", "additional_chat_templates/tools.jinja"}
+    left = {"train.py", "check_license.py", "tokenized.bin", "additional_chat_templates/notes.txt"}
+    (tmp_path / "dense/additional_chat_templates").mkdir()
+    for name in carried | left:
+        (tmp_path / "dense" / name).write_text(name)
+    for _ in range(2):
+        assert run(f"quantize dense -o out --force --format {format}")[0] == 0
+    assert all((tmp_path / "out" / name).read_text() == name for name in carried)
+    assert not any((tmp_path / "out" / name).exists() for name in left)
+
+
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatch, number):

@@ -148,8 +148,9 @@ def test_generate_chats_and_saves_and_resumes_a_state(tmp_path, capsys):
     assert generate(path, "two", "--max-tokens", 9, "--frequency-penalty", 1, "--state", state) == whole
     assert generate(path, "two", "--max-tokens", 9, "--frequency-penalty", 1) != whole
 
-    shown = generate(path, "two", "--max-tokens", 9, "--state", state, "--save-state", state, "--force")
+    later = tmp_path / "later.safetensors"
+    shown = generate(path, "two", "--max-tokens", 9, "--state", state, "--save-state", later)
     model = halfbyte.load(path, "cpu")
     np.testing.assert_allclose(
-        model.load_state(state).wkv, model.prefill("One, two" + shown[:-1]).wkv, atol=1e-4
+        model.load_state(later).wkv, model.prefill("One, two" + shown[:-1]).wkv, atol=1e-4
     )

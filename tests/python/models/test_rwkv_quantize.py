@@ -75,6 +75,21 @@ def test_what_is_not_quantized_is_as_flas_converter_writes_it(fixtures, tmp_path
     assert all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
 
 
+def test_a_single_file_takes_its_vocabulary_and_licence_along(path, tmp_path):
+    vocabulary = write_vocabulary(tmp_path)
+    for name in ("LICENSE", "merges.txt"):
+        (tmp_path / name).touch()
+    for _ in range(2):
+        quantize(path, tmp_path / "out", force=True)
+    names = {file.name for file in (tmp_path / "out").iterdir()}
+    assert names == {"config.json", "model.safetensors", "LICENSE", vocabulary.name}
+
+    vocabulary.unlink()
+    vocabulary.symlink_to(tmp_path / "out" / vocabulary.name)
+    with pytest.raises(halfbyte.ArgumentError, match="would replace the input"):
+        quantize(path, tmp_path / "out", force=True)
+
+
 def test_a_refusal_leaves_nothing(path, tmp_path):
     with pytest.raises(halfbyte.UnsupportedError, match="rtn only"):
         quantize(path, tmp_path / "out", calibration="Some text.")
