@@ -54,7 +54,7 @@ class SvdqLinear:
         tensors: Mapping[str, Any],
         in_features: int,
         out_features: int,
-        shifted: bool = False,
+        shifted: bool | None = None,
         device: object = "cpu",
         activations: str = "auto",
         *,
@@ -68,7 +68,7 @@ class SvdqLinear:
                 module's prefix. Other entries are ignored, and none is kept.
             in_features: The true size, which the file pads.
             out_features: The same.
-            shifted: Whether the layer follows a GELU. No file says so, and INT4 results are wrong without it.
+            shifted: Whether the layer follows a GELU. No file says so, and an INT4 layer requires it.
             device: "cpu", "cuda", "cuda:N" or "auto".
             activations: "fp8", "int4", "int8", "float", or "auto" for the fastest of them on the device.
             dtype: float16 or bfloat16, in place of the file's type. A GPU takes inputs of this type.
@@ -76,12 +76,17 @@ class SvdqLinear:
         """
         options = layer_options(device, activations, kernel)
         sizes = whole_number("out_features", out_features, 1), whole_number("in_features", in_features, 1)
-        if not isinstance(shifted, bool | np.bool_):
+        if not isinstance(shifted, bool | np.bool_ | None):
             raise ArgumentError(f"shifted: expected True or False, found {shifted!r}")
-        weights = read_svdq(tensors, *sizes, bool(shifted))
+        weights = read_svdq(tensors, *sizes, shifted is None or bool(shifted))
         if dtype is not None:
             weights.dtype = float_type(dtype, LAYER_TYPES)
-        return cls(_core.SvdqLinear(weights, options))
+        packed = _core.SvdqLinear(weights, options)
+        if shifted is None and packed.shifted:  # Only INT4 layers take the shift.
+            raise ArgumentError(
+                "shifted: an INT4 layer needs True if it follows a GELU, as mlp_fc2 does, and else False"
+            )
+        return cls(packed)
 
     def __call__(
         self,

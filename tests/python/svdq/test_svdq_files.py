@@ -160,3 +160,12 @@ def test_wrong_arguments(options, message):
 def test_a_modulation_layer_is_sent_to_its_class():
     with pytest.raises(ArgumentError, match=r"W4A16 layer, for Linear\.from_checkpoint"):
         load(random_modulation(200, 128)[0])
+
+
+def test_only_an_int4_layer_must_be_told_of_its_shift():
+    with pytest.raises(ArgumentError, match="shifted: an INT4 layer needs True if it follows a GELU"):
+        SvdqLinear.from_checkpoint(stored(random_plain()), 128, 128)
+    for plain in (random_plain(kind="nvfp4"), random_plain(rank=0, kind="w8a8")):
+        layer = SvdqLinear.from_checkpoint(stored(plain), 128, 128)
+        assert not layer.shifted
+        assert relative_error(layer.dense_bias(), plain.dense_bias()) < 1e-6
