@@ -22,12 +22,14 @@ _is_tracing = torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], replayable: bool = True) -> Any:
     """Registers an operator for the CPU and CUDA, and returns it.
 
     It can be traced with inputs that need gradients, but running its backward pass is an error.
+    `torch.compile` leaves one that is not `replayable` out of its CUDA graphs, from PyTorch 2.8 on.
     """
-    operator = _register(schema, run, fake)
+    unsafe = None if replayable else getattr(torch.Tag, "cudagraph_unsafe", None)
+    operator = _register(schema, run, fake, *([] if unsafe is None else [unsafe]))
     if not operator._schema.is_mutable:
         torch.library.register_autograd(operator, _backward, setup_context=_note_inputs, lib=_LIBRARY)
     return operator
@@ -66,8 +68,8 @@ def new_empty(x: torch.Tensor, gpu: int | None, shape: Sizes, strides: Sizes) ->
     return y
 
 
-def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, run, key)
     operator = getattr(torch.ops.halfbyte, name).default

@@ -3,6 +3,9 @@
 An operator's arguments are tensors and numbers, so a module stands for its packed weights by a *handle*: a
 buffer with one integer. Compiled code takes it as an input, like a weight, and so serves every layer of that
 shape. It lies on the layer's device, since an input on the host would rule out CUDA graphs.
+
+The replay of a CUDA graph runs no Python, and `torch.compile` chooses the graph by the addresses of the
+buffers. So once a graph has captured a handle, its address never stands for other weights.
 """
 
 import secrets
@@ -29,6 +32,7 @@ class _Entry:
     def __init__(self, packed: Any, device: torch.device) -> None:
         number = secrets.randbits(63)  # A handle that was saved must name nothing in another process.
         self.packed = packed
+        self.captured = False
         with torch.inference_mode(False):
             self.handle = torch.tensor([number], dtype=torch.int64, device=device)
         _by_number[number] = _by_address[self.handle.data_ptr()] = self
@@ -36,6 +40,12 @@ class _Entry:
 
 _by_number: "weakref.WeakValueDictionary[int, _Entry]" = weakref.WeakValueDictionary()
 _by_address: "weakref.WeakValueDictionary[int, _Entry]" = weakref.WeakValueDictionary()
+_captured: list[torch.Tensor] = []  # Never freed, so that no later handle gets one of their addresses.
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor would now go into a CUDA graph."""
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def packed_of(handle: torch.Tensor) -> Any:
@@ -45,6 +55,9 @@ def packed_of(handle: torch.Tensor) -> Any:
         entry = _by_number.get(handle.item())
     if entry is None:
         raise ArgumentError("handle: expected that of a layer, found none that is alive and has not moved")
+    if not entry.captured and is_capturing(handle):
+        entry.captured = True
+        _captured.append(entry.handle)
     return entry.packed
 
 
@@ -96,8 +109,18 @@ class PackedModule(torch.nn.Module):
     def _place(self, device: torch.device, tensors: Tensors | None = None) -> None:
         """Packs anew. If that fails, the module stays as it was."""
         tensors = self._tensors if tensors is None else tensors
-        entry = None if device == META else _Entry(self._pack(tensors, device), device)
-        self._tensors, self._entry = tensors, entry
+        self._enter(None if device == META else _Entry(self._pack(tensors, device), device))
+        self._tensors = tensors
+
+    def _swap(self, packed: Any) -> None:
+        """Runs `packed` from now on, on the same device."""
+        if self._entry is None or self._entry.captured:
+            self._enter(_Entry(packed, self.device))
+        else:  # A new handle would cost a copy to the device.
+            self._packed = self._entry.packed = packed
+
+    def _enter(self, entry: _Entry | None) -> None:
+        self._entry = entry
         self._packed = entry.packed if entry else None
         self._buffers["handle"] = entry.handle if entry else torch.empty(1, dtype=torch.int64, device=META)
 

@@ -1,7 +1,6 @@
 """SVDQuant and W8A8 layers, as operators and as a module."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,21 +13,14 @@ from halfbyte.torch._library import define, needs_dispatcher
 from halfbyte.torch._module import PackedModule, Tensors, host_copy, packed_of, torch_device
 
 
-@dataclass
-class _Slot:
-    """A LoRA changes the layer and leaves the handle, so that compiled code stays valid."""
-
-    layer: svdq.SvdqLinear
-
-
 def _layer_of(handle: torch.Tensor, x: torch.Tensor, out_features: int | None = None) -> svdq.SvdqLinear:
-    slot = packed_of(handle)
-    if not isinstance(slot, _Slot) or out_features not in (None, slot.layer.out_features):
+    layer = packed_of(handle)
+    if not isinstance(layer, svdq.SvdqLinear) or out_features not in (None, layer.out_features):
         raise ArgumentError(
             f"handle: expected that of an SvdqLinear with {out_features} outputs, found another"
         )
     _check_device(x, handle)
-    return slot.layer
+    return layer
 
 
 def _check_device(x: torch.Tensor, handle: torch.Tensor) -> None:
@@ -89,7 +81,7 @@ class SvdqLinear(PackedModule):
         tensors: Mapping[str, Any],
         in_features: int,
         out_features: int,
-        shifted: bool = False,
+        shifted: bool | None = None,
         device: object = "cpu",
         activations: str = "auto",
         *,
@@ -136,38 +128,35 @@ class SvdqLinear(PackedModule):
     def load_lora(self, name: str, down: Any, up: Any, strength: float = 1.0) -> None:
         """Adds `strength * up @ down`, from `down` [rank, in_features] and `up` [out_features, rank]."""
         matrices = host_copy("down", down), host_copy("up", up)
-        self._packed.layer = self.layer.with_lora(name, *matrices, strength)
+        self._swap(self.layer.with_lora(name, *matrices, strength))
         self._loras = {**self._loras, name: (*matrices, strength)}
 
     def set_lora_strength(self, name: str, strength: float) -> None:
-        self._packed.layer = self.layer.with_lora_strength(name, strength)
+        self._swap(self.layer.with_lora_strength(name, strength))
         self._loras = {**self._loras, name: (*self._loras[name][:2], strength)}
 
     def unload_lora(self, name: str) -> None:
-        self._packed.layer = self.layer.without_lora(name)
+        self._swap(self.layer.without_lora(name))
         self._loras = {other: lora for other, lora in self._loras.items() if other != name}
 
     @property
     def layer(self) -> svdq.SvdqLinear:
         """The packed layer as it is now, with its other endings, `dequantize`, `kernel` and `nbytes`."""
-        return self._slot().layer
+        if not isinstance(self._packed, svdq.SvdqLinear):
+            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
+        return self._packed
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
-
-    def _slot(self) -> _Slot:
-        if not isinstance(self._packed, _Slot):
-            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
-        return self._packed
 
     def _needs_operator(self, x: object) -> bool:
         if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
             raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
         return needs_dispatcher(x) or self._packed is None
 
-    def _pack(self, tensors: Tensors, device: torch.device) -> _Slot:
+    def _pack(self, tensors: Tensors, device: torch.device) -> svdq.SvdqLinear:
         sizes = self.in_features, self.out_features
         layer = svdq.SvdqLinear.from_checkpoint(tensors, *sizes, device=device, **self._options)
         for name, lora in self._loras.items():
             layer = layer.with_lora(name, *lora)
-        return _Slot(layer)
+        return layer

@@ -10,7 +10,7 @@ from svdq_layers import gelu, normal, random_heads, random_plain, rotated, store
 
 torch = pytest.importorskip("torch")
 
-from halfbyte.torch import SvdqLinear  # noqa: E402
+from halfbyte.torch import SvdqLinear, _module  # noqa: E402
 
 FIRST, SECOND = random_plain(384, 100, dtype="float16"), random_plain(24, 384, shifted=True, dtype="float16")
 HEADS = random_heads(1)
@@ -63,6 +63,56 @@ def test_compiled_code_follows_the_rows_and_the_loras(device):
     model.first.load_lora("style", normal(4, 100), normal(384, 4))
     assert not torch.equal(compiled(x)[0], before[0])
     assert_equal(compiled(x), model(x))
+
+
+def changes(model):
+    """Makes one after another. Each gives other results than the one before."""
+    layer = model.first
+    yield
+    for seed in (1, 2):  # The second may get the memory of the first.
+        yield layer.load_lora("style", normal(4, 100, scale=0.1, seed=seed), normal(384, 4))
+        yield layer.set_lora_strength("style", 0.5)
+        yield layer.set_lora_strength("style", -1)
+        yield layer.unload_lora("style")
+    yield model.second.load_lora("style", normal(4, 384, scale=0.1), normal(24, 4))
+    for _ in range(3):
+        yield layer.load_state_dict(layer.state_dict() | {"bias": layer.state_dict()["bias"] + 1})
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_compiled_cuda_graphs_follow_loras_and_new_weights(device):
+    model, x = Endings(device, "auto"), inputs(33, device)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    last = torch.zeros(())
+    with torch.no_grad():
+        for _ in changes(model):
+            expected = model(x)
+            assert not torch.equal(expected[-1].cpu(), last)
+            last = expected[-1].cpu()
+            for _ in range(3):  # A warm-up, the capture and a replay.
+                torch.compiler.cudagraph_mark_step_begin()
+                assert_equal(compiled(x), expected)
+            assert model.first._entry.captured
+
+
+def test_the_address_of_a_captured_handle_never_stands_for_other_weights(monkeypatch):
+    model, x = Endings("cpu", "auto"), inputs(3, "cpu")
+    handle = model.second.handle
+    model.second.load_lora("early", normal(4, 384, scale=0.1), normal(24, 4))
+    assert model.second.handle is handle
+
+    monkeypatch.setattr(_module, "is_capturing", lambda tensor: True)
+    addresses = []
+    for _ in changes(model):
+        model(x)
+        addresses.append((model.first.handle.data_ptr(), model.second.handle.data_ptr()))
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_an_int4_layer_must_be_told_of_its_shift():
+    with pytest.raises(ArgumentError, match="shifted: an INT4 layer needs"):
+        SvdqLinear.from_checkpoint(stored(SECOND), 384, 24)
 
 
 def test_opcheck(device):
