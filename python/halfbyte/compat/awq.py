@@ -3,7 +3,8 @@
     from halfbyte.compat import awq as awq_v2_ext
 
 Their weights arrive on every call, in the `gemv_fast` layout. Each set is packed at its first call, again
-when PyTorch has counted a change to it, and dropped with its memory.
+when it has changed, and dropped with its memory. To find a change, a call compares the tensors with copies.
+On a GPU that waits for the device, so there it relies on PyTorch's count of writes where there is one.
 """
 
 import math
@@ -20,6 +21,7 @@ from halfbyte.errors import ArgumentError, CheckpointError
 from halfbyte.formats import read_layer
 from halfbyte.torch._library import define, needs_dispatcher
 from halfbyte.torch._linear import PackedLinear
+from halfbyte.torch._module import is_capturing
 
 __all__ = ["forget", "gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
 
@@ -30,7 +32,13 @@ _NAMES = ("qweight", "scales", "offsets")
 class _Repacked:
     layer: PackedLinear
     versions: list[int]
+    copies: dict[int, torch.Tensor]
     watchers: list["weakref.ref[torch.UntypedStorage]"]
+
+    def differs(self, weights: tuple[torch.Tensor, ...]) -> bool:
+        if not self.copies or is_capturing(weights[0]):
+            return False
+        return not all(torch.equal(_words(weights[index]), copy) for index, copy in self.copies.items())
 
 
 # By where the tensors lie, since callers also pass new views such as `self.qweight.data`.
@@ -68,7 +76,7 @@ def gemv_forward_cuda_decode(
 
 
 def forget() -> None:
-    """Drops all packed weights. Call it after a write through `.data` or to an inference tensor."""
+    """Drops all packed weights. The next call packs its own again."""
     _repacked.clear()
 
 
@@ -92,18 +100,30 @@ def _run(
     )
     versions = [0 if tensor.is_inference() else tensor._version for tensor in weights]
     repacked = _repacked.get(key)
-    if repacked is None or repacked.versions != versions:
+    if repacked is None or repacked.versions != versions or repacked.differs(weights):
+        layer = _pack(qweight, scales, offsets, group_size)
+        copies = {
+            index: _words(tensor).clone()
+            for index, tensor in enumerate(weights)
+            if tensor.is_inference() or not tensor.is_cuda
+        }
         watchers = [
             weakref.ref(tensor.untyped_storage(), lambda _: _repacked.pop(key, None)) for tensor in weights
         ]
-        repacked = _repacked[key] = _Repacked(_pack(qweight, scales, offsets, group_size), versions, watchers)
+        repacked = _repacked[key] = _Repacked(layer, versions, copies, watchers)
     return repacked.layer.run(x)
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """Its bits, which compare quickly, and are equal where they are NaN."""
+    flat = tensor.detach().contiguous().view(-1)
+    return (flat.clone() if flat.storage_offset() % 4 else flat).view(torch.int64)
 
 
 def _pack(
     qweight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, group_size: int
 ) -> PackedLinear:
-    if qweight.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(qweight):
         raise ArgumentError(
             "qweight: expected weights that were used before the graph's capture, found new ones"
         )
@@ -122,4 +142,5 @@ _OPERATOR = define(
     "awq_linear(Tensor x, Tensor qweight, Tensor scales, Tensor offsets, int group_size) -> Tensor",
     _run,
     lambda x, qweight, *others: x.new_empty((*x.shape[:-1], 4 * qweight.shape[0])),
+    replayable=False,  # A replay would not look for changed weights.
 )

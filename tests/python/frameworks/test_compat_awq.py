@@ -77,17 +77,36 @@ def test_packed_weights_go_with_their_tensors():
         assert not awq._repacked
 
 
-@torch.inference_mode()
-def test_inference_tensors_need_forget(packings):
-    weights, dense = make_weights()
-    x = torch.randn(2, 256).half()
-    for _ in range(2):
-        awq.gemm_forward_cuda_prefill(x, *weights)
-    weights[1].neg_()
-    weights[2].neg_()
-    awq.forget()
-    assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, -dense)
-    assert len(packings) == 2
+@pytest.mark.parametrize("inference", [True, False], ids=["inference_mode", "data"])
+def test_writes_that_pytorch_does_not_count(device, packings, inference):
+    with torch.inference_mode(inference):
+        (weights, dense), (others, changed) = make_weights(device), make_weights(device, seed=1)
+        x = torch.randn(2, 256).to(device, torch.float16)
+        for _ in range(2):
+            assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, dense)
+        for tensor, other in zip(weights, others, strict=True):
+            tensor.data.copy_(other)
+        if device == "cuda" and not inference:
+            awq.forget()
+        assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, changed)
+        weights[0].copy_(weights[0].roll(2, 0))  # Only the codes, and not their sum.
+        expected = awq.gemm_forward_cuda_prefill(x, *[tensor.clone() for tensor in weights])
+        assert torch.equal(awq.gemm_forward_cuda_prefill(x, *weights), expected)
+    assert len(packings) == 4
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_compiled_cuda_graphs_follow_the_weights(device):
+    weights, dense = make_weights(device)
+    x = torch.randn(2, 256).to(device, torch.float16)
+    for tensor in weights:
+        torch._dynamo.mark_static_address(tensor)
+    compiled = torch.compile(lambda x: awq.gemm_forward_cuda_prefill(-x, *weights), mode="reduce-overhead")
+    for sign in (-1, 1):
+        for _ in range(3):
+            assert_product(compiled(x), x, sign * dense)
+        weights[1].neg_()
+        weights[2].neg_()
 
 
 def test_the_functions_can_be_compiled(device, packings):
