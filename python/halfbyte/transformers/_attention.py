@@ -38,10 +38,8 @@ class _Mask:
 class Step(ABC):
     """One forward pass of a decoder."""
 
-    def __init__(self, cache: object, unrotated: bool) -> None:
+    def __init__(self, cache: object) -> None:
         self.cache = cache
-        self.unrotated = unrotated
-        """The model is to leave queries and keys as they are."""
         self._offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
 
     def offer(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
@@ -60,6 +58,10 @@ class Step(ABC):
     @abstractmethod
     def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
         """`mask` is [sequences, earlier and new tokens], and false for padding."""
+
+    @abstractmethod
+    def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
+        """What is left of `positions` for the model's rotary embedding to turn by."""
 
     @abstractmethod
     def attend(
@@ -90,7 +92,7 @@ def install_hooks(decoder: Any, rotary: torch.nn.Module | None) -> list[Any]:
         decoder.register_forward_hook(_end, always_call=True),
     ]
     if rotary is not None:
-        hooks.append(rotary.register_forward_pre_hook(_hold_still, with_kwargs=True))
+        hooks.append(rotary.register_forward_pre_hook(_share_rotation, with_kwargs=True))
     return hooks
 
 
@@ -113,18 +115,18 @@ def _end(decoder: Any, arguments: tuple[Any, ...], output: Any) -> None:
             step.commit()
 
 
-def _hold_still(rotary: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _share_rotation(rotary: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """At position 0 a rotary embedding only applies its scale, if it has one."""
     step = running_step()
-    if step is None or not step.unrotated:
+    if step is None:
         return None
     positions = options.get("position_ids", arguments[1] if len(arguments) > 1 else None)
     # With an axis more, as for images, positions are more than a count of tokens.
     if not isinstance(positions, torch.Tensor) or positions.ndim != 2:
         return None
     if "position_ids" in options:
-        return arguments, {**options, "position_ids": torch.zeros_like(positions)}
-    return (arguments[0], torch.zeros_like(positions), *arguments[2:]), options
+        return arguments, {**options, "position_ids": step.model_positions(positions)}
+    return (arguments[0], step.model_positions(positions), *arguments[2:]), options
 
 
 def _mask(**options: Any) -> Any:

@@ -1,6 +1,6 @@
 """halfbyte's KV cache behind the `Cache` interface of Transformers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -65,17 +65,26 @@ class Cache(transformers.Cache):
     is given another cache. A call that raises leaves the cache as it was.
     """
 
-    def __init__(self, model: Any, key_bits: int | None = 8, value_bits: int | None = 8) -> None:
-        """`key_bits` and `value_bits` are 4 or 8, or None for the model's own type."""
+    def __init__(
+        self, model: Any, key_bits: int | Literal["auto"] | None = "auto", value_bits: int | None = 8
+    ) -> None:
+        """`key_bits` and `value_bits` are 4 or 8, or None for the model's own type.
+
+        "auto" is 8, but None where the model has a rotary embedding that the cache cannot apply.
+        """
         for name, bits in (("key_bits", key_bits), ("value_bits", value_bits)):
-            if bits not in (4, 8, None):
+            if bits not in (4, 8, None) and (name, bits) != ("key_bits", "auto"):
                 raise ArgumentError(f"{name}: expected 4, 8 or None, found {bits!r}")
         self._decoder, rotations = prepare(model)
+        if key_bits == "auto":
+            key_bits = None if rotations.by_model else 8
         if rotations.by_model and key_bits:
             warn_of_rotated_keys(model)
         super().__init__(layers=[_Layer((key_bits, value_bits), turns) for turns in rotations.frequencies])
         self._rotates = any(rotations.frequencies)
+        self._quantizes_keys = key_bits is not None
         self._real = torch.ones(0, 0, dtype=torch.bool, device="cpu")  # [sequences, columns]
+        self._starts: torch.Tensor | None = None  # Each sequence's first position, if they have to count up.
         self._unfinished = False  # Some layers may hold the tokens of a pass that failed.
 
     @property
@@ -117,6 +126,7 @@ class Cache(transformers.Cache):
             for layer in self.layers:
                 layer.pages.select(chosen)
             self._real = self._real[chosen]
+            self._starts = None if self._starts is None else self._starts[chosen]
 
     def __reduce__(self) -> Any:
         raise UnsupportedError("a halfbyte Cache cannot be copied; crop it to use a prefix again")
@@ -145,7 +155,8 @@ class _Step(Step):
     cache: Cache
 
     def __init__(self, cache: Cache) -> None:
-        super().__init__(cache, cache._rotates)
+        super().__init__(cache)
+        self._starts = cache._starts
         self._real: torch.Tensor = cache._real  # With this step's columns, once they are known.
         self._counts: list[int] | None = None  # Of each sequence's new tokens, if any is padding.
         self._places: tuple[torch.Tensor, ...] = ()
@@ -164,6 +175,30 @@ class _Step(Step):
         if not new.all():
             self._counts, self._places = new.sum(dim=1).tolist(), new.nonzero(as_tuple=True)
 
+    def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
+        """The cache turns a token by its number in its sequence, and rotations add up."""
+        if not self.cache._rotates:
+            return positions
+        tokens = positions.shape[1]
+        real = self._real[:, -tokens:]
+        counts = self._real[:, :-tokens].sum(dim=1, keepdim=True) + real.cumsum(dim=1) - 1
+        rest = (positions.cpu() - counts) * real
+        if self.cache._quantizes_keys:
+            self._check_steady(rest, real)
+        return rest.to(positions.device) if rest.any() else torch.zeros_like(positions)
+
+    def _check_steady(self, rest: torch.Tensor, real: torch.Tensor) -> None:
+        """Large key channels keep their accuracy only if the model turns all of a sequence's keys alike."""
+        starts = rest.gather(1, real.int().argmax(dim=1, keepdim=True))
+        if self._starts is not None and self.cache._real.numel():
+            starts = torch.where(self.cache._real.any(dim=1, keepdim=True), self._starts, starts)
+        if ((rest != starts) & real).any():
+            raise UnsupportedError(
+                "position_ids: quantized keys need positions that rise by 1 with each token that is not "
+                "padding; key_bits=None takes any"
+            )
+        self._starts = starts
+
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
     ) -> torch.Tensor:
@@ -181,5 +216,6 @@ class _Step(Step):
 
     def commit(self) -> None:
         self.cache._real, self.cache._unfinished = self._real, False
+        self.cache._starts = self._starts
         for layer in self.cache.layers:
             layer.columns = self._real.shape[1]

@@ -32,11 +32,16 @@ class _Recording(Step):
     """Attention gives zeros, so that nothing in a later layer depends on the rotations of an earlier one."""
 
     def __init__(self, cache: object, unrotated: bool) -> None:
-        super().__init__(cache, unrotated)
+        super().__init__(cache)
+        self._unrotated, self._knows_padding = unrotated, False
         self.heads: dict[int, torch.Tensor] = {}
 
     def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
-        pass
+        self._knows_padding = True
+
+    def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
+        """The cache can count tokens only once the model has shown its mask."""
+        return torch.zeros_like(positions) if self._unrotated and self._knows_padding else positions
 
     def attend(
         self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
@@ -100,7 +105,7 @@ def prepare(model: Any) -> tuple[Any, Rotations]:
 def warn_of_rotated_keys(model: Any) -> None:
     warnings.warn(
         f"the cache cannot apply the rotary embedding of {type(model).__name__}, so large key channels lose "
-        "accuracy; key_bits=None avoids that",
+        "accuracy; the default key_bits avoids that",
         RuntimeWarning,
         stacklevel=3,
     )

@@ -57,8 +57,63 @@ def test_the_cache_rotates_only_as_the_model_would(model_type, changes, rotated_
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Cache(model)
+        default = Cache(model)
+        assert not caught
+        Cache(model, key_bits=8)
     assert any("rotary embedding" in str(warning.message) for warning in caught) == (rotated_layers is None)
+    assert {layer._bits for layer in default.layers} == {(8 if rotated_layers else None, 8)}
+
+
+def with_positions(model, cache, positions, mask):
+    parts = [
+        logits(
+            model,
+            IDS[:, part],
+            attention_mask=mask[:, : part.stop],
+            position_ids=positions[:, part],
+            past_key_values=cache,
+        )
+        for part in (slice(0, 8), slice(8, 12))
+    ]
+    return torch.cat(parts, dim=1)[mask.bool()]
+
+
+COUNT = torch.arange(12)[None]
+HOLES = LEFT_PADDED * (COUNT != 6)
+
+
+@pytest.mark.parametrize(
+    ("positions", "mask", "steady"),
+    [
+        (COUNT + torch.tensor([[0], [100], [7]]), LEFT_PADDED, True),
+        (HOLES.cumsum(1), HOLES, True),
+        (COUNT + 200 * (COUNT >= 8), LEFT_PADDED, False),  # Between the calls.
+        (COUNT % 5, LEFT_PADDED, False),
+        (COUNT, HOLES, False),
+    ],
+    ids=["offsets", "holes skipped", "gap", "restarts", "holes counted"],
+)
+@pytest.mark.parametrize("changes", [{}, {"rope_parameters": YARN}], ids=["plain", "yarn"])
+def test_position_ids_are_applied_or_refused(positions, mask, steady, changes):
+    model = dense_model(initializer_range=0.05, **changes)
+    expected = logits(model, IDS, attention_mask=mask, position_ids=positions)[mask.bool()]
+    assert error(with_positions(model, unquantized(model), positions, mask), expected) < EXACT
+    if steady:
+        assert error(with_positions(model, Cache(model), positions, mask), expected) < 3e-2
+    else:
+        with pytest.raises(halfbyte.UnsupportedError, match=r"position_ids: .* key_bits=None"):
+            with_positions(model, Cache(model), positions, mask)
+
+
+def test_first_positions_follow_their_sequences():
+    model = dense_model(initializer_range=0.05)
+    cache, positions = Cache(model), COUNT + torch.tensor([[0], [100], [7]])
+    logits(model, IDS[:, :8], position_ids=positions[:, :8], past_key_values=cache)
+    cache.batch_select_indices([2, 1])
+    found = logits(model, IDS[[2, 1], 8:], position_ids=positions[[2, 1], 8:], past_key_values=cache)
+    assert error(found, logits(model, IDS)[[2, 1], 8:]) < 3e-2
+    cache.reset()
+    assert error(logits(model, IDS, past_key_values=cache), logits(model, IDS)) < 3e-2
 
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(8, 3e-2), (4, 3e-1)])
