@@ -40,7 +40,8 @@ def _check_fit(layer: Linear, shape: tuple[int, ...], biased: bool) -> None:
 
 def _add_markers(layer: Linear, like: torch.Tensor, biased: bool) -> None:
     """Models ask a layer's `weight` for its type and device. Being empty, it fails in any product."""
-    layer.register_buffer("weight", like.detach().new_empty(0), persistent=False)
+    # With two axes, since a model's `_init_weights` may ask for its number of inputs.
+    layer.register_buffer("weight", like.detach().new_empty(0, 1), persistent=False)
     layer.register_buffer("bias", like.detach().new_empty(0) if biased else None, persistent=False)
 
 

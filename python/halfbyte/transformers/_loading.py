@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 import transformers
+from transformers.utils import find_adapter_config_file
 
 from halfbyte._devices import resolve_activations
 from halfbyte._models.hub import find_folder
@@ -21,6 +22,8 @@ from halfbyte.torch._parallel import rank_count
 from halfbyte.transformers._parallel import shard_model
 from halfbyte.transformers._quantizer import Request, quantized_modules
 
+_MERGE = "merge the adapter into the dense model, and quantize that"
+
 # Arguments of `from_pretrained` that would make it load other tensors than halfbyte does, or none.
 _REFUSED = {
     "cache_dir": "set HF_HUB_CACHE",
@@ -29,6 +32,7 @@ _REFUSED = {
     "subfolder": "name the folder itself",
     "tp_plan": "use tensor_parallel",
     "distributed_config": "use tensor_parallel",
+    "adapter_kwargs": _MERGE,
     "quantization_config": "the checkpoint's is used",
     "ignore_mismatched_sizes": "it would leave layers with random weights",
     **dict.fromkeys(("gguf_file", "key_mapping", "output_loading_info", "variant"), "leave it out"),
@@ -48,7 +52,7 @@ def load(
     """Loads an AWQ, GPTQ, AutoRound or compressed-tensors checkpoint, as `from_pretrained` would.
 
     Args:
-        model_class: By default `AutoModelForCausalLM`.
+        model_class: By default the one that the config names in `architectures`.
         device: "cpu", "cuda", "cuda:N" or "auto". By default `device_map` decides, or else it is the CPU.
         activations: As for `halfbyte.Linear`.
         tensor_parallel: A process group, or True for the default one. Every rank makes the same calls.
@@ -66,13 +70,15 @@ def load(
     # By its id, so that Transformers fetches what else it needs of a model on the Hub.
     on_hub = not Path(path_or_hub_id).exists() and not os.fspath(path_or_hub_id).startswith("~")
     source = path_or_hub_id if on_hub else checkpoint.folder
+    if find_adapter_config_file(os.fspath(source), revision=revision):  # On the Hub it is not in the folder.
+        raise UnsupportedError(f"{source}: adapter_config.json: an adapter is not applied; {_MERGE}")
     config = copy.deepcopy(options.pop("config", None)) or transformers.AutoConfig.from_pretrained(
         source, revision=revision, trust_remote_code=options.get("trust_remote_code")
     )
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
     config.transformers_weights = _weights_file(checkpoint)
-    model, report = (model_class or transformers.AutoModelForCausalLM).from_pretrained(
+    model, report = (model_class or _named_class(config, checkpoint.folder)).from_pretrained(
         source,
         config=config,
         revision=revision,
@@ -101,6 +107,25 @@ def _check_options(options: Mapping[str, Any], device: object, tensor_parallel: 
         raise ArgumentError("device_map: expected none beside device or tensor_parallel, found one")
     if tensor_parallel is not False:
         rank_count(None if tensor_parallel is True else tensor_parallel)
+
+
+def _named_class(config: Any, folder: Path) -> Any:
+    """The class that saved the model. For another, Transformers drops the weights that have no place."""
+    name = str((config.architectures or ["AutoModelForCausalLM"])[0])
+    own_code = getattr(config, "auto_map", None) or {}
+    loaders = [loader for loader, path in own_code.items() if str(path).endswith(f".{name}")]
+    # Causal models are often published under the name of a relative, or with code of their own.
+    if "AutoModelForCausalLM" in loaders or name.endswith("ForCausalLM"):
+        return transformers.AutoModelForCausalLM
+    if loaders and hasattr(transformers, loaders[0]):
+        return getattr(transformers, loaders[0])
+    if getattr(named := getattr(transformers, name, None), "config_class", None) is type(config):
+        return named
+    if "AutoModelForCausalLM" in own_code:
+        return transformers.AutoModelForCausalLM
+    raise UnsupportedError(
+        f"{folder}: architectures: Transformers has no {name!r} for {config.model_type}; pass model_class"
+    )
 
 
 def _weights_file(checkpoint: Checkpoint) -> str:

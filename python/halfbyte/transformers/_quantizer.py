@@ -23,6 +23,7 @@ from halfbyte.formats.files import naming
 from halfbyte.torch import Linear
 from halfbyte.torch._linear import tensor_names
 from halfbyte.transformers._layers import Experts, replace_linear
+from halfbyte.transformers._reads import used_directly
 
 
 class Request(QuantizationConfigMixin):
@@ -115,7 +116,7 @@ def _install(model: Any, layers: Mapping[str, Linear], checkpoint: Checkpoint) -
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     sources = [pattern for converter in converters for pattern in converter.source_patterns]
-    state = model.state_dict()
+    state, needed = model.state_dict(), used_directly(model)
 
     replaced = set()
     experts: dict[str, dict[tuple[int, str], Linear]] = defaultdict(dict)
@@ -132,6 +133,10 @@ def _install(model: Any, layers: Mapping[str, Linear], checkpoint: Checkpoint) -
         with naming(f"{checkpoint.folder}: {module}"):
             if source is None:
                 replace_linear(model, owner, layer)
+                if owner in needed:
+                    raise UnsupportedError(
+                        "the model uses this layer's weights itself, so they must be dense"
+                    )
             elif state[key].ndim == 3 and (expert := re.search(r"\.(\d+)\.(\w+)$", module)):
                 experts[owner][int(expert[1]), expert[2]] = layer
                 positions[expert[2]] = parameter == "down_proj", sources.index(source)

@@ -2,23 +2,28 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 
 from halfbyte import _core
 from halfbyte._arguments import as_list
 from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_activations
-from halfbyte.errors import ArgumentError
+from halfbyte.errors import ArgumentError, UnsupportedError
 from halfbyte.formats.loose import read_method
 from halfbyte.formats.writers import CompressedWriter
 from halfbyte.torch import Linear
+from halfbyte.torch._library import DTYPES
 from halfbyte.torch._module import host_copy, torch_device
 from halfbyte.transformers._layers import dense_weight, is_linear, replace_linear
+from halfbyte.transformers._reads import used_directly
 
 
 def quantize(
@@ -26,7 +31,8 @@ def quantize(
 ) -> Any:
     """Rounds the model's linear layers in place, as `halfbyte.load(weights=...)` does, and returns it.
 
-    The head and tied layers stay dense. `save_pretrained` then writes a compressed-tensors checkpoint.
+    The head, tied layers, LoRAs and layers whose weights the model uses itself stay dense. `save_pretrained`
+    then writes a compressed-tensors checkpoint.
 
     Args:
         weights: "int4" or "int8".
@@ -41,8 +47,21 @@ def quantize(
         raise ArgumentError(f"weights: expected int4 or int8, found {weights!r}")
     resolve_activations(activations)
 
-    formats = _plan(model, int(weights[3:]), [str(name) for name in as_list("skip", skip, "a list of names")])
-    writer = CompressedWriter(formats, _core.DType.float16)
+    patterns = [str(name) for name in as_list("skip", skip, "a list of names")]
+    linears = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if is_linear(module) or isinstance(module, torch.nn.Linear)
+    }
+    saved = _saved_names(model, linears)
+    needed = used_directly(model) | _adapters(model) | _in_towers(model) | (linears.keys() - saved.keys())
+    formats = _plan(model, linears, int(weights[3:]), patterns, needed)
+    # Transformers looks a layer up by its name in the model, and other readers by that in the file.
+    aliases = {alias: formats[name] for name in saved for alias in (_unwrapped(name), saved[name])}
+    # Transformers 5.17 does not give the model's type to scales that it renames while loading.
+    renamed = any(_unwrapped(name) != saved[name] for name in saved)
+    scale_type = DTYPES.get(model.dtype if renamed else None, _core.DType.float16)
+    writer = CompressedWriter(formats | aliases, scale_type)
     config = writer.config()
     method = read_method(config)
 
@@ -50,8 +69,10 @@ def quantize(
     layers = {}
     for name, stored in formats.items():
         if not stored.dense:
-            tensors = _round(name, model.get_submodule(name), stored, writer)
+            tensors = _round(name, model.get_submodule(name), stored, writer, scale_type)
             layers[name] = Linear(tensors, method, name, activations)
+    if kind := _misread_kind(model, layers):
+        model.save_pretrained = partial(_refuse_saving, kind)
     for name, layer in layers.items():
         layer._place(torch_device(model.get_submodule(name).weight.device))
         replace_linear(model, name, layer)
@@ -59,14 +80,76 @@ def quantize(
     return model
 
 
-def _plan(model: Any, bits: int, skip: list[str]) -> dict[str, _core.WeightFormat]:
-    """Every linear layer's format, the dense ones too."""
-    linears = {name: module for name, module in model.named_modules() if is_linear(module)}
+def _misread_kind(model: Any, rounded: Collection[str]) -> str | None:
+    """With compressed-tensors, Transformers expects a Conv1D dense and Llama 4's experts packed."""
+    for name, module in model.named_modules():
+        if (isinstance(module, Conv1D) and name in rounded) or type(module).__name__ == "Llama4TextExperts":
+            return type(module).__name__
+    return None
+
+
+def _refuse_saving(kind: str, *arguments: Any, **options: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"save_pretrained: Transformers would load this model with random weights in each {kind}; "
+        "save the dense model, and quantize it after loading"
+    )
+
+
+def _unwrapped(name: str) -> str:
+    """As it is once the adapters are unloaded."""
+    return name.replace(".base_layer", "")
+
+
+def _saved_names(model: Any, linears: Mapping[str, Any]) -> dict[str, str]:
+    """Their names in a file. Missing are those whose weights `save_pretrained` splits, joins or permutes."""
+    state = {_unwrapped(key): tensor.to("meta") for key, tensor in model.state_dict().items()}
+    keys = {id(tensor): key for key, tensor in revert_weight_conversion(model, state).items()}
+    found = {name: keys.get(id(state.get(f"{_unwrapped(name)}.weight"))) for name in linears}
+    return {name: key.removesuffix(".weight") for name, key in found.items() if key}
+
+
+def _in_towers(model: Any) -> set[str]:
+    """The layers of an encoder beside a language model, such as SigLIP, that Transformers cannot load packed.
+
+    It runs `_init_weights` even on a model that it has loaded, and a packed layer has no `weight` for that.
+    """
+    text = model.config.get_text_config()
+    return {
+        f"{owner}.{name}"
+        for owner, part in model.named_modules()
+        if isinstance(part, transformers.PreTrainedModel) and text is not model.config
+        if not isinstance(part.config, type(text) | type(model.config))
+        for name in used_directly(part, "_init_weights")
+    }
+
+
+def _adapters(model: Any) -> set[str]:
+    """The modules that PEFT has added. A plain LoRA only calls the layer that it wraps."""
+    found: set[str] = set()
+    for name, module in model.named_modules():
+        if parts := getattr(module, "adapter_layer_names", ()):
+            if hasattr(module, "base_layer") and (
+                "lora_A" not in parts or getattr(module, "lora_variant", None)
+            ):
+                raise UnsupportedError(
+                    f"{name}: only a plain LoRA runs on a quantized layer; merge this adapter"
+                )
+            found.update(
+                f"{name}.{own}" for own, _ in module.named_modules() if own.partition(".")[0] in parts
+            )
+    return found
+
+
+def _plan(
+    model: Any, linears: Mapping[str, Any], bits: int, skip: list[str], needed: set[str]
+) -> dict[str, _core.WeightFormat]:
+    """Every linear layer's format, the dense ones too. `needed` names those that must stay dense."""
     for pattern in skip:
-        if not any(fnmatchcase(name, pattern) for name in linears):
+        if not any(_matches(name, pattern) for name in linears):
             raise ArgumentError(f"skip: expected names of linear layers, found {pattern!r}")
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     head = model.get_output_embeddings()
+    heads = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
 
     formats = {}
     for name, module in linears.items():
@@ -75,11 +158,13 @@ def _plan(model: Any, bits: int, skip: list[str]) -> dict[str, _core.WeightForma
         outputs, inputs = dense_weight(module).shape
         rounded = _core.rounded_format(outputs, inputs, bits)
         stays_dense = (
-            module is head
+            module in heads
+            or not is_linear(module)
+            or not needed.isdisjoint((name, _unwrapped(name)))
             or uses[id(module.weight)] > 1
             or module.weight.dtype != model.dtype
             or inputs % rounded.group_size
-            or any(fnmatchcase(name, pattern) for pattern in skip)
+            or any(_matches(name, pattern) for pattern in skip)
         )
         formats[name] = _core.WeightFormat(outputs, inputs, 16) if stays_dense else rounded
     if all(stored.dense for stored in formats.values()):
@@ -91,10 +176,15 @@ def _plan(model: Any, bits: int, skip: list[str]) -> dict[str, _core.WeightForma
     return formats
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(_unwrapped(name), pattern)
+
+
 def _round(
-    name: str, module: Any, stored: _core.WeightFormat, writer: CompressedWriter
+    name: str, module: Any, stored: _core.WeightFormat, writer: CompressedWriter, scale_type: _core.DType
 ) -> dict[str, torch.Tensor]:
-    rule = _core.GridRule(stored.bits, stored.group_size, stored.zero_kind == _core.ZeroKind.symmetric)
+    symmetric, coarse = stored.zero_kind == _core.ZeroKind.symmetric, scale_type == _core.DType.bfloat16
+    rule = _core.GridRule(stored.bits, stored.group_size, symmetric, bfloat16_scales=coarse)
     try:
         matrix = _core.round_to_nearest(to_numpy("weight", dense_weight(module)), rule)
     except ArgumentError as error:

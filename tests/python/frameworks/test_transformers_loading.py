@@ -77,14 +77,33 @@ def test_other_classes_of_model(tmp_path):
     seq2seq = transformers.AutoModelForSeq2SeqLM
     folder, dense = write_twins(tmp_path / "t5", dense_model("t5", seq2seq))
     found, expected = (
-        logits(model, IDS, decoder_input_ids=IDS)
-        for model in (load(folder, seq2seq, activations="float"), dense)
+        logits(model, IDS, decoder_input_ids=IDS) for model in (load(folder, activations="float"), dense)
     )
     assert error(found, expected) < EXACT
 
     folder, dense = write_twins(tmp_path / "llama", dense_model(), pattern="proj|lm_head")
     base = load(folder, transformers.AutoModel, activations="float")
     assert error(base(IDS).last_hidden_state.detach(), dense.model(IDS).last_hidden_state.detach()) < EXACT
+
+
+def test_an_architecture_that_transformers_lacks(tmp_path):
+    folder, dense = write_twins(tmp_path, dense_model())
+    for names in (None, ["LLaMAForCausalLM"]):
+        reconfigure(folder, lambda config, names=names: config.update(architectures=names))
+        assert type(load(folder)) is type(dense)
+    for name in ("LlamaForRewards", "WhisperModel", "pipeline"):
+        reconfigure(folder, lambda config, name=name: config.update(architectures=[name]))
+        with pytest.raises(halfbyte.UnsupportedError, match=f"architectures: .* no '{name}' .* model_class"):
+            load(folder)
+    assert type(load(folder, transformers.AutoModelForCausalLM)) is type(dense)
+
+
+def test_a_quantized_layer_whose_weights_the_model_uses_is_refused(tmp_path):
+    folder, _ = write_twins(tmp_path, dense_model("mamba"), pattern="dt_proj")
+    with pytest.raises(
+        halfbyte.UnsupportedError, match="dt_proj: the model uses this layer's weights itself"
+    ):
+        load(folder)
 
 
 def test_names_that_transformers_changes_while_loading(tmp_path):
@@ -144,6 +163,12 @@ def test_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model = load("someone/tiny", revision="quantized", activations="float")
     assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
+
+    for place in (folder, repository / "snapshots" / commit):
+        (place / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/other"}')
+    for source, revision in ((folder, None), ("someone/tiny", "quantized")):
+        with pytest.raises(halfbyte.UnsupportedError, match=r"adapter_config\.json"):
+            load(source, revision=revision)
 
 
 def test_a_device_map_places_the_layers_and_knows_their_size(tmp_path, device):
@@ -216,6 +241,7 @@ def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
         load(folder)
     for options, message in [
         ({"subfolder": "a"}, "subfolder: "),
+        ({"adapter_kwargs": {"subfolder": "a"}}, "adapter_kwargs: "),
         ({"device": "cpu", "device_map": "auto"}, "device_map: "),
         ({"activations": "fast"}, "activations: "),
         ({"tensor_parallel": True}, "init_process_group"),

@@ -34,6 +34,17 @@ _CHANGES = {
     "cohere": {"head_dim": ...},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "mamba": {"time_step_rank": 64, "intermediate_size": ...},
+    "jamba": {
+        "num_experts": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "mamba_dt_rank": 32,
+        "use_mamba_kernels": False,
+    },
+    "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+    "rwkv": {"rescale_every": 1, "attention_hidden_size": 128},
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 128},
     "t5": {**_CLASSIC, "d_ff": 192, "num_decoder_layers": 1, "decoder_start_token_id": 0},
 }
 
