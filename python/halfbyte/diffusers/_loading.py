@@ -9,6 +9,7 @@ import torch
 
 from halfbyte.diffusers._blocks import DoubleBlock, RotaryTable, SingleBlock
 from halfbyte.diffusers._layers import Layer, quantized_layers
+from halfbyte.diffusers._side_loras import SideLoras
 from halfbyte.diffusers._source import Source, open_source
 from halfbyte.diffusers._transformer import SvdqFluxTransformer
 from halfbyte.errors import ArgumentError, CheckpointError
@@ -69,6 +70,9 @@ def _build(source: Source, device: torch.device, activations: str, dtype: str | 
             module = _quantized_module(layer, tensors, device, activations, dtype)
         parent, _, name = layer.name.rpartition(".")
         model.get_submodule(parent).add_module(name, module)
+    for module in list(model.modules()):
+        if isinstance(module, Linear | torch.nn.Linear):
+            SideLoras.attach(module)
     model.requires_grad_(False).eval()
     return model
 

@@ -5,13 +5,14 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from halfbyte import _arguments
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte.formats.files import naming
+from halfbyte.formats.files import naming, optional_json
 from halfbyte.formats.settings import Settings, compile_pattern
 from halfbyte.formats.tensors import open_file, read_metadata
 from halfbyte.torch._module import host_copy
@@ -24,6 +25,10 @@ _KEY = re.compile(
     r"(?:(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:\.default)?\.weight|(?P<alpha>alpha))"
 )
 _TEXT_ENCODER_KEY = re.compile(r"lora_te\d?_|text_encoder")
+
+# Settings of PEFT under which the matrices are no plain addition to the model's weights.
+_VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "use_bdlora", "use_dora", "use_qalora")
+_CHANGED_WEIGHTS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 # The original model's names, which kohya's trainer uses, and the diffusers modules that each one stacks.
 _ORIGINAL_DOUBLE = {
@@ -65,12 +70,35 @@ def read_lora(source: object, shapes: Shapes) -> dict[str, Matrices]:
     path = _arguments.path("source", source)
     stored = open_file(path)
     with naming(path):
+        config = _peft_config(path, list(stored))
+        _refuse_variants(config)
+        return _read({key: tensor.read() for key, tensor in stored.items()}, config, shapes)
+
+
+def _peft_config(path: Path, keys: list[str]) -> Settings:
+    """diffusers puts it into the header, where a pipeline adds a prefix. PEFT puts it beside the file."""
+    if (header := read_metadata(path).get("lora_adapter_metadata")) is not None:
         try:
-            config = json.loads(read_metadata(path).get("lora_adapter_metadata", "{}"))
+            config = json.loads(header)
         except ValueError as error:
             raise CheckpointError(f"lora_adapter_metadata: not valid JSON: {error}") from None
-        tensors = {key: tensor.read() for key, tensor in stored.items()}
-        return _read(tensors, Settings({"lora_adapter_metadata": config}), shapes)
+        if isinstance(config, dict):
+            config = {key.removeprefix("transformer."): value for key, value in config.items()}
+        return Settings({"lora_adapter_metadata": config})
+    # In a folder of many LoRAs, the config is not that of another trainer's file.
+    if path.stem == "adapter_model" or any(key.startswith("base_model.model.") for key in keys):
+        return Settings({"adapter_config.json": optional_json(path.with_name("adapter_config.json"))})
+    return Settings({})
+
+
+def _refuse_variants(config: Settings) -> None:
+    if (kind := config.word("peft_type")) not in (None, "lora"):
+        raise UnsupportedError(f"peft_type: only LoRA is supported, found {kind}")
+    for key in _VARIANTS:
+        if config.raw(key):
+            raise UnsupportedError(f"{key}: only a plain LoRA is supported")
+    if (start := str(config.raw("init_lora_weights")).lower()).startswith(_CHANGED_WEIGHTS):
+        raise UnsupportedError(f"init_lora_weights: a {start!r} adapter is for changed weights of the model")
 
 
 def _read(tensors: Mapping[Any, Any], config: Settings, shapes: Shapes) -> dict[str, Matrices]:
@@ -147,13 +175,13 @@ def _floats(key: str, value: Any) -> torch.Tensor:
 
 
 def _scale(tensors: Mapping[Any, Any], key: str | None, config: Settings, module: str, rank: int) -> float:
-    """Alpha is a tensor, or is in the PEFT config that diffusers saves, or else equals the rank."""
+    """Alpha is a tensor, or is in the PEFT config, or else equals the rank."""
     if key:
         if (alpha := _floats(key, tensors[key])).numel() != 1:
             raise CheckpointError(f"{key}: expected one number, found shape {list(alpha.shape)}")
         return float(alpha) / rank
-    value = config.raw("transformer.lora_alpha")
-    for pattern, own in config.table("transformer.alpha_pattern").items():
+    value = config.raw("lora_alpha")
+    for pattern, own in config.table("alpha_pattern").items():
         if compile_pattern("alpha_pattern", rf"(.*\.)?({pattern})").fullmatch(module):
             value = own
             break
@@ -161,7 +189,7 @@ def _scale(tensors: Mapping[Any, Any], key: str | None, config: Settings, module
         return 1.0
     if not isinstance(value, int | float) or not math.isfinite(value):
         raise CheckpointError(f"lora_alpha: expected a number, found {value!r}")
-    return value / (math.sqrt(rank) if config.flag("transformer.use_rslora") else rank)
+    return value / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
 
 def _listed(keys: list[str]) -> str:

@@ -24,10 +24,13 @@ class SideLoras(torch.nn.Module):
         self.loras = torch.nn.ModuleList()
 
     @staticmethod
+    def attach(layer: torch.nn.Module) -> None:
+        """Before the first call, since compiled code does not notice a hook that comes later."""
+        layer.add_module(_CHILD, SideLoras())
+        layer.register_forward_hook(_add_loras)
+
+    @staticmethod
     def of(layer: torch.nn.Module) -> "SideLoras":
-        if not hasattr(layer, _CHILD):
-            layer.add_module(_CHILD, SideLoras())
-            layer.register_forward_hook(_add_loras)
         side: SideLoras = getattr(layer, _CHILD)
         return side
 
@@ -51,7 +54,7 @@ class SideLoras(torch.nn.Module):
 
 def with_side_loras(layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
     """The layer's float32 weights on the CPU, with its LoRAs added."""
-    for lora in getattr(layer, _CHILD).loras if hasattr(layer, _CHILD) else ():
+    for lora in SideLoras.of(layer).loras:
         weight = weight + lora.strength * lora.up.float().cpu() @ lora.down.float().cpu()
     return weight
 

@@ -33,9 +33,7 @@ class SvdqFluxTransformer(FluxTransformer2DModel):
     def forward(self, *arguments: Any, **options: Any) -> Any:
         attention = dict(options.get("joint_attention_kwargs") or {})
         if (scale := attention.pop("scale", 1.0)) != self._lora_scale:
-            self._lora_scale = _strength("scale", scale)
-            for name, strength in self.loras.items():
-                self.set_lora_strength(name, strength)
+            self._rescale(scale)
         if options.get("joint_attention_kwargs"):
             options["joint_attention_kwargs"] = attention
         return super().forward(*arguments, **options)
@@ -116,6 +114,13 @@ class SvdqFluxTransformer(FluxTransformer2DModel):
 
     def save_pretrained(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UnsupportedError("a diffusers folder cannot hold this model: keep the file that it came from")
+
+    # A handle that compiled code made would lie in a CUDA graph's own memory.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _rescale(self, scale: object) -> None:
+        self._lora_scale = _strength("scale", scale)
+        for name, strength in self.loras.items():
+            self.set_lora_strength(name, strength)
 
     def _layers(self) -> Iterator[Layer]:
         """Every linear layer, the dense ones too."""

@@ -118,6 +118,70 @@ def test_alpha_in_the_header(model, tmp_path):
     assert_merged(model, (2, {"x_embedder": changes.pop("x_embedder")}), (0.25, changes))
 
 
+@pytest.mark.parametrize("rslora", [False, True])
+@pytest.mark.parametrize("writer", ["peft", "diffusers"])
+def test_alpha_as_peft_and_diffusers_save_it(model, tmp_path, writer, rslora):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        r=RANK,
+        lora_alpha=16,
+        target_modules=["to_q", "to_out.0", "x_embedder"],
+        alpha_pattern={"to_out.0": 2},
+        use_rslora=rslora,
+        init_lora_weights=False,
+    )
+    tuned = stock_model(DENSE)
+    if writer == "peft":
+        save = peft.get_peft_model(tuned, config).save_pretrained
+    else:
+        tuned.add_adapter(config)
+        save = tuned.save_lora_adapter
+    for name, matrix in tuned.named_parameters():
+        if "lora_" in name:  # As the low-rank branch holds them.
+            matrix.data = matrix.data.bfloat16().float()
+    save(tmp_path / "lora")
+    model.load_lora(next((tmp_path / "lora").glob("*.safetensors")))
+    assert relative_error(output(model), output(tuned.requires_grad_(False))) < 1e-4
+
+
+def test_a_config_beside_the_file_is_for_pefts_files_alone(model, tmp_path):
+    tensors, changes = diffusers_lora(["x_embedder"])
+    for name in ("other", "adapter_model"):
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+    for key, value in [
+        ("peft_type", "ADALORA"),
+        ("use_qalora", True),
+        ("init_lora_weights", "pissa_niter_4"),
+    ]:
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 16, key: value}))
+        with pytest.raises(UnsupportedError, match=f"{key}: "):
+            model.load_lora(tmp_path / "adapter_model.safetensors")
+    model.load_lora(tmp_path / "other.safetensors")
+    assert_merged(model, (1, changes))
+
+
+def test_compiled_code_follows_loras_on_every_kind_of_layer(path, device):
+    model = load_transformer(path, device)
+    torch.compiler.reset()
+    # On the GPU in CUDA graphs, whose backend also computes as the plain model does.
+    compiled = torch.compile(model, backend="cudagraphs" if device == "cuda" else "eager")
+    last = np.zeros(())
+    for change, options in [
+        (lambda: None, {}),
+        (lambda: model.load_lora(diffusers_lora(["x_embedder", DOUBLE + "norm1.linear"])[0], "side"), {}),
+        (lambda: model.load_lora(diffusers_lora([DOUBLE + "attn.to_v"])[0]), {}),
+        (lambda: model.unload_lora("side"), {}),
+        (lambda: None, {"joint_attention_kwargs": {"scale": -1.0}}),
+    ]:
+        change()
+        with torch.no_grad():
+            found = [output(compiled, **options) for _ in range(3)]
+            expected = output(model, **options)
+        # Far nearer to the changed model than to the one before.
+        assert max(np.linalg.norm(each - expected) for each in found) < 0.1 * np.linalg.norm(last - expected)
+        last = expected
+
+
 def test_several_loras_and_the_pipelines_scale(model):
     (first, first_changes), (second, second_changes) = diffusers_lora(), kohya_lora(None)
     model.load_lora(first, "first")
