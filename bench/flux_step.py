@@ -29,6 +29,9 @@ RANK = 32
 LORA_RANK = 16
 PIXELS_PER_TOKEN = 16
 
+# By route: about twice the largest relative difference of the outputs that a correct model has shown.
+BOUNDS = {"float": 0.02, "int8": 0.02, "fp8": 0.04, "int4": 0.12}
+
 
 def normal(*shape: int, scale: float = 1) -> torch.Tensor:
     return (torch.randn(shape) * scale).bfloat16()
@@ -147,15 +150,15 @@ def main(argv: list[str] | None = None) -> None:
     config |= {"num_attention_heads": arguments.heads, "guidance_embeds": True}
     model, dense = twins(config, device, arguments.activations)
     inputs = step_inputs(model.config, arguments.pixels, arguments.text_tokens, device)
+    route = model.transformer_blocks[0].qkv_proj.layer.activations
     steps = [partial(each, **inputs) for each in (model, dense)]
     with torch.no_grad():
         found, expected = (step().sample.float() for step in steps)
-        if not (error := float((found - expected).norm() / expected.norm())) < 1:
-            raise SystemExit(f"the two models disagree: their relative difference is {error}")
+        if not (error := float((found - expected).norm() / expected.norm())) < BOUNDS[route]:
+            raise SystemExit(f"the two models disagree by {error:.3f}, and {route} allows {BOUNDS[route]}")
         # In turns, so that both see the same clocks.
         times = [[milliseconds(step, device) for step in steps] for _ in range(arguments.repeats)]
     own, stock = map(statistics.median, zip(*times, strict=True))
-    route = model.transformer_blocks[0].qkv_proj.layer.activations
     print(f"diffusers, bfloat16: {stock:.1f} ms, {sum(p.nbytes for p in dense.parameters()) / 1e9:.3f} GB")
     print(f"halfbyte, {route}: {own:.1f} ms, {model.nbytes / 1e9:.3f} GB")
     print(f"speed: {stock / own:.2f} times; relative difference of the outputs: {error:.3f}")

@@ -29,6 +29,7 @@ from flux_models import (  # noqa: E402
 )
 
 from halfbyte.diffusers import load_transformer  # noqa: E402
+from halfbyte.torch import SvdqLinear  # noqa: E402
 
 TENSORS, DENSE = random_checkpoint("int4")
 
@@ -192,3 +193,12 @@ def test_the_benchmark(device, capsys):
     sizes = "--heads 1 --blocks 2 2 --pixels 32 --text-tokens 3 --repeats 1"
     main(["--device", device, "--activations", "float", *sizes.split()])
     assert float(re.search(r"difference of the outputs: (\S+)", capsys.readouterr().out)[1]) < 2e-2
+
+
+def test_the_benchmark_notices_a_wrong_model(monkeypatch):
+    main = runpy.run_path(str(Path(__file__).parents[3] / "bench/flux_step.py"))["main"]
+    mlp = SvdqLinear.mlp
+    monkeypatch.setattr(SvdqLinear, "mlp", lambda *arguments: 0.8 * mlp(*arguments))
+    options = "--device cpu --heads 1 --blocks 1 1 --pixels 32 --text-tokens 3"
+    with pytest.raises(SystemExit, match="the two models disagree"):
+        main(options.split())
