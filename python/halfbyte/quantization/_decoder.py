@@ -14,13 +14,14 @@ from halfbyte import _core
 from halfbyte._models.options import Progress
 from halfbyte._models.source import DecoderSource
 from halfbyte._output import PathLike, new_folder
-from halfbyte._text.tokenizer import Tokenizer
+from halfbyte._text.pieces import Encode
+from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.files import naming
 from halfbyte.formats.saving import copy_side_files, save_json, save_weights
 from halfbyte.formats.writers import WRITERS, GptqWriter
 from halfbyte.quantization._recipe import FEWEST_CALIBRATION_TOKENS, Choices, Recipe
-from halfbyte.quantization._samples import spread_windows, tokenize
+from halfbyte.quantization._samples import Text, spread_windows, tokenize
 
 _Tensors = Iterator[tuple[str, NDArray[Any]]]
 
@@ -33,7 +34,7 @@ class DecoderJob:
         source: DecoderSource,
         format: str,
         choices: Choices,
-        sample: str | list[object] | None,
+        sample: Text | list[Any] | None,
         device: _core.Device,
     ) -> None:
         self._format = format
@@ -110,13 +111,13 @@ class DecoderJob:
         assert isinstance(matrix, _core.QuantizedMatrix)
         return matrix
 
-    def _calibration_windows(self, sample: str | list[object], recipe: Recipe) -> list[list[int]]:
+    def _calibration_windows(self, sample: Text | list[Any], recipe: Recipe) -> list[list[int]]:
         folder, wanted = self._checkpoint.folder, recipe.calibration_tokens
-        if isinstance(sample, str) and not (folder / "tokenizer.json").exists():
+        if not isinstance(sample, list) and not has_vocabulary(folder):
             raise ArgumentError(
                 f"calibration: {folder} has no tokenizer.json, so it takes token ids, not text"
             )
-        encode = Tokenizer(folder).encode if isinstance(sample, str) else lambda text: []
+        encode: Encode = Tokenizer(folder).encode if not isinstance(sample, list) else lambda text: []
         places = max(1, wanted // recipe.context)
         tokens = tokenize("calibration", sample, encode, self._config.vocabulary_size, wanted, places)
         if len(tokens.ids) < FEWEST_CALIBRATION_TOKENS:
