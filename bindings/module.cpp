@@ -26,7 +26,7 @@ void bind_all(nb::module_& module) {
   bind_linear(module);
   bind_call_arrays(module);
   bind_svdq(module);
-  bind_products(module);
+  bind_vecquant(module);
   bind_rwkv_ops(module);
   bind_quantize(module);
   bind_bench(module);

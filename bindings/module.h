@@ -15,7 +15,7 @@ void bind_layouts(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_model_config(nb::module_& module);
-void bind_products(nb::module_& module);
+void bind_vecquant(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_rwkv_model(nb::module_& module);
 void bind_rwkv_ops(nb::module_& module);

@@ -194,7 +194,7 @@ void* Engine::slot(const Sequence& sequence) const {
   return static_cast<char*>(cache_.data()) + sequence.pages.front() * info().page.bytes();
 }
 
-Slice Engine::begin_slice(Sequence& sequence, std::span<const std::int32_t> tokens) {
+Chunk Engine::begin_chunk(Sequence& sequence, std::span<const std::int32_t> tokens) {
   batch_.push_back(&sequence);
   const std::optional<RwkvState>& state = sequence.request.state;
   if (state && sequence.cached == 0) recurrent_network().write_state(*state, slot(sequence));
@@ -204,24 +204,24 @@ Slice Engine::begin_slice(Sequence& sequence, std::span<const std::int32_t> toke
 
 void Engine::run_logits(Sequence& sequence) {
   const std::int64_t count = std::min({sequence.unread(), prefill_chunk_, kMaxLogitRows});
-  const Slice slice =
-      begin_slice(sequence, std::span(sequence.request.prompt).subspan(sequence.cached, count));
-  runner_.logits(slice, cache_, sequence.logits + sequence.cached * info().vocabulary_size);
+  const Chunk chunk =
+      begin_chunk(sequence, std::span(sequence.request.prompt).subspan(sequence.cached, count));
+  runner_.logits(chunk, cache_, sequence.logits + sequence.cached * info().vocabulary_size);
   sequence.cached += count;
   if (sequence.unread() == 0) end(sequence);
 }
 
 void Engine::run_tokens() {
-  slices_.clear();
+  chunks_.clear();
   const auto add = [&](Sequence& sequence, std::span<const std::int32_t> tokens) {
     const Request& request = sequence.request;
-    Slice slice = begin_slice(sequence, tokens);
+    Chunk chunk = begin_chunk(sequence, tokens);
     if (std::ssize(tokens) >= sequence.unread() && sequence.final_state == nullptr) {
-      slice.sampling = SamplingRow{random_bits(request.seed, sequence.generated), request.temperature,
+      chunk.sampling = SamplingRow{random_bits(request.seed, sequence.generated), request.temperature,
                                    request.top_p, request.top_k};
-      slice.penalties = sequence.repetitions.penalties();
+      chunk.penalties = sequence.repetitions.penalties();
     }
-    slices_.push_back(slice);
+    chunks_.push_back(chunk);
   };
 
   std::int64_t budget = prefill_chunk_;
@@ -235,15 +235,15 @@ void Engine::run_tokens() {
     for (Sequence& sequence : running_) add(sequence, {&sequence.last_token, 1});
   }
 
-  auto token = runner_.sample(slices_, cache_).begin();
+  auto token = runner_.sample(chunks_, cache_).begin();
   std::vector<Job*> failed;
   for (std::size_t i = 0; i < batch_.size(); ++i) {
     Sequence& sequence = *batch_[i];
-    sequence.cached += std::ssize(slices_[i].tokens);
-    if (slices_[i].sampling && *token == SamplingRow::kNotFinite) {
+    sequence.cached += std::ssize(chunks_[i].tokens);
+    if (chunks_[i].sampling && *token == SamplingRow::kNotFinite) {
       failed.push_back(sequence.job);
       ++token;
-    } else if (slices_[i].sampling) {
+    } else if (chunks_[i].sampling) {
       accept(sequence, *token++);
     } else if (sequence.unread() == 0) {
       *sequence.final_state = recurrent_network().read_state(slot(sequence));

@@ -91,7 +91,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // These need the lock.
   void step();
   void admit();
-  Slice begin_slice(Sequence& sequence, std::span<const std::int32_t> tokens);
+  Chunk begin_chunk(Sequence& sequence, std::span<const std::int32_t> tokens);
   void* slot(const Sequence& sequence) const;
   void run_logits(Sequence& sequence);
   void run_tokens();
@@ -113,7 +113,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // The current step.
   std::vector<Sequence*> batch_;
-  std::vector<Slice> slices_;
+  std::vector<Chunk> chunks_;
 };
 
 }  // namespace halfbyte::engine

@@ -34,15 +34,15 @@ Runner::Runner(std::shared_ptr<const models::Network> network)
       runtime_(&Runtime::of(network_->info().device)),
       stream_(runtime_->create_stream()) {}
 
-Runner::Shape Runner::shape_of(std::span<const Slice> slices, bool every_token) const {
-  models::StepSize size{.sequences = std::ssize(slices)};
+Runner::Shape Runner::shape_of(std::span<const Chunk> chunks, bool every_token) const {
+  models::StepSize size{.sequences = std::ssize(chunks)};
   std::int64_t longest = 0;
   std::uint64_t penalties = 0;
-  for (const Slice& slice : slices) {
-    size.tokens += std::ssize(slice.tokens);
-    size.logit_rows += slice.sampling ? 1 : 0;
-    longest = std::max(longest, slice.length);
-    penalties += slice.penalties.size();
+  for (const Chunk& chunk : chunks) {
+    size.tokens += std::ssize(chunk.tokens);
+    size.logit_rows += chunk.sampling ? 1 : 0;
+    longest = std::max(longest, chunk.length);
+    penalties += chunk.penalties.size();
   }
   if (every_token) size.logit_rows = size.tokens;
   // A graph holds the table's width, so the width changes only when the longest sequence has doubled.
@@ -114,7 +114,7 @@ void Runner::release() {
   capacity_ = {};
 }
 
-Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache) {
+Runner::Layout Runner::upload(std::span<const Chunk> chunks, const Shape& shape, const PagePool& cache) {
   reserve(shape);
   const Layout host = staging_layout(shape);
   Layout device = device_layout(shape);
@@ -122,25 +122,25 @@ Runner::Layout Runner::upload(std::span<const Slice> slices, const Shape& shape,
   std::int32_t start = 0;
   std::int32_t sampled = 0;
   Penalty* penalty = host.penalties;
-  for (std::int64_t s = 0; s < std::ssize(slices); ++s) {
-    const Slice& slice = slices[s];
-    const auto count = static_cast<std::int32_t>(slice.tokens.size());
-    std::ranges::copy(slice.tokens, integers(host.step.tokens) + start);
+  for (std::int64_t s = 0; s < std::ssize(chunks); ++s) {
+    const Chunk& chunk = chunks[s];
+    const auto count = static_cast<std::int32_t>(chunk.tokens.size());
+    std::ranges::copy(chunk.tokens, integers(host.step.tokens) + start);
     integers(host.step.token_starts)[s] = start;
-    integers(host.step.lengths)[s] = static_cast<std::int32_t>(slice.length);
+    integers(host.step.lengths)[s] = static_cast<std::int32_t>(chunk.length);
     start += count;
 
     std::int32_t* row = integers(host.step.page_table) + s * shape.table_width;
-    const std::int64_t pages = cache.pages_for(slice.length);
-    std::fill(std::copy_n(slice.pages.begin(), pages, row), row + shape.table_width, 0);
-    if (slice.sampling) {
+    const std::int64_t pages = cache.pages_for(chunk.length);
+    std::fill(std::copy_n(chunk.pages.begin(), pages, row), row + shape.table_width, 0);
+    if (chunk.sampling) {
       integers(host.step.logit_rows)[sampled] = start - 1;
-      for (const Penalty& given : slice.penalties) *penalty++ = {sampled, given.token, given.amount};
-      host.sampling[sampled++] = *slice.sampling;
+      for (const Penalty& given : chunk.penalties) *penalty++ = {sampled, given.token, given.amount};
+      host.sampling[sampled++] = *chunk.sampling;
     }
     device.step.max_new_tokens = std::max(device.step.max_new_tokens, count);
   }
-  integers(host.step.token_starts)[slices.size()] = start;
+  integers(host.step.token_starts)[chunks.size()] = start;
   std::fill(penalty, host.penalties + shape.penalties, Penalty{});
   if (shape.size.logit_rows == start) {
     std::iota(integers(host.step.logit_rows), integers(host.step.logit_rows) + start, 0);
@@ -168,9 +168,9 @@ void Runner::replay(const Shape& shape, const PagePool& cache, const std::functi
   graphs_.emplace(key, runtime_->capture({stream_.get()}, work));
 }
 
-std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, const PagePool& cache) {
-  const Shape shape = shape_of(slices, false);
-  const Layout device = upload(slices, shape, cache);
+std::span<const std::int32_t> Runner::sample(std::span<const Chunk> chunks, const PagePool& cache) {
+  const Shape shape = shape_of(chunks, false);
+  const Layout device = upload(chunks, shape, cache);
   const std::int64_t rows = shape.size.logit_rows;
   const auto work = [network = network_.get(), device, rows, penalties = shape.penalties] {
     network->forward(device.step);
@@ -188,9 +188,9 @@ std::span<const std::int32_t> Runner::sample(std::span<const Slice> slices, cons
   return {tokens, static_cast<std::size_t>(rows)};
 }
 
-void Runner::logits(const Slice& slice, const PagePool& cache, float* logits) {
-  const std::span slices(&slice, 1);
-  const models::Step step = upload(slices, shape_of(slices, true), cache).step;
+void Runner::logits(const Chunk& chunk, const PagePool& cache, float* logits) {
+  const std::span chunks(&chunk, 1);
+  const models::Step step = upload(chunks, shape_of(chunks, true), cache).step;
   network_->forward(step);
   runtime_->copy(logits, step.logits.data, step.logits.elements() * sizeof(float), step.stream);
   runtime_->synchronize(step.stream);

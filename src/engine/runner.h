@@ -22,7 +22,7 @@ namespace halfbyte::engine {
 using cache::PagePool;
 
 /// One sequence's part of a step.
-struct Slice {
+struct Chunk {
   std::span<const std::int32_t> tokens;  ///< At least one.
   std::int64_t length = 0;               ///< Of the sequence, these tokens included.
   std::span<const std::int32_t> pages;
@@ -35,12 +35,12 @@ class Runner {
  public:
   explicit Runner(std::shared_ptr<const models::Network> network);
 
-  /// Returns a token for each slice with `sampling`, valid until the next call. A step of one token from
+  /// Returns a token for each chunk with `sampling`, valid until the next call. A step of one token from
   /// each sequence is captured as a graph, and replayed whenever its shape comes again.
-  std::span<const std::int32_t> sample(std::span<const Slice> slices, const PagePool& cache);
+  std::span<const std::int32_t> sample(std::span<const Chunk> chunks, const PagePool& cache);
 
-  /// Writes the logits of every token of the slice to host memory.
-  void logits(const Slice& slice, const PagePool& cache, float* logits);
+  /// Writes the logits of every token of the chunk to host memory.
+  void logits(const Chunk& chunk, const PagePool& cache, float* logits);
 
   /// Frees the buffers and the graphs.
   void release();
@@ -55,12 +55,12 @@ class Runner {
   };
   struct Layout;
 
-  Shape shape_of(std::span<const Slice> slices, bool every_token) const;
+  Shape shape_of(std::span<const Chunk> chunks, bool every_token) const;
   void reserve(const Shape& shape);
   static Layout lay_out_transfers(const Shape& shape, Arena& arena);
   Layout staging_layout(const Shape& shape) const;
   Layout device_layout(const Shape& shape) const;
-  Layout upload(std::span<const Slice> slices, const Shape& shape, const PagePool& cache);
+  Layout upload(std::span<const Chunk> chunks, const Shape& shape, const PagePool& cache);
   void replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work);
 
   std::shared_ptr<const models::Network> network_;

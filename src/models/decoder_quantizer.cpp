@@ -14,7 +14,7 @@
 namespace halfbyte::models {
 namespace {
 
-using quantize::DenseProduct;
+using quantize::DenseGemm;
 using quantize::FloatMatrix;
 using quantize::for_each_row;
 
@@ -47,7 +47,7 @@ class BlockPass {
     const SequenceAttention attention(config_, sequence_tokens, head_norm(modules.query_norm),
                                       head_norm(modules.key_norm), options_.device);
     const FloatMatrix x = normalize(hidden, modules.attention_norm);
-    const DenseProduct qkv = quantize(modules.qkv, x, norm_producer(modules.attention_norm));
+    const DenseGemm qkv = quantize(modules.qkv, x, norm_producer(modules.attention_norm));
     const FloatMatrix heads(x.rows(), modules.output.parts[0].in_features);
     const FloatMatrix projected(sequence_tokens, out_features(modules.qkv));
     for (std::int64_t first = 0; first < x.rows(); first += sequence_tokens) {
@@ -133,7 +133,7 @@ class BlockPass {
   }
 
   /// Adds the group's matrices to the result, and returns the layer that they make for the undivided `x`.
-  DenseProduct quantize(const ProjectionGroup& group, const FloatMatrix& x, const Producer& producer) {
+  DenseGemm quantize(const ProjectionGroup& group, const FloatMatrix& x, const Producer& producer) {
     std::vector<FloatMatrix> weights;
     weights.reserve(group.parts.size());
     for (const Projection& part : group.parts) {
@@ -164,7 +164,7 @@ class BlockPass {
     return joined_layer(group, factors);
   }
 
-  DenseProduct joined_layer(const ProjectionGroup& group, std::span<const float> factors) const {
+  DenseGemm joined_layer(const ProjectionGroup& group, std::span<const float> factors) const {
     FloatMatrix joined(out_features(group), std::ssize(factors));
     std::vector<float> biases(group.parts[0].has_bias ? joined.rows() : 0);
     const std::int64_t stride = group.interleaved ? std::ssize(group.parts) : 1;

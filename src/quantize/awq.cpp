@@ -66,7 +66,7 @@ void rounding_errors(std::span<const float> scaled, const float* inverse_factors
 }
 
 /// e * moments * e^T for each row e.
-std::vector<float> output_errors(const FloatMatrix& errors, const DenseProduct& moments, const Poll& poll) {
+std::vector<float> output_errors(const FloatMatrix& errors, const DenseGemm& moments, const Poll& poll) {
   const FloatMatrix products(errors.rows(), errors.columns());
   moments.run(errors.view(), products.view(), Ending::none, poll);
   std::vector<float> losses(errors.rows());
@@ -118,7 +118,7 @@ std::vector<float> search_factors(std::span<const FloatMatrix> weights, const Fl
   const std::vector<float> input_squares = moments.diagonal();
   const std::vector<float> input_sizes = log_sizes(input_squares, sources);
   const std::vector<float> column_sizes = log_sizes(column_squares(weights), sources);
-  const DenseProduct product(moments.view(), device);
+  const DenseGemm product(moments.view(), device);
 
   std::vector<float> best(input_sizes.size(), 1);
   double least_loss = std::numeric_limits<double>::infinity();
@@ -160,7 +160,7 @@ QuantizedMatrix round_with_factors(const FloatMatrix& weight, const FloatMatrix&
     const std::int64_t column = j * matrix.group_size;
     const std::int64_t width = std::ssize(group_of(factors, j, matrix));
     const FloatMatrix group_moments(moments.view().slice(0, column, width).slice(1, column, width));
-    const DenseProduct product(group_moments.view(), Device::cpu());
+    const DenseGemm product(group_moments.view(), Device::cpu());
     for (std::int64_t first = 0; first < weight.rows(); first += piece_rows) {
       const std::int64_t rows = std::min(piece_rows, weight.rows() - first);
       std::vector<Grid> grids(rows * candidates);

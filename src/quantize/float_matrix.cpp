@@ -112,10 +112,10 @@ void DeviceArray::download(const TensorView& to) const {
   convert(staged.view, to);
 }
 
-DenseProduct::DenseProduct(const TensorView& weight, Device device, std::span<const float> bias)
+DenseGemm::DenseGemm(const TensorView& weight, Device device, std::span<const float> bias)
     : layer_(ops::pack_dense_linear(weight, bias, working_dtype(device), {device, Activations::floating})) {}
 
-void DenseProduct::run(const TensorView& x, const TensorView& y, Ending ending, const Poll& poll) const {
+void DenseGemm::run(const TensorView& x, const TensorView& y, Ending ending, const Poll& poll) const {
   const bool on_cpu = layer_->options().device.kind == DeviceKind::cpu;
   // Pieces are short enough for an interrupt to be noticed, and to leave most of a GPU's memory free.
   const std::int64_t piece_rows = on_cpu ? 512 : 4096;
@@ -133,7 +133,7 @@ void DenseProduct::run(const TensorView& x, const TensorView& y, Ending ending, 
 }
 
 /// All of it is on the default stream, which the last copy waits for.
-void DenseProduct::run_on_gpu(const TensorView& x, const TensorView& y, Ending ending) const {
+void DenseGemm::run_on_gpu(const TensorView& x, const TensorView& y, Ending ending) const {
   const Device device = layer_->options().device;
   const DeviceArray in({x.shape[0], x.shape[1]}, working_dtype(device), device);
   const DeviceArray out({y.shape[0], y.shape[1]}, DType::float32, device);
@@ -149,17 +149,17 @@ void DenseProduct::run_on_gpu(const TensorView& x, const TensorView& y, Ending e
 FloatMatrix second_moments(const TensorView& x, Device device, const Poll& poll) {
   const std::int64_t tokens = x.shape[0];
   const std::int64_t inputs = x.shape[1];
-  // The CPU saves the work above the diagonal, by strips. For a GPU the copies cost more than that work.
+  // The CPU saves the work above the diagonal, by panels. For a GPU the copies cost more than that work.
   const bool on_cpu = device.kind == DeviceKind::cpu;
-  const std::int64_t strip = on_cpu ? 128 : inputs;
+  const std::int64_t panel = on_cpu ? 128 : inputs;
   const std::int64_t piece_tokens = on_cpu ? 1024 : 16384;
   FloatMatrix moments(inputs, inputs);
   for (std::int64_t token = 0; token < tokens; token += piece_tokens) {
     const FloatMatrix channels = transpose(x.slice(0, token, std::min(piece_tokens, tokens - token)));
-    for (std::int64_t first = 0; first < inputs; first += strip) {
-      const std::int64_t width = std::min(strip, inputs - first);
+    for (std::int64_t first = 0; first < inputs; first += panel) {
+      const std::int64_t width = std::min(panel, inputs - first);
       const TensorView sums = moments.view().slice(0, first, inputs - first).slice(1, first, width);
-      DenseProduct(channels.view().slice(0, first, width), device)
+      DenseGemm(channels.view().slice(0, first, width), device)
           .run(channels.view().slice(0, first, inputs - first), sums, Ending::add, poll);
     }
   }

@@ -79,9 +79,9 @@ struct DeviceArray {
 };
 
 /// y = x * W^T + bias for float32 host matrices, by the dense linear layer of a device. Sums are float32.
-class DenseProduct {
+class DenseGemm {
  public:
-  DenseProduct(const TensorView& weight, Device device, std::span<const float> bias = {});
+  DenseGemm(const TensorView& weight, Device device, std::span<const float> bias = {});
 
   /// `Ending::add` adds to what y holds.
   void run(const TensorView& x, const TensorView& y, Ending ending = Ending::none,

@@ -5,8 +5,8 @@
 // So going from the last column to the first, q[k] is the grid's nearest value to a target that depends only
 // on the errors made so far. That is GPTQ's update in the form known as LDLQ, which needs no inverse of H.
 //
-// Both the factorization and the rounding go by strips of columns: one product brings in all that the
-// finished strips contribute, and only the work inside a strip is sequential.
+// Both the factorization and the rounding go by panels of columns: one GEMM brings in all that the
+// finished panels contribute, and only the work inside a panel is sequential.
 #include "quantize/gptq.h"
 
 #include <algorithm>
@@ -19,11 +19,11 @@
 namespace halfbyte::quantize {
 namespace {
 
-constexpr std::int64_t kStrip = 128;
+constexpr std::int64_t kPanel = 128;
 
-/// Turns the rows of a strip, from its diagonal down, into those of the Cholesky factor. The earlier strips
+/// Turns the rows of a panel, from its diagonal down, into those of the Cholesky factor. The earlier panels
 /// have been subtracted. Returns false if a pivot is not positive.
-bool factorize_strip(FloatMatrix& matrix, std::int64_t first, std::int64_t width) {
+bool factorize_panel(FloatMatrix& matrix, std::int64_t first, std::int64_t width) {
   const auto solve_row = [&](std::int64_t i) {
     float* row = &matrix[i][first];
     for (std::int64_t j = 0; j < std::min(width, i - first); ++j) {
@@ -46,17 +46,17 @@ bool factorize_strip(FloatMatrix& matrix, std::int64_t first, std::int64_t width
 /// Replaces the lower triangle by its Cholesky factor, and may overwrite the upper one.
 bool cholesky(FloatMatrix& matrix, const Poll& poll) {
   const std::int64_t size = matrix.rows();
-  for (std::int64_t first = 0; first < size; first += kStrip) {
-    const std::int64_t width = std::min(kStrip, size - first);
+  for (std::int64_t first = 0; first < size; first += kPanel) {
+    const std::int64_t width = std::min(kPanel, size - first);
     if (first > 0) {
       const TensorView rows = matrix.view().slice(0, first, size - first);
       FloatMatrix negated(rows.slice(0, 0, width).slice(1, 0, first));
       for (std::int64_t i = 0; i < width; ++i)
         std::ranges::transform(negated[i], negated[i].begin(), std::negate());
-      DenseProduct(negated.view(), Device::cpu())
+      DenseGemm(negated.view(), Device::cpu())
           .run(rows.slice(1, 0, first), rows.slice(1, first, width), Ending::add, poll);
     }
-    if (!factorize_strip(matrix, first, width)) return false;
+    if (!factorize_panel(matrix, first, width)) return false;
   }
   return true;
 }
@@ -124,13 +124,13 @@ QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, const GridRule& rule, 
     }
   });
 
-  for (std::int64_t first = round_up(size, kStrip) - kStrip; first >= 0; first -= kStrip) {
-    const std::int64_t width = std::min(kStrip, size - first);
+  for (std::int64_t first = round_up(size, kPanel) - kPanel; first >= 0; first -= kPanel) {
+    const std::int64_t width = std::min(kPanel, size - first);
     const std::int64_t end = first + width;
     FloatMatrix targets(errors.view().slice(1, first, width));
     if (end < size) {
       const FloatMatrix feedback = transpose(lower_.view().slice(0, end, size - end).slice(1, first, width));
-      DenseProduct(feedback.view(), Device::cpu())
+      DenseGemm(feedback.view(), Device::cpu())
           .run(errors.view().slice(1, end, size - end), targets.view(), Ending::add, poll_);
     }
     for_each_row(rows, 40 * width, [&](std::int64_t n) {

@@ -52,8 +52,8 @@ FloatMatrix leading_directions(const FloatMatrix& matrix, std::int64_t rank) {
   for (std::int64_t r = 0; r < rank; ++r) {
     for (std::int64_t k = 0; k < matrix.columns(); ++k) right[r][k] = random_unit(r, k) - 0.5F;
   }
-  const DenseProduct forth(matrix.view(), Device::cpu());
-  const DenseProduct back(transpose(matrix.view()).view(), Device::cpu());
+  const DenseGemm forth(matrix.view(), Device::cpu());
+  const DenseGemm back(transpose(matrix.view()).view(), Device::cpu());
   const double total = squared_norm(matrix);
   double captured = 0;
   for (int round = 0; round < kMostRounds; ++round) {

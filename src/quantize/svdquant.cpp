@@ -14,7 +14,7 @@
 namespace halfbyte {
 namespace {
 
-using quantize::DenseProduct;
+using quantize::DenseGemm;
 using quantize::FloatMatrix;
 using quantize::for_each_row;
 
@@ -81,7 +81,7 @@ LowRank extract_branch(FloatMatrix& smoothed, const std::vector<float>& smooth, 
   FloatMatrix directions = quantize::leading_directions(smoothed, rank);
   LowRank branch{rank, {}, std::vector<float>(smoothed.rows() * rank)};
   const TensorView up(branch.up.data(), DType::float32, {smoothed.rows(), rank});
-  DenseProduct(directions.view(), Device::cpu()).run(smoothed.view(), up);
+  DenseGemm(directions.view(), Device::cpu()).run(smoothed.view(), up);
   for (float& value : branch.up) value = round_to_dtype(value, options.dtype);
 
   // The branch reads x before the smoothing.
@@ -91,7 +91,7 @@ LowRank extract_branch(FloatMatrix& smoothed, const std::vector<float>& smooth, 
       directions[r][k] = -branch.down.back() * smooth[k];
     }
   }
-  DenseProduct(quantize::transpose(directions.view()).view(), Device::cpu())
+  DenseGemm(quantize::transpose(directions.view()).view(), Device::cpu())
       .run(up, smoothed.view(), Ending::add);
   if (!smoothed.is_finite())
     fail("weight: expected a low-rank branch that is finite in ", to_string(options.dtype),
@@ -173,7 +173,7 @@ std::optional<float> best_strength(const DenseLayer& dense, const FloatMatrix& s
   TensorView x = samples.view().slice(0, 1, odd_rows / step);
   x.strides[0] *= 2 * step;
   const FloatMatrix exact(x.shape[0], dense.weight.rows());
-  DenseProduct(dense.weight.view(), Device::cpu(), dense.bias).run(x, exact.view());
+  DenseGemm(dense.weight.view(), Device::cpu(), dense.bias).run(x, exact.view());
 
   const std::vector<float> peaks = column_peaks(samples, dense.shift(), 2);
   std::optional<float> best;

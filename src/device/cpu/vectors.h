@@ -140,13 +140,13 @@ HALFBYTE_INLINE Floats exponential(Floats x) {
   return series * Floats(Words(twos + 127) << 23);
 }
 
-struct Turn {
+struct SineCosine {
   Floats cosine;
   Floats sine;
 };
 
 /// Within 2e-7 for angles up to 1e8. Whole half turns are taken out in double precision.
-HALFBYTE_INLINE Turn turn_by(Floats angles) {
+HALFBYTE_INLINE SineCosine sine_cosine(Floats angles) {
   using Doubles = double __attribute__((vector_size(8 * kLanes)));
   constexpr double kPi = 3.141592653589793;
   constexpr double kDoubleRounder = 0x1.8p52;

@@ -1,7 +1,7 @@
 // Adds the accumulators of warps that divided K, within a block and across a cluster, without atomics or
 // global memory.
 //
-// The sum of strip s is owned by a warp of block s % splits. The other warps that hold a part of it push
+// The sum of panel s is owned by a warp of block s % splits. The other warps that hold a part of it push
 // their registers into that block's shared memory, and the owner adds them in a fixed order.
 #pragma once
 
@@ -10,15 +10,15 @@
 
 namespace halfbyte::cuda {
 
-/// In each block, warp w of `kWarps` holds a part of strip w % kStrips.
-template <int kWarps, int kStrips>
+/// In each block, warp w of `kWarps` holds a part of panel w % kPanels.
+template <int kWarps, int kPanels>
 class ClusterSum {
  public:
   /// Called by a whole warp, before a block-wide barrier.
   __device__ void init() {
     // The owner arrives once, with the bytes that other blocks send. Senders in its own block arrive by
     // thread.
-    if (lane_index() < kStrips)
+    if (lane_index() < kPanels)
       ptx::mbarrier_init(&delivered_[lane_index()], 1 + (kPartsPerBlock - 1) * kWarpThreads);
     ptx::fence_mbarrier_init();
   }
@@ -31,14 +31,14 @@ class ClusterSum {
   template <int kCount>
   __device__ bool add(float (&values)[kCount], float4* inbox, int split, int splits, int warp) {
     constexpr int kMessageVectors = kCount / 4 * kWarpThreads;
-    const int strip = warp % kStrips;
-    const int owner = strip % splits;
-    const int part = split * kPartsPerBlock + warp / kStrips;
+    const int panel = warp % kPanels;
+    const int owner = panel % splits;
+    const int part = split * kPartsPerBlock + warp / kPanels;
     const int owner_part = owner * kPartsPerBlock;
     const int count = splits * kPartsPerBlock - 1;
-    float4* messages = inbox + strip / splits * count * kMessageVectors + lane_index();
+    float4* messages = inbox + panel / splits * count * kMessageVectors + lane_index();
     if (part == owner_part && lane_index() == 0) {
-      ptx::mbarrier_arrive_expect_tx(&delivered_[strip],
+      ptx::mbarrier_arrive_expect_tx(&delivered_[panel],
                                      (splits - 1) * kPartsPerBlock * kMessageVectors * sizeof(float4));
     }
     ptx::barrier_cluster_relaxed();  // Every inbox is free from here on.
@@ -46,13 +46,13 @@ class ClusterSum {
     if (part != owner_part) {
       float4* message = messages + (part - (part > owner_part)) * kMessageVectors;
       if (split != owner) {
-        send_remote(values, ptx::mapa(message, owner), ptx::mapa(&delivered_[strip], owner));
+        send_remote(values, ptx::mapa(message, owner), ptx::mapa(&delivered_[panel], owner));
       } else if constexpr (kPartsPerBlock > 1) {
-        send_local(values, message, &delivered_[strip]);  // st.async is illegal in a launch without clusters.
+        send_local(values, message, &delivered_[panel]);  // st.async is illegal in a launch without clusters.
       }
       return false;
     }
-    ptx::mbarrier_wait(&delivered_[strip], 0);
+    ptx::mbarrier_wait(&delivered_[panel], 0);
 #pragma unroll 1
     for (int message = 0; message < count; ++message) {
 #pragma unroll
@@ -68,7 +68,7 @@ class ClusterSum {
   }
 
  private:
-  static constexpr int kPartsPerBlock = kWarps / kStrips;
+  static constexpr int kPartsPerBlock = kWarps / kPanels;
 
   template <int kCount>
   static __device__ void send_remote(const float (&values)[kCount], std::uint32_t to, std::uint32_t barrier) {
@@ -85,7 +85,7 @@ class ClusterSum {
     ptx::mbarrier_arrive(barrier);
   }
 
-  ptx::Mbarrier delivered_[kStrips];
+  ptx::Mbarrier delivered_[kPanels];
 };
 
 }  // namespace halfbyte::cuda

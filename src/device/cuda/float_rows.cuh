@@ -8,23 +8,23 @@
 
 namespace halfbyte::cuda {
 
-struct Quad {
+struct Vec4 {
   float at[4];
 };
 
-__device__ inline Quad as_quad(float4 values) { return {{values.x, values.y, values.z, values.w}}; }
-__device__ inline float4 as_float4(const Quad& q) { return make_float4(q.at[0], q.at[1], q.at[2], q.at[3]); }
+__device__ inline Vec4 as_vec4(float4 values) { return {{values.x, values.y, values.z, values.w}}; }
+__device__ inline float4 as_float4(const Vec4& q) { return make_float4(q.at[0], q.at[1], q.at[2], q.at[3]); }
 
 /// Of a 16-bit type, only `bits.x` and `bits.y` count.
-__device__ inline Quad to_quad(uint4 bits, DType dtype) {
-  if (dtype == DType::float32) return bit_cast<Quad>(bits);
+__device__ inline Vec4 to_vec4(uint4 bits, DType dtype) {
+  if (dtype == DType::float32) return bit_cast<Vec4>(bits);
   const bool is_half = dtype == DType::float16;
   const float2 low = is_half ? unpack_pair<half>(bits.x) : unpack_pair<nv_bfloat16>(bits.x);
   const float2 high = is_half ? unpack_pair<half>(bits.y) : unpack_pair<nv_bfloat16>(bits.y);
   return {{low.x, low.y, high.x, high.y}};
 }
 
-__device__ inline uint4 to_bits(const Quad& q, DType dtype) {
+__device__ inline uint4 to_bits(const Vec4& q, DType dtype) {
   if (dtype == DType::float32) return bit_cast<uint4>(q);
   if (dtype == DType::float16) {
     return make_uint4(pack_pair<half>(q.at[0], q.at[1]), pack_pair<half>(q.at[2], q.at[3]), 0, 0);
@@ -82,12 +82,12 @@ struct FloatRows {
   }
 
   template <bool kWhole>
-  __device__ Quad load(std::int64_t row, int column) const {
-    return to_quad(fetch<kWhole>(row, column), dtype);
+  __device__ Vec4 load(std::int64_t row, int column) const {
+    return to_vec4(fetch<kWhole>(row, column), dtype);
   }
 
   template <bool kWhole>
-  __device__ void store(std::int64_t row, int column, const Quad& values) const {
+  __device__ void store(std::int64_t row, int column, const Vec4& values) const {
     std::byte* to = address(row, column);
     const uint4 bits = to_bits(values, dtype);
     if constexpr (kWhole) {

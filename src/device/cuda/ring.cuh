@@ -47,7 +47,7 @@ class RingCursor {
   // For consumers.
   __device__ void wait_until_full() const { ptx::mbarrier_wait(full_barrier(), lap_parity_); }
 
-  // For stages that the copy engine fills: one thread announces each, and each consumer warp releases it.
+  // For stages that TMA fills: one thread announces each, and each consumer warp releases it.
   __device__ void expect_bytes(int bytes) const { ptx::mbarrier_arrive_expect_tx(full_barrier(), bytes); }
   __device__ void release() const { release_if(true); }
   __device__ void release_if(bool condition) const {

@@ -1,4 +1,4 @@
-// Descriptions of global memory for the bulk copy engine. Boxes that reach past an edge are filled with
+// Descriptions of global memory for TMA. Boxes that reach past an edge are filled with
 // zeros.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Which output tiles, and which part of K, each block of a persistent product works on.
+// Which output tiles, and which part of K, each block of a persistent GEMM works on.
 #pragma once
 
 #include "core/arithmetic.h"

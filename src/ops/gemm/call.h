@@ -1,4 +1,4 @@
-// The product of an SVDQuant or W8A8 layer, in which both operands are codes with scales. The reference and
+// The GEMM of an SVDQuant or W8A8 layer, in which both operands are codes with scales. The reference and
 // both back ends take these structs; src/ops checks them first.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace halfbyte {
 
-/// What happens to the product p = x * W^T + bias, in float32, before it is stored.
+/// What happens to the GEMM p = x * W^T + bias, in float32, before it is stored.
 enum class Ending {
   none,    ///< y = p
   add,     ///< y = other + p

@@ -14,7 +14,7 @@ namespace {
 
 using namespace ops;
 
-/// Each row reads its own weights, a tenth or so of all. Beyond this the dense product is about as fast.
+/// Each row reads its own weights, a tenth or so of all. Beyond this the dense GEMM is about as fast.
 constexpr std::int64_t kMaxSparseRows = 4;
 
 void check_call(const ChannelMixCall& call, std::int64_t inputs, std::int64_t outputs, Device device) {
@@ -42,7 +42,7 @@ std::int64_t sparse_rows(const LinearOptions& options) {
 
 bool has_sparse_copy(const LinearOptions& options) { return !on_gpu(options) || sparse_rows(options) > 0; }
 
-/// Empty where the dense product runs.
+/// Empty where the dense GEMM runs.
 std::string sparse_kernel(std::int64_t rows, const LinearOptions& options) {
   if (!on_gpu(options)) return concat(name_of(cpu::best_isa()), "_sparse");
   return has_sparse_copy(options) && rows <= kMaxSparseRows ? "sparse" : "";

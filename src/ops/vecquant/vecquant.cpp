@@ -31,7 +31,7 @@ std::int64_t size_from_end(const TensorView& tensor, int place) {
   return tensor.rank >= place ? tensor.shape[tensor.rank - place] : 0;
 }
 
-CodeLayout checked_layout(const CodedMatrices& weights, const TensorView& x, const ProductCall& call) {
+CodeLayout checked_layout(const CodedMatrices& weights, const TensorView& x, const VecquantCall& call) {
   if (weights.bits != 8 && weights.bits != 4) fail("bits: expected 8 or 4, found ", weights.bits);
   check_dtype("codes", weights.codes, {DType::uint8, DType::int32});
   const int element_bytes = size_of(weights.codes.dtype);
@@ -44,7 +44,7 @@ CodeLayout checked_layout(const CodedMatrices& weights, const TensorView& x, con
 }
 
 ParameterTable checked_table(std::string_view name, const TensorView& table, int field_bits,
-                             const TensorView& x, const ProductCall& call) {
+                             const TensorView& x, const VecquantCall& call) {
   const int fields = field_bits == 0 ? 1 : 32 / field_bits;
   const std::int64_t elements =
       ceil_div(call.scales_per == ScalesPer::row ? call.inputs : call.columns, fields);
@@ -78,22 +78,22 @@ std::int64_t checked_groups(const CodedMatrices& weights, const TensorView& x, s
 
 }  // namespace
 
-ProductCall checked_product(const TensorView& x, const CodedMatrices& weights, const TensorView& out,
-                            bool accumulate) {
+VecquantCall checked_vecquant(const TensorView& x, const CodedMatrices& weights, const TensorView& out,
+                              bool accumulate) {
   if (x.rank < 2) fail("x: expected 2 to 4 axes, found shape ", shape_text(x));
-  ProductCall call{.batch = 1,
-                   .rows = size_from_end(x, 2),
-                   .inputs = size_from_end(x, 1),
-                   .columns = size_from_end(out, 1),
-                   .x = x.data,
-                   .out = out.data,
-                   .x_dtype = x.dtype,
-                   .out_dtype = out.dtype,
-                   .accumulate = accumulate,
-                   .codes = static_cast<const std::uint8_t*>(weights.codes.data),
-                   .scales_per = weights.scales_per,
-                   .zero_offset = static_cast<float>(weights.zero_offset),
-                   .g_idx = static_cast<const std::int32_t*>(weights.g_idx.data)};
+  VecquantCall call{.batch = 1,
+                    .rows = size_from_end(x, 2),
+                    .inputs = size_from_end(x, 1),
+                    .columns = size_from_end(out, 1),
+                    .x = x.data,
+                    .out = out.data,
+                    .x_dtype = x.dtype,
+                    .out_dtype = out.dtype,
+                    .accumulate = accumulate,
+                    .codes = static_cast<const std::uint8_t*>(weights.codes.data),
+                    .scales_per = weights.scales_per,
+                    .zero_offset = static_cast<float>(weights.zero_offset),
+                    .g_idx = static_cast<const std::int32_t*>(weights.g_idx.data)};
   for (int axis = 0; axis < x.rank - 2; ++axis) call.batch *= x.shape[axis];
   check_float("x", x);
   check_batched("x", x, x, {call.rows, call.inputs});
@@ -123,13 +123,13 @@ ProductCall checked_product(const TensorView& x, const CodedMatrices& weights, c
 
 void quantized_matmul(const TensorView& x, const CodedMatrices& weights, const TensorView& out,
                       const MatmulOptions& options) {
-  const ProductCall call = ops::checked_product(x, weights, out, options.accumulate);
+  const VecquantCall call = ops::checked_vecquant(x, weights, out, options.accumulate);
   Runtime& runtime = Runtime::of(x.device);
   if (out.elements() == 0) return;
   if (call.inputs == 0) {
     if (!call.accumulate) runtime.fill(out.data, 0, out.elements() * size_of(out.dtype), options.stream);
   } else {
-    HALFBYTE_ON_DEVICE(x.device, product(call, x.device, options.stream));
+    HALFBYTE_ON_DEVICE(x.device, vecquant(call, x.device, options.stream));
   }
 }
 

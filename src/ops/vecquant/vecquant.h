@@ -32,7 +32,7 @@ HALFBYTE_HOST_DEVICE inline int field_at(const void* data, int bits, std::int64_
   return static_cast<const std::uint8_t*>(data)[bit >> 3] >> (bit & 7) & ((1 << bits) - 1);
 }
 
-struct ProductCall {
+struct VecquantCall {
   std::int64_t batch = 0;
   std::int64_t rows = 0;     ///< M
   std::int64_t inputs = 0;   ///< K
@@ -57,12 +57,12 @@ struct ProductCall {
 namespace ops {
 
 /// Checks the arguments of `quantized_matmul`, and describes them for a kernel.
-ProductCall checked_product(const TensorView& x, const CodedMatrices& weights, const TensorView& out,
-                            bool accumulate);
+VecquantCall checked_vecquant(const TensorView& x, const CodedMatrices& weights, const TensorView& out,
+                              bool accumulate);
 
 }  // namespace ops
 
 /// No size of the call is 0.
-HALFBYTE_DECLARE_KERNELS(void product(const ProductCall& call, Device device, Stream stream);)
+HALFBYTE_DECLARE_KERNELS(void vecquant(const VecquantCall& call, Device device, Stream stream);)
 
 }  // namespace halfbyte

@@ -14,6 +14,7 @@
 #include "bench/native/timing.h"
 #include "halfbyte/error.h"
 #include "models/decoder.h"
+#include "support/device_tensor.h"
 #include "weights/random_matrix.h"
 
 namespace halfbyte::bench {
@@ -32,7 +33,7 @@ testing::AssertionResult is_wrong(const std::function<void()>& run) {
 }
 
 TEST(CpuStreamingRead, ReadsEveryByteOnce) {
-  const std::vector<float> memory = random_floats(1 << 20, 1);
+  const std::vector<float> memory = test::random_floats(1 << 20, 1);
   for (const std::size_t bytes : {0, 5, 64, 1000, 4000037}) {
     const auto* data = reinterpret_cast<const std::uint8_t*>(memory.data()) + 3;
     std::uint8_t expected = 0;
@@ -93,7 +94,7 @@ TEST(BenchCheck, SeesOneWrongCornerAndAnyUnwrittenChannel) {
   const TensorView y(outputs.data(), DType::float32, {kRows, 300});
   ops::pack_linear(matrix, {}, kExact)->run({.x = x, .y = y});
 
-  const ProductCheck check(ChannelSample(matrix), x);
+  const GemmCheck check(ChannelSample(matrix), x);
   EXPECT_LT(check.error(y), tolerance(DType::float32, kExact));
   const auto error_with = [&](std::size_t index, float value) {
     const float right = std::exchange(outputs[index], value);

@@ -88,7 +88,7 @@ class Problem {
       quantized_matmul(x.view(), weights(), out.view(), {spec_.accumulate, place_.stream});
     } else {
       HALFBYTE_ON_ISA(
-          *isa, product(ops::checked_product(x.view(), weights(), out.view(), spec_.accumulate), {}, {}));
+          *isa, vecquant(ops::checked_vecquant(x.view(), weights(), out.view(), spec_.accumulate), {}, {}));
     }
   }
 
@@ -268,18 +268,18 @@ TEST_P(ProductsTest, SmallWithAGroupOutOfRange) {
 
 HALFBYTE_INSTANTIATE(ProductsTest, untyped_backends());
 
-TEST(ProductTiling, CoversTheMatrixAndFillsTheCard) {
+TEST(VecquantTiling, CoversTheMatrixAndFillsTheCard) {
   const auto tiling_of = [](const Sizes& sizes) {
     return cuda::choose_tiling({.batch = sizes.batch, .rows = sizes.m, .inputs = sizes.k, .columns = sizes.n},
                                132);
   };
   for (const std::int64_t batch : {1, 8, 256}) {
     for (std::int64_t n = 1; n < 5000; n += 7) {
-      const cuda::ProductTiling tiling = tiling_of({batch, 5, 64, n});
+      const cuda::VecquantTiling tiling = tiling_of({batch, 5, 64, n});
       ASSERT_EQ(tiling.row_tiles, 2);
       ASSERT_GE(tiling.column_tiles * tiling.columns(), n);
       ASSERT_LT((tiling.column_tiles - 1) * tiling.columns(), n);
-      ASSERT_EQ(tiling.slices() * tiling.slice_threads, cuda::ProductTiling::kThreads);
+      ASSERT_EQ(tiling.splits() * tiling.split_threads, cuda::VecquantTiling::kThreads);
     }
   }
   EXPECT_EQ(tiling_of({256, 4, 128, 4096}).columns(), 2048);

@@ -41,7 +41,7 @@ TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
   const FloatMatrix before = coarse_matrix(20, 12, 3);
   const FloatMatrix y(before.view());
   const std::vector<float> bias(9, 0.5F);
-  quantize::DenseProduct(weight.view(), GetParam().device, bias)
+  quantize::DenseGemm(weight.view(), GetParam().device, bias)
       .run(x.view().slice(1, 3, 44), y.view().slice(1, 1, 9), Ending::add);
   for (std::int64_t m = 0; m < y.rows(); ++m) {
     for (std::int64_t n = 0; n < y.columns(); ++n) {

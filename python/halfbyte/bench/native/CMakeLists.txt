@@ -1,7 +1,7 @@
 # What `halfbyte bench` measures with. The extension and the tests link it, and the installed C++ library does not.
 halfbyte_library(halfbyte_bench)
 halfbyte_sources(halfbyte_bench
-  HOST attention_bench.cpp environment.cpp linear_bench.cpp model_bench.cpp product_check.cpp rwkv_bench.cpp
+  HOST attention_bench.cpp environment.cpp gemm_check.cpp linear_bench.cpp model_bench.cpp rwkv_bench.cpp
     scaled_bench.cpp timing.cpp vecquant_bench.cpp
   SIMD streaming_read.cpp
   CUDA streaming_read.cu)

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "bench/native/product_check.h"
+#include "bench/native/gemm_check.h"
 #include "bench/native/tensors.h"
 #include "bench/native/timing.h"
 #include "core/check.h"

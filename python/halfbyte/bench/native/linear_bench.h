@@ -8,14 +8,14 @@
 #include <string>
 #include <vector>
 
-#include "bench/native/product_check.h"
+#include "bench/native/gemm_check.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte::bench {
 
 struct Measurement {
   double seconds = 0;  ///< Per call.
-  double error = 0;    ///< See `ProductCheck::error`.
+  double error = 0;    ///< See `GemmCheck::error`.
 };
 
 class LinearBench {
@@ -37,7 +37,7 @@ class LinearBench {
   struct Problem {
     std::vector<std::shared_ptr<void>> memory;
     LinearCall call;
-    ProductCheck check;
+    GemmCheck check;
   };
 
   LinearBench(const QuantizedMatrix& matrix, const LinearOptions& options, std::size_t rotation_bytes);

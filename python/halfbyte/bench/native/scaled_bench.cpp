@@ -1,4 +1,4 @@
-// The product is held against the reference on a sample of rows. An ending is then held against the
+// The GEMM is held against the reference on a sample of rows. An ending is then held against the
 // reference's ending of the device's own float32 product, as linear attention needs more rows than the
 // reference could multiply in good time.
 #include "bench/native/scaled_bench.h"
@@ -7,7 +7,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "bench/native/product_check.h"
+#include "bench/native/gemm_check.h"
 #include "bench/native/tensors.h"
 #include "bench/native/timing.h"
 #include "core/check.h"

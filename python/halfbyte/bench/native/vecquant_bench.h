@@ -17,7 +17,7 @@ struct VecquantProblem {
   bool scales_per_row = false;
 };
 
-/// A call clears the output and adds the product to it. Steps through enough copies of the codes to pass
+/// A call clears the output and adds the GEMM to it. Steps through enough copies of the codes to pass
 /// `rotation_bytes`. Throws an Error instead of timing a wrong result.
 Measurement measure_vecquant(Device device, const VecquantProblem& problem, std::size_t rotation_bytes);
 

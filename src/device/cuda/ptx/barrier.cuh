@@ -19,7 +19,7 @@ __device__ inline void mbarrier_init(Mbarrier* barrier, int arrivals) {
                : "memory");
 }
 
-/// Shows initialized barriers to the copy engine and to the rest of the cluster.
+/// Shows initialized barriers to TMA and to the rest of the cluster.
 __device__ inline void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// The bulk copy engine (sm_90). Each copy counts its bytes on an mbarrier.
+// TMA (sm_90). Each copy counts its bytes on an mbarrier.
 #pragma once
 
 #include <cuda.h>

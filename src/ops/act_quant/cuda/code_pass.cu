@@ -1,8 +1,8 @@
-// Makes a product's operand of codes that the tensor cores cannot take as they are. A block takes four rows.
+// Makes a GEMM's operand of codes that the tensor cores cannot take as they are. A block takes four rows.
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "ops/act_quant/cuda/rank_sum.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kThreads = 128;
@@ -55,4 +55,4 @@ void run(const Queue& queue, const CodePass& pass, DType dtype) {
   with_type(dtype, [&]<class T>() { launch<code_pass_kernel<T>>(queue, grid, pass); });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

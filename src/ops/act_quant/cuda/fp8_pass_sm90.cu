@@ -8,27 +8,27 @@
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"
 #include "device/cuda/ptx/tma.cuh"
-#include "ops/act_quant/cuda/slice.cuh"
+#include "ops/act_quant/cuda/split.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kRows = 8;
-constexpr int kColumns = Fp8Pass::kSliceColumns;
+constexpr int kColumns = Fp8Pass::kSplitColumns;
 constexpr int kRuns = kColumns / (kWarps * kRunChannels);  ///< Of one warp.
-constexpr int kLaneSums = kSliceRanks * kRows / kWarpThreads;
-static_assert(Fp8Pass::kMaxRank == kSliceRanks);
+constexpr int kLaneSums = kSplitRanks * kRows / kWarpThreads;
+static_assert(Fp8Pass::kMaxRank == kSplitRanks);
 
 struct Shared {
-  DownSlice<kColumns> down;
+  DownSplit<kColumns> down;
   Vector<float, 8> factors[kColumns / 8];  ///< 1 / smooth, and zeros past the end of the row.
   float sums[kWarps][kLaneSums * kWarpThreads];
   alignas(16) std::uint32_t warps_largest[kRows][kWarps];
 
-  // Turns alternate between two of each. No block can be further ahead than that.
-  alignas(16) float blocks_largest[2][Fp8Pass::kMaxSlices][kRows];
+  // Tasks alternate between two of each. No block can be further ahead than that.
+  alignas(16) float blocks_largest[2][Fp8Pass::kMaxSplits][kRows];
   ptx::Mbarrier delivered[2];
   ptx::Mbarrier down_arrived;
 };
@@ -53,7 +53,7 @@ class Fp8Block {
     __syncthreads();
     if (copies_down_in_bulk()) ptx::mbarrier_wait(&shared_.down_arrived, 0);
 #pragma unroll 1
-    for (int turn = 0; group >= 0; group -= gridDim.y, ++turn) {
+    for (int task = 0; group >= 0; group -= gridDim.y, ++task) {
       prefetch(group - 2 * gridDim.y);
       Eight u[kRuns];
       float sums[kLaneSums] = {};
@@ -68,7 +68,7 @@ class Fp8Block {
       if (group >= gridDim.y) fetch(group - gridDim.y, words);
       own_largest = across_row(own_largest);
 
-      __syncthreads();  // The last turn's results have been read.
+      __syncthreads();  // The last task's results have been read.
 #pragma unroll
       for (int i = 0; i < kLaneSums; ++i)
         shared_.sums[threadIdx.x / kWarpThreads][i * kWarpThreads + lane_index()] = sums[i];
@@ -76,15 +76,15 @@ class Fp8Block {
         shared_.warps_largest[lane_index() / 4][threadIdx.x / kWarpThreads] = own_largest;
       __syncthreads();
       std::uint32_t largest = block_largest();
-      if (gridDim.x > 1) send(largest, turn);
+      if (gridDim.x > 1) send(largest, task);
       store_projection(group * kRows);
-      if (gridDim.x > 1) largest = cluster_largest(turn);
+      if (gridDim.x > 1) largest = cluster_largest(task);
       encode(u, group * kRows + lane_index() / 4, largest);
     }
   }
 
  private:
-  /// Within the slice.
+  /// Within the split.
   static __device__ int column_of(int run) {
     return (threadIdx.x / kWarpThreads * kRuns + run) * kRunChannels + threadIdx.x % 4 * 8;
   }
@@ -129,8 +129,8 @@ class Fp8Block {
     } else if (lane_index() == 0) {
       // Blocks start at different ranks, so that they do not all ask for the same lines at once.
 #pragma unroll 1
-      for (int i = threadIdx.x / kWarpThreads; i < kSliceRanks; i += kWarps) {
-        const int rank = (i + blockIdx.y) % kSliceRanks;
+      for (int i = threadIdx.x / kWarpThreads; i < kSplitRanks; i += kWarps) {
+        const int rank = (i + blockIdx.y) % kSplitRanks;
         const T* from = static_cast<const T*>(projection.down.data) +
                         min(rank, projection.rank - 1) * projection.down.stride;
         ptx::mbarrier_arrive_expect_tx(&shared_.down_arrived, kColumns * sizeof(T));
@@ -154,7 +154,7 @@ class Fp8Block {
   /// The ranks are the instruction's rows, so that eight tokens fill it.
   __device__ void project(uint4 words, int run, float (&sums)[kLaneSums]) const {
 #pragma unroll
-    for (int rank = 0; rank < kSliceRanks; rank += 16) {
+    for (int rank = 0; rank < kSplitRanks; rank += 16) {
       const uint4 upper = shared_.down.at(rank + lane_index() / 4, column_of(run));
       const uint4 lower = shared_.down.at(rank + 8 + lane_index() / 4, column_of(run));
       ptx::mma_m16n8k16<T>(sums + rank / 4, {upper.x, lower.x, upper.y, lower.y}, words.x, words.y);
@@ -189,8 +189,8 @@ class Fp8Block {
   }
 
   /// Warp w tells block w.
-  __device__ void send(std::uint32_t largest, int turn) const {
-    ptx::Mbarrier* delivered = &shared_.delivered[turn % 2];
+  __device__ void send(std::uint32_t largest, int task) const {
+    ptx::Mbarrier* delivered = &shared_.delivered[task % 2];
     if (threadIdx.x == 0) ptx::mbarrier_arrive_expect_tx(delivered, gridDim.x * kRows * sizeof(float));
     const int block = warp_index();
     if (block >= gridDim.x) return;
@@ -199,15 +199,15 @@ class Fp8Block {
     for (int i = 0; i < 4; ++i)
       four[i] = __uint_as_float(__shfl_sync(kAllLanes, largest, lane_index() % 2 * 16 + 4 * i));
     if (lane_index() >= 2) return;
-    ptx::st_async(ptx::mapa(&shared_.blocks_largest[turn % 2][blockIdx.x][4 * lane_index()], block), four,
+    ptx::st_async(ptx::mapa(&shared_.blocks_largest[task % 2][blockIdx.x][4 * lane_index()], block), four,
                   ptx::mapa(delivered, block));
   }
 
-  __device__ std::uint32_t cluster_largest(int turn) const {
-    ptx::mbarrier_wait(&shared_.delivered[turn % 2], turn / 2 % 2);
+  __device__ std::uint32_t cluster_largest(int task) const {
+    ptx::mbarrier_wait(&shared_.delivered[task % 2], task / 2 % 2);
     std::uint32_t largest = 0;
     for (int block = lane_index() % 4; block < gridDim.x; block += 4)
-      largest = max(largest, __float_as_uint(shared_.blocks_largest[turn % 2][block][lane_index() / 4]));
+      largest = max(largest, __float_as_uint(shared_.blocks_largest[task % 2][block][lane_index() / 4]));
     return across_row(largest);
   }
 
@@ -233,14 +233,14 @@ class Fp8Block {
   int first_column_;
 };
 
-/// The grid is (slices, clusters).
+/// The grid is (splits, clusters).
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_constant__ Fp8Pass pass) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   ptx::griddepcontrol_launch_dependents();
   if (threadIdx.x < 2) ptx::mbarrier_init(&shared.delivered[threadIdx.x], 1);
-  if (threadIdx.x == 2) ptx::mbarrier_init(&shared.down_arrived, kSliceRanks);
+  if (threadIdx.x == 2) ptx::mbarrier_init(&shared.down_arrived, kSplitRanks);
   ptx::fence_mbarrier_init();
   __syncthreads();
   if (gridDim.x > 1) ptx::barrier_cluster_relaxed();
@@ -251,12 +251,12 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_cons
 }  // namespace
 
 void run(const Queue& queue, const Fp8Pass& pass, DType dtype) {
-  const int slices = ceil_div(pass.x.width, kColumns);
+  const int splits = ceil_div(pass.x.width, kColumns);
   // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
-  const int usable = gpu_info(queue.device).multiprocessors * (slices <= 2 ? 8 : 7) / 8;
-  const int clusters = std::clamp(usable / slices, 1, ceil_div(pass.rows, kRows));
-  const Grid grid{dim3(slices, clusters), kThreads, sizeof(Shared), slices};
+  const int usable = gpu_info(queue.device).multiprocessors * (splits <= 2 ? 8 : 7) / 8;
+  const int clusters = std::clamp(usable / splits, 1, ceil_div(pass.rows, kRows));
+  const Grid grid{dim3(splits, clusters), kThreads, sizeof(Shared), splits};
   with_type(dtype, [&]<class T>() { launch<fp8_pass_kernel<T>>(queue, grid, pass); });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -9,7 +9,7 @@
 #include "ops/act_quant/act_quant.h"
 #include "ops/act_quant/cuda/layout.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 /// Rows of floats. A vector is a matrix whose rows are all the same.
 struct Matrix {
@@ -58,19 +58,19 @@ struct Quantizer {
   bool in_pairs = false;  ///< Integer nibbles by division, and a shift that `dtype` holds exactly.
 };
 
-/// A down projection. Each slice of the columns gives a part of it, which `RankSum` adds in a fixed order.
+/// A down projection. Each split of the columns gives a part of it, which `RankSum` adds in a fixed order.
 struct Projection {
   Matrix down;
   int rank = 0;
   int rows = 0;
-  float* parts = nullptr;  ///< [slices, rows, pitch()]
+  float* parts = nullptr;  ///< [splits, rows, pitch()]
 
   HALFBYTE_HOST_DEVICE constexpr int pitch() const { return round_up(rank, 8); }
 };
 
 struct RankSum {
   const float* parts = nullptr;
-  int slices = 0;
+  int splits = 0;
   int pitch = 0;
   int rank = 0;
   float* sums = nullptr;    ///< Optional: [rows, rank].
@@ -80,7 +80,7 @@ struct RankSum {
 
 /// Reads x once for its down projection and, if the quantizer's output has a width, its 4-bit codes.
 struct GroupPass {
-  static constexpr int kSliceColumns = 512;
+  static constexpr int kSplitColumns = 512;
 
   Matrix x;
   int rows = 0;
@@ -92,8 +92,8 @@ void run(const Queue& queue, const GroupPass& pass, DType dtype);
 
 /// Hopper only. Reads x once for its E4M3 codes and its down projection.
 struct Fp8Pass {
-  static constexpr int kSliceColumns = 3072;
-  static constexpr int kMaxSlices = 8;
+  static constexpr int kSplitColumns = 3072;
+  static constexpr int kMaxSplits = 8;
   static constexpr int kMaxRank = 32;
 
   Matrix x;
@@ -127,4 +127,4 @@ struct CodePass {
 };
 void run(const Queue& queue, const CodePass& pass, DType dtype);
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -6,7 +6,7 @@
 
 namespace halfbyte::ops {
 
-using namespace cuda::scaled;
+using namespace cuda::act_quant;
 
 Codes device_codes(const ActivationCodes& codes, std::int64_t width) {
   const auto alignment = std::min<std::uintptr_t>(group_size_of(codes.type, width) / 2, 16);
@@ -30,32 +30,32 @@ Quantizer device_quantizer(const ActivationQuantizer& quantizer, const Codes& ou
               round_to_dtype(quantizer.shift, quantizer.dtype) == quantizer.shift};
 }
 
-SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, Arena& arena)
-    : SlicedProjection(down, rows, static_cast<int>(ceil_div(down.shape[1], GroupPass::kSliceColumns)),
-                       arena) {}
+SplitProjection::SplitProjection(const TensorView& down, std::int64_t rows, Arena& arena)
+    : SplitProjection(down, rows, static_cast<int>(ceil_div(down.shape[1], GroupPass::kSplitColumns)),
+                      arena) {}
 
-SlicedProjection::SlicedProjection(const TensorView& down, std::int64_t rows, int slices, Arena& arena) {
+SplitProjection::SplitProjection(const TensorView& down, std::int64_t rows, int splits, Arena& arena) {
   if (!down) return;
   projection = {Matrix::of(down), static_cast<int>(down.shape[0]), static_cast<int>(rows)};
-  projection.parts = static_cast<float*>(arena.take(DType::float32, {slices, rows, projection.pitch()}).data);
-  sum = {projection.parts, slices, projection.pitch(), projection.rank};
+  projection.parts = static_cast<float*>(arena.take(DType::float32, {splits, rows, projection.pitch()}).data);
+  sum = {projection.parts, splits, projection.pitch(), projection.rank};
 }
 
-RankSum launch_quantizer(const cuda::Queue& queue, RowPass pass, const SlicedProjection& sliced,
+RankSum launch_quantizer(const cuda::Queue& queue, RowPass pass, const SplitProjection& divided,
                          bool sums_later, DType dtype) {
-  const Projection& projection = sliced.projection;
+  const Projection& projection = divided.projection;
   const Codes& out = pass.quantizer.out;
-  RankSum left = sliced.sum;
+  RankSum left = divided.sum;
   if (out.width > 0 && bits_of(out.type) == 4) {
     run(queue, GroupPass{pass.x, pass.rows, pass.quantizer, projection, pass.wide}, dtype);
     return left;
   }
 #ifdef HALFBYTE_HOPPER
-  const int slices = ceil_div(pass.x.width, Fp8Pass::kSliceColumns);
+  const int splits = ceil_div(pass.x.width, Fp8Pass::kSplitColumns);
   if (gpu_info(queue.device).hopper_kernels && out.type == CodeType::e4m3 && projection.rank > 0 &&
-      projection.rank <= Fp8Pass::kMaxRank && slices <= Fp8Pass::kMaxSlices) {
+      projection.rank <= Fp8Pass::kMaxRank && splits <= Fp8Pass::kMaxSplits) {
     run(queue, Fp8Pass{pass.x, pass.rows, pass.quantizer, projection}, dtype);
-    left.slices = slices;
+    left.splits = splits;
     return left;
   }
 #endif
@@ -76,7 +76,7 @@ int launchable_rows(std::int64_t rows) {
 namespace halfbyte::cuda {
 
 using namespace ops;
-using namespace scaled;
+using namespace act_quant;
 
 void quantize_rows(const TensorView& x, const ActivationQuantizer& quantizer, const ActivationCodes& out,
                    Stream stream, Workspace workspace) {
@@ -86,16 +86,16 @@ void quantize_rows(const TensorView& x, const ActivationQuantizer& quantizer, co
   const auto memory =
       borrow_workspace(workspace, quantize_workspace_bytes(quantizer, rows), x.device, stream);
   Arena arena(memory.get(), x.device);
-  SlicedProjection sliced(quantizer.down, rows, arena);
-  sliced.sum.sums = static_cast<float*>(out.low_rank.data);
+  SplitProjection divided(quantizer.down, rows, arena);
+  divided.sum.sums = static_cast<float*>(out.low_rank.data);
   const RowPass pass{Matrix::of(x), rows, device_quantizer(quantizer, device_codes(out, width))};
-  const RankSum left = launch_quantizer(queue, pass, sliced, /*sums_later=*/false, x.dtype);
+  const RankSum left = launch_quantizer(queue, pass, divided, /*sums_later=*/false, x.dtype);
   if (left.rank > 0) run(queue, CodePass{.rows = rows, .rank_sum = left}, x.dtype);
 }
 
 std::size_t quantize_workspace_bytes(const ActivationQuantizer& quantizer, std::int64_t rows) {
   Arena counter;
-  const SlicedProjection sliced(quantizer.down, rows, counter);
+  const SplitProjection divided(quantizer.down, rows, counter);
   return counter.used_bytes();
 }
 

@@ -4,7 +4,7 @@
 #include "core/arithmetic.h"
 #include "halfbyte/svdq_weights.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 /// An accumulator gives a thread two neighbouring columns in every eight. The weights' rows are shuffled
 /// within each run of 32, so that its eight columns there are neighbouring channels: one 16-byte store.
@@ -14,4 +14,4 @@ HALFBYTE_HOST_DEVICE constexpr int padded_rank(std::int64_t rank) {
   return static_cast<int>(round_up(rank, LowRank::kRanksPerScale));
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

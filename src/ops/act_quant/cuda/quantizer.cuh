@@ -8,7 +8,7 @@
 #include "device/cuda/ptx/max.cuh"
 #include "ops/act_quant/cuda/values.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 /// Divides many values by one in two instructions each, with its reciprocal to 48 bits. Only about one
 /// quotient in 10^9 is not the rounded one but its neighbour, and a code changes only if that is also a tie.
@@ -136,4 +136,4 @@ __device__ void store_bytes(const Codes& out, std::int64_t row, int column, uint
   }
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -2,7 +2,7 @@
 
 #include "ops/act_quant/cuda/values.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 /// Adds the parts of a down projection. The first `blocks` blocks of a one-dimensional grid share the work.
 /// A thread has `kBatch` parts on their way at a time.
@@ -19,7 +19,7 @@ __device__ void sum_ranks(const RankSum& sum, int rows, int blocks) {
       const float* part = sum.parts + row * sum.pitch + rank;
       const std::int64_t stride = std::int64_t{rows} * sum.pitch;
 #pragma unroll 1
-      for (int left = sum.slices; left > 0; left -= kBatch) {
+      for (int left = sum.splits; left > 0; left -= kBatch) {
         float batch[kBatch];
 #pragma unroll
         for (int b = 0; b < kBatch; ++b, part += stride) batch[b] = b < left ? *part : 0;
@@ -33,4 +33,4 @@ __device__ void sum_ranks(const RankSum& sum, int rows, int blocks) {
   }
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -5,7 +5,7 @@
 #include "ops/act_quant/cuda/quantizer.cuh"
 #include "ops/act_quant/cuda/rank_sum.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 /// As many as fill a multiprocessor's registers.
@@ -262,4 +262,4 @@ void run(const Queue& queue, const RowPass& pass, DType dtype) {
   });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

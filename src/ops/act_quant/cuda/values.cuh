@@ -8,7 +8,7 @@
 #include "device/cuda/ptx/approximate.cuh"
 #include "ops/act_quant/cuda/kernels.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 template <int kCount>
 struct Values {
@@ -175,4 +175,4 @@ __device__ void store(const Matrix& matrix, std::int64_t row, int column, const 
   }
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -20,26 +20,26 @@ struct QueryTile {
 
 inline constexpr int kAttendScratchFloats = (kPageTokens + 3 * kMaxTileQueries) * kMaxHeadSize;
 
-/// c[rows, width] += a[rows, depth] * b[depth, width]. `width` is rounded up to whole strips.
+/// c[rows, width] += a[rows, depth] * b[depth, width]. `width` is rounded up to whole chunks.
 template <int kRows = kFloatTileRows>
 void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width, Upcoming& shared) {
   Upcoming upcoming = shared;  // A copy can live in registers.
   for (; rows >= kRows; rows -= kRows, a.data = a[kRows], c.data = c[kRows]) {
-    for (std::int64_t j = 0; j < width; j += kStripFloats) {
-      Floats sums[kRows][kStripVectors] = {};
+    for (std::int64_t j = 0; j < width; j += kChunkFloats) {
+      Floats sums[kRows][kChunkVectors] = {};
       for (int k = 0; k < depth; ++k) {
-        upcoming.fetch(ceil_div(kStripFloats, 32));
+        upcoming.fetch(ceil_div(kChunkFloats, 32));
         HALFBYTE_UNROLL
-        for (int i = 0; i < kRows * kStripVectors; ++i) {
-          const int r = i / kStripVectors;
-          const std::int64_t v = i % kStripVectors;
+        for (int i = 0; i < kRows * kChunkVectors; ++i) {
+          const int r = i / kChunkVectors;
+          const std::int64_t v = i % kChunkVectors;
           sums[r][v] = multiply_add(broadcast(a[r][k]), load<Floats>(b[k] + j + v * kLanes), sums[r][v]);
         }
       }
       HALFBYTE_UNROLL
-      for (int i = 0; i < kRows * kStripVectors; ++i) {
-        const int r = i / kStripVectors;
-        const std::int64_t v = i % kStripVectors;
+      for (int i = 0; i < kRows * kChunkVectors; ++i) {
+        const int r = i / kChunkVectors;
+        const std::int64_t v = i % kChunkVectors;
         store(c[r] + j + v * kLanes, load<Floats>(c[r] + j + v * kLanes) + sums[r][v]);
       }
     }
@@ -84,7 +84,7 @@ inline void add_offsets(const HeadPages& keys, int start, int tokens, Rows queri
   for (int i = 0; i < used; ++i) {
     const auto [pair, frequency, low, high] = offsets[i];
     for (int t = 0; t < kPageTokens; t += kLanes) {
-      const auto [cosine, sine] = turn_by(as_floats(lane_numbers() + (start + t)) * frequency);
+      const auto [cosine, sine] = sine_cosine(as_floats(lane_numbers() + (start + t)) * frequency);
       store(turned[i] + t, low * cosine - high * sine);
       store(turned[used + i] + t, high * cosine + low * sine);
     }

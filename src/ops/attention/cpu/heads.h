@@ -66,7 +66,7 @@ class Rotation {
 
   void apply(float* head, int position) {
     for (int i = 0; i < half_ && position != position_; i += kLanes) {
-      const auto [cosine, sine] = turn_by(load<Floats>(frequencies_ + i) * static_cast<float>(position));
+      const auto [cosine, sine] = sine_cosine(load<Floats>(frequencies_ + i) * static_cast<float>(position));
       store(cosines_ + i, cosine);
       store(sines_ + i, sine);
     }

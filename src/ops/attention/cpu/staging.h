@@ -9,12 +9,12 @@ namespace {
 inline constexpr int kMaxTileQueries = 48;
 
 /// The width of the small product.
-inline constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
-inline constexpr int kStripFloats = kStripVectors * kLanes;
+inline constexpr int kChunkVectors = kLanes == 16 ? 4 : 2;
+inline constexpr int kChunkFloats = kChunkVectors * kLanes;
 
-/// Heads are padded to whole strips, and to whole loads of 4-bit codes.
+/// Heads are padded to whole chunks, and to whole loads of 4-bit codes.
 inline constexpr int kHeadMultiple = 4 * kLanes;
-static_assert(kPageTokens % kStripFloats == 0 && kMaxHeadSize % kHeadMultiple == 0);
+static_assert(kPageTokens % kChunkFloats == 0 && kMaxHeadSize % kHeadMultiple == 0);
 
 /// A float32 matrix in scratch memory or in the cache.
 struct Rows {
@@ -57,7 +57,7 @@ HALFBYTE_INLINE void transpose(Floats (&square)[kLanes]) {
 
 HALFBYTE_INLINE void transpose_keys(const void* page, DType dtype, std::int64_t size, int tokens, Rows keys,
                                     Upcoming& upcoming) {
-  for (int t = 0; t < round_up(tokens, kStripFloats); t += kLanes) {
+  for (int t = 0; t < round_up(tokens, kChunkFloats); t += kLanes) {
     int d = 0;
     for (; d + kLanes <= size; d += kLanes) {
       Floats square[kLanes];
@@ -90,7 +90,7 @@ HALFBYTE_INLINE void unpack_keys(const HeadPages& pages, std::uint8_t* page, int
   constexpr int kFields = 32 / kBits;
   const std::int64_t row_bytes = pages.row_bytes();
   const int words = ceil_div(pages.head_size, kFields);
-  for (int t = 0; t < round_up(tokens, kStripFloats); t += kLanes) {
+  for (int t = 0; t < round_up(tokens, kChunkFloats); t += kLanes) {
     const auto scales = load<Floats>(pages.scales(page) + t);
     for (std::int64_t first = 0; first < words; first += kLanes) {
       Floats square[kLanes];
@@ -144,7 +144,7 @@ inline Rows stage_keys(const HeadPages& pages, int start, int tokens, float* mem
 inline Rows stage_values(const HeadPages& pages, int start, int tokens, Rows memory) {
   const std::int64_t size = pages.head_size;
   std::uint8_t* page = pages.page_of(start);
-  if (pages.bits == 32 && size % kStripFloats == 0) return {reinterpret_cast<float*>(page), size};
+  if (pages.bits == 32 && size % kChunkFloats == 0) return {reinterpret_cast<float*>(page), size};
   if (pages.bits == 4) {
     unpack_values<4>(pages, page, tokens, memory);
   } else if (pages.bits == 8) {

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
     const NewToken token{row, sequence, head, position_of_row_0 + row,
                          position_of_row_0 + arguments.token_starts[sequence]};
     const PageWriter<T, kHeadSize> writer(arguments, rotary, token);
-    const auto key = HeadSlice<kHeadSize>::load(arguments.keys.at<T, kHeadSize>(row, head));
-    writer.write_value(HeadSlice<kHeadSize>::load(arguments.values.at<T, kHeadSize>(row, head)));
+    const auto key = HeadFragment<kHeadSize>::load(arguments.keys.at<T, kHeadSize>(row, head));
+    writer.write_value(HeadFragment<kHeadSize>::load(arguments.values.at<T, kHeadSize>(row, head)));
     writer.write_key(key);
   }
 }

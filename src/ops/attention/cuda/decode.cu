@@ -72,11 +72,12 @@ class DecodeBlock {
   __device__ void run() {
     // Requested before the length is known, so that the latencies overlap.
     const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
-    Slice query = load_query(min(warp_, rows_ - 1));
+    Fragment query = load_query(min(warp_, rows_ - 1));
     const bool has_new_token = arguments_.keys.data != nullptr;
     const NewHeads own_part = warp_ == 0 ? NewHeads(arguments_.keys) : NewHeads(arguments_.values);
-    const Slice new_part =
-        has_new_token && warp_ < 2 ? Slice::load(own_part.at<T, kHeadSize>(sequence_, kv_head_)) : Slice{};
+    const Fragment new_part = has_new_token && warp_ < 2
+                                  ? Fragment::load(own_part.at<T, kHeadSize>(sequence_, kv_head_))
+                                  : Fragment{};
 
     const int length = arguments_.lengths[sequence_];
     const PageRun run = run_of(length);
@@ -106,7 +107,7 @@ class DecodeBlock {
   }
 
  private:
-  using Slice = HeadSlice<kHeadSize>;
+  using Fragment = HeadFragment<kHeadSize>;
 
   /// One warp's part of one row.
   struct alignas(8) WarpResult {
@@ -129,12 +130,12 @@ class DecodeBlock {
             arguments_.results.splits == 1};
   }
 
-  __device__ Slice load_query(int row) const {
-    return Slice::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
+  __device__ Fragment load_query(int row) const {
+    return Fragment::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
   }
 
   /// With more than 16 query heads to a key head, several blocks store the same bytes.
-  __device__ void append(const Slice& part, const Rotary<kHeadSize>& rotary, int position) const {
+  __device__ void append(const Fragment& part, const Rotary<kHeadSize>& rotary, int position) const {
     const PageWriter<T, kHeadSize> writer(arguments_, rotary,
                                           {sequence_, sequence_, kv_head_, position, position});
     if (warp_ == 0) writer.write_key(part);

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreadSplits = 8;
 constexpr int kMaxGroups = kMaxSplits / kThreadSplits;
-constexpr int kQuads = kWarpThreads;  ///< Of channels, in a block.
+constexpr int kVec4s = kWarpThreads;  ///< Of channels, in a block.
 
 struct Arguments {
   SplitResults results;
@@ -26,10 +26,10 @@ template <class T>
 __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
     merge_splits_kernel(const __grid_constant__ Arguments arguments) {
   static_assert(kMaxSplits == 2 * kWarpThreads);
-  __shared__ float4 group_sums[kMaxGroups][kQuads];
+  __shared__ float4 group_sums[kMaxGroups][kVec4s];
   const SplitResults& results = arguments.results;
   const int group = warp_index();
-  const int channel = (blockIdx.y * kQuads + lane_index()) * 4;
+  const int channel = (blockIdx.y * kVec4s + lane_index()) * 4;
   const bool inside = channel < arguments.head_size;
   const std::int64_t first_slot = std::int64_t{blockIdx.x} * results.splits;
   ptx::griddepcontrol_launch_dependents();
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
 
 void merge_splits(const AttentionLaunch& call, const SplitResults& results) {
   const Grid grid{
-      dim3(call.arguments.sequences * call.arguments.query_heads, ceil_div(call.head_size, 4 * kQuads)),
+      dim3(call.arguments.sequences * call.arguments.query_heads, ceil_div(call.head_size, 4 * kVec4s)),
       ceil_div(results.splits, kThreadSplits) * kWarpThreads};
   with_type(call.dtype, [&]<class T>() {
     launch<merge_splits_kernel<T>>(call.queue, grid, Arguments{results, call.arguments.out, call.head_size});

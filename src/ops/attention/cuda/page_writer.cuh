@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/cuda/arguments.h"
-#include "ops/attention/cuda/head_slice.cuh"
+#include "ops/attention/cuda/head_fragment.cuh"
 
 namespace halfbyte::cuda {
 
@@ -18,7 +18,7 @@ struct NewToken {
 template <class T, int kHeadSize>
 class PageWriter {
  public:
-  using Slice = HeadSlice<kHeadSize>;
+  using Fragment = HeadFragment<kHeadSize>;
 
   __device__ PageWriter(const AttentionArguments& arguments, const Rotary<kHeadSize>& rotary, NewToken token)
       : arguments_(arguments),
@@ -27,9 +27,9 @@ class PageWriter {
         page_(arguments.pages_of(token.sequence)[token.position / kPageTokens]),
         slot_(token.position % kPageTokens) {}
 
-  __device__ void write_value(const Slice& value) const { write_row(value, arguments_.value_pages); }
+  __device__ void write_value(const Fragment& value) const { write_row(value, arguments_.value_pages); }
 
-  __device__ void write_key(Slice key) const {
+  __device__ void write_key(Fragment key) const {
     key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
     const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
     if (layout.quantized()) {
@@ -37,11 +37,11 @@ class PageWriter {
                                                    layout.offsets_byte());
       // If the page starts in this call, another block may be writing its entries, so they are derived again.
       const bool page_is_new = token_.position - slot_ >= token_.first_new_position;
-      const Slice offsets =
+      const Fragment offsets =
           page_is_new ? choose_offsets(normalized_key(token_.row - slot_), slot_ == 0 ? entries : nullptr)
                       : read_offsets(entries);
 #pragma unroll
-      for (int i = 0; i < Slice::kPairs; ++i) {
+      for (int i = 0; i < Fragment::kPairs; ++i) {
         key.pairs[i] = make_float2(key.pairs[i].x - offsets.pairs[i].x, key.pairs[i].y - offsets.pairs[i].y);
       }
     }
@@ -51,20 +51,20 @@ class PageWriter {
   }
 
  private:
-  __device__ Slice normalized_key(int row) const {
-    Slice key = Slice::load(arguments_.keys.at<T, kHeadSize>(row, token_.kv_head));
+  __device__ Fragment normalized_key(int row) const {
+    Fragment key = Fragment::load(arguments_.keys.at<T, kHeadSize>(row, token_.kv_head));
     key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
     return key;
   }
 
-  static __device__ Slice read_offsets(const KeyOffset* entries) {
-    Slice offsets;
+  static __device__ Fragment read_offsets(const KeyOffset* entries) {
+    Fragment offsets;
 #pragma unroll
     for (int rank = kKeyOffsets - 1; rank >= 0; --rank) {  // Unused entries come last, and name pair 0.
       const auto entry = bit_cast<KeyOffset>(reinterpret_cast<const uint4*>(entries)[rank]);
 #pragma unroll
-      for (int i = 0; i < Slice::kPairs; ++i) {
-        if (entry.pair == Slice::pair_index(i)) offsets.pairs[i] = make_float2(entry.low, entry.high);
+      for (int i = 0; i < Fragment::kPairs; ++i) {
+        if (entry.pair == Fragment::pair_index(i)) offsets.pairs[i] = make_float2(entry.low, entry.high);
       }
     }
     return offsets;
@@ -72,48 +72,48 @@ class PageWriter {
 
   /// The outlying pairs of a page's first key, and zeros for the others. Also lists them in `entries`, if
   /// given.
-  __device__ Slice choose_offsets(const Slice& first, KeyOffset* entries) const {
-    float sizes[Slice::kPairs];
-    int ranks[Slice::kPairs] = {};  // How many pairs come before this one, from the largest down.
+  __device__ Fragment choose_offsets(const Fragment& first, KeyOffset* entries) const {
+    float sizes[Fragment::kPairs];
+    int ranks[Fragment::kPairs] = {};  // How many pairs come before this one, from the largest down.
 #pragma unroll
-    for (int i = 0; i < Slice::kPairs; ++i) {
+    for (int i = 0; i < Fragment::kPairs; ++i) {
       const float size =
           fmaf(first.pairs[i].x, first.pairs[i].x, __fmul_rn(first.pairs[i].y, first.pairs[i].y));
-      sizes[i] = Slice::exists(i) && !isnan(size) ? size : -1;
+      sizes[i] = Fragment::exists(i) && !isnan(size) ? size : -1;
     }
 #pragma unroll 4
     for (int lane = 0; lane < kWarpThreads; ++lane) {
 #pragma unroll
-      for (int j = 0; j < Slice::kPairs; ++j) {
+      for (int j = 0; j < Fragment::kPairs; ++j) {
         const float other = __shfl_sync(kAllLanes, sizes[j], lane);
 #pragma unroll
-        for (int i = 0; i < Slice::kPairs; ++i) {
-          ranks[i] +=
-              other > sizes[i] || (other == sizes[i] && Slice::pair_index(j, lane) < Slice::pair_index(i));
+        for (int i = 0; i < Fragment::kPairs; ++i) {
+          ranks[i] += other > sizes[i] ||
+                      (other == sizes[i] && Fragment::pair_index(j, lane) < Fragment::pair_index(i));
         }
       }
     }
     float median = 0;
 #pragma unroll
-    for (int i = 0; i < Slice::kPairs; ++i) {
-      if (ranks[i] == Slice::kHalf - 1 - Slice::kHalf / 2) median = sizes[i];
+    for (int i = 0; i < Fragment::kPairs; ++i) {
+      if (ranks[i] == Fragment::kHalf - 1 - Fragment::kHalf / 2) median = sizes[i];
     }
     const float threshold = kOutlierRatio * warp_max(median);
 
-    Slice offsets;
+    Fragment offsets;
 #pragma unroll
-    for (int i = 0; i < Slice::kPairs; ++i) {
+    for (int i = 0; i < Fragment::kPairs; ++i) {
       if (ranks[i] >= kKeyOffsets) continue;
       KeyOffset entry{};
       if (sizes[i] > threshold)
-        entry = {Slice::pair_index(i), rotary_.frequency(i), first.pairs[i].x, first.pairs[i].y};
+        entry = {Fragment::pair_index(i), rotary_.frequency(i), first.pairs[i].x, first.pairs[i].y};
       offsets.pairs[i] = make_float2(entry.low, entry.high);
       if (entries != nullptr) reinterpret_cast<uint4*>(entries)[ranks[i]] = bit_cast<uint4>(entry);
     }
     return offsets;
   }
 
-  __device__ void write_row(const Slice& head, const PagedHeads& pages) const {
+  __device__ void write_row(const Fragment& head, const PagedHeads& pages) const {
     const PageLayout layout{kHeadSize, pages.bits};
     std::byte* page = pages.at(page_, token_.kv_head);
     std::byte* row = page + slot_ * layout.row_bytes();

@@ -85,10 +85,10 @@ class PrefillBlock {
     const auto of_row = [](int value, int row) { return __shfl_sync(kAllLanes, value, row); };
 #pragma unroll 1
     for (int first = 0; first < kQueryRows; first += kInFlight) {
-      HeadSlice<kHeadSize> heads[kInFlight];
+      HeadFragment<kHeadSize> heads[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        heads[i] = HeadSlice<kHeadSize>::load(
+        heads[i] = HeadFragment<kHeadSize>::load(
             arguments_.queries.at<T, kHeadSize>(of_row(own.token, first + i), of_row(own.head, first + i)));
       }
 #pragma unroll

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/cuda/arguments.h"
-#include "ops/attention/cuda/head_slice.cuh"
+#include "ops/attention/cuda/head_fragment.cuh"
 #include "ops/attention/cuda/shared_page.h"
 
 namespace halfbyte::cuda {
@@ -29,7 +29,7 @@ struct QueryRows {
         operand(rotated + (arguments.key_pages.bits < 16 ? kQueryRows : 0)) {}
 
   /// Called by a whole warp.
-  __device__ void set(const AttentionArguments& arguments, int row, HeadSlice<kHeadSize> query,
+  __device__ void set(const AttentionArguments& arguments, int row, HeadFragment<kHeadSize> query,
                       const Rotary<kHeadSize>& rotary, int position) const {
     query.normalize(arguments.queries.norm_weight, arguments.norm_epsilon);
     rotary.apply(query, position);
@@ -46,8 +46,8 @@ struct QueryRows {
   }
 
   __device__ void clear(int row) const {
-    HeadSlice<kHeadSize>().store(rotated[row].values);
-    HeadSlice<kHeadSize>().store(operand[row].values);
+    HeadFragment<kHeadSize>().store(rotated[row].values);
+    HeadFragment<kHeadSize>().store(operand[row].values);
   }
 };
 

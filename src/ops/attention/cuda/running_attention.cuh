@@ -158,7 +158,7 @@ class RunningAttention {
       for (int block = 0; block < kKeys / 8; ++block) {
         const float2 offset =
             turned(make_float2(entry.low, entry.high),
-                   rotary_turn(first_position + block * 8 + lane_index() / 4, entry.frequency));
+                   rotation_at(first_position + block * 8 + lane_index() / 4, entry.frequency));
         const std::uint32_t head = pack_pair<T>(offset.x, offset.y);
         const float2 rounded = unpack_pair<T>(head);
         ptx::mma_m16n8k16<T>(scores_[block], a, head,

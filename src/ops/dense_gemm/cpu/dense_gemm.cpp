@@ -154,7 +154,7 @@ inline void multiply_dense_tile(const rwkv::Product& product, rwkv::WeightOrder 
 constexpr std::int64_t kSlabRows = 16 * kDenseTileRows;
 
 void multiply_slab(const rwkv::ProductsCall& call, std::int64_t first_row, std::int64_t rows) {
-  // Where each product starts, among the floats of a prepared row and among the blocks of channels.
+  // Where each GEMM starts, among the floats of a prepared row and among the blocks of channels.
   std::array<std::int64_t, rwkv::kMaxProducts + 1> inputs{};
   std::array<std::int64_t, rwkv::kMaxProducts + 1> blocks{};
   for (int i = 0; i < call.count; ++i) {

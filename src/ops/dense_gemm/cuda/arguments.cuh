@@ -1,4 +1,4 @@
-// What the kernels of `rwkv::products` share: their arguments, the slow way to read, and the ending.
+// What the kernels of `rwkv::products` share: their arguments, the slow way to read, and the epilogue.
 #pragma once
 
 #include "device/cuda/float_rows.cuh"
@@ -8,7 +8,7 @@
 
 namespace halfbyte::cuda {
 
-__device__ inline Quad activate(rwkv::Activation activation, Quad values) {
+__device__ inline Vec4 activate(rwkv::Activation activation, Vec4 values) {
   if (activation == rwkv::Activation::none) return values;
   // tanh(x) = 2 sigmoid(2x) - 1
   const float scale = activation == rwkv::Activation::tanh ? 2 : 1;
@@ -17,9 +17,9 @@ __device__ inline Quad activate(rwkv::Activation activation, Quad values) {
   return values;
 }
 
-struct DenseProduct {
-  DenseProduct() = default;
-  explicit DenseProduct(const rwkv::Product& product)
+struct DenseGemm {
+  DenseGemm() = default;
+  explicit DenseGemm(const rwkv::Product& product)
       : x(product.x),
         weight(product.weight),
         y(product.y),
@@ -30,15 +30,15 @@ struct DenseProduct {
         after(product.after),
         whole_x(x.in_units_of(8)),
         whole_weight(weight.in_units_of(8)),
-        whole_ending(y.in_units_of(4) && value.in_units_of(4) && first_value.in_units_of(4) &&
-                     gate_bias.in_units_of(4)) {}
+        whole_epilogue(y.in_units_of(4) && value.in_units_of(4) && first_value.in_units_of(4) &&
+                       gate_bias.in_units_of(4)) {}
 
   /// Whether 16-byte copies are all that the operands need.
   bool plain() const { return whole_x && whole_weight && before == rwkv::Activation::none; }
 
   /// Turns four sums into y. `column` is a multiple of 4 and within the matrix.
-  __device__ void finish(int row, int column, const Quad& sums) const {
-    if (whole_ending) return store<true>(row, column, sums, fetch<true>(row, column));
+  __device__ void finish(int row, int column, const Vec4& sums) const {
+    if (whole_epilogue) return store<true>(row, column, sums, fetch<true>(row, column));
     store<false>(row, column, sums, fetch<false>(row, column));
   }
 
@@ -54,20 +54,20 @@ struct DenseProduct {
   template <class Sums>
   __device__ void finish_rows(int first_row, int rows, int column, Sums sums) const {
     constexpr int kBatch = 4;
-    const auto quad = [&](int i) { return as_quad(*reinterpret_cast<const float4*>(sums(i))); };
+    const auto vec4 = [&](int i) { return as_vec4(*reinterpret_cast<const float4*>(sums(i))); };
     if (column >= y.width) return;
     int done = 0;
 #pragma unroll 1
-    for (; whole_ending && done + kBatch <= rows; done += kBatch) {
+    for (; whole_epilogue && done + kBatch <= rows; done += kBatch) {
       Residual residuals[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) residuals[i] = fetch<true>(first_row + done + i, column);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        store<true>(first_row + done + i, column, quad(done + i), residuals[i]);
+        store<true>(first_row + done + i, column, vec4(done + i), residuals[i]);
     }
 #pragma unroll 1
-    for (; done < rows; ++done) finish(first_row + done, column, quad(done));
+    for (; done < rows; ++done) finish(first_row + done, column, vec4(done));
   }
 
   struct Residual {
@@ -84,12 +84,12 @@ struct DenseProduct {
   }
 
   template <bool kWhole>
-  __device__ void store(int row, int column, const Quad& sums, const Residual& residual) const {
-    Quad result = activate(after, sums);
+  __device__ void store(int row, int column, const Vec4& sums, const Residual& residual) const {
+    Vec4 result = activate(after, sums);
     if (value) {
-      const Quad own = to_quad(residual.own, value.dtype);
-      const Quad first = to_quad(residual.first, first_value.dtype);
-      const Quad bias = to_quad(residual.bias, gate_bias.dtype);
+      const Vec4 own = to_vec4(residual.own, value.dtype);
+      const Vec4 first = to_vec4(residual.first, first_value.dtype);
+      const Vec4 bias = to_vec4(residual.bias, gate_bias.dtype);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         result.at[i] = fmaf(first.at[i] - own.at[i], sigmoid(bias.at[i] + result.at[i]), own.at[i]);
@@ -108,24 +108,24 @@ struct DenseProduct {
   rwkv::Activation after;
   bool whole_x;
   bool whole_weight;
-  bool whole_ending;
+  bool whole_epilogue;
 };
 
 /// The products of a call, each with a range of the grid's blocks.
-struct DenseProducts {
-  /// `blocks_of` gives a product's blocks for one tile of rows.
+struct DenseGemms {
+  /// `blocks_of` gives a GEMM's blocks for one tile of rows.
   template <class Function>
-  DenseProducts(const rwkv::ProductsCall& call, Function blocks_of)
+  DenseGemms(const rwkv::ProductsCall& call, Function blocks_of)
       : rows(static_cast<int>(call.products[0].x.shape[0])), constant_weights(call.constant_weights) {
     for (int i = 0; i < rwkv::kMaxProducts; ++i) {
-      if (i < call.count) products[i] = DenseProduct(call.products[i]);
+      if (i < call.count) products[i] = DenseGemm(call.products[i]);
       first_blocks[i + 1] = first_blocks[i] + (i < call.count ? blocks_of(products[i]) : 0);
       plain = plain && (i >= call.count || products[i].plain());
     }
   }
 
   struct Share {
-    const DenseProduct& product;
+    const DenseGemm& product;
     int index;
     int column_tile;
     int row_tile;
@@ -143,7 +143,7 @@ struct DenseProducts {
     return dim3(ceil_div(rows, tile_rows) * first_blocks[rwkv::kMaxProducts]);
   }
 
-  DenseProduct products[rwkv::kMaxProducts] = {};
+  DenseGemm products[rwkv::kMaxProducts] = {};
   int first_blocks[rwkv::kMaxProducts + 1] = {};
   int rows;
   bool constant_weights;
@@ -164,8 +164,8 @@ __device__ inline uint4 fetch_eight(const FloatRows& matrix, bool whole, std::in
     high = matrix.fetch<false>(row, column + 4);
   }
   if (activation != rwkv::Activation::none) {
-    low = to_bits(activate(activation, to_quad(low, matrix.dtype)), matrix.dtype);
-    high = to_bits(activate(activation, to_quad(high, matrix.dtype)), matrix.dtype);
+    low = to_bits(activate(activation, to_vec4(low, matrix.dtype)), matrix.dtype);
+    high = to_bits(activate(activation, to_vec4(high, matrix.dtype)), matrix.dtype);
   }
   return make_uint4(low.x, low.y, high.x, high.y);
 }

@@ -21,7 +21,7 @@ std::int64_t tiles_of(const ProductsCall& call) {
   return tiles;
 }
 
-/// Whether the copy engine can read a 16-bit matrix.
+/// Whether TMA can read a 16-bit matrix.
 bool copies_in_bulk(const TensorView& matrix) {
   return ops::starts_on_16_bytes(matrix) && matrix.shape[1] > 0 &&
          (matrix.shape[0] == 1 || (matrix.strides[0] % 8 == 0 && matrix.strides[0] >= matrix.shape[1]));
@@ -29,21 +29,21 @@ bool copies_in_bulk(const TensorView& matrix) {
 
 }  // namespace
 
-ProductKernel product_kernel(const ProductsCall& call, const GpuInfo& gpu) {
+DenseKernel dense_kernel(const ProductsCall& call, const GpuInfo& gpu) {
   const std::int64_t rows = call.products[0].x.shape[0];
-  if (call.batch_invariant || rows <= 16) return ProductKernel::few_rows;
+  if (call.batch_invariant || rows <= 16) return DenseKernel::few_rows;
   const bool plain = std::ranges::all_of(products_of(call), [](const Product& product) {
     return product.before == Activation::none && copies_in_bulk(product.x) && copies_in_bulk(product.weight);
   });
-  if (gpu.hopper_kernels && plain && call.order == WeightOrder::out_in) return ProductKernel::wgmma;
-  return rows <= kGpuTileSize && 4 * tiles_of(call) < gpu.multiprocessors ? ProductKernel::few_rows
-                                                                          : ProductKernel::tiles;
+  if (gpu.hopper_kernels && plain && call.order == WeightOrder::out_in) return DenseKernel::wgmma;
+  return rows <= kGpuTileSize && 4 * tiles_of(call) < gpu.multiprocessors ? DenseKernel::few_rows
+                                                                          : DenseKernel::tiles;
 }
 
-int product_splits(const ProductsCall& call, const GpuInfo& gpu) {
+int dense_splits(const ProductsCall& call, const GpuInfo& gpu) {
   constexpr std::int64_t kLeastInputs = 256;
   const std::int64_t tiles = std::max<std::int64_t>(tiles_of(call), 1);
-  std::int64_t most = std::min<std::int64_t>(2 * gpu.multiprocessors / tiles, kMaxProductSplits);
+  std::int64_t most = std::min<std::int64_t>(2 * gpu.multiprocessors / tiles, kMaxDenseSplits);
   for (const Product& product : products_of(call)) most = std::min(most, product.x.shape[1] / kLeastInputs);
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::max<std::int64_t>(most, 1)));
 }

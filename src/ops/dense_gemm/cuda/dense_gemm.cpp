@@ -3,13 +3,13 @@
 namespace halfbyte::cuda {
 
 void products(const rwkv::ProductsCall& call) {
-  using rwkv::ProductKernel;
+  using rwkv::DenseKernel;
   const GpuInfo& gpu = gpu_info(call.products[0].x.device);
-  const ProductKernel kernel = product_kernel(call, gpu);
+  const DenseKernel kernel = dense_kernel(call, gpu);
 #ifdef HALFBYTE_HOPPER
-  if (kernel == ProductKernel::wgmma) return wgmma_products(call, product_splits(call, gpu));
+  if (kernel == DenseKernel::wgmma) return launch_dense_wgmma(call, dense_splits(call, gpu));
 #endif
-  kernel == ProductKernel::few_rows ? few_row_products(call) : tiled_products(call);
+  kernel == DenseKernel::few_rows ? launch_few_rows(call) : launch_dense_mma(call);
 }
 
 }  // namespace halfbyte::cuda

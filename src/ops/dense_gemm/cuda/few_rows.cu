@@ -1,4 +1,4 @@
-// Dense products of a few rows, with operands that go straight from memory into tensor core fragments.
+// Dense GEMMs of a few rows, with operands that go straight from memory into tensor core fragments.
 //
 // A sum does not care in which order K is taken, so lane 4g + t simply takes the eight inputs from 8t of each
 // chunk of 32: one 16-byte load of x, and one of a row of weights [N, K]. Of weights [K, N] it loads four
@@ -25,7 +25,7 @@ struct WeightChunk {
   static constexpr int kBatch = (kOutIn ? 2 : 1) * (kPlain ? 2 : 1);  ///< Chunks that a warp has in flight.
 
   /// `column` is the lane's first, and `k` its first input. Inputs past the end get weights of 0.
-  __device__ void fetch(const DenseProduct& p, int column, int k) {
+  __device__ void fetch(const DenseGemm& p, int column, int k) {
     const int inputs = p.x.width;
     if constexpr (kOutIn) {
       uint4 bits{};
@@ -58,7 +58,7 @@ struct WeightChunk {
 
   /// `x` is of row g of the tile's upper or lower half.
   template <class T>
-  __device__ void multiply(uint4 x, int half, float (&sums)[kTiles][4]) const {
+  __device__ void multiply(uint4 x, int half, float (&accumulators)[kTiles][4]) const {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       std::uint32_t a[4] = {};
@@ -66,7 +66,7 @@ struct WeightChunk {
       a[half + 2] = step == 0 ? x.y : x.w;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        ptx::mma_m16n8k16<T>(sums[tile], a, pair(tile, 2 * step), pair(tile, 2 * step + 1));
+        ptx::mma_m16n8k16<T>(accumulators[tile], a, pair(tile, 2 * step), pair(tile, 2 * step + 1));
       }
     }
   }
@@ -85,20 +85,20 @@ HALFBYTE_HOST_DEVICE constexpr int warps_along_k(int inputs) {
 
 template <class T, bool kOutIn, bool kPlain>
 __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
-    few_row_kernel(const __grid_constant__ DenseProducts arguments) {
+    few_row_kernel(const __grid_constant__ DenseGemms arguments) {
   using Chunk = WeightChunk<kOutIn, kPlain>;
-  constexpr int kQuads = Chunk::kColumns / 4;
-  __shared__ float4 parts[kWarps][kTileRows][kQuads];
+  constexpr int kVec4s = Chunk::kColumns / 4;
+  __shared__ float4 parts[kWarps][kTileRows][kVec4s];
   ptx::griddepcontrol_launch_dependents();
 
-  const DenseProducts::Share share = arguments.share(blockIdx.x);
-  const DenseProduct& p = share.product;
+  const DenseGemms::Share share = arguments.share(blockIdx.x);
+  const DenseGemm& p = share.product;
   const int warp = warp_index();
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
   const int k_warps = warps_along_k(p.x.width);
   const int block_column = share.column_tile * (kWarps / k_warps) * Chunk::kColumns;
-  // Lanes outside the matrices read something inside them instead, and their sums are dropped.
+  // Lanes outside the matrices read something inside them instead, and their accumulators are dropped.
   const int own_column = block_column + warp / k_warps * Chunk::kColumns + g * Chunk::kTiles;
   const int column = own_column < p.y.width ? own_column : 0;
   const int first_row = share.row_tile * kTileRows;
@@ -125,7 +125,7 @@ __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
   if (p.value) ptx::prefetch_l2(p.gate_bias.address(0, column));
   ptx::griddepcontrol_wait();
 
-  float sums[Chunk::kTiles][4] = {};
+  float accumulators[Chunk::kTiles][4] = {};
   // Eight rows at a time. Loads end a step of the loop, so that the compiler cannot put them off singly.
   uint4 x[Chunk::kBatch];
   const auto fetch_half = [&](int half) {
@@ -134,7 +134,7 @@ __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
   };
   const auto multiply_half = [&](int half) {
 #pragma unroll
-    for (int i = 0; i < Chunk::kBatch; ++i) chunks[i].template multiply<T>(x[i], half, sums);
+    for (int i = 0; i < Chunk::kBatch; ++i) chunks[i].template multiply<T>(x[i], half, accumulators);
   };
   if (first < p.x.width) fetch_half(0);
 #pragma unroll 1
@@ -154,29 +154,29 @@ __global__ void __maxnreg__((kPlain && kOutIn) ? 56 : 128)
   for (int i = 0; i < 4 * Chunk::kTiles; ++i) {
     const int tile = i / 4;
     reinterpret_cast<float*>(parts[warp][g + i % 4 / 2 * 8])[(2 * t + i % 2) * Chunk::kTiles + tile] =
-        sums[tile][i % 4];
+        accumulators[tile][i % 4];
   }
   __syncthreads();
-  const int row_quads = kWarps / k_warps * kQuads;
+  const int row_vec4s = kWarps / k_warps * kVec4s;
 #pragma unroll 1
-  for (int item = threadIdx.x; item < rows * row_quads; item += kThreads) {
-    const int row = item / row_quads;
-    const int quad = item % row_quads;
-    if (block_column + 4 * quad >= p.y.width) continue;
-    Quad total{};
+  for (int item = threadIdx.x; item < rows * row_vec4s; item += kThreads) {
+    const int row = item / row_vec4s;
+    const int vec4 = item % row_vec4s;
+    if (block_column + 4 * vec4 >= p.y.width) continue;
+    Vec4 total{};
 #pragma unroll 4
     for (int w = 0; w < k_warps; ++w) {
-      const Quad part = as_quad(parts[quad / kQuads * k_warps + w][row][quad % kQuads]);
+      const Vec4 part = as_vec4(parts[vec4 / kVec4s * k_warps + w][row][vec4 % kVec4s]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
     }
-    p.finish(first_row + row, block_column + 4 * quad, total);
+    p.finish(first_row + row, block_column + 4 * vec4, total);
   }
 }
 
 template <bool kOutIn>
 void launch_in_order(const rwkv::ProductsCall& call) {
-  const DenseProducts arguments(call, [](const DenseProduct& p) {
+  const DenseGemms arguments(call, [](const DenseGemm& p) {
     return ceil_div(p.y.width, kWarps / warps_along_k(p.x.width) * WeightChunk<kOutIn, true>::kColumns);
   });
   const Queue queue{call.products[0].x.device, call.stream};
@@ -189,7 +189,7 @@ void launch_in_order(const rwkv::ProductsCall& call) {
 
 }  // namespace
 
-void few_row_products(const rwkv::ProductsCall& call) {
+void launch_few_rows(const rwkv::ProductsCall& call) {
   call.order == rwkv::WeightOrder::out_in ? launch_in_order<true>(call) : launch_in_order<false>(call);
 }
 

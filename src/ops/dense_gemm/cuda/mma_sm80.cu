@@ -1,5 +1,5 @@
-// Dense products of many rows: tiles of 128 by 128, cp.async stages and mma.sync. The sums leave through
-// shared memory, so that a warp finishes and stores whole runs of a row. Low-rank products spend most of
+// Dense GEMMs of many rows: tiles of 128 by 128, cp.async stages and mma.sync. The accumulators leave through
+// shared memory, so that a warp finishes and stores whole runs of a row. Low-rank GEMMs spend most of
 // their time there.
 #include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
@@ -29,7 +29,7 @@ struct StagedMatrix {
 };
 
 /// A thread's share of filling the stages from one operand. Inputs past the end become 0, or meet a 0. Past
-/// the end of the other axis it copies values from within, whose sums are dropped.
+/// the end of the other axis it copies values from within, whose accumulators are dropped.
 template <bool kInputsAlongRows, bool kPlain>
 class Copier {
  public:
@@ -83,13 +83,14 @@ struct Stage {
 template <bool kOutIn>
 union Shared {
   Stage<kOutIn> stages[kStages];
-  float sums[kTile][kTile + 8];
+  float accumulators[kTile][kTile + 8];
 };
 
-using WarpSums = float[kWarpRows / 16][kWarpColumns / 8][4];
+using WarpAccumulators = float[kWarpRows / 16][kWarpColumns / 8][4];
 
 template <class T, bool kOutIn>
-__device__ void multiply_stage(Stage<kOutIn>& stage, int warp_row, int warp_column, WarpSums& sums) {
+__device__ void multiply_stage(Stage<kOutIn>& stage, int warp_row, int warp_column,
+                               WarpAccumulators& accumulators) {
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < kStageInputs; k += 16) {
@@ -109,7 +110,7 @@ __device__ void multiply_stage(Stage<kOutIn>& stage, int warp_row, int warp_colu
       ptx::ldmatrix_x4(a, stage.x.at(warp_row + 16 * m + lane % 16, k + lane / 16 * 8));
 #pragma unroll
       for (int n = 0; n < kWarpColumns / 8; ++n) {
-        ptx::mma_m16n8k16<T>(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+        ptx::mma_m16n8k16<T>(accumulators[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
       }
     }
   }
@@ -117,12 +118,12 @@ __device__ void multiply_stage(Stage<kOutIn>& stage, int warp_row, int warp_colu
 
 template <class T, bool kOutIn, bool kPlain>
 __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
-    tiled_kernel(const __grid_constant__ DenseProducts arguments) {
+    tiled_kernel(const __grid_constant__ DenseGemms arguments) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kOutIn>*>(memory);
   ptx::griddepcontrol_launch_dependents();
-  const DenseProducts::Share share = arguments.share(blockIdx.x);
-  const DenseProduct& p = share.product;
+  const DenseGemms::Share share = arguments.share(blockIdx.x);
+  const DenseGemm& p = share.product;
   const int first_row = share.row_tile * kTile;
   const int first_column = share.column_tile * kTile;
   const int warp = warp_index();
@@ -135,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
   const Copier<kOutIn, kPlain> weight_copier(p.weight, first_column, p.y.width);
   ptx::griddepcontrol_wait();
 
-  WarpSums sums = {};
+  WarpAccumulators accumulators = {};
 #pragma unroll 1
   for (int step = 1 - kStages; step < steps; ++step) {
     if (step >= 0) {
@@ -149,7 +150,8 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
       weight_copier.fill(stage.weight, next * kStageInputs, inputs, p.whole_weight, rwkv::Activation::none);
     }
     ptx::cp_async_commit_group();
-    if (step >= 0 && has_work) multiply_stage<T>(shared.stages[step % kStages], warp_row, warp_column, sums);
+    if (step >= 0 && has_work)
+      multiply_stage<T>(shared.stages[step % kStages], warp_row, warp_column, accumulators);
   }
 
   __syncthreads();
@@ -158,9 +160,9 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
   for (int m = 0; m < kWarpRows / 8; ++m) {
 #pragma unroll
     for (int n = 0; n < kWarpColumns / 8; ++n) {
-      const float* pair = &sums[m / 2][n][m % 2 * 2];
+      const float* pair = &accumulators[m / 2][n][m % 2 * 2];
       *reinterpret_cast<float2*>(
-          &shared.sums[warp_row + 8 * m + lane / 4][warp_column + 8 * n + lane % 4 * 2]) =
+          &shared.accumulators[warp_row + 8 * m + lane / 4][warp_column + 8 * n + lane % 4 * 2]) =
           make_float2(pair[0], pair[1]);
     }
   }
@@ -170,12 +172,12 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
   const int rows = min(kFinishedRows, arguments.rows - first_row - row);
   p.prefetch_rows(first_row + row, rows, first_column + 4 * lane);
   p.finish_rows(first_row + row, rows, first_column + 4 * lane,
-                [&](int i) { return &shared.sums[row + i][4 * lane]; });
+                [&](int i) { return &shared.accumulators[row + i][4 * lane]; });
 }
 
 template <bool kOutIn>
 void launch_in_order(const rwkv::ProductsCall& call) {
-  const DenseProducts arguments(call, [](const DenseProduct& p) { return ceil_div(p.y.width, kTile); });
+  const DenseGemms arguments(call, [](const DenseGemm& p) { return ceil_div(p.y.width, kTile); });
   const Queue queue{call.products[0].x.device, call.stream};
   const Grid grid{arguments.blocks(kTile), kThreads, sizeof(Shared<kOutIn>)};
   with_type(call.products[0].x.dtype, [&]<class T>() {
@@ -186,7 +188,7 @@ void launch_in_order(const rwkv::ProductsCall& call) {
 
 }  // namespace
 
-void tiled_products(const rwkv::ProductsCall& call) {
+void launch_dense_mma(const rwkv::ProductsCall& call) {
   call.order == rwkv::WeightOrder::out_in ? launch_in_order<true>(call) : launch_in_order<false>(call);
 }
 

@@ -1,5 +1,5 @@
-// Dense products of many rows on Hopper, for plain operands and weights [N, K]. A block takes a tile of 128
-// by 128: the copy engine fills a ring, and two warpgroups multiply 64 rows each. A low-rank product's way
+// Dense GEMMs of many rows on Hopper, for plain operands and weights [N, K]. A block takes a tile of 128
+// by 128: TMA fills a ring, and two warpgroups multiply 64 rows each. A low-rank GEMM's way
 // down has few tiles and a long K, so there the blocks of a cluster divide K.
 #include "device/cuda/cluster_sum.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
@@ -30,17 +30,17 @@ using WarpTile = float[kWarpRows][kTile + 8];
 /// Once the stages are done with, the cluster's sum and the finished rows take their place.
 union Shared {
   Stage stages[kStages];
-  WarpTile all_sums[kWarps];
+  WarpTile all_accumulators[kWarps];
   struct {
-    float4 inbox[(rwkv::kMaxProductSplits - 1) * kWarpRows * kTile / 4];
-    WarpTile sums[kWarps / 2];
+    float4 inbox[(rwkv::kMaxDenseSplits - 1) * kWarpRows * kTile / 4];
+    WarpTile accumulators[kWarps / 2];
   } divided;
 };
 
 struct Arguments {
   CUtensorMap x[rwkv::kMaxProducts];
   CUtensorMap weights[rwkv::kMaxProducts];
-  DenseProducts products;
+  DenseGemms products;
   int splits;
 };
 
@@ -50,14 +50,14 @@ struct Barriers {
 };
 
 template <class T>
-__device__ void multiply(float (&sums)[kTile / 2], const Shared& shared, RingCursor ring, int stages,
+__device__ void multiply(float (&accumulators)[kTile / 2], const Shared& shared, RingCursor ring, int stages,
                          int warp) {
   const std::uint64_t x =
       ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0].x + warp / 4 * kBoxBytes / 2));
   const std::uint64_t weight = ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0].weight));
 #pragma unroll
-  for (float& sum : sums) sum = 0;
-  ptx::pin_registers(sums);
+  for (float& sum : accumulators) sum = 0;
+  ptx::pin_registers(accumulators);
 #pragma unroll 1
   for (int i = 0; i < stages; ++i, ring.advance()) {
     ring.wait_until_full();
@@ -65,18 +65,18 @@ __device__ void multiply(float (&sums)[kTile / 2], const Shared& shared, RingCur
 #pragma unroll
     for (int k = 0; k < kStageInputs; k += 16) {
       const unsigned offset = ring.stage() * sizeof(Stage) + 2 * k;
-      ptx::wgmma_shared<T, kTile>(sums, ptx::advance_descriptor(x, offset),
+      ptx::wgmma_shared<T, kTile>(accumulators, ptx::advance_descriptor(x, offset),
                                   ptx::advance_descriptor(weight, offset));
     }
     ptx::wgmma_commit_group();
     ptx::wgmma_wait_group<0>();  // The loads set the pace, so a stage is given back at once.
     ring.release();
   }
-  ptx::pin_registers(sums);
+  ptx::pin_registers(accumulators);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) wgmma_products_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2) dense_wgmma_kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ Barriers barriers;
   auto& shared = *reinterpret_cast<Shared*>(swizzled_shared);
@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, 2) wgmma_products_kernel(const __gri
   if (warp == 1) barriers.cluster_sum.init();
 
   const int split = blockIdx.x % a.splits;
-  const DenseProducts::Share share = a.products.share(blockIdx.x / a.splits);
-  const DenseProduct& p = share.product;
+  const DenseGemms::Share share = a.products.share(blockIdx.x / a.splits);
+  const DenseGemm& p = share.product;
   const int first_row = share.row_tile * kTile;
   const int first_column = share.column_tile * kTile;
   const int all_stages = ceil_div(p.x.width, kStageInputs);
@@ -126,19 +126,20 @@ __global__ void __launch_bounds__(kThreads, 2) wgmma_products_kernel(const __gri
   const int column = first_column + 4 * lane_index();
   ptx::griddepcontrol_wait();
   p.prefetch_rows(warp_row, rows, column);
-  float sums[kTile / 2];
-  multiply<T>(sums, shared, ring, stages, warp);
+  float accumulators[kTile / 2];
+  multiply<T>(accumulators, shared, ring, stages, warp);
   if (a.splits == 1) {
     ptx::bar_sync<1, kWarps * kWarpThreads>();
-  } else if (!barriers.cluster_sum.add(sums, shared.divided.inbox, split, a.splits, warp)) {
+  } else if (!barriers.cluster_sum.add(accumulators, shared.divided.inbox, split, a.splits, warp)) {
     return;
   }
 
-  WarpTile& tile = a.splits == 1 ? shared.all_sums[warp] : shared.divided.sums[warp / a.splits];
+  WarpTile& tile =
+      a.splits == 1 ? shared.all_accumulators[warp] : shared.divided.accumulators[warp / a.splits];
 #pragma unroll
   for (int i = 0; i < kTile / 4; ++i) {
     *reinterpret_cast<float2*>(&tile[lane_index() / 4 + i % 2 * 8][i / 2 * 8 + lane_index() % 4 * 2]) =
-        make_float2(sums[2 * i], sums[2 * i + 1]);
+        make_float2(accumulators[2 * i], accumulators[2 * i + 1]);
   }
   __syncwarp();
   p.finish_rows(warp_row, rows, column, [&](int row) { return &tile[row][4 * lane_index()]; });
@@ -146,8 +147,8 @@ __global__ void __launch_bounds__(kThreads, 2) wgmma_products_kernel(const __gri
 
 }  // namespace
 
-void wgmma_products(const rwkv::ProductsCall& call, int splits) {
-  Arguments arguments{.products = {call, [](const DenseProduct& p) { return ceil_div(p.y.width, kTile); }},
+void launch_dense_wgmma(const rwkv::ProductsCall& call, int splits) {
+  Arguments arguments{.products = {call, [](const DenseGemm& p) { return ceil_div(p.y.width, kTile); }},
                       .splits = splits};
   for (int i = 0; i < call.count; ++i) {
     arguments.x[i] = swizzled_matrix_map(call.products[i].x, kTile);
@@ -156,7 +157,7 @@ void wgmma_products(const rwkv::ProductsCall& call, int splits) {
   const Queue queue{call.products[0].x.device, call.stream};
   const Grid grid{dim3(arguments.products.blocks(kTile).x * splits), kThreads, sizeof(Shared), splits};
   with_type(call.products[0].x.dtype,
-            [&]<class T>() { launch<wgmma_products_kernel<T>>(queue, grid, arguments); });
+            [&]<class T>() { launch<dense_wgmma_kernel<T>>(queue, grid, arguments); });
 }
 
 }  // namespace halfbyte::cuda

@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(kThreads) add_kernel(const __grid_constant__ A
   for (int b = 0; b < kBatch; ++b) {
     const int column = first + b * 4 * kThreads;
     if (column >= a.x.width) break;
-    Quad values = to_quad(bits[b], a.x.dtype);
-    const Quad other = a.y.load<kWhole>(blockIdx.x, column);
+    Vec4 values = to_vec4(bits[b], a.x.dtype);
+    const Vec4 other = a.y.load<kWhole>(blockIdx.x, column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) values.at[i] += other.at[i];
     a.out.store<kWhole>(blockIdx.x, column, values);

@@ -18,7 +18,7 @@
 
 namespace halfbyte::cuda {
 
-/// A pair's place in the product.
+/// A pair's place in the GEMM.
 struct Place {
   int token;
   int channel;  ///< Even.

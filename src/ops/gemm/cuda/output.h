@@ -1,4 +1,4 @@
-// Where a product's results go, as a kernel argument.
+// Where a GEMM's results go, as a kernel argument.
 #pragma once
 
 #include <cstdint>

@@ -8,11 +8,11 @@ namespace halfbyte::cuda {
 
 bool takes_one_token_kernel(const rwkv::TokenShiftCall& call) {
   constexpr std::int64_t kMostRows = 64;
-  const auto in_quads = [](const TensorView& tensor, DType dtype) {
+  const auto in_vec4s = [](const TensorView& tensor, DType dtype) {
     return tensor.dtype == dtype && ops::starts_on_16_bytes(tensor) &&
            (tensor.rank == 1 || tensor.strides[0] % 4 == 0);
   };
-  const auto is_plain = [&](const TensorView& tensor) { return in_quads(tensor, DType::float32); };
+  const auto is_plain = [&](const TensorView& tensor) { return in_vec4s(tensor, DType::float32); };
   const rwkv::Norm& norm = call.norm;
   const DType dtype = call.outs[0].dtype;
   return norm.x.shape[0] == call.batch.sequences && call.batch.sequences <= kMostRows &&
@@ -20,7 +20,7 @@ bool takes_one_token_kernel(const rwkv::TokenShiftCall& call) {
          std::ranges::all_of(std::array{norm.x, norm.weight, norm.bias, call.shift}, is_plain) &&
          std::ranges::all_of(std::span(call.mixes).first(call.count), is_plain) &&
          std::ranges::all_of(std::span(call.outs).first(call.count),
-                             [&](const TensorView& out) { return in_quads(out, dtype); });
+                             [&](const TensorView& out) { return in_vec4s(out, dtype); });
 }
 
 }  // namespace halfbyte::cuda

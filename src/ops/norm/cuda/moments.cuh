@@ -29,7 +29,7 @@ __device__ Moments merge(const Moments& own) {
 }
 
 /// Of this warp's share. A thread sums distances from its own first value, which cancels any large mean.
-/// `fetch(column)` starts to read a quad, and `convert(bits, column)` gives its values.
+/// `fetch(column)` starts to read a vec4, and `convert(bits, column)` gives its values.
 template <bool kWhole, class Fetch, class Convert>
 __device__ Moments warp_moments(int width, Fetch fetch, Convert convert) {
   constexpr int kBatch = kWhole ? 4 : 1;
@@ -48,7 +48,7 @@ __device__ Moments warp_moments(int width, Fetch fetch, Convert convert) {
       // Without branches, as the compiler would move the loads behind them.
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      const Quad values = convert(bits[b], nearest(b));
+      const Vec4 values = convert(bits[b], nearest(b));
       if (count == 0) pivot = values.at[0];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -74,7 +74,7 @@ struct Scaling {
     return {all.mean, rsqrtf(all.squares / all.count + epsilon)};
   }
 
-  __device__ Quad normalize(Quad values, const Quad& weight, const Quad& bias) const {
+  __device__ Vec4 normalize(Vec4 values, const Vec4& weight, const Vec4& bias) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values.at[i] = fmaf((values.at[i] - mean) * factor, weight.at[i], bias.at[i]);
     return values;
@@ -82,7 +82,7 @@ struct Scaling {
 };
 
 /// The token shift.
-__device__ inline Quad mix_tokens(Quad mix, const Quad& previous, const Quad& own) {
+__device__ inline Vec4 mix_tokens(Vec4 mix, const Vec4& previous, const Vec4& own) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) mix.at[i] = fmaf(previous.at[i] - own.at[i], mix.at[i], own.at[i]);
   return mix;

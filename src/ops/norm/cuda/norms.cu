@@ -1,6 +1,6 @@
 // Layer norm, and layer norm with token shift.
 //
-// A block takes a run of rows. It first finds their means and variances, and then goes down the run a quad of
+// A block takes a run of rows. It first finds their means and variances, and then goes down the run a vec4 of
 // columns to a thread, with the parameters and the previous token in registers. With few rows the columns are
 // divided among blocks too, each of which finds the statistics again.
 //
@@ -78,7 +78,7 @@ class NormBlock {
     }
   }
 
-  /// What a quad of columns needs whatever the statistics are.
+  /// What a vec4 of columns needs whatever the statistics are.
   struct Operands {
     uint4 weight;
     uint4 bias;
@@ -141,7 +141,7 @@ class NormBlock {
     const int stride = gridDim.y * 4 * kThreads;
 #pragma unroll 1
     for (int column = first_column(); column < a_.x.width; column += stride) {
-      write_quad(column, operands);
+      write_vec4(column, operands);
       operands = fetch(column + stride);
     }
   }
@@ -157,16 +157,16 @@ class NormBlock {
     return shared_.roles[i].starts_sequence && shared_.roles[i].last_row != first_ + i;
   }
 
-  __device__ Quad add_residual(uint4 x, int row, int column) const {
-    Quad sum = to_quad(x, a_.x.dtype);
+  __device__ Vec4 add_residual(uint4 x, int row, int column) const {
+    Vec4 sum = to_vec4(x, a_.x.dtype);
     if (!a_.residual) return sum;
-    const Quad residual = a_.residual.load<kWhole>(row, column);
+    const Vec4 residual = a_.residual.load<kWhole>(row, column);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum.at[i] += residual.at[i];
     return sum;
   }
 
-  __device__ Quad load_sum(int row, int column) const {
+  __device__ Vec4 load_sum(int row, int column) const {
     return add_residual(a_.x.fetch<kWhole>(row, column), row, column);
   }
 
@@ -177,15 +177,15 @@ class NormBlock {
     if (lane_index() == 0) shared_.parts[place][threadIdx.x / kWarpThreads] = warp;
   }
 
-  __device__ void write_quad(int column, const Operands& operands) const {
-    const auto normalized = [&](Quad values, int place) {
-      values = shared_.scalings[place].normalize(values, to_quad(operands.weight, a_.weight.dtype),
-                                                 to_quad(operands.bias, a_.bias.dtype));
-      return kShifted ? to_quad(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
+  __device__ void write_vec4(int column, const Operands& operands) const {
+    const auto normalized = [&](Vec4 values, int place) {
+      values = shared_.scalings[place].normalize(values, to_vec4(operands.weight, a_.weight.dtype),
+                                                 to_vec4(operands.bias, a_.bias.dtype));
+      return kShifted ? to_vec4(to_bits(values, a_.shift.dtype), a_.shift.dtype) : values;
     };
 
     uint4 next = operands.x;
-    Quad previous{};
+    Vec4 previous{};
     if (kShifted && !shared_.roles[0].starts_sequence)
       previous = normalized(load_sum(first_ - 1, column), kRowBefore);
 #pragma unroll 1
@@ -196,13 +196,13 @@ class NormBlock {
       if (role.starts_sequence && !role.fresh)
         stored =
             i == 0 && a_.sequences.single_rows ? operands.stored : a_.shift.fetch<kWhole>(role.slot, column);
-      const Quad sum = add_residual(next, source_row(i), column);
+      const Vec4 sum = add_residual(next, source_row(i), column);
       if (i + 1 < rows_) next = a_.x.fetch<kWhole>(source_row(i + 1), column);
       if (a_.sum) a_.sum.store<kWhole>(row, column, sum);
-      const Quad u = normalized(sum, i);
+      const Vec4 u = normalized(sum, i);
       if constexpr (kShifted) {
         if (role.starts_sequence) {
-          previous = to_quad(stored, a_.shift.dtype);
+          previous = to_vec4(stored, a_.shift.dtype);
           a_.shift.store<kWhole>(
               role.slot, column,
               role.last_row == row ? u : normalized(load_sum(role.last_row, column), kLastRows + i));
@@ -210,7 +210,7 @@ class NormBlock {
 #pragma unroll
         for (int m = 0; m < rwkv::kMaxMixes; ++m) {
           if (m >= a_.count) break;
-          const Quad mix = to_quad(operands.mixes[m], a_.mixes[m].dtype);
+          const Vec4 mix = to_vec4(operands.mixes[m], a_.mixes[m].dtype);
           a_.outs[m].store<kWhole>(row, column, mix_tokens(mix, previous, u));
         }
         previous = u;

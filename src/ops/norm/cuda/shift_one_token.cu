@@ -29,21 +29,21 @@ __global__ void __launch_bounds__(kNormThreads) shift_one_token_kernel(const __g
   __shared__ Moments parts[kNormWarps];
   ptx::griddepcontrol_launch_dependents();
   const int row = blockIdx.y;
-  const int quad = blockIdx.x * a.writing_threads + threadIdx.x;
-  const bool writes = threadIdx.x < a.writing_threads && 4 * quad < a.x.width;
+  const int vec4 = blockIdx.x * a.writing_threads + threadIdx.x;
+  const bool writes = threadIdx.x < a.writing_threads && 4 * vec4 < a.x.width;
   const auto* x = reinterpret_cast<const uint4*>(a.x.address(row, 0));
   const auto stored_in = [&](std::int64_t slot) {
-    return reinterpret_cast<float4*>(a.shift.data) + slot * a.shift.stride / 4 + quad;
+    return reinterpret_cast<float4*>(a.shift.data) + slot * a.shift.stride / 4 + vec4;
   };
   const std::int64_t guess = likely_slot(a.sequences, row, a.slots);
-  const auto out = [&](int m) { return a.outs[m].vector<uint2>(row, 4 * quad); };
+  const auto out = [&](int m) { return a.outs[m].vector<uint2>(row, 4 * vec4); };
   if (writes) {
-    ptx::prefetch_l2(a.weight + quad);
-    ptx::prefetch_l2(a.bias + quad);
+    ptx::prefetch_l2(a.weight + vec4);
+    ptx::prefetch_l2(a.bias + vec4);
     ptx::prefetch_l2(stored_in(guess));
 #pragma unroll
     for (int m = 0; m < rwkv::kMaxMixes; ++m) {
-      ptx::prefetch_l2(a.mixes[m] + quad);
+      ptx::prefetch_l2(a.mixes[m] + vec4);
       ptx::prefetch_l2(out(m));  // This also brings its arguments into the constant cache.
     }
   }
@@ -51,18 +51,18 @@ __global__ void __launch_bounds__(kNormThreads) shift_one_token_kernel(const __g
 
   const std::int64_t slot = a.sequences.slot(row);
   const std::int32_t length = a.sequences.lengths == nullptr ? 0 : a.sequences.lengths[row];
-  const auto own = [&](const float4* quad_pointer) { return writes ? *quad_pointer : float4{}; };
-  const float4 values = own(reinterpret_cast<const float4*>(x) + quad);
-  const float4 weight = own(a.weight + quad);
-  const float4 bias = own(a.bias + quad);
+  const auto own = [&](const float4* vec4_pointer) { return writes ? *vec4_pointer : float4{}; };
+  const float4 values = own(reinterpret_cast<const float4*>(x) + vec4);
+  const float4 weight = own(a.weight + vec4);
+  const float4 bias = own(a.bias + vec4);
   float4 previous = own(stored_in(guess));
   float4 mixes[rwkv::kMaxMixes];
 #pragma unroll
-  for (int m = 0; m < rwkv::kMaxMixes; ++m) mixes[m] = own(a.mixes[m] + quad);
+  for (int m = 0; m < rwkv::kMaxMixes; ++m) mixes[m] = own(a.mixes[m] + vec4);
 
   const Moments part = warp_moments<true>(
       a.x.width, [&](int column) { return x[column / 4]; },
-      [](uint4 bits, int) { return bit_cast<Quad>(bits); });
+      [](uint4 bits, int) { return bit_cast<Vec4>(bits); });
   if (lane_index() == 0) parts[threadIdx.x / kWarpThreads] = part;
   __syncthreads();
   const Scaling scaling = Scaling::of(parts[threadIdx.x % kNormWarps], a.epsilon);
@@ -70,11 +70,11 @@ __global__ void __launch_bounds__(kNormThreads) shift_one_token_kernel(const __g
 
   if (slot != guess) previous = *stored_in(slot);
   if (length == 1) previous = {};
-  const Quad u = scaling.normalize(as_quad(values), as_quad(weight), as_quad(bias));
+  const Vec4 u = scaling.normalize(as_vec4(values), as_vec4(weight), as_vec4(bias));
   *stored_in(slot) = as_float4(u);
 #pragma unroll
   for (int m = 0; m < rwkv::kMaxMixes; ++m) {
-    const Quad mixed = mix_tokens(as_quad(mixes[m]), as_quad(previous), u);
+    const Vec4 mixed = mix_tokens(as_vec4(mixes[m]), as_vec4(previous), u);
     if (m < a.count)
       *out(m) = {pack_pair<T>(mixed.at[0], mixed.at[1]), pack_pair<T>(mixed.at[2], mixed.at[3])};
   }
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kNormThreads) shift_one_token_kernel(const __g
 
 void shift_one_token(const rwkv::TokenShiftCall& call) {
   const auto rows = static_cast<int>(call.norm.x.shape[0]);
-  const auto quads = [](const TensorView& vector) { return static_cast<const float4*>(vector.data); };
+  const auto vec4s = [](const TensorView& vector) { return static_cast<const float4*>(vector.data); };
   // A block's L1 has room for few loads at a time, so the fewest rows spread their parameters more thinly.
   Arguments arguments{FloatRows(call.norm.x),
                       FloatRows(call.shift),
@@ -93,10 +93,10 @@ void shift_one_token(const rwkv::TokenShiftCall& call) {
                       call.norm.epsilon,
                       rows <= 8 ? kNormThreads / 4 : kNormThreads,
                       call.count,
-                      quads(call.norm.weight),
-                      quads(call.norm.bias)};
+                      vec4s(call.norm.weight),
+                      vec4s(call.norm.bias)};
   for (int m = 0; m < rwkv::kMaxMixes; ++m) {
-    arguments.mixes[m] = quads(call.mixes[m < call.count ? m : 0]);
+    arguments.mixes[m] = vec4s(call.mixes[m < call.count ? m : 0]);
     arguments.outs[m] = FloatRows(call.outs[m < call.count ? m : 0]);
   }
   const Grid grid{dim3(ceil_div(arguments.x.width, 4 * arguments.writing_threads), rows), kNormThreads};

@@ -18,18 +18,18 @@ struct Octet {
   float at[8];
 };
 
-__device__ inline Octet join(const Quad& a, const Quad& b) {
+__device__ inline Octet join(const Vec4& a, const Vec4& b) {
   return {{a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]}};
 }
 
-__device__ inline Quad half_of(const Octet& o, int half) {
+__device__ inline Vec4 half_of(const Octet& o, int half) {
   return {{o.at[4 * half], o.at[4 * half + 1], o.at[4 * half + 2], o.at[4 * half + 3]}};
 }
 
 /// From 16-byte aligned floats. The second four lie `gap` after the first.
 __device__ inline Octet load_octet(const float* from, int gap = 4) {
-  return join(as_quad(*reinterpret_cast<const float4*>(from)),
-              as_quad(*reinterpret_cast<const float4*>(from + gap)));
+  return join(as_vec4(*reinterpret_cast<const float4*>(from)),
+              as_vec4(*reinterpret_cast<const float4*>(from + gap)));
 }
 
 __device__ inline void store_octet(float* to, const Octet& values) {
@@ -39,7 +39,7 @@ __device__ inline void store_octet(float* to, const Octet& values) {
 
 __device__ inline Octet to_octet(uint4 bits, DType dtype) {
   const DType known = dtype == DType::float16 ? DType::float16 : DType::bfloat16;
-  return join(to_quad(bits, known), to_quad(make_uint4(bits.z, bits.w, 0, 0), known));
+  return join(to_vec4(bits, known), to_vec4(make_uint4(bits.z, bits.w, 0, 0), known));
 }
 
 enum HeadInput { kReceptance, kDecay, kKey, kValue, kRate, kGate, kHeadInputs };

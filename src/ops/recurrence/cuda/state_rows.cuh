@@ -78,7 +78,7 @@ class StateRows {
     for (int i = 0; i < 2 * kRows; ++i) bits[i] = state.fetch<true>(slot, offset_ + i * kGap);
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      s_[i] = join(to_quad(bits[2 * i], state.dtype), to_quad(bits[2 * i + 1], state.dtype));
+      s_[i] = join(to_vec4(bits[2 * i], state.dtype), to_vec4(bits[2 * i + 1], state.dtype));
   }
 
   __device__ void start_from(const float* initial) {

@@ -115,11 +115,11 @@ class DividedHead {
   __device__ void add_column_parts(int first) const {
     const int row = threadIdx.x % kTokenLanes * 4;
     if (row >= kPartRows || first + own_token() >= tokens_) return;
-    Quad parts[kColumnParts];
+    Vec4 parts[kColumnParts];
 #pragma unroll
     for (int i = 0; i < kColumnParts; ++i)
-      parts[i] = as_quad(*reinterpret_cast<const float4*>(&chunk_of(first).y[own_token()][i][row]));
-    Quad sum;
+      parts[i] = as_vec4(*reinterpret_cast<const float4*>(&chunk_of(first).y[own_token()][i][row]));
+    Vec4 sum;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const auto pair = [&](int i) { return parts[i].at[j] + parts[i + 1].at[j]; };

@@ -44,7 +44,7 @@ struct Active {
   float value;
 };
 
-/// Small enough for a block to start beside one of the product before it.
+/// Small enough for a block to start beside one of the GEMM before it.
 union WarpMemory {
   Active list[kPieceInputs];
   float totals[kSlabColumns];
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kWarpThreads) add_splits_kernel(const __grid_c
   const std::int64_t pitch = a.weights.padded_columns();
   const float* parts = a.parts + blockIdx.y * a.splits * pitch + column;
   uint4 residual{};
-  Quad total{};
+  Vec4 total{};
   for (int first = 0; first < a.splits; first += kBatch) {
     float4 batch[kBatch];
 #pragma unroll
@@ -216,9 +216,9 @@ __global__ void __launch_bounds__(kWarpThreads) add_splits_kernel(const __grid_c
     }
     if (first == 0 && a.residual) residual = a.residual.fetch<false>(blockIdx.y, column);
 #pragma unroll
-    for (int i = 0; i < 4 * kBatch; ++i) total.at[i % 4] += as_quad(batch[i / 4]).at[i % 4];
+    for (int i = 0; i < 4 * kBatch; ++i) total.at[i % 4] += as_vec4(batch[i / 4]).at[i % 4];
   }
-  const Quad added = to_quad(residual, a.residual.dtype);
+  const Vec4 added = to_vec4(residual, a.residual.dtype);
 #pragma unroll
   for (int i = 0; i < 4; ++i) total.at[i] += added.at[i];
   a.y.store<false>(blockIdx.y, column, total);

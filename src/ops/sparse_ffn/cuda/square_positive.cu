@@ -56,7 +56,7 @@ struct Values {
       if (column(first, i) >= x.width) break;
       const float2 low = unpack_pair<T>(bits[i].x);
       const float2 high = unpack_pair<T>(bits[i].y);
-      const Quad squares{{square(low.x), square(low.y), square(high.x), square(high.y)}};
+      const Vec4 squares{{square(low.x), square(low.y), square(high.x), square(high.y)}};
       if constexpr (kWhole) {
         *x.vector<uint2>(blockIdx.x, column(first, i)) = make_uint2(
             pack_pair<T>(squares.at[0], squares.at[1]), pack_pair<T>(squares.at[2], squares.at[3]));

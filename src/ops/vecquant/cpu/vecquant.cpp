@@ -11,11 +11,11 @@
 namespace halfbyte::cpu {
 namespace {
 
-inline constexpr int kProductTileRows = 4;
-inline constexpr int kProductTileColumns = 128;
+inline constexpr int kTileRows = 4;
+inline constexpr int kTileColumns = 128;
 
 /// A part of `out` that one thread sums. The edges of the matrix may cut it short.
-struct ProductTile {
+struct VecquantTile {
   std::int64_t matrix;
   std::int64_t first_row;
   std::int64_t first_column;
@@ -23,23 +23,23 @@ struct ProductTile {
 
 /// The scales and zeros of one group, for the columns of a tile.
 struct TileParameters {
-  float scales[kProductTileColumns];
-  float zeros[kProductTileColumns];
+  float scales[kTileColumns];
+  float zeros[kTileColumns];
 };
 
 class TileProduct {
  public:
-  TileProduct(const ProductCall& call, const ProductTile& tile, TileParameters* groups)
+  TileProduct(const VecquantCall& call, const VecquantTile& tile, TileParameters* groups)
       : call_(call),
         tile_(tile),
         groups_(groups),
-        rows_(std::min<std::int64_t>(kProductTileRows, call.rows - tile.first_row)),
-        columns_(std::min<std::int64_t>(kProductTileColumns, call.columns - tile.first_column)),
+        rows_(std::min<std::int64_t>(kTileRows, call.rows - tile.first_row)),
+        columns_(std::min<std::int64_t>(kTileColumns, call.columns - tile.first_column)),
         column_bits_(call.layout.bits * call.layout.depth),
         word_columns_(32 / column_bits_) {
-    for (int column = 0, strip = 0; column < columns_; strip += kLanes * word_columns_) {
+    for (int column = 0, chunk = 0; column < columns_; chunk += kLanes * word_columns_) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        for (int i = 0; i < word_columns_; ++i) places_[column++] = strip + i * kLanes + lane;
+        for (int i = 0; i < word_columns_; ++i) places_[column++] = chunk + i * kLanes + lane;
       }
     }
   }
@@ -50,8 +50,8 @@ class TileProduct {
       const int count = std::min<std::int64_t>(kBlockInputs, call_.inputs - first);
       copy_codes(first, count);
       read_inputs(first, count);
-      for (int strip = 0; strip < columns_; strip += kLanes * word_columns_) {
-        for (int i = 0; i < word_columns_; ++i) add_vector(strip, i, count);
+      for (int chunk = 0; chunk < columns_; chunk += kLanes * word_columns_) {
+        for (int i = 0; i < word_columns_; ++i) add_vector(chunk, i, count);
       }
     }
     write();
@@ -59,7 +59,7 @@ class TileProduct {
 
  private:
   static constexpr int kBlockInputs = 64;
-  static_assert(kProductTileColumns % (8 * kLanes) == 0, "a tile is whole vectors of words");
+  static_assert(kTileColumns % (8 * kLanes) == 0, "a tile is whole vectors of words");
 
   /// What goes with one row of W.
   struct Input {
@@ -77,13 +77,13 @@ class TileProduct {
   }
 
   std::int64_t batch_row(int row) const { return tile_.matrix * call_.rows + tile_.first_row + row; }
-  int tile_row_bytes() const { return kProductTileColumns * column_bits_ / 8; }
+  int tile_row_bytes() const { return kTileColumns * column_bits_ / 8; }
 
   void read_column_parameters() {
     for (std::int64_t group = 0; group < call_.groups; ++group) {
       TileParameters& to = groups_[group];
-      std::fill_n(to.scales, kProductTileColumns, 1.0F);
-      std::fill_n(to.zeros, kProductTileColumns, 0.0F);
+      std::fill_n(to.scales, kTileColumns, 1.0F);
+      std::fill_n(to.zeros, kTileColumns, 0.0F);
       if (call_.scales_per == ScalesPer::row) return;
       const std::int64_t row = tile_.matrix * call_.groups + group;
       for (int i = 0; i < columns_; ++i) {
@@ -121,12 +121,12 @@ class TileProduct {
     }
   }
 
-  /// Sums a block for column `i` of each word in the vector of words that starts at column `strip`.
-  void add_vector(int strip, int i, int count) {
-    const std::uint8_t* codes = codes_ + strip * column_bits_ / 8;
+  /// Sums a block for column `i` of each word in the vector of words that starts at column `chunk`.
+  void add_vector(int chunk, int i, int count) {
+    const std::uint8_t* codes = codes_ + chunk * column_bits_ / 8;
     const std::uint32_t mask = (1U << call_.layout.bits) - 1;
-    const int place = strip + i * kLanes;
-    Floats sums[kProductTileRows]{};
+    const int place = chunk + i * kLanes;
+    Floats sums[kTileRows]{};
     for (int k = 0; k < count; ++k) {
       const Input& input = inputs_[k];
       const Words fields = load<Words>(codes + input.first_byte) >> (i * column_bits_ + input.shift) & mask;
@@ -134,12 +134,12 @@ class TileProduct {
           (as_floats(Ints(fields)) - input.zero - load<Floats>(input.group->zeros + place)) *
           load<Floats>(input.group->scales + place);
       HALFBYTE_UNROLL
-      for (int row = 0; row < kProductTileRows; ++row) {
+      for (int row = 0; row < kTileRows; ++row) {
         sums[row] = multiply_add(broadcast(x_[row][k]), weights, sums[row]);
       }
     }
     HALFBYTE_UNROLL
-    for (int row = 0; row < kProductTileRows; ++row) {
+    for (int row = 0; row < kTileRows; ++row) {
       store(sums_[row] + place, load<Floats>(sums_[row] + place) + sums[row]);
     }
   }
@@ -148,44 +148,43 @@ class TileProduct {
     const TensorView out(call_.out, call_.out_dtype, {call_.batch * call_.rows, call_.columns});
     for (int row = 0; row < rows_; ++row) {
       const std::int64_t first = batch_row(row) * call_.columns + tile_.first_column;
-      float values[kProductTileColumns];
-      read_row(out, first, call_.accumulate ? columns_ : 0, values, kProductTileColumns);
+      float values[kTileColumns];
+      read_row(out, first, call_.accumulate ? columns_ : 0, values, kTileColumns);
       for (int i = 0; i < columns_; ++i) values[i] += sums_[row][places_[i]];
       write_row(out, first, columns_, values);
     }
   }
 
-  const ProductCall& call_;
-  ProductTile tile_;
+  const VecquantCall& call_;
+  VecquantTile tile_;
   TileParameters* groups_;
   int rows_;
   int columns_;
   int column_bits_;  ///< What a column takes of a stored row.
   int word_columns_;
-  int places_[kProductTileColumns]{};  ///< Where each column is in the order of the vectors.
+  int places_[kTileColumns]{};  ///< Where each column is in the order of the vectors.
   Input inputs_[kBlockInputs]{};
-  float x_[kProductTileRows][kBlockInputs]{};
-  alignas(kLineBytes) float sums_[kProductTileRows][kProductTileColumns]{};
-  alignas(kLineBytes) std::uint8_t codes_[kBlockInputs * kProductTileColumns]{};
+  float x_[kTileRows][kBlockInputs]{};
+  alignas(kLineBytes) float sums_[kTileRows][kTileColumns]{};
+  alignas(kLineBytes) std::uint8_t codes_[kBlockInputs * kTileColumns]{};
 };
 
-inline void product_tile(const ProductCall& call, const ProductTile& tile, TileParameters* scratch) {
+inline void multiply_tile(const VecquantCall& call, const VecquantTile& tile, TileParameters* scratch) {
   TileProduct(call, tile, scratch).run();
 }
 
 }  // namespace
 
-void HALFBYTE_ISA::product(const ProductCall& call, Device /*device*/, Stream /*stream*/) {
-  const std::int64_t row_tiles = ceil_div(call.rows, kProductTileRows);
-  const std::int64_t tiles = row_tiles * ceil_div(call.columns, kProductTileColumns);
+void HALFBYTE_ISA::vecquant(const VecquantCall& call, Device /*device*/, Stream /*stream*/) {
+  const std::int64_t row_tiles = ceil_div(call.rows, kTileRows);
+  const std::int64_t tiles = row_tiles * ceil_div(call.columns, kTileColumns);
   parallel_for(call.batch * tiles, 64 * call.inputs + 2000, [&](std::int64_t begin, std::int64_t end) {
     thread_local Scratch memory;
     auto* scratch = memory.get<TileParameters>(call.groups);
     // Tiles that read the same codes follow each other.
     for (std::int64_t i = begin; i < end; ++i) {
-      const ProductTile tile{i / tiles, i % row_tiles * kProductTileRows,
-                             i % tiles / row_tiles * kProductTileColumns};
-      product_tile(call, tile, scratch);
+      const VecquantTile tile{i / tiles, i % row_tiles * kTileRows, i % tiles / row_tiles * kTileColumns};
+      multiply_tile(call, tile, scratch);
     }
   });
 }

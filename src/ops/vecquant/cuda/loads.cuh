@@ -33,7 +33,7 @@ struct Parameters {
   float zeros[kCount];
 
   template <class Place>
-  __device__ void load(const ProductCall& call, std::int64_t row, Place place) {
+  __device__ void load(const VecquantCall& call, std::int64_t row, Place place) {
     const auto scale_index = [&](int i) { return row * call.scales.pitch + place(i); };
     const auto zero_index = [&](int i) { return row * call.zeros.pitch + place(i); };
     gather(call.scales.data, call.scales.dtype, scale_index, scales);
@@ -63,7 +63,7 @@ struct Parameters {
 template <int kBits, int kRowDepth>
 struct CodeSpan {
   static constexpr int kDepth = kRowDepth;
-  static constexpr int kBytes = ProductTiling::kThreadColumns * kDepth * kBits / 8;
+  static constexpr int kBytes = VecquantTiling::kThreadColumns * kDepth * kBits / 8;
   static constexpr int kAlignment = kBytes < 16 ? kBytes : 16;
 
   struct alignas(kAlignment) Words {

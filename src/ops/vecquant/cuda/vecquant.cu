@@ -2,7 +2,7 @@
 // about as long as the reading, so it stays in float32, which every input type and any zero fit.
 //
 // A block walks K in chunks. It stages the chunk's x in shared memory, times the rows' scales if they have
-// any, and each slice of its threads (see ProductTiling) sums its share of the stored rows. The slices are
+// any, and each split of its threads (see VecquantTiling) sums its share of the stored rows. The splits are
 // added in a fixed order at the end.
 #include <algorithm>
 #include <cmath>
@@ -17,15 +17,15 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kThreads = ProductTiling::kThreads;
-constexpr int kRows = ProductTiling::kRows;
-constexpr int kColumns = ProductTiling::kThreadColumns;
+constexpr int kThreads = VecquantTiling::kThreads;
+constexpr int kRows = VecquantTiling::kRows;
+constexpr int kColumns = VecquantTiling::kThreadColumns;
 constexpr int kThreadInputs = 4;
 constexpr int kChunkInputs = kThreads * kThreadInputs;
 
 struct Arguments {
-  ProductCall call;
-  ProductTiling tiling;
+  VecquantCall call;
+  VecquantTiling tiling;
   bool aligned;  ///< Every span is whole, and can be loaded as vectors.
 };
 
@@ -41,7 +41,7 @@ struct Chunk {
 
 union Shared {
   Chunk chunk;
-  float sums[kRows][kThreads * kColumns];  ///< [row][slice][column]
+  float sums[kRows][kThreads * kColumns];  ///< [row][split][column]
 };
 
 /// Loads beyond an edge repeat the last element, so that they need no branch.
@@ -65,7 +65,7 @@ struct Tile {
 };
 
 template <bool kGrouped>
-__device__ void stage(const ProductCall& call, const Tile& tile, std::int64_t first, Chunk& chunk) {
+__device__ void stage(const VecquantCall& call, const Tile& tile, std::int64_t first, Chunk& chunk) {
   const auto place = [](int i) { return i * kThreads + static_cast<int>(threadIdx.x); };
   const auto input = [&](int i) { return within(first + place(i), call.inputs); };
   const auto x_index = [&](int i) {
@@ -104,13 +104,13 @@ class ThreadSums {
   __device__ ThreadSums(const Arguments& arguments, const Tile& tile)
       : arguments_(arguments),
         matrix_(tile.matrix),
-        first_column_(tile.first_column + threadIdx.x % arguments.tiling.slice_threads * kColumns) {
+        first_column_(tile.first_column + threadIdx.x % arguments.tiling.split_threads * kColumns) {
     columns_.set_neutral();
     if (arguments.call.scales_per == ScalesPer::column && !kGrouped) use_group(0);
   }
 
   __device__ void add_chunk(const Chunk& chunk, std::int64_t first_input) {
-    const ProductCall& call = arguments_.call;
+    const VecquantCall& call = arguments_.call;
     if (first_column_ >= call.columns) return;
     const std::int64_t row_bytes = call.layout.row_bytes;
     const std::int64_t first_row = first_input / Span::kDepth;
@@ -119,10 +119,10 @@ class ThreadSums {
         call.codes + (matrix_ * call.layout.stored_rows + first_row) * row_bytes + first_byte;
     const int rows = min(call.layout.stored_rows - first_row, std::int64_t{kChunkInputs / Span::kDepth});
     const int bytes = min(row_bytes - first_byte, std::int64_t{Span::kBytes});
-    const int slices = arguments_.tiling.slices();
+    const int splits = arguments_.tiling.splits();
 
-    for (int row = threadIdx.x / arguments_.tiling.slice_threads; row < rows; row += kInFlight * slices) {
-      const auto address = [&](int i) { return codes + min(row + i * slices, rows - 1) * row_bytes; };
+    for (int row = threadIdx.x / arguments_.tiling.split_threads; row < rows; row += kInFlight * splits) {
+      const auto address = [&](int i) { return codes + min(row + i * splits, rows - 1) * row_bytes; };
       Span spans[kInFlight];
       if (arguments_.aligned) {
 #pragma unroll
@@ -133,7 +133,7 @@ class ThreadSums {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (row + i * slices < rows) add_span(spans[i], chunk, (row + i * slices) * Span::kDepth);
+        if (row + i * splits < rows) add_span(spans[i], chunk, (row + i * splits) * Span::kDepth);
       }
     }
   }
@@ -156,7 +156,7 @@ class ThreadSums {
   __device__ void use_group(int group) {
     if (group == group_) return;
     group_ = group;
-    const ProductCall& call = arguments_.call;
+    const VecquantCall& call = arguments_.call;
     columns_.load(call, matrix_ * call.groups + group,
                   [&](int i) { return within(first_column_ + i, call.columns); });
   }
@@ -195,9 +195,9 @@ __device__ void store(void* data, DType dtype, std::int64_t index, float value) 
   }
 }
 
-/// Adds up the slices. Neighbouring threads write neighbouring columns.
+/// Adds up the splits. Neighbouring threads write neighbouring columns.
 __device__ void write_tile(const Arguments& arguments, const Tile& tile, const Shared& shared) {
-  const ProductCall& call = arguments.call;
+  const VecquantCall& call = arguments.call;
   const int width = arguments.tiling.columns();
   const int columns = min(call.columns - tile.first_column, std::int64_t{width});
   const int thread = threadIdx.x;
@@ -224,7 +224,7 @@ __device__ void write_tile(const Arguments& arguments, const Tile& tile, const S
 
 template <class Span, bool kGrouped>
 __global__ void __launch_bounds__(kThreads, kGrouped ? 1 : 2)
-    product_kernel(const __grid_constant__ Arguments arguments) {
+    vecquant_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Shared shared;
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
@@ -242,8 +242,8 @@ __global__ void __launch_bounds__(kThreads, kGrouped ? 1 : 2)
 }
 
 template <class Span>
-void launch_product(const ProductCall& call, const Queue& queue) {
-  const ProductTiling tiling = choose_tiling(call, gpu_info(queue.device).multiprocessors);
+void launch_product(const VecquantCall& call, const Queue& queue) {
+  const VecquantTiling tiling = choose_tiling(call, gpu_info(queue.device).multiprocessors);
   const std::int64_t blocks = call.batch * tiling.row_tiles * tiling.column_tiles;
   if (blocks > std::numeric_limits<int>::max()) {
     fail<UnsupportedError>("out: expected fewer than 2^31 tiles on a GPU, found ", blocks);
@@ -252,15 +252,15 @@ void launch_product(const ProductCall& call, const Queue& queue) {
                        call.layout.row_bytes % Span::kBytes == 0;
   const Grid grid{dim3(blocks), kThreads};
   if (call.scales_per == ScalesPer::group) {
-    launch<product_kernel<Span, true>>(queue, grid, Arguments{call, tiling, aligned});
+    launch<vecquant_kernel<Span, true>>(queue, grid, Arguments{call, tiling, aligned});
   } else {
-    launch<product_kernel<Span, false>>(queue, grid, Arguments{call, tiling, aligned});
+    launch<vecquant_kernel<Span, false>>(queue, grid, Arguments{call, tiling, aligned});
   }
 }
 
 }  // namespace
 
-void product(const ProductCall& call, Device device, Stream stream) {
+void vecquant(const VecquantCall& call, Device device, Stream stream) {
   const Queue queue{device, stream};
   const int depth = call.layout.depth;
   if (depth == 1 && call.layout.bits == 8) return launch_product<CodeSpan<8, 1>>(call, queue);

@@ -6,7 +6,7 @@
 #include "ops/gemm/reference.h"
 #include "weights/code_values.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 using ops::ScaledKernel;
@@ -21,15 +21,15 @@ TEST(ScaledLayout, GivesAThreadEightNeighbouringChannels) {
 }
 
 TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
-  const Tiling tiling{.tokens = 390, .item_tokens = 130, .channels = 864, .split = 288};
+  const Tiling tiling{.tokens = 390, .item_tokens = 130, .channels = 864, .seam = 288};
   // Whole tiles alone, a last round that is halved, and nothing but halves.
-  for (const auto [blocks, clusters, turn_count] :
+  for (const auto [blocks, clusters, task_count] :
        {std::array{1, 10, 30}, {1, 14, 32}, {2, 6, 18}, {2, 30, 30}}) {
-    const TileTurns turns = TileTurns::of(tiling, 1, blocks, clusters, 0);
-    EXPECT_EQ(turns.count(), turn_count);
+    const TileTasks tasks = TileTasks::of(tiling, 1, blocks, clusters, 0);
+    EXPECT_EQ(tasks.count(), task_count);
     std::vector<int> visits(std::size_t{390} * 864);
-    for (int i = 0; i < turns.count() * blocks; ++i) {
-      const Tile tile = turns.tile(tiling, i / blocks, i % blocks);
+    for (int i = 0; i < tasks.count() * blocks; ++i) {
+      const Tile tile = tasks.tile(tiling, i / blocks, i % blocks);
       EXPECT_EQ(tile.first_channel < 288, tile.end_channel <= 288);
       for (int token = tile.first_token; token < tile.end_token; ++token) {
         EXPECT_EQ(token / 130, tile.first_token / 130);
@@ -41,15 +41,15 @@ TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
   }
 }
 
-TEST(ScaledLayout, OnlyTilesWithASliceForEachHalfAreHalved) {
+TEST(ScaledLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
   const Tiling tiling{.tokens = 128, .item_tokens = 128, .channels = 3900};
   const int first = tiling.first_fine_tile();
-  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 12, first).count(), 16 + 4);
-  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 11, first).count(), 16);
-  EXPECT_EQ(TileTurns::of(tiling, 1, 1, 11, 0).count(), 16 + 5);
+  EXPECT_EQ(TileTasks::of(tiling, 1, 1, 12, first).count(), 16 + 4);
+  EXPECT_EQ(TileTasks::of(tiling, 1, 1, 11, first).count(), 16);
+  EXPECT_EQ(TileTasks::of(tiling, 1, 1, 11, 0).count(), 16 + 5);
   for (int channel = 128; channel < tiling.channels; channel += 128) {
-    const bool starts_slice = channel % kTileChannels == 0 || channel / kTileChannels >= first;
-    EXPECT_EQ(tiling.projection_slice(channel) - tiling.projection_slice(channel - 1), int{starts_slice});
+    const bool starts_split = channel % kTileChannels == 0 || channel / kTileChannels >= first;
+    EXPECT_EQ(tiling.projection_split(channel) - tiling.projection_split(channel - 1), int{starts_split});
   }
 }
 
@@ -92,4 +92,4 @@ TEST(ScaledChoice, GoesByCardRouteAndRows) {
 }
 
 }  // namespace
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

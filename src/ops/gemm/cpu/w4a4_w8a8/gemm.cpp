@@ -1,4 +1,4 @@
-// Takes the rows of a call slab by slab through three parallel steps: loading by rows, the product by panels,
+// Takes the rows of a call slab by slab through three parallel steps: loading by rows, the GEMM by panels,
 // and the epilogue by rows. A slab's sums wait in the cache, in float32, between the last two.
 #include <algorithm>
 #include <optional>

@@ -78,20 +78,20 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
       bytes.words = reinterpret_cast<const std::uint32_t*>(residual.codes_at(panel, k));
       std::fill_n(scales, kChannels, 1.0F);  // The one scale is among the channel's factors.
     } else {
-      add_product(ByteProduct{reinterpret_cast<const std::byte*>(residual.codes_at(panel, k)), columns}, x,
-                  slab.rows, sums);
+      add_gemm(ByteGemm{reinterpret_cast<const std::byte*>(residual.codes_at(panel, k)), columns}, x,
+               slab.rows, sums);
       continue;
     }
     if (!layout.floats) {
-      if (layout.block_columns == 16) add_product(BlockProduct<16>{bytes}, x, slab.rows, sums);
-      if (layout.block_columns == 32) add_product(BlockProduct<32>{bytes}, x, slab.rows, sums);
-      if (layout.block_columns == 64) add_product(BlockProduct<64>{bytes}, x, slab.rows, sums);
+      if (layout.block_columns == 16) add_gemm(BlockGemm<16>{bytes}, x, slab.rows, sums);
+      if (layout.block_columns == 32) add_gemm(BlockGemm<32>{bytes}, x, slab.rows, sums);
+      if (layout.block_columns == 64) add_gemm(BlockGemm<64>{bytes}, x, slab.rows, sums);
       continue;
     }
     const float* fp8_factors =
         residual.fp8_factors.empty() ? nullptr : &residual.fp8_factors[panel * kChannels];
     bytes_to_floats(bytes, layout.block_columns, weight_bias(residual.type), fp8_factors, floats);
-    add_product(FloatProduct{floats, 0, columns}, x, slab.rows, sums);
+    add_gemm(FloatGemm{floats, 0, columns}, x, slab.rows, sums);
   }
 }
 
@@ -106,8 +106,8 @@ inline void add_low_rank(const ScaledPanels& weights, const ScaledCall& call, co
     if (!call.rank_scales.empty() && call.rank_scales[r / kRanks] == 0) continue;
     read_row(low_rank.up.data(), weights.format.dtype, (panel * low_rank.padded_rank + r) * kChannels,
              kRanks * kChannels, up, 0);
-    add_product(FloatProduct{up, r % RowChunk::kFloats, kRanks}, x + r / RowChunk::kFloats * slab.rows,
-                slab.rows, sums);
+    add_gemm(FloatGemm{up, r % RowChunk::kFloats, kRanks}, x + r / RowChunk::kFloats * slab.rows, slab.rows,
+             sums);
   }
 }
 

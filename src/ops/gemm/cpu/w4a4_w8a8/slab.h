@@ -11,7 +11,7 @@ namespace halfbyte::cpu {
 /// The rows that are multiplied together.
 inline constexpr int kSlabRows = 96;
 
-/// Some columns of one row, ready for a product. The same columns of a panel take 16 KiB once they are
+/// Some columns of one row, ready for a GEMM. The same columns of a panel take 16 KiB once they are
 /// expanded, so they stay in the L1 cache while the rows of a slab stream past.
 struct alignas(64) RowChunk {
   static constexpr int kFloats = 128;

@@ -1,6 +1,6 @@
 // One chunk of a panel times the same chunk of a slab's rows.
 //
-// Lanes are channels, and activations are broadcast. Each product adds to the panel's sums [rows, 32], and
+// Lanes are channels, and activations are broadcast. Each GEMM adds to the panel's sums [rows, 32], and
 // does the same to an element whatever the tile's size.
 #pragma once
 
@@ -15,7 +15,7 @@ inline constexpr int kChannels = ResidualPanels::kChannels;
   HALFBYTE_UNROLL for (int r = 0; r < kRows; ++r) HALFBYTE_UNROLL for (int v = 0; v < kVectors; ++v)
 
 /// `weights` is [columns, 32], for the columns of the chunk from `first`.
-struct FloatProduct {
+struct FloatGemm {
   /// With nothing to unpack, twelve sums fit in sixteen registers.
   static constexpr int kTileRows = std::max(kFloatTileRows, 12 / kTileVectors);
 
@@ -48,7 +48,7 @@ struct WeightBytes {
 
 /// The blocks of `ChunkLayout` are short enough for `NibbleSums`.
 template <int kBlockColumns>
-struct BlockProduct {
+struct BlockGemm {
   static constexpr int kTileRows = kInt8TileRows;
 
   template <int kRows, int kVectors>
@@ -77,7 +77,7 @@ struct BlockProduct {
 };
 
 /// `weights` is a panel's own memory. The sums are int32.
-struct ByteProduct {
+struct ByteGemm {
   static constexpr int kTileRows = kInt8TileRows;
 
   template <int kRows, int kVectors>
@@ -103,19 +103,18 @@ struct ByteProduct {
 
 #undef HALFBYTE_FOR_TILE
 
-/// Rows that fill no tile go one by one, with a wider strip of channels.
-template <class Product>
-[[gnu::noinline]] void add_product(const Product product, const RowChunk* x, int rows,
-                                   float* __restrict sums) {
+/// Rows that fill no tile go one by one, with a wider chunk of channels.
+template <class Gemm>
+[[gnu::noinline]] void add_gemm(const Gemm gemm, const RowChunk* x, int rows, float* __restrict sums) {
   constexpr int kWide = std::min(kChannels / kLanes, 4);
   int row = 0;
-  for (; row + Product::kTileRows <= rows; row += Product::kTileRows) {
+  for (; row + Gemm::kTileRows <= rows; row += Gemm::kTileRows) {
     for (int c = 0; c < kChannels; c += kTileVectors * kLanes)
-      product.template add<Product::kTileRows, kTileVectors>(x + row, c, sums + row * kChannels + c);
+      gemm.template add<Gemm::kTileRows, kTileVectors>(x + row, c, sums + row * kChannels + c);
   }
   for (; row < rows; ++row) {
     for (int c = 0; c < kChannels; c += kWide * kLanes)
-      product.template add<1, kWide>(x + row, c, sums + row * kChannels + c);
+      gemm.template add<1, kWide>(x + row, c, sums + row * kChannels + c);
   }
 }
 

@@ -1,4 +1,4 @@
-// Cuts a product into work for the threads. Rows are taken in slabs whose prepared form stays in the L2
+// Cuts a GEMM into work for the threads. Rows are taken in slabs whose prepared form stays in the L2
 // cache; each thread multiplies its own panels by all tiles of the slab.
 #include "ops/gemm/cpu/weight_only/gemm.h"
 #include <algorithm>

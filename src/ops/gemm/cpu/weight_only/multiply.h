@@ -12,16 +12,16 @@ namespace {
 
 inline constexpr int kPanelVectors = kPanelChannels / kLanes;
 
-/// The sums that are kept in registers: a few rows by a strip of a panel.
+/// The sums that are kept in registers: a few rows by a chunk of a panel.
 template <int kTileRows, class Vector = Floats>
-struct Sums {
+struct Accumulators {
   static constexpr int kRows = kTileRows;
   static constexpr int kVectors = kRows == 1 ? std::min(kPanelVectors, 4) : kTileVectors;
   Vector at[kRows][kVectors] = {};
 };
 
 #define HALFBYTE_FOR_ROWS HALFBYTE_UNROLL for (int r = 0; r < kRows; ++r)
-#define HALFBYTE_FOR_VECTORS HALFBYTE_UNROLL for (int v = 0; v < Sums<kRows>::kVectors; ++v)
+#define HALFBYTE_FOR_VECTORS HALFBYTE_UNROLL for (int v = 0; v < Accumulators<kRows>::kVectors; ++v)
 
 HALFBYTE_INLINE Words load_words(const std::byte* codes, int vector) {
   return load<Words>(codes + vector * sizeof(Words));
@@ -29,12 +29,12 @@ HALFBYTE_INLINE Words load_words(const std::byte* codes, int vector) {
 
 /// The sum of (code - zero) * x over one block.
 template <int kBits, int kRows>
-HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* zeros, const FloatBlock* x,
-                                          int columns) {
+HALFBYTE_INLINE Accumulators<kRows> block_gemm(const std::byte* codes, const Floats* zeros,
+                                               const FloatBlock* x, int columns) {
   // Under the exponent of 2^23 a code is the float 2^23 + code.
   constexpr float kBase = 0x1p23F;
   constexpr int kWordColumns = 32 / kBits;
-  Sums<kRows> sums;
+  Accumulators<kRows> sums;
   for (int c = 0; c < columns; c += kWordColumns, codes += kWordRowBytes) {
     prefetch_ahead(codes, kWordRowBytes);
     HALFBYTE_UNROLL
@@ -56,7 +56,7 @@ HALFBYTE_INLINE void add_dots(Dots& dots, const std::byte* block, const Int8Bloc
   prefetch_ahead(codes, kWordRowBytes);
   HALFBYTE_UNROLL
   for (int half = 0; half < 8 / kBits; ++half) {
-    Words operands[Sums<kRows>::kVectors];
+    Words operands[Accumulators<kRows>::kVectors];
     HALFBYTE_FOR_VECTORS {
       operands[v] = kBits == 4 ? (load_words(codes, v) >> 4 * half) & 0x0F0F0F0F : load_words(codes, v);
     }
@@ -74,9 +74,9 @@ HALFBYTE_INLINE void add_dots(Dots& dots, const std::byte* block, const Int8Bloc
 }
 
 template <int kBits, int kRows>
-HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* zeros, const Int8Block* x,
-                                          int columns) {
-  Sums<kRows, std::conditional_t<kBits == 4, NibbleSums, Ints>> dots;
+HALFBYTE_INLINE Accumulators<kRows> block_gemm(const std::byte* codes, const Floats* zeros,
+                                               const Int8Block* x, int columns) {
+  Accumulators<kRows, std::conditional_t<kBits == 4, NibbleSums, Ints>> dots;
   if constexpr (kBits == 4) {
     HALFBYTE_UNROLL
     for (int c = 0; c < kBlockColumns; c += 8) {
@@ -87,7 +87,7 @@ HALFBYTE_INLINE Sums<kRows> block_product(const std::byte* codes, const Floats* 
     for (int c = 0; c < columns; c += 4) add_dots<kBits, kRows>(dots, codes, x, c);
   }
   // All of these are integers below 2^24, so float32 is exact.
-  Sums<kRows> sums;
+  Accumulators<kRows> sums;
   HALFBYTE_FOR_ROWS HALFBYTE_FOR_VECTORS {
     Floats dot;
     if constexpr (kBits == 4) {
@@ -108,11 +108,11 @@ struct Quantized {
   using Block = Activations;
 
   template <int kRows>
-  HALFBYTE_INLINE static Sums<kRows> multiply(const PanelLayout& layout, const std::byte* panel, int channel,
-                                              const Block* x) {
-    constexpr int kVectors = Sums<kRows>::kVectors;
+  HALFBYTE_INLINE static Accumulators<kRows> multiply(const PanelLayout& layout, const std::byte* panel,
+                                                      int channel, const Block* x) {
+    constexpr int kVectors = Accumulators<kRows>::kVectors;
     const ZeroKind kind = layout.format.zero_kind;
-    Sums<kRows> totals;
+    Accumulators<kRows> totals;
     for (std::int64_t left = layout.blocks; left > 0; left -= layout.group_blocks) {
       Floats scales[kVectors];
       Floats zeros[kVectors];
@@ -127,7 +127,7 @@ struct Quantized {
       panel += layout.header_bytes;
       const std::int64_t blocks = std::min<std::int64_t>(left, layout.group_blocks);
       for (std::int64_t b = 0; b < blocks; ++b, panel += layout.block_bytes, x += kRows) {
-        const auto sums = block_product<kBits, kRows>(panel + channel * 4L, zeros, x, layout.block_columns);
+        const auto sums = block_gemm<kBits, kRows>(panel + channel * 4L, zeros, x, layout.block_columns);
         HALFBYTE_FOR_ROWS HALFBYTE_FOR_VECTORS {
           totals.at[r][v] = multiply_add(sums.at[r][v], scales[v] * scale_of(x[r]), totals.at[r][v]);
         }
@@ -153,12 +153,12 @@ struct Dense {
   using Block = FloatBlock;
 
   template <int kRows>
-  HALFBYTE_INLINE static Sums<kRows> multiply(const PanelLayout& layout, const std::byte* panel, int channel,
-                                              const Block* x) {
+  HALFBYTE_INLINE static Accumulators<kRows> multiply(const PanelLayout& layout, const std::byte* panel,
+                                                      int channel, const Block* x) {
     constexpr int kColumnBytes = kPanelChannels * size_of(kDType);
-    Sums<kRows> totals;
+    Accumulators<kRows> totals;
     for (std::int64_t b = 0; b < layout.blocks; ++b, x += kRows) {
-      Sums<kRows> sums;
+      Accumulators<kRows> sums;
       HALFBYTE_PRAGMA(GCC unroll 2)
       for (int c = 0; c < kBlockColumns; ++c, panel += kColumnBytes) {
         prefetch_ahead(panel, kColumnBytes);
@@ -180,8 +180,8 @@ void multiply_tile(const PanelLayout& layout, const std::byte* panel, const RowT
     if (tile.rows < kRows) return multiply_tile<Weights, kRows - 1>(layout, panel, tile, products);
   }
   const auto* x = static_cast<const typename Weights::Block*>(tile.blocks);
-  for (int channel = 0; channel < kPanelChannels; channel += Sums<kRows>::kVectors * kLanes) {
-    const Sums<kRows> totals = Weights::template multiply<kRows>(layout, panel, channel, x);
+  for (int channel = 0; channel < kPanelChannels; channel += Accumulators<kRows>::kVectors * kLanes) {
+    const Accumulators<kRows> totals = Weights::template multiply<kRows>(layout, panel, channel, x);
     HALFBYTE_FOR_ROWS HALFBYTE_FOR_VECTORS {
       store(&products[r * kPanelChannels + channel + v * kLanes], totals.at[r][v]);
     }

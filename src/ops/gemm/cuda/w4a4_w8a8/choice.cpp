@@ -27,7 +27,7 @@ std::vector<ScaledKernel> scaled_kernels(const ScaledFormat& format, std::int64_
     kernels.push_back(ScaledKernel::gemv);
   }
   if (gpu.hopper_kernels) {
-    const std::int64_t tiles = ceil_div(rows, cuda::scaled::kTileTokens);
+    const std::int64_t tiles = ceil_div(rows, cuda::act_quant::kTileTokens);
     const bool paired = tiles % 2 == 0 || tiles >= kAlwaysPairedTiles;
     kernels.push_back(paired ? ScaledKernel::wgmma_paired : ScaledKernel::wgmma);
     kernels.push_back(paired ? ScaledKernel::wgmma : ScaledKernel::wgmma_paired);

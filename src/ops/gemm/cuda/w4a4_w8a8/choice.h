@@ -1,4 +1,4 @@
-// Which GPU kernel runs the product of an SVDQuant or W8A8 layer. These are pure functions, so they are
+// Which GPU kernel runs the GEMM of an SVDQuant or W8A8 layer. These are pure functions, so they are
 // tested without a GPU.
 #pragma once
 

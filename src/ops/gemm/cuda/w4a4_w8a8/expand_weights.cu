@@ -4,7 +4,7 @@
 #include "ops/act_quant/cuda/rank_sum.cuh"
 #include "ops/gemm/cuda/w4a4_w8a8/kernels.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kWarpRows = 8;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
       *reinterpret_cast<const uint4*>(expansion.scales + group * layout.channels() + first_channel));
   const auto factors = *reinterpret_cast<const Vector<float, 8>*>(expansion.factors + first_channel);
 
-  ptx::griddepcontrol_wait();  // An earlier product may still be reading the same workspace.
+  ptx::griddepcontrol_wait();  // An earlier GEMM may still be reading the same workspace.
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
     const float scale = scales[i] * factors.at[i];
@@ -77,4 +77,4 @@ void run(const Queue& queue, const Expansion& expansion, DType dtype) {
   });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

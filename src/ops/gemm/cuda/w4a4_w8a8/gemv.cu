@@ -1,4 +1,4 @@
-// The W8A8 product for few tokens, where the tile kernels would leave most multiprocessors idle.
+// The W8A8 GEMM for few tokens, where the tile kernels would leave most multiprocessors idle.
 //
 // It is transposed, as the weight-only products are, and shares their epilogue. A block takes 16 channels and
 // its warps divide K. Both operands go from memory straight into fragments: the order of K is free.
@@ -7,7 +7,7 @@
 #include "ops/gemm/cuda/epilogue.cuh"
 #include "ops/gemm/cuda/w4a4_w8a8/kernels.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kWarps = 8;
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
   load_weights(warp * kBatch * kStepBytes + lane_offset);
   ptx::griddepcontrol_wait();
 
-  int sums[kTokens / 2] = {};
+  int accumulators[kTokens / 2] = {};
   for (int offset = warp * kBatch * kStepBytes; offset < arguments.activations.bytes; offset += kStride) {
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
@@ -64,15 +64,15 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
       for (int octet = 0; octet < kTokens / 8; ++octet) {
         const uint4 b = load_vector(arguments.activations, first_token + 8 * octet + lane_index() / 4,
                                     offset + step * kStepBytes + lane_offset);
-        ptx::mma_m16n8k32(sums + 4 * octet, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
-        ptx::mma_m16n8k32(sums + 4 * octet, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
+        ptx::mma_m16n8k32(accumulators + 4 * octet, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
+        ptx::mma_m16n8k32(accumulators + 4 * octet, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
       }
     }
     load_weights(offset + kStride + lane_offset);
   }
 
 #pragma unroll
-  for (int i = 0; i < kTokens / 2; ++i) parts[warp][i][lane_index()] = sums[i];
+  for (int i = 0; i < kTokens / 2; ++i) parts[warp][i][lane_index()] = accumulators[i];
   __syncthreads();
   if (warp >= kTokens / 8) return;
 
@@ -103,13 +103,12 @@ void launch_gemv(const Queue& queue, const Arguments& arguments) {
 
 }  // namespace
 
-void gemv_product(const Queue& queue, const Product& product, const Output& output, DType dtype) {
-  const Arguments arguments{product.activations, product.weights, product.activation_scales,
-                            product.zero_terms, output};
+void launch_gemv(const Queue& queue, const Gemm& gemm, const Output& output, DType dtype) {
+  const Arguments arguments{gemm.activations, gemm.weights, gemm.activation_scales, gemm.zero_terms, output};
   with_type(dtype, [&]<class T>() {
     if (output.tokens <= 8) return launch_gemv<T, 8>(queue, arguments);
     launch_gemv<T, 32>(queue, arguments);
   });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -4,25 +4,25 @@
 // the words stay in registers, and leave one vector at a time while the next tile is multiplied.
 #pragma once
 
-#include "ops/gemm/cuda/w4a4_w8a8/strip.cuh"
+#include "ops/gemm/cuda/w4a4_w8a8/subtile.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 template <class T>
 class HeldOutput {
  public:
-  static constexpr int kPatches = kTileChannels / kPatchColumns;
+  static constexpr int kPatches = kTileChannels / kFragmentColumns;
   static constexpr int kVectors = 4 * kPatches;
 
   static __device__ bool can_hold(const Matrix& output, const Tile& tile) {
     return takes_words(output, tile.end_channel) && tile.end_channel % 8 == 0;
   }
 
-  __device__ void pack_sums(const float (&sums)[kTileSums]) {
+  __device__ void pack_accumulators(const float (&accumulators)[kTileAccumulators]) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       Eight v;
-      v.update([&](float, int j) { return sums[sum_index(i / 2, i % 2, j)]; });
+      v.update([&](float, int j) { return accumulators[sum_index(i / 2, i % 2, j)]; });
       patches[i / 4].at[i % 4] = pack<T>(v);
     }
   }
@@ -46,7 +46,7 @@ class HeldOutput {
     }
   }
 
-  PatchWords patches[kPatches];
+  FragmentWords patches[kPatches];
 
  private:
   uint4* first_ = nullptr;
@@ -54,4 +54,4 @@ class HeldOutput {
   unsigned due_ = 0;
 };
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

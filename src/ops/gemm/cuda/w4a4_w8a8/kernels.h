@@ -5,7 +5,7 @@
 #include "ops/gemm/cuda/output.h"
 #include "ops/gemm/cuda/w4a4_w8a8/layout.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 /// Writes 4-bit weights times their scales as E4M3 or in 16 bits, with the same rows and columns.
 struct Expansion {
@@ -40,7 +40,7 @@ struct Finish {
   std::array<Matrix, 2> outputs;  ///< Both get the same values, if they have data.
   Stage stage = Stage::none;
 
-  /// Only 4-bit codes are made here, and each channel tile is a slice.
+  /// Only 4-bit codes are made here, and each channel tile is a split.
   Quantizer quantizer;
   Projection projection;
 
@@ -54,7 +54,7 @@ struct Finish {
   float* attention_parts = nullptr;
 };
 
-struct Product {
+struct Gemm {
   OperandKind kind = OperandKind::wide;
   Operand activations;
   Operand weights;
@@ -75,13 +75,13 @@ struct Product {
 };
 
 /// Hopper only, and no 4-bit operands. `paired` blocks share their weight tiles.
-void wgmma_product(const Queue& queue, const Product& product, DType dtype, bool paired);
+void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired);
 
 /// No E4M3 operands.
-void mma_product(const Queue& queue, const Product& product, DType dtype);
+void launch_mma(const Queue& queue, const Gemm& gemm, DType dtype);
 
-/// int8 operands, without ranks. `output` stands for the product's `finish`.
-void gemv_product(const Queue& queue, const Product& product, const Output& output, DType dtype);
+/// int8 operands, without ranks. `output` stands for the GEMM's `finish`.
+void launch_gemv(const Queue& queue, const Gemm& gemm, const Output& output, DType dtype);
 
 /// Turns relu(Q) in y into the result of `LinearAttention`.
 struct AttentionPass {
@@ -95,4 +95,4 @@ struct AttentionPass {
 };
 void run(const Queue& queue, const AttentionPass& pass, DType dtype);
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

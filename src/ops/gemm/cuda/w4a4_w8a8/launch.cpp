@@ -8,7 +8,7 @@
 namespace halfbyte::ops {
 namespace {
 
-using namespace cuda::scaled;
+using namespace cuda::act_quant;
 
 /// A matrix whose rows start on multiples of 16 bytes.
 TensorView take_rows(Arena& arena, DType dtype, std::int64_t rows, std::int64_t width) {
@@ -35,11 +35,11 @@ struct Scratch {
   TensorView scales;
   TensorView wide;
   TensorView weights;
-  SlicedProjection input;
+  SplitProjection input;
   TensorView low_rank;
 
   TensorView hidden;  ///< What a pass of its own quantizes for the next layer.
-  SlicedProjection next;
+  SplitProjection next;
   TensorView attention_parts;
 
   Scratch(const CudaScaledWeights& layer, std::int64_t rows, const Epilogue& epilogue, DType dtype,
@@ -62,13 +62,13 @@ struct Scratch {
 
     if (const auto* stage = std::get_if<Requantization>(&epilogue.stage)) {
       const Tiling tiling = tiling_of(format, rows, epilogue);
-      next = {stage->quantizer.down, rows, tiling.projection_slice(tiling.channels - 1) + 1, arena};
+      next = {stage->quantizer.down, rows, tiling.projection_split(tiling.channels - 1) + 1, arena};
       if (bits_of(stage->quantizer.type) == 8) hidden = take_rows(arena, dtype, rows, format.out_features);
     }
-    if (const Tiling tiling = tiling_of(format, rows, epilogue); tiling.split > 0) {
+    if (const Tiling tiling = tiling_of(format, rows, epilogue); tiling.seam > 0) {
       attention_parts =
           arena.take(DType::float32,
-                     {tiling.token_tiles(), tiling.split / LinearAttention::kHeadSize, AttentionPass::kSums});
+                     {tiling.token_tiles(), tiling.seam / LinearAttention::kHeadSize, AttentionPass::kSums});
     }
   }
 };
@@ -89,10 +89,10 @@ class Launcher {
         rows_(static_cast<int>(call.rows())),
         dtype_(dtype_of(call, format_)),
         scratch_(layer, rows_, call.epilogue, dtype_, arena),
-        product_{.tiling = tiling_of(format_, rows_, call.epilogue),
-                 .layout = WeightLayout::of(format_),
-                 .affine = layer.affine,
-                 .zero_terms = layer.zero_terms} {
+        gemm_{.tiling = tiling_of(format_, rows_, call.epilogue),
+              .layout = WeightLayout::of(format_),
+              .affine = layer.affine,
+              .zero_terms = layer.zero_terms} {
     // Before any launch, since it may refuse the call.
     describe_finish();
   }
@@ -100,9 +100,8 @@ class Launcher {
   void launch() {
     prepare_ranks();
     const RankSum left = prepare_activations();
-    product_.weights = {layer_.codes, product_.layout.row_bytes(), product_.layout.rows,
-                        product_.layout.row_bytes()};
-    product_.weight_scales = layer_.scales;
+    gemm_.weights = {layer_.codes, gemm_.layout.row_bytes(), gemm_.layout.rows, gemm_.layout.row_bytes()};
+    gemm_.weight_scales = layer_.scales;
     if (expands()) expand_weights(left);
     multiply();
     complete_epilogue();
@@ -116,19 +115,19 @@ class Launcher {
     RankSum& sum = scratch_.input.sum;
     for (int i = 0; i * LowRank::kRanksPerScale < format_.rank; ++i) {
       sum.scales.at(i) = call_.rank_scales.empty() ? 1 : call_.rank_scales[i];
-      product_.live_ranks |= std::uint64_t{sum.scales.at(i) != 0} << i;
+      gemm_.live_ranks |= std::uint64_t{sum.scales.at(i) != 0} << i;
     }
-    const auto live = static_cast<int>(std::bit_width(product_.live_ranks)) * LowRank::kRanksPerScale;
+    const auto live = static_cast<int>(std::bit_width(gemm_.live_ranks)) * LowRank::kRanksPerScale;
     scratch_.input.projection.rank = sum.rank = std::min(sum.rank, live);
     sum.pitch = scratch_.input.projection.pitch();
     if (!call_.x) {
       sum.parts = static_cast<const float*>(call_.codes.low_rank.data);
-      sum.slices = 1;
+      sum.splits = 1;
       sum.pitch = static_cast<int>(format_.rank);
     }
     sum.operand = scratch_.low_rank.data;
-    product_.low_rank = {sum.operand, std::int64_t{2} * live, rows_, 2 * live};
-    product_.up = {layer_.up, std::int64_t{2} * padded_rank(format_.rank), product_.layout.rows, 2 * live};
+    gemm_.low_rank = {sum.operand, std::int64_t{2} * live, rows_, 2 * live};
+    gemm_.up = {layer_.up, std::int64_t{2} * padded_rank(format_.rank), gemm_.layout.rows, 2 * live};
   }
 
   /// Returns the sum of the down projection if it is left to the expansion, whose many short blocks hide it
@@ -152,17 +151,17 @@ class Launcher {
     }
 
     const bool aligned = reinterpret_cast<std::uintptr_t>(codes.data) % 16 == 0 && codes.stride % 16 == 0;
-    product_.activations = operand_of(wide ? scratch_.wide : scratch_.codes);
+    gemm_.activations = operand_of(wide ? scratch_.wide : scratch_.codes);
     CodePass pass{codes, rows_, expands() ? RankSum{} : left};
     if (!call_.x && (wide || !aligned)) {
       pass.out = static_cast<std::uint8_t*>(wide ? scratch_.wide.data : scratch_.codes.data);
-      pass.out_stride = product_.activations.stride;
+      pass.out_stride = gemm_.activations.stride;
     } else if (!wide) {
-      product_.activations.data = codes.data;
+      gemm_.activations.data = codes.data;
     }
     if (pass.out != nullptr || pass.rank_sum.rank > 0) run(queue_, pass, dtype_);
-    product_.activation_scales = codes.scales;
-    product_.kind = wide ? OperandKind::wide : operand_kind(codes.type);
+    gemm_.activation_scales = codes.scales;
+    gemm_.kind = wide ? OperandKind::wide : operand_kind(codes.type);
     return left;
   }
 
@@ -174,14 +173,14 @@ class Launcher {
 
   void expand_weights(const RankSum& sum) {
     run(queue_,
-        Expansion{product_.layout, layer_.codes, layer_.scales, layer_.factors,
-                  product_.kind == OperandKind::e4m3, scratch_.weights.data, rows_, sum},
+        Expansion{gemm_.layout, layer_.codes, layer_.scales, layer_.factors, gemm_.kind == OperandKind::e4m3,
+                  scratch_.weights.data, rows_, sum},
         dtype_);
-    product_.weights = operand_of(scratch_.weights);
+    gemm_.weights = operand_of(scratch_.weights);
   }
 
   void describe_finish() {
-    Finish& finish = product_.finish;
+    Finish& finish = gemm_.finish;
     finish = {call_.epilogue.nonlinearity,
               call_.ending,
               Matrix::of(call_.other),
@@ -209,15 +208,15 @@ class Launcher {
   void multiply() const {
     if (kernel_ == ScaledKernel::gemv) {
       const LinearCall linear{.y = call_.y, .ending = call_.ending, .other = call_.other};
-      return gemv_product(queue_, product_, cuda::make_output(linear, format_.out_features, layer_.affine),
-                          dtype_);
+      return launch_gemv(queue_, gemm_, cuda::make_output(linear, format_.out_features, layer_.affine),
+                         dtype_);
     }
 #ifdef HALFBYTE_HOPPER
     if (kernel_ != ScaledKernel::mma) {
-      return wgmma_product(queue_, product_, dtype_, kernel_ == ScaledKernel::wgmma_paired);
+      return launch_wgmma(queue_, gemm_, dtype_, kernel_ == ScaledKernel::wgmma_paired);
     }
 #endif
-    mma_product(queue_, product_, dtype_);
+    launch_mma(queue_, gemm_, dtype_);
   }
 
   void complete_epilogue() const {
@@ -228,8 +227,8 @@ class Launcher {
     }
     if (const auto* attention = std::get_if<LinearAttention>(&call_.epilogue.stage)) {
       run(queue_,
-          AttentionPass{Matrix::of(call_.y), product_.tiling, product_.finish.attention_parts,
-                        attention->epsilon, static_cast<float*>(attention->sums.data)},
+          AttentionPass{Matrix::of(call_.y), gemm_.tiling, gemm_.finish.attention_parts, attention->epsilon,
+                        static_cast<float*>(attention->sums.data)},
           dtype_);
     }
   }
@@ -242,7 +241,7 @@ class Launcher {
   int rows_;
   DType dtype_;
   Scratch scratch_;
-  Product product_;
+  Gemm gemm_;
   Quantizer next_;
 };
 

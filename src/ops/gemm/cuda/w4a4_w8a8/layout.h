@@ -1,4 +1,4 @@
-// Where the weights of an SVDQuant or W8A8 layer lie on a GPU, and how its product is cut into tiles.
+// Where the weights of an SVDQuant or W8A8 layer lie on a GPU, and how its GEMM is cut into tiles.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "ops/act_quant/cuda/layout.h"
 #include "ops/gemm/call.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 inline constexpr int kTileTokens = 128;
 inline constexpr int kTileChannels = 256;
@@ -52,31 +52,31 @@ struct Tile {
   int end_channel;
 };
 
-/// No tile crosses from one batch item to the next, or crosses the channel `split`.
+/// No tile crosses from one batch item to the next, or crosses the channel `seam`.
 struct Tiling {
   int tokens;
   int item_tokens;
   int channels;
-  int split;  ///< A multiple of `kRunChannels`.
+  int seam;  ///< A multiple of `kRunChannels`.
 
   HALFBYTE_HOST_DEVICE constexpr int item_tiles() const { return ceil_div(item_tokens, kTileTokens); }
   HALFBYTE_HOST_DEVICE constexpr int token_tiles() const { return tokens / item_tokens * item_tiles(); }
   HALFBYTE_HOST_DEVICE constexpr int channel_tiles() const {
-    return ceil_div(split, kTileChannels) + ceil_div(channels - split, kTileChannels);
+    return ceil_div(seam, kTileChannels) + ceil_div(channels - seam, kTileChannels);
   }
 
-  // A tile gives one slice of the next layer's down projection. The last few give one for each half, so that
-  // they can be halved without changing a bit. There is no `split` then.
+  // A tile gives one split of the next layer's down projection. The last few give one for each half, so that
+  // they can be halved without changing a bit. There is no `seam` then.
   HALFBYTE_HOST_DEVICE constexpr int first_fine_tile() const { return std::max(channel_tiles() - 4, 0); }
-  HALFBYTE_HOST_DEVICE constexpr int projection_slice(int channel) const {
+  HALFBYTE_HOST_DEVICE constexpr int projection_split(int channel) const {
     return std::max(channel / kTileChannels, channel / (kTileChannels / 2) - first_fine_tile());
   }
 
   /// A `token_tile` past the last is empty.
   HALFBYTE_HOST_DEVICE constexpr Tile tile(int token_tile, int channel_tile) const {
-    const int past_split = channel_tile - ceil_div(split, kTileChannels);
-    const int channel = past_split < 0 ? channel_tile * kTileChannels : split + past_split * kTileChannels;
-    const int end_channel = std::min(channel + kTileChannels, past_split < 0 ? split : channels);
+    const int past_seam = channel_tile - ceil_div(seam, kTileChannels);
+    const int channel = past_seam < 0 ? channel_tile * kTileChannels : seam + past_seam * kTileChannels;
+    const int end_channel = std::min(channel + kTileChannels, past_seam < 0 ? seam : channels);
     if (token_tile >= token_tiles()) return {token_tile, channel_tile, 0, 0, channel, end_channel};
     const int item_start = token_tile / item_tiles() * item_tokens;
     const int token = item_start + token_tile % item_tiles() * kTileTokens;
@@ -85,15 +85,15 @@ struct Tiling {
   }
 };
 
-/// The turns in which persistent clusters take the tiles. Where the last round would leave half of the
-/// clusters idle, its tiles are halved along their channels.
-struct TileTurns {
+/// The tasks of the persistent clusters, in order: tiles, or halves of them. Where the last round would leave
+/// half of the clusters idle, its tiles are halved along their channels.
+struct TileTasks {
   TileScheduler scheduler;  ///< Its token tiles are those of a whole cluster.
   int cluster_blocks;
-  int whole_tiles;  ///< The first turns.
+  int whole_tiles;  ///< The first tasks.
 
   /// Channel tiles before `first_halvable` stay whole.
-  static constexpr TileTurns of(const Tiling& tiling, int stages, int cluster_blocks, int clusters,
+  static constexpr TileTasks of(const Tiling& tiling, int stages, int cluster_blocks, int clusters,
                                 int first_halvable) {
     constexpr int kBandTiles = 16;
     const TileScheduler scheduler{tiling.channel_tiles(), ceil_div(tiling.token_tiles(), cluster_blocks),
@@ -106,18 +106,18 @@ struct TileTurns {
   }
 
   HALFBYTE_HOST_DEVICE constexpr int count() const { return 2 * scheduler.tiles() - whole_tiles; }
-  HALFBYTE_HOST_DEVICE constexpr bool halved(int turn) const { return turn >= whole_tiles; }
+  HALFBYTE_HOST_DEVICE constexpr bool halved(int task) const { return task >= whole_tiles; }
 
   /// Of one block of the cluster.
-  HALFBYTE_HOST_DEVICE constexpr Tile tile(const Tiling& tiling, int turn, int block) const {
-    const OutputTile shared = scheduler.tile(halved(turn) ? (turn + whole_tiles) / 2 : turn);
+  HALFBYTE_HOST_DEVICE constexpr Tile tile(const Tiling& tiling, int task, int block) const {
+    const OutputTile shared = scheduler.tile(halved(task) ? (task + whole_tiles) / 2 : task);
     Tile tile = tiling.tile(shared.token_tile * cluster_blocks + block, shared.channel_tile);
-    if (!halved(turn)) return tile;
-    tile.first_channel += (turn - whole_tiles) % 2 * (kTileChannels / 2);
+    if (!halved(task)) return tile;
+    tile.first_channel += (task - whole_tiles) % 2 * (kTileChannels / 2);
     tile.end_channel = std::min(tile.end_channel, tile.first_channel + kTileChannels / 2);
     // The second half of a narrow tile is empty.
     return tile.first_channel < tile.end_channel ? tile : Tile{};
   }
 };
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

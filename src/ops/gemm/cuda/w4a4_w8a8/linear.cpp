@@ -9,7 +9,7 @@
 namespace halfbyte::ops {
 namespace {
 
-using namespace cuda::scaled;
+using namespace cuda::act_quant;
 
 template <class Element>
 class DeviceArray {

@@ -4,7 +4,7 @@
 #include "ops/act_quant/cuda/values.cuh"
 #include "ops/gemm/cuda/w4a4_w8a8/kernels.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kThreads = 256;
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
     attention_pass_kernel(const __grid_constant__ AttentionPass pass) {
   __shared__ alignas(16) float sums[AttentionPass::kSums];
   const Tiling& tiling = pass.tiling;
-  const int heads = tiling.split / kHead;
+  const int heads = tiling.seam / kHead;
   const std::int64_t item = blockIdx.x / heads;
   const int head = blockIdx.x % heads;
   ptx::griddepcontrol_launch_dependents();
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(kThreads)
 
 void run(const Queue& queue, const AttentionPass& pass, DType dtype) {
   const Tiling& tiling = pass.tiling;
-  const dim3 blocks(tiling.tokens / tiling.item_tokens * (tiling.split / kHead),
+  const dim3 blocks(tiling.tokens / tiling.item_tokens * (tiling.seam / kHead),
                     std::min(ceil_div(tiling.item_tokens, kThreads), kMaxItemBlocks));
   with_type(dtype, [&]<class T>() { launch<attention_pass_kernel<T>>(queue, {blocks, kThreads}, pass); });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -1,4 +1,4 @@
-// The product on cards without wgmma. A block computes one tile through a pipeline of cp.async stages, each
+// The GEMM on cards without wgmma. A block computes one tile through a pipeline of cp.async stages, each
 // 64 bytes of K, and then runs the same pipeline over the low-rank branch.
 //
 // 4-bit operands go straight to the tensor cores: one instruction is one group, and its exact sum is scaled
@@ -7,7 +7,7 @@
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "ops/gemm/cuda/w4a4_w8a8/epilogue.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kStages = 3;  ///< As many as fit the 99 KiB of the smallest cards.
@@ -51,8 +51,8 @@ template <class Function>
 __device__ void for_each_octet(const Stage& stage, int step, Function function) {
   const int lane = lane_index();
   std::uint32_t a[4];
-  ptx::ldmatrix_x4(
-      a, stage.tokens + swizzled(threadIdx.x / kWarpThreads * kPatchRows + lane % 16, 2 * step + lane / 16));
+  ptx::ldmatrix_x4(a, stage.tokens + swizzled(threadIdx.x / kWarpThreads * kFragmentRows + lane % 16,
+                                              2 * step + lane / 16));
   const uint4* rows = stage.channels + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 #pragma unroll
   for (int octet = 0; octet < kTileChannels / 8; octet += 2) {
@@ -66,33 +66,33 @@ __device__ void for_each_octet(const Stage& stage, int step, Function function) 
 template <class T>
 class MmaBlock {
  public:
-  __device__ MmaBlock(const Product& product, Shared& shared)
-      : product_(product),
-        tile_(product.tiling.tile(blockIdx.x % product.tiling.token_tiles(),
-                                  blockIdx.x / product.tiling.token_tiles())),
+  __device__ MmaBlock(const Gemm& gemm, Shared& shared)
+      : gemm_(gemm),
+        tile_(
+            gemm.tiling.tile(blockIdx.x % gemm.tiling.token_tiles(), blockIdx.x / gemm.tiling.token_tiles())),
         shared_(shared),
-        at_(Position::of(tile_.first_token + threadIdx.x / kWarpThreads * kPatchRows, tile_.end_token,
+        at_(Position::of(tile_.first_token + threadIdx.x / kWarpThreads * kFragmentRows, tile_.end_token,
                          tile_.first_channel)) {}
 
   __device__ void run() const {
-    shared_.constants.fill(product_, tile_, threadIdx.x, kTileThreads);  // The pipeline waits for it.
-    float sums[kTileSums] = {};
-    if (product_.kind == OperandKind::wide) add_wide<false>(sums, product_.activations, product_.weights);
-    if (product_.kind == OperandKind::int8) multiply_int8(sums);
-    if (product_.kind == OperandKind::int4) add_groups<false>(sums);
-    if (product_.kind == OperandKind::uint4) add_groups<true>(sums);
-    scale_sums(sums, shared_.constants);
-    if (product_.live_ranks != 0) add_wide<true>(sums, product_.low_rank, product_.up);
+    shared_.constants.fill(gemm_, tile_, threadIdx.x, kTileThreads);  // The pipeline waits for it.
+    float accumulators[kTileAccumulators] = {};
+    if (gemm_.kind == OperandKind::wide) add_wide<false>(accumulators, gemm_.activations, gemm_.weights);
+    if (gemm_.kind == OperandKind::int8) multiply_int8(accumulators);
+    if (gemm_.kind == OperandKind::int4) add_groups<false>(accumulators);
+    if (gemm_.kind == OperandKind::uint4) add_groups<true>(accumulators);
+    scale_accumulators(accumulators, shared_.constants);
+    if (gemm_.live_ranks != 0) add_wide<true>(accumulators, gemm_.low_rank, gemm_.up);
 
-    shared_.epilogue.fill(product_.finish, tile_, threadIdx.x, kTileThreads);
+    shared_.epilogue.fill(gemm_.finish, tile_, threadIdx.x, kTileThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     __syncthreads();
     HeldOutput<T> held;
-    Finisher<T>(product_, tile_, shared_.epilogue).run(sums, held);
+    Finisher<T>(gemm_, tile_, shared_.epilogue).run(accumulators, held);
     held.store();
     __syncthreads();
-    shared_.epilogue.drain(product_.finish, tile_, threadIdx.x, kTileThreads);
+    shared_.epilogue.drain(gemm_.finish, tile_, threadIdx.x, kTileThreads);
   }
 
  private:
@@ -111,9 +111,9 @@ class MmaBlock {
         load_rows<kTileChannels>(stage.channels, channels, tile_.first_channel, next);
         if (kScaled && threadIdx.x < kSteps * kWarpThreads) {
           const int step = threadIdx.x / kWarpThreads;
-          const std::int64_t first = std::int64_t{kSteps * next + step} * product_.layout.channels();
+          const std::int64_t first = std::int64_t{kSteps * next + step} * gemm_.layout.channels();
           ptx::cp_async(&stage.scales[step][lane_index()],
-                        product_.weight_scales + first + tile_.first_channel + 8 * lane_index());
+                        gemm_.weight_scales + first + tile_.first_channel + 8 * lane_index());
         }
       }
       ptx::cp_async_commit_group();
@@ -125,37 +125,38 @@ class MmaBlock {
   }
 
   template <bool kRanks>
-  __device__ void add_wide(float (&sums)[kTileSums], const Operand& tokens, const Operand& channels) const {
+  __device__ void add_wide(float (&accumulators)[kTileAccumulators], const Operand& tokens,
+                           const Operand& channels) const {
     pipeline<false>(tokens, channels, [&](const Stage& stage, int step, int index) {
-      if (kRanks && (product_.live_ranks >> index & 1) == 0) return;
+      if (kRanks && (gemm_.live_ranks >> index & 1) == 0) return;
       for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
-        ptx::mma_m16n8k16<T>(sums + 4 * octet, a, b0, b1);
+        ptx::mma_m16n8k16<T>(accumulators + 4 * octet, a, b0, b1);
       });
     });
   }
 
-  __device__ void multiply_int8(float (&result)[kTileSums]) const {
-    int sums[kTileSums] = {};
-    pipeline<false>(product_.activations, product_.weights, [&](const Stage& stage, int step, int) {
+  __device__ void multiply_int8(float (&result)[kTileAccumulators]) const {
+    int accumulators[kTileAccumulators] = {};
+    pipeline<false>(gemm_.activations, gemm_.weights, [&](const Stage& stage, int step, int) {
       for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
-        ptx::mma_m16n8k32(sums + 4 * octet, a, b0, b1);
+        ptx::mma_m16n8k32(accumulators + 4 * octet, a, b0, b1);
       });
     });
-    integers_to_floats(sums, product_, tile_, result);
+    integers_to_floats(accumulators, gemm_, tile_, result);
   }
 
   template <bool kUnsigned>
-  __device__ void add_groups(float (&sums)[kTileSums]) const {
+  __device__ void add_groups(float (&accumulators)[kTileAccumulators]) const {
     // A sum that starts at these bits is also a float: itself plus this much. That saves a slow conversion.
     constexpr float kBias = 0x1.8p23F;
     constexpr int kBiasBits = 0x4B400000;
-    const int groups = product_.activations.bytes / (kRowBytes / kSteps);
-    pipeline<true>(product_.activations, product_.weights, [&](const Stage& stage, int step, int group) {
+    const int groups = gemm_.activations.bytes / (kRowBytes / kSteps);
+    pipeline<true>(gemm_.activations, gemm_.weights, [&](const Stage& stage, int step, int group) {
       if (group >= groups) return;
       float row_scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        row_scales[half] = product_.activation_scales[std::int64_t{at_.nearest_row(half)} * groups + group];
+        row_scales[half] = gemm_.activation_scales[std::int64_t{at_.nearest_row(half)} * groups + group];
       }
       for_each_octet(stage, step, [&](int octet, const auto& a, std::uint32_t b0, std::uint32_t b1) {
         int exact[4] = {kBiasBits, kBiasBits, kBiasBits, kBiasBits};
@@ -167,32 +168,32 @@ class MmaBlock {
         for (int i = 0; i < 4; ++i) {
           const float scale = i % 2 == 0 ? scales.x : scales.y;
           const float scaled = fmaf(__uint_as_float(exact[i]), scale, -kBias * scale);
-          sums[4 * octet + i] = fmaf(scaled, row_scales[i / 2], sums[4 * octet + i]);
+          accumulators[4 * octet + i] = fmaf(scaled, row_scales[i / 2], accumulators[4 * octet + i]);
         }
       });
     });
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   Tile tile_;
   Shared& shared_;
   Position at_;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, 1) mma_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kTileThreads, 1) mma_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) std::byte shared[];
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  MmaBlock<T>(product, *reinterpret_cast<Shared*>(shared)).run();
+  MmaBlock<T>(gemm, *reinterpret_cast<Shared*>(shared)).run();
 }
 
 }  // namespace
 
-void mma_product(const Queue& queue, const Product& product, DType dtype) {
-  const Grid grid{dim3(product.tiling.token_tiles() * product.tiling.channel_tiles()), kTileThreads,
+void launch_mma(const Queue& queue, const Gemm& gemm, DType dtype) {
+  const Grid grid{dim3(gemm.tiling.token_tiles() * gemm.tiling.channel_tiles()), kTileThreads,
                   sizeof(Shared)};
-  with_type(dtype, [&]<class T>() { launch<mma_kernel<T>>(queue, grid, product); });
+  with_type(dtype, [&]<class T>() { launch<mma_kernel<T>>(queue, grid, gemm); });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -6,7 +6,7 @@
 
 #include "core/floats.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kLargestScaleExponent = 6;
@@ -133,4 +133,4 @@ LowRank unpack_low_rank(const PackedLowRank& packed, const ScaledFormat& format)
   return low_rank;
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

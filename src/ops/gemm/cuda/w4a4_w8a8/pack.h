@@ -7,7 +7,7 @@
 #include "ops/gemm/cuda/output.h"
 #include "ops/gemm/cuda/w4a4_w8a8/layout.h"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 struct PackedResidual {
   std::vector<std::uint8_t> codes;
@@ -39,4 +39,4 @@ struct PackedLowRank {
 PackedLowRank pack_low_rank(const LowRank& low_rank, const ScaledFormat& format);
 LowRank unpack_low_rank(const PackedLowRank& packed, const ScaledFormat& format);
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -1,9 +1,9 @@
-// What a tile's epilogue reads from shared memory, and how it gets there while the product runs.
+// What a tile's epilogue reads from shared memory, and how it gets there while the GEMM runs.
 #pragma once
 
-#include "ops/gemm/cuda/w4a4_w8a8/strip.cuh"
+#include "ops/gemm/cuda/w4a4_w8a8/subtile.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
 struct TileConstants {
   ChannelAffine
@@ -20,20 +20,20 @@ struct TileConstants {
   }
 
   /// Called by `threads` threads, which then wait for their copies and for each other.
-  __device__ void fill(const Product& product, const Tile& next, int thread, int threads) {
+  __device__ void fill(const Gemm& gemm, const Tile& next, int thread, int threads) {
     if (thread == 0) stored_tile = next;
 #pragma unroll 1
     for (int channel = 2 * thread; channel < kTileChannels; channel += 2 * threads) {
       // Zeros past the end, as the next layer's down projection multiplies those channels too.
       const bool inside = next.first_channel + channel < next.end_channel;
-      ptx::cp_async(affine + stored_row(channel),
-                    product.affine + (inside ? next.first_channel + channel : 0), inside ? 16 : 0);
+      ptx::cp_async(affine + stored_row(channel), gemm.affine + (inside ? next.first_channel + channel : 0),
+                    inside ? 16 : 0);
     }
-    const bool by_rows = product.kind == OperandKind::int8 || product.kind == OperandKind::e4m3;
+    const bool by_rows = gemm.kind == OperandKind::int8 || gemm.kind == OperandKind::e4m3;
 #pragma unroll 1
     for (int row = thread; row < kTileTokens; row += threads) {
       const int token = next.first_token + row;
-      row_scales[row] = by_rows && token < next.end_token ? product.activation_scales[token] : 1;
+      row_scales[row] = by_rows && token < next.end_token ? gemm.activation_scales[token] : 1;
     }
   }
 };
@@ -41,9 +41,9 @@ struct TileConstants {
 /// A requantization's memory. Its codes go through it, as a thread's own few bytes would be slow to store.
 class NextLayer {
  public:
-  SmoothSlice<kTileChannels> smooth;
+  SmoothSplit<kTileChannels> smooth;
   union {
-    DownSlice<kTileChannels> down;
+    DownSplit<kTileChannels> down;
     uint2 codes[kTileTokens][kTileChannels / 16];  ///< Once all warps are done with `down`.
   };
 
@@ -76,7 +76,7 @@ class NextLayer {
 
 /// No stage needs both.
 union alignas(16) StageMemory {
-  std::byte strip[StagedStrip<half>::kBytes];
+  std::byte subtile[StagedSubtile<half>::kBytes];
   NextLayer next_layer;
 
   /// Called as `TileConstants::fill` is.
@@ -92,37 +92,38 @@ union alignas(16) StageMemory {
   }
 };
 
-/// Takes out what the inputs' zero has added, while the sums are still exact.
-__device__ inline void integers_to_floats(int (&sums)[kTileSums], const Product& product, const Tile& tile,
-                                          float (&result)[kTileSums]) {
-  if (product.zero_terms != nullptr) {
-    const std::int32_t* terms = product.zero_terms + Position::of(0, 0, tile.first_channel).first_column;
+/// Takes out what the inputs' zero has added, while the accumulators are still exact.
+__device__ inline void integers_to_floats(int (&accumulators)[kTileAccumulators], const Gemm& gemm,
+                                          const Tile& tile, float (&result)[kTileAccumulators]) {
+  if (gemm.zero_terms != nullptr) {
+    const std::int32_t* terms = gemm.zero_terms + Position::of(0, 0, tile.first_channel).first_column;
 #pragma unroll
-    for (int i = 0; i < kTileSums / 2; ++i) {
+    for (int i = 0; i < kTileAccumulators / 2; ++i) {
       const int term = terms[i / 8 * kRunChannels + i % 8];
-      sums[sum_index(i / 8, 0, i % 8)] -= term;
-      sums[sum_index(i / 8, 1, i % 8)] -= term;
+      accumulators[sum_index(i / 8, 0, i % 8)] -= term;
+      accumulators[sum_index(i / 8, 1, i % 8)] -= term;
     }
   }
 #pragma unroll
-  for (int i = 0; i < kTileSums; ++i) result[i] = static_cast<float>(sums[i]);
+  for (int i = 0; i < kTileAccumulators; ++i) result[i] = static_cast<float>(accumulators[i]);
 }
 
 /// Applies scales and bias.
-__device__ inline void scale_sums(float (&sums)[kTileSums], const TileConstants& constants) {
-  const float* rows = constants.row_scales + threadIdx.x / kWarpThreads * kPatchRows + lane_index() / 4;
+__device__ inline void scale_accumulators(float (&accumulators)[kTileAccumulators],
+                                          const TileConstants& constants) {
+  const float* rows = constants.row_scales + threadIdx.x / kWarpThreads * kFragmentRows + lane_index() / 4;
   const float row_scales[] = {rows[0], rows[8]};
   const auto* pairs = reinterpret_cast<const float4*>(constants.affine) + lane_index() % 4;
 #pragma unroll
-  for (int i = 0; i < kTileSums / 4; ++i) {
+  for (int i = 0; i < kTileAccumulators / 4; ++i) {
     const float4 two = pairs[4 * i];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* pair = sums + sum_index(i / 4, half, i % 4 * 2);
+      float* pair = accumulators + sum_index(i / 4, half, i % 4 * 2);
       pair[0] = fmaf(pair[0] * two.x, row_scales[half], two.y);
       pair[1] = fmaf(pair[1] * two.z, row_scales[half], two.w);
     }
   }
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

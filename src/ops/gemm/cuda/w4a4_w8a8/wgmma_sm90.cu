@@ -1,9 +1,9 @@
-// The product on Hopper, with both operands in shared memory.
+// The GEMM on Hopper, with both operands in shared memory.
 //
-// Blocks are persistent. One producer thread feeds a ring with the copy engine; a stage is 128 bytes of K for
-// a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the sums, and go on
-// adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring warps
-// fetch what the epilogue will need, and store what the last one left.
+// Blocks are persistent. One producer thread feeds a ring with TMA; a stage is 128 bytes of K for
+// a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the accumulators, and
+// go on adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring
+// warps fetch what the epilogue will need, and store what the last one left.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
@@ -16,7 +16,7 @@
 #include "device/cuda/tensor_map.h"
 #include "ops/gemm/cuda/w4a4_w8a8/epilogue.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 namespace {
 
 constexpr int kThreads = kTileThreads + 4 * kWarpThreads;
@@ -52,19 +52,19 @@ struct OperandMaps {
 struct Arguments {
   OperandMaps main;
   OperandMaps low_rank;
-  Product product;
-  TileTurns turns;
+  Gemm gemm;
+  TileTasks tasks;
 
-  __device__ Tile tile(int turn) const { return turns.tile(product.tiling, turn, blockIdx.x); }
+  __device__ Tile tile(int task) const { return tasks.tile(gemm.tiling, task, blockIdx.x); }
 };
 
 /// The grid is (blocks of a cluster, clusters).
 __device__ inline bool paired() { return gridDim.x > 1; }
 
 template <class Function>
-__device__ void for_each_turn(const Arguments& arguments, Function function) {
+__device__ void for_each_task(const Arguments& arguments, Function function) {
 #pragma unroll 1
-  for (int turn = blockIdx.y; turn < arguments.turns.count(); turn += gridDim.y) function(turn);
+  for (int task = blockIdx.y; task < arguments.tasks.count(); task += gridDim.y) function(task);
 }
 
 /// Calls `function(index, steps)` for each stage of ranks that has a bit in `steps`.
@@ -81,9 +81,9 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
   RingCursor ring(shared.stage_barriers, kStages);
   ptx::prefetch_tensormap(arguments.main.tokens);
   ptx::prefetch_tensormap(arguments.main.channels);
-  for_each_turn(arguments, [&](int turn) {
-    const Tile tile = arguments.tile(turn);
-    const int halves = arguments.turns.halved(turn) ? 1 : 2;
+  for_each_task(arguments, [&](int task) {
+    const Tile tile = arguments.tile(task);
+    const int halves = arguments.tasks.halved(task) ? 1 : 2;
     ptx::griddepcontrol_wait();
     const auto load = [&](const OperandMaps& maps, int index) {
       std::byte* stage = shared.stages[ring.stage()];
@@ -105,8 +105,8 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
       ring.advance();
     };
 #pragma unroll 1
-    for (int index = 0; index < arguments.turns.scheduler.stages; ++index) load(arguments.main, index);
-    for_each_rank_stage(arguments.product.live_ranks,
+    for (int index = 0; index < arguments.tasks.scheduler.stages; ++index) load(arguments.main, index);
+    for_each_rank_stage(arguments.gemm.live_ranks,
                         [&](int index, unsigned) { load(arguments.low_rank, index); });
   });
   if (paired()) ring.wait_until_all_empty();
@@ -116,16 +116,16 @@ __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   const int thread = threadIdx.x - (kThreads - kFetchingThreads);
   RingCursor ring(shared.constant_barriers, 1);
   ptx::griddepcontrol_wait();
-  for_each_turn(arguments, [&](int turn) {
-    const Tile tile = arguments.tile(turn);
-    shared.constants.fill(arguments.product, tile, thread, kFetchingThreads);
-    shared.epilogue.fill(arguments.product.finish, tile, thread, kFetchingThreads);
+  for_each_task(arguments, [&](int task) {
+    const Tile tile = arguments.tile(task);
+    shared.constants.fill(arguments.gemm, tile, thread, kFetchingThreads);
+    shared.epilogue.fill(arguments.gemm.finish, tile, thread, kFetchingThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     ring.publish_as_thread();
     ring.advance();
     ring.wait_until_empty();
-    shared.epilogue.drain(arguments.product.finish, tile, thread, kFetchingThreads);
+    shared.epilogue.drain(arguments.gemm.finish, tile, thread, kFetchingThreads);
     ptx::bar_sync<2, kFetchingThreads>();
   });
 }
@@ -142,25 +142,26 @@ class Consumer {
 
   /// Left as a function, it would make ptxas serialize the products (C7510).
   __device__ __forceinline__ void run() {
-    const Product& product = arguments_.product;
+    const Gemm& gemm = arguments_.gemm;
     RingCursor constants(shared_.constant_barriers, 1);
     ptx::griddepcontrol_wait();
-    for_each_turn(arguments_, [&](int turn) {
-      const bool halved = arguments_.turns.halved(turn);
-      float sums[kTileSums];
-      if (product.kind == OperandKind::int8) {
-        int exact[kTileSums];
+    for_each_task(arguments_, [&](int task) {
+      const bool halved = arguments_.tasks.halved(task);
+      float accumulators[kTileAccumulators];
+      if (gemm.kind == OperandKind::int8) {
+        int exact[kTileAccumulators];
         multiply<std::int8_t>(exact, halved);
         constants.wait_until_full();
-        integers_to_floats(exact, product, shared_.constants.tile(), sums);
+        integers_to_floats(exact, gemm, shared_.constants.tile(), accumulators);
       } else {
-        product.kind == OperandKind::e4m3 ? multiply<__nv_fp8_e4m3>(sums, halved) : multiply<T>(sums, halved);
+        gemm.kind == OperandKind::e4m3 ? multiply<__nv_fp8_e4m3>(accumulators, halved)
+                                       : multiply<T>(accumulators, halved);
         constants.wait_until_full();
       }
       held_.store();
-      scale_sums(sums, shared_.constants);
-      add_low_rank(sums);
-      Finisher<T>(product, shared_.constants.tile(), shared_.epilogue).run(sums, held_);
+      scale_accumulators(accumulators, shared_.constants);
+      add_low_rank(accumulators);
+      Finisher<T>(gemm, shared_.constants.tile(), shared_.epilogue).run(accumulators, held_);
       constants.release_as_thread();
       constants.advance();
     });
@@ -169,9 +170,9 @@ class Consumer {
 
  private:
   template <class Element, int kChannels, class Sum>
-  __device__ void multiply_step(Sum (&sums)[kTileSums], int step) const {
+  __device__ void multiply_step(Sum (&accumulators)[kTileAccumulators], int step) const {
     const unsigned offset = ring_.stage() * kStageBytes + step * kStepBytes;
-    ptx::wgmma_shared<Element, kChannels>(sums, ptx::advance_descriptor(tokens_, offset),
+    ptx::wgmma_shared<Element, kChannels>(accumulators, ptx::advance_descriptor(tokens_, offset),
                                           ptx::advance_descriptor(channels_, offset));
   }
 
@@ -180,22 +181,23 @@ class Consumer {
   }
 
   template <class Element, class Sum>
-  __device__ void multiply(Sum (&sums)[kTileSums], bool halved) {
+  __device__ void multiply(Sum (&accumulators)[kTileAccumulators], bool halved) {
 #pragma unroll
-    for (Sum& sum : sums) sum = 0;
-    ptx::pin_registers(sums);
-    halved ? multiply<Element, kTileChannels / 2>(sums) : multiply<Element, kTileChannels>(sums);
+    for (Sum& sum : accumulators) sum = 0;
+    ptx::pin_registers(accumulators);
+    halved ? multiply<Element, kTileChannels / 2>(accumulators)
+           : multiply<Element, kTileChannels>(accumulators);
   }
 
   template <class Element, int kChannels, class Sum>
-  __device__ void multiply(Sum (&sums)[kTileSums]) {
+  __device__ void multiply(Sum (&accumulators)[kTileAccumulators]) {
     RingCursor previous = ring_;
 #pragma unroll 1
-    for (int index = 0; index < arguments_.turns.scheduler.stages; ++index) {
+    for (int index = 0; index < arguments_.tasks.scheduler.stages; ++index) {
       ring_.wait_until_full();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) multiply_step<Element, kChannels>(sums, step);
+      for (int step = 0; step < kSteps; ++step) multiply_step<Element, kChannels>(accumulators, step);
       ptx::wgmma_commit_group();
       ptx::wgmma_wait_group<1>();
       release(previous, index > 0);
@@ -204,21 +206,21 @@ class Consumer {
       ring_.advance();
     }
     ptx::wgmma_wait_group<0>();
-    ptx::pin_registers(sums);
+    ptx::pin_registers(accumulators);
     release(previous, true);
   }
 
-  __device__ void add_low_rank(float (&sums)[kTileSums]) {
-    for_each_rank_stage(arguments_.product.live_ranks, [&](int, unsigned steps) {
+  __device__ void add_low_rank(float (&accumulators)[kTileAccumulators]) {
+    for_each_rank_stage(arguments_.gemm.live_ranks, [&](int, unsigned steps) {
       ring_.wait_until_full();
 #pragma unroll 1
       for (; steps != 0; steps &= steps - 1) {
-        ptx::pin_registers(sums);
+        ptx::pin_registers(accumulators);
         ptx::wgmma_fence();
-        multiply_step<T, kTileChannels>(sums, __ffs(steps) - 1);
+        multiply_step<T, kTileChannels>(accumulators, __ffs(steps) - 1);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<0>();
-        ptx::pin_registers(sums);
+        ptx::pin_registers(accumulators);
       }
       release(ring_, true);
       ring_.advance();
@@ -265,22 +267,22 @@ CUtensorMap map_of(const Operand& operand, Device device) {
 
 }  // namespace
 
-void wgmma_product(const Queue& queue, const Product& product, DType dtype, bool paired) {
+void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired) {
   const int cluster = paired ? 2 : 1;
   const int clusters = gpu_info(queue.device).multiprocessors / cluster;
   const int first_halvable =
-      product.finish.stage == Finish::Stage::requantize ? product.tiling.first_fine_tile() : 0;
-  Arguments arguments{{map_of(product.activations, queue.device), map_of(product.weights, queue.device)},
+      gemm.finish.stage == Finish::Stage::requantize ? gemm.tiling.first_fine_tile() : 0;
+  Arguments arguments{{map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
                       {},
-                      product,
-                      TileTurns::of(product.tiling, ceil_div(product.activations.bytes, kRowBytes), cluster,
+                      gemm,
+                      TileTasks::of(gemm.tiling, ceil_div(gemm.activations.bytes, kRowBytes), cluster,
                                     clusters, first_halvable)};
-  if (product.live_ranks != 0) {
-    arguments.low_rank = {map_of(product.low_rank, queue.device), map_of(product.up, queue.device)};
+  if (gemm.live_ranks != 0) {
+    arguments.low_rank = {map_of(gemm.low_rank, queue.device), map_of(gemm.up, queue.device)};
   }
-  const Grid grid{dim3(cluster, std::min(arguments.turns.count(), clusters)), kThreads, sizeof(Shared),
+  const Grid grid{dim3(cluster, std::min(arguments.tasks.count(), clusters)), kThreads, sizeof(Shared),
                   cluster};
   with_type(dtype, [&]<class T>() { launch<wgmma_kernel<T>>(queue, grid, arguments); });
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

@@ -1,4 +1,4 @@
-// Which GPU kernel runs a product. These are pure functions, so they are tested without a GPU.
+// Which GPU kernel runs a GEMM. These are pure functions, so they are tested without a GPU.
 #pragma once
 
 #include <string>

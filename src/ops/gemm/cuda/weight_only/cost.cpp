@@ -84,11 +84,11 @@ std::int64_t output_tiles(const KernelConfig& config, const CudaProblem& problem
 
 double estimated_microseconds(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
   if (config.family == cuda::Family::gemv) return gemv_time(config, problem, gpu);
-  const double product = config.family == cuda::Family::wgmma ? wgmma_time(config, problem, gpu)
-                                                              : mma_time(config, problem, gpu);
+  const double gemm = config.family == cuda::Family::wgmma ? wgmma_time(config, problem, gpu)
+                                                           : mma_time(config, problem, gpu);
   // The kernel that reorders the input also hides some of a whole-multiprocessor block's late start.
   const double preparing = config.blocks_per_sm == 2 ? 1.8 : 1.3;
-  return product + (problem.reordered ? preparing : 0);
+  return gemm + (problem.reordered ? preparing : 0);
 }
 
 }  // namespace halfbyte::ops

@@ -1,9 +1,9 @@
-// The product for a few tokens, where the time goes to reading weights and to the gaps between kernels.
+// The GEMM for a few tokens, where the time goes to reading weights and to the gaps between kernels.
 //
-// Each block owns whole strips of 16 channels, so its weights are one contiguous run and no sum crosses
+// Each block owns whole panels of 16 channels, so its weights are one contiguous run and no sum crosses
 // blocks. It keeps all activations in shared memory, and has three kinds of warp:
 //   the loader streams tiles into a ring, and starts before the previous kernel has finished;
-//   eight multipliers divide each strip along K, and pass their partial sums through a second ring;
+//   eight multipliers divide each panel along K, and pass their partial sums through a second ring;
 //   the finisher adds those in a fixed order and runs the epilogue.
 //
 // A block with a multiprocessor to itself may start behind several short kernels, and has room for the
@@ -33,7 +33,7 @@ static_assert(GemvMemory::kMaxTokens * kPairsPerTile == kWarpThreads,
 struct Arguments {
   GemvMemory memory;
   int piece_cycles;  ///< Between two paced copies, or 0.
-  std::array<Product, kMaxGroupedProducts> products;
+  std::array<Gemm, kMaxGroupedGemms> gemms;
 };
 
 struct Barriers {
@@ -46,22 +46,22 @@ template <class T, int kBits>
 class GemvBlock {
  public:
   __device__ GemvBlock(const Arguments& arguments, std::byte* shared, Barriers& barriers)
-      : product_(arguments.products[blockIdx.y]),
-        layout_(arguments.products[0].layout),
+      : gemm_(arguments.gemms[blockIdx.y]),
+        layout_(arguments.gemms[0].layout),
         memory_(arguments.memory),
         shared_(shared),
         tiles_(barriers.tiles, memory_.stages),
         sums_(barriers.sums, GemvMemory::kSumSlots),
-        first_strip_(blockIdx.x * layout_.channel_tiles / gridDim.x),
-        end_strip_((blockIdx.x + 1) * layout_.channel_tiles / gridDim.x) {}
+        first_panel_(blockIdx.x * layout_.channel_tiles / gridDim.x),
+        end_panel_((blockIdx.x + 1) * layout_.channel_tiles / gridDim.x) {}
 
   /// Pacing ends with the previous kernel, when `started` completes.
   __device__ void load(int piece_cycles, ptx::Mbarrier* started) {
     const ptx::CachePolicy read_once = ptx::createpolicy_evict_first();
-    const std::byte* from = product_.tiles + layout_.tile_offset(first_strip_, 0);
+    const std::byte* from = gemm_.tiles + layout_.tile_offset(first_panel_, 0);
     bool paced = piece_cycles > 0;
     std::uint32_t due = ptx::clock();
-    for (int strip = first_strip_; strip < end_strip_; ++strip) {
+    for (int panel = first_panel_; panel < end_panel_; ++panel) {
       for (int first = 0; first < layout_.k_blocks; first += kStageTiles, tiles_.advance()) {
         const int bytes = min(kStageTiles, layout_.k_blocks - first) * layout_.tile_bytes();
         tiles_.wait_until_empty();
@@ -79,7 +79,7 @@ class GemvBlock {
   }
 
   __device__ void multiply(int warp) {
-    const int tokens = product_.input.tokens;
+    const int tokens = gemm_.input.tokens;
     const TileAddress<kBits> address(shared_ + warp * layout_.tile_bytes(), layout_);
     // The tensor core's spare columns repeat the last token.
     const T* x = ptx::computed_once_per_lane(activations(min(lane_index() % 8, tokens - 1)) +
@@ -89,8 +89,8 @@ class GemvBlock {
     stage_activations();
 
     with_unpacking<kBits>(layout_, [&]<Unpacking kUnpacking>() {
-      for (int strip = first_strip_; strip < end_strip_; ++strip, sums_.advance()) {
-        const float4 sums = multiply_strip<kUnpacking>(address, x, warp);
+      for (int panel = first_panel_; panel < end_panel_; ++panel, sums_.advance()) {
+        const float4 sums = multiply_panel<kUnpacking>(address, x, warp);
         sums_.wait_until_empty();
         float2* sum = first_sum + sums_.stage() * kSlotPairs;
         if (first_token < tokens) sum[0] = make_float2(sums.x, sums.z);
@@ -101,20 +101,20 @@ class GemvBlock {
   }
 
   __device__ void finish(ptx::Mbarrier* started) {
-    const Output& out = product_.output;
-    for (int i = first_strip_ * kTileChannels + lane_index() * 4; i < end_strip_ * kTileChannels;
+    const Output& out = gemm_.output;
+    for (int i = first_panel_ * kTileChannels + lane_index() * 4; i < end_panel_ * kTileChannels;
          i += kWarpThreads * 4) {
       ptx::prefetch_l2(out.affine + i);
     }
     const int pair = lane_index() % kPairsPerTile;
-    ScaleAndBias affine(out, first_strip_ * kTileChannels + 2 * pair);
+    ScaleAndBias affine(out, first_panel_ * kTileChannels + 2 * pair);
     ptx::griddepcontrol_wait();
     if (lane_index() == 0) ptx::mbarrier_arrive(started);
     const int token = lane_index() / kPairsPerTile;
     const float row_scale = out.row_scales != nullptr && token < out.tokens ? out.row_scales[token] : 1;
 
-    for (int strip = first_strip_; strip < end_strip_; ++strip, sums_.advance()) {
-      const int channel = strip * kTileChannels + 2 * pair;
+    for (int panel = first_panel_; panel < end_panel_; ++panel, sums_.advance()) {
+      const int channel = panel * kTileChannels + 2 * pair;
       const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.ending);
       affine = ScaleAndBias(out, channel + kTileChannels);
       const Place at{token, channel};
@@ -146,7 +146,7 @@ class GemvBlock {
 
   /// In the first slot.
   __device__ float2* partial_sum(int warp, int token, int pair) const {
-    return reinterpret_cast<float2*>(activations(product_.input.tokens)) +
+    return reinterpret_cast<float2*>(activations(gemm_.input.tokens)) +
            (token * kConsumerWarps + warp) * kPairsPerTile + pair;
   }
 
@@ -162,7 +162,7 @@ class GemvBlock {
 
   __device__ void stage_activations() const {
     static_assert(kStagingThreads == kConsumerWarps * kWarpThreads);
-    const Input& input = product_.input;
+    const Input& input = gemm_.input;
     for (int token = 0; token < input.tokens; ++token)
       clear_padding(input, activations(token), layout_.columns());
     synchronize_staging();
@@ -178,14 +178,14 @@ class GemvBlock {
 
   template <bool kNormed>
   __device__ void transform_activations() const {
-    InputStager<T, kNormed> stager(product_.input);
+    InputStager<T, kNormed> stager(gemm_.input);
     ptx::griddepcontrol_wait();
 #pragma unroll 1
-    for (int token = 0; token < product_.input.tokens; ++token) stager.stage(token, activations(token));
+    for (int token = 0; token < gemm_.input.tokens; ++token) stager.stage(token, activations(token));
   }
 
   __device__ void copy_activations() const {
-    const Input& input = product_.input;
+    const Input& input = gemm_.input;
     ptx::griddepcontrol_wait();
 #pragma unroll 1
     for (int token = 0; token < input.tokens; ++token) {
@@ -222,7 +222,7 @@ class GemvBlock {
   }
 
   template <Unpacking kUnpacking>
-  __device__ float4 multiply_strip(const TileAddress<kBits>& address, const T* x, int warp) {
+  __device__ float4 multiply_panel(const TileAddress<kBits>& address, const T* x, int warp) {
     float accumulators[kTilesPerWarp][4] = {};
     for (int remaining = layout_.k_blocks; remaining > 0;
          remaining -= kStageTiles, x += kStageTiles * kTileColumns) {
@@ -241,17 +241,17 @@ class GemvBlock {
     return make_float4(sums[0], sums[1], sums[2], sums[3]);
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   const TileLayout& layout_;
   const GemvMemory& memory_;
   std::byte* shared_;
   RingCursor tiles_;
   RingCursor sums_;
-  int first_strip_;
-  int end_strip_;
+  int first_panel_;
+  int end_panel_;
 };
 
-/// The grid is (blocks of a product, products).
+/// The grid is (blocks of a GEMM, GEMMs).
 template <class T, int kBits>
 __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -275,19 +275,17 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 
 }  // namespace
 
-void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config) {
+void launch_gemv(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config) {
   constexpr int kPieceCycles = 320;  // About an H100's bandwidth.
-  const Product& product = products.front();
-  Arguments arguments{GemvMemory(config, product.layout, product.input.tokens),
+  const Gemm& gemm = gemms.front();
+  Arguments arguments{GemvMemory(config, gemm.layout, gemm.input.tokens),
                       config.blocks_per_sm == 1 ? kPieceCycles : 0};
-  std::ranges::copy(products, arguments.products.begin());
-  const auto count = static_cast<int>(products.size());
-  const int blocks =
-      std::clamp(gpu_info(queue.device).multiprocessors / count, 1, product.layout.channel_tiles);
+  std::ranges::copy(gemms, arguments.gemms.begin());
+  const auto count = static_cast<int>(gemms.size());
+  const int blocks = std::clamp(gpu_info(queue.device).multiprocessors / count, 1, gemm.layout.channel_tiles);
   const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes()};
-  with_type(product.dtype, [&]<class T>() {
-    with_bits(product.layout.bits,
-              [&]<int kBits>() { launch<gemv_kernel<T, kBits>>(queue, grid, arguments); });
+  with_type(gemm.dtype, [&]<class T>() {
+    with_bits(gemm.layout.bits, [&]<int kBits>() { launch<gemv_kernel<T, kBits>>(queue, grid, arguments); });
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace halfbyte::cuda {
 
-/// Stored as 16-bit halves, since every block of a product reads it and few layers need the upper ones. Each
+/// Stored as 16-bit halves, since every block of a GEMM reads it and few layers need the upper ones. Each
 /// array is padded to whole vectors of 8.
 struct InputOrder {
   const std::uint16_t* low = nullptr;   ///< Null if input k is column k.

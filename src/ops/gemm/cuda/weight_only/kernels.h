@@ -25,13 +25,13 @@ struct Input {
   const float* norm_weight;  ///< Null without a norm.
   float norm_epsilon;
 
-  /// Whether a copy engine can take x as it is.
+  /// Whether TMA can take x as it is.
   HALFBYTE_HOST_DEVICE bool plain() const {
     return aligned && order.low == nullptr && norm_weight == nullptr;
   }
 };
 
-struct Product {
+struct Gemm {
   Input input;
   const std::byte* tiles;
   TileLayout layout;
@@ -43,15 +43,15 @@ struct Product {
 /// padded.
 void prepare_input(const Queue& queue, const Input& input, DType dtype, int columns, void* prepared);
 
-inline constexpr std::size_t kMaxGroupedProducts = 3;
+inline constexpr std::size_t kMaxGroupedGemms = 3;
 
-/// Takes any input, and up to `kMaxGroupedProducts` of one layout, type and number of tokens.
-void gemv_products(const Queue& queue, std::span<const Product> products, const KernelConfig& config);
+/// Takes any input, and up to `kMaxGroupedGemms` of one layout, type and number of tokens.
+void launch_gemv(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config);
 
 // These take a plain input.
-void mma_product(const Queue& queue, const Product& product, const KernelConfig& config);
+void launch_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
 template <int kBits>
-void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config);
+void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
 
 /// Rows of dense weights of type `dtype`.
 void gather_weight_rows(const GatherCall& call, const std::byte* tiles, const TileLayout& layout,

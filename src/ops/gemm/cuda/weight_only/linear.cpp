@@ -55,15 +55,15 @@ struct Storage {
   }
 };
 
-void launch_product(const cuda::Queue& queue, const cuda::Product& product, const KernelConfig& config) {
+void launch_gemm(const cuda::Queue& queue, const cuda::Gemm& gemm, const KernelConfig& config) {
 #ifdef HALFBYTE_HOPPER
-  if (config.family == Family::gemv) return cuda::gemv_products(queue, {&product, 1}, config);
+  if (config.family == Family::gemv) return cuda::launch_gemv(queue, {&gemm, 1}, config);
   if (config.family == Family::wgmma) {
-    return cuda::with_bits(product.layout.bits,
-                           [&]<int kBits>() { cuda::wgmma_product<kBits>(queue, product, config); });
+    return cuda::with_bits(gemm.layout.bits,
+                           [&]<int kBits>() { cuda::launch_wgmma<kBits>(queue, gemm, config); });
   }
 #endif
-  cuda::mma_product(queue, product, config);
+  cuda::launch_mma(queue, gemm, config);
 }
 
 class CudaLinear final : public PackedLinear {
@@ -161,7 +161,7 @@ class CudaLinear final : public PackedLinear {
     return last_choice_.kernel;
   }
 
-  cuda::Product product_of(const LinearCall& call) const {
+  cuda::Gemm gemm_of(const LinearCall& call) const {
     const auto tokens = static_cast<int>(call.x.shape[0]);
     const bool aligned =
         reinterpret_cast<std::uintptr_t>(call.x.data) % 16 == 0 &&
@@ -180,9 +180,9 @@ class CudaLinear final : public PackedLinear {
   bool run_as_one(std::span<const LayerCall> calls) const override {
     const LinearCall& first = calls.front().call;
     const std::int64_t rows = first.x.shape[0];
-    if (calls.size() > cuda::kMaxGroupedProducts || rows < 1 || rows > cuda::GemvMemory::kMaxTokens)
+    if (calls.size() > cuda::kMaxGroupedGemms || rows < 1 || rows > cuda::GemvMemory::kMaxTokens)
       return false;
-    std::array<cuda::Product, cuda::kMaxGroupedProducts> products{};
+    std::array<cuda::Gemm, cuda::kMaxGroupedGemms> gemms{};
     std::size_t count = 0;
     for (const auto& [packed, call] : calls) {
       const auto* layer = dynamic_cast<const CudaLinear*>(packed);
@@ -191,18 +191,18 @@ class CudaLinear final : public PackedLinear {
           layer->chosen_kernel(rows).family != Family::gemv) {
         return false;
       }
-      products.at(count++) = layer->product_of(call);
+      gemms.at(count++) = layer->gemm_of(call);
     }
-    cuda::gemv_products({options().device, first.stream}, std::span(products).first(count),
-                        {.family = Family::gemv, .blocks_per_sm = 1});
+    cuda::launch_gemv({options().device, first.stream}, std::span(gemms).first(count),
+                      {.family = Family::gemv, .blocks_per_sm = 1});
     return true;
   }
 #endif
 
   void run_piece(const LinearCall& call, const KernelConfig& config) const {
     const cuda::Queue queue{options().device, call.stream};
-    cuda::Product product = product_of(call);
-    cuda::Input& input = product.input;
+    cuda::Gemm gemm = gemm_of(call);
+    cuda::Input& input = gemm.input;
     const int tokens = input.tokens;
     std::shared_ptr<void> borrowed;
     if (config.family != Family::gemv && !input.plain()) {
@@ -212,7 +212,7 @@ class CudaLinear final : public PackedLinear {
       cuda::prepare_input(queue, input, call.x.dtype, prepared_columns(), prepared);
       input = {prepared, prepared_columns(), tokens, prepared_columns(), true};
     }
-    launch_product(queue, product, config);
+    launch_gemm(queue, gemm, config);
   }
 
   void gather_rows_checked(const GatherCall& call) const override {

@@ -1,4 +1,4 @@
-// The product for any number of tokens on cards without wgmma.
+// The GEMM for any number of tokens on cards without wgmma.
 //
 // A block of eight warps computes one output tile, through a pipeline of cp.async stages. Each warp takes one
 // weight tile of a stage. In a narrow output tile the warps also divide K, so that small problems still make
@@ -25,11 +25,11 @@ class MmaBlock {
     return kActivationBytes + kConsumerWarps * layout.tile_bytes();
   }
 
-  __device__ MmaBlock(const Product& product, std::byte* shared)
-      : product_(product), layout_(product.layout), shared_(shared), warp_(warp_index()) {
-    const int token_tiles = ceil_div(product.input.tokens, kTokens);
+  __device__ MmaBlock(const Gemm& gemm, std::byte* shared)
+      : gemm_(gemm), layout_(gemm.layout), shared_(shared), warp_(warp_index()) {
+    const int token_tiles = ceil_div(gemm.input.tokens, kTokens);
     first_token_ = blockIdx.x % token_tiles * kTokens;
-    strip_ = blockIdx.x / token_tiles * kStrips + warp_ % kStrips;
+    panel_ = blockIdx.x / token_tiles * kPanels + warp_ % kPanels;
   }
 
   __device__ void run() {
@@ -46,21 +46,21 @@ class MmaBlock {
           layout_, [&]<Unpacking kUnpacking>() { multiply<kUnpacking>(accumulators, address, round); });
     }
     if constexpr (kWarpsAlongK > 1) add_warps(accumulators);
-    if (warp_ >= kStrips) return;
-    const Place origin = first_place(first_token_, strip_ * kTileChannels);
-    finish_linear<T>(product_.output, ScaleAndBias(product_.output, origin.channel), accumulators, origin);
+    if (warp_ >= kPanels) return;
+    const Place origin = first_place(first_token_, panel_ * kTileChannels);
+    finish_linear<T>(gemm_.output, ScaleAndBias(gemm_.output, origin.channel), accumulators, origin);
   }
 
  private:
-  static constexpr int kStrips = kChannels / kTileChannels;
-  static constexpr int kWarpsAlongK = kConsumerWarps / kStrips;
+  static constexpr int kPanels = kChannels / kTileChannels;
+  static constexpr int kWarpsAlongK = kConsumerWarps / kPanels;
   static constexpr int kStageColumns = kWarpsAlongK * kTileColumns;
   static constexpr int kRowPitch = kStageColumns + 8;  ///< Padded, so that ldmatrix meets no bank conflicts.
   static constexpr int kActivationBytes = kTokens * kRowPitch * 2;
 
-  __device__ int k_block(int round) const { return round * kWarpsAlongK + warp_ / kStrips; }
+  __device__ int k_block(int round) const { return round * kWarpsAlongK + warp_ / kPanels; }
   __device__ bool has_tile(int round) const {
-    return strip_ < layout_.channel_tiles && k_block(round) < layout_.k_blocks;
+    return panel_ < layout_.channel_tiles && k_block(round) < layout_.k_blocks;
   }
 
   __device__ std::byte* stage(int round) const { return shared_ + round % kStages * stage_bytes(layout_); }
@@ -70,9 +70,9 @@ class MmaBlock {
   }
 
   __device__ void load(int round) const {
-    const Input& input = product_.input;
+    const Input& input = gemm_.input;
     if (has_tile(round)) {
-      const std::byte* from = product_.tiles + layout_.tile_offset(strip_, k_block(round));
+      const std::byte* from = gemm_.tiles + layout_.tile_offset(panel_, k_block(round));
       for (int i = lane_index() * 16; i < layout_.tile_bytes(); i += kWarpThreads * 16)
         ptx::cp_async(tile(round) + i, from + i);
     }
@@ -94,7 +94,7 @@ class MmaBlock {
   template <Unpacking kUnpacking>
   __device__ void multiply(float (&accumulators)[kTokens / 2], const TileAddress<kBits>& address,
                            int round) const {
-    const T* x = activations(round) + lane_index() % 8 * kRowPitch + warp_ / kStrips * kTileColumns +
+    const T* x = activations(round) + lane_index() % 8 * kRowPitch + warp_ / kPanels * kTileColumns +
                  lane_index() / 8 * 8;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -114,7 +114,7 @@ class MmaBlock {
     }
   }
 
-  /// Leaves the sums in the first `kStrips` warps.
+  /// Leaves the sums in the first `kPanels` warps.
   __device__ void add_warps(float (&accumulators)[kTokens / 2]) const {
     static_assert(kTokens / 2 * kThreads * sizeof(float) <= kStages * kActivationBytes);
     float* sums = reinterpret_cast<float*>(shared_) + threadIdx.x;
@@ -122,42 +122,42 @@ class MmaBlock {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) sums[i * kThreads] = accumulators[i];
     __syncthreads();
-    if (warp_ >= kStrips) return;
+    if (warp_ >= kPanels) return;
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {
 #pragma unroll
       for (int part = 1; part < kWarpsAlongK; ++part)
-        accumulators[i] += sums[i * kThreads + part * kStrips * kWarpThreads];
+        accumulators[i] += sums[i * kThreads + part * kPanels * kWarpThreads];
     }
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   const TileLayout& layout_;
   std::byte* shared_;
   int warp_;
   int first_token_;
-  int strip_;
+  int panel_;
 };
 
 template <class Block>
-__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) std::byte shared[];
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  Block(product, shared).run();
+  Block(gemm, shared).run();
 }
 
 }  // namespace
 
-void mma_product(const Queue& queue, const Product& product, const KernelConfig& config) {
-  const dim3 blocks(ceil_div(product.output.channels, config.tile.channels) *
-                    ceil_div(product.input.tokens, config.tile.tokens));
-  with_type(product.dtype, [&]<class T>() {
-    with_bits(product.layout.bits, [&]<int kBits>() {
+void launch_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+  const dim3 blocks(ceil_div(gemm.output.channels, config.tile.channels) *
+                    ceil_div(gemm.input.tokens, config.tile.tokens));
+  with_type(gemm.dtype, [&]<class T>() {
+    with_bits(gemm.layout.bits, [&]<int kBits>() {
       with_tile<kMmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
         using Block = MmaBlock<T, kBits, kChannels, kTokens>;
-        launch<mma_kernel<Block>>(
-            queue, {blocks, kThreads, Block::kStages * Block::stage_bytes(product.layout)}, product);
+        launch<mma_kernel<Block>>(queue, {blocks, kThreads, Block::kStages * Block::stage_bytes(gemm.layout)},
+                                  gemm);
       });
     });
   });

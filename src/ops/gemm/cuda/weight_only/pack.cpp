@@ -28,7 +28,7 @@ class ChannelView {
  public:
   ChannelView(const TileLayout& layout, Byte* tiles, std::int64_t channel)
       : layout_(layout),
-        strip_(tiles + layout.tile_offset(channel / kTileChannels, 0)),
+        panel_(tiles + layout.tile_offset(channel / kTileChannels, 0)),
         channel_(static_cast<int>(channel % kTileChannels)) {
     for (int column = 0; column < kTileColumns; ++column)
       bits_[column] = code_bit(layout.bits, channel_, column);
@@ -45,7 +45,7 @@ class ChannelView {
   }
 
   Byte* parameter(Plane plane, std::int64_t group) const {
-    return strip_ + group / layout_.groups * layout_.tile_bytes() +
+    return panel_ + group / layout_.groups * layout_.tile_bytes() +
            layout_.parameter_byte(plane, static_cast<int>(group % layout_.groups), channel_);
   }
 
@@ -53,11 +53,11 @@ class ChannelView {
 
  private:
   Byte* code_half(std::int64_t column) const {
-    return strip_ + column / kTileColumns * layout_.tile_bytes() + bits_[column % kTileColumns] / 16 * 2;
+    return panel_ + column / kTileColumns * layout_.tile_bytes() + bits_[column % kTileColumns] / 16 * 2;
   }
 
   TileLayout layout_;
-  Byte* strip_;
+  Byte* panel_;
   int channel_;
   std::array<unsigned, kTileColumns> bits_{};
 };

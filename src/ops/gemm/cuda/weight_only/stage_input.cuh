@@ -67,7 +67,7 @@ class InputStager {
   }
 
  private:
-  /// Vectors whose loads are in flight together: what fits the registers beside a product's block.
+  /// Vectors whose loads are in flight together: what fits the registers beside a GEMM's block.
   static constexpr int kBatch = kNormed ? 2 : 7;
 
   /// Values and columns are pairs of 16 bits.

@@ -1,6 +1,6 @@
 // The one layout of weights on a GPU. It serves mma.sync and wgmma, which take the same A fragments.
 //
-// A tile is 16 channels by 128 columns. The tiles of 16 channels follow each other along K, and those strips
+// A tile is 16 channels by 128 columns. The tiles of 16 channels follow each other along K, and those panels
 // follow each other along N. A tile holds its codes, then its group parameters.
 //
 // Codes: lane 4g + t owns channels 2g and 2g + 1 (tensor core rows g and g + 8), and in each step of 16

@@ -1,8 +1,8 @@
-// The product for any number of tokens on Hopper.
+// The GEMM for any number of tokens on Hopper.
 //
-// wgmma takes only its A operand from registers, so the product is transposed: unpacked weights are A, and
-// tokens run along the instruction's N, which can be fitted to M. One producer thread feeds a ring with the
-// copy engine; a stage is 128 columns of weights and of activations, or 64 of dense weights. Two consumer
+// wgmma takes only its A operand from registers, so the GEMM is transposed: unpacked weights are A, and
+// tokens run along the instruction's N, which can be fitted to M. One producer thread feeds a ring with
+// TMA; a stage is 128 columns of weights and of activations, or 64 of dense weights. Two consumer
 // warpgroups unpack and multiply, one hiding the other's unpacking.
 //
 // With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
@@ -48,11 +48,11 @@ class WgmmaBlock {
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = (3 * kLaunchRegisters - kProducerRegisters) / 2;
 
-  static constexpr int kStrips = kChannels / kTileChannels;
+  static constexpr int kPanels = kChannels / kTileChannels;
 
   struct Barriers {
     RingBarriers<kMaxRingStages> ring;
-    ClusterSum<kConsumerWarps, kStrips> cluster_sum;
+    ClusterSum<kConsumerWarps, kPanels> cluster_sum;
   };
 
   __device__ WgmmaBlock(const WgmmaArguments& arguments, std::byte* shared, Barriers& barriers)
@@ -104,22 +104,22 @@ class WgmmaBlock {
   __device__ __forceinline__ void consume(int warp) {
     const Output& out = arguments_.output;
     const TileLayout& layout = arguments_.layout;
-    const int strip = warp % kStrips;
+    const int panel = warp % kPanels;
     const TileAddress<kBits> address(
-        weights(0) + (strip * kWarpsAlongK + warp / kStrips) * (layout.tile_bytes() / kStagesPerBlock),
+        weights(0) + (panel * kWarpsAlongK + warp / kPanels) * (layout.tile_bytes() / kStagesPerBlock),
         layout);
     const std::uint64_t descriptor = ptx::swizzled_descriptor(
-        ptx::shared_address(ptx::computed_once(activations(0) + warp / kStrips * 2 * kHalfBytes)));
+        ptx::shared_address(ptx::computed_once(activations(0) + warp / kPanels * 2 * kHalfBytes)));
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       const OutputTile tile = tile_at(index);
       const Place origin =
-          first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + strip * kTileChannels);
+          first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + panel * kTileChannels);
       const ScaleAndBias affine(out, origin.channel);
       ptx::griddepcontrol_wait();
       if constexpr (!kLight) {
         prefetch_other(out, tile.token_tile * kTokens, kTokens,
-                       tile.channel_tile * kChannels + strip * kTileChannels);
+                       tile.channel_tile * kChannels + panel * kTileChannels);
       }
 
       float accumulators[kTokens / 2] = {};
@@ -156,7 +156,7 @@ class WgmmaBlock {
   __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_stage,
                                ptx::CachePolicy policy) const {
     at.expect_bytes(kActivationBytes + arguments_.memory.weight_bytes);
-    const int3 corner{0, k_stage * arguments_.pieces_per_stage, tile.channel_tile * kStrips};
+    const int3 corner{0, k_stage * arguments_.pieces_per_stage, tile.channel_tile * kPanels};
     ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
   }
 
@@ -232,7 +232,7 @@ class WgmmaBlock {
   const WgmmaArguments& arguments_;
   const TileScheduler& scheduler_;
   std::byte* shared_;
-  ClusterSum<kConsumerWarps, kStrips>& cluster_sum_;
+  ClusterSum<kConsumerWarps, kPanels>& cluster_sum_;
   RingCursor ring_;
   int first_stage_;
   int end_stage_;
@@ -265,42 +265,42 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
   }
 }
 
-inline WgmmaArguments wgmma_arguments(Device device, const Product& product, const KernelConfig& config) {
+inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const KernelConfig& config) {
   constexpr int kBandTokens = 1024;
-  const Input& input = product.input;
-  const TileLayout& layout = product.layout;
-  TensorView x(input.x, product.dtype, {input.tokens, input.features}, device);
+  const Input& input = gemm.input;
+  const TileLayout& layout = gemm.layout;
+  TensorView x(input.x, gemm.dtype, {input.tokens, input.features}, device);
   x.strides[0] = input.stride;
 
   const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
   const unsigned piece_words = layout.tile_bytes() / pieces / 8;
-  const unsigned strips = config.tile.channels / kTileChannels;
+  const unsigned panels = config.tile.channels / kTileChannels;
   const unsigned stage_pieces =
       pieces * warps_along_k(config.tile) / stages_per_block(layout.bits, config.tile);
   const int sharing = runs_in_pairs(layout.bits, config.tile) && config.splits == 1 ? 2 : 1;
   return {swizzled_matrix_map(x, config.tile.tokens / sharing),
-          word_array_map(device, product.tiles,
+          word_array_map(device, gemm.tiles,
                          {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
-                         {piece_words, stage_pieces, strips}),
+                         {piece_words, stage_pieces, panels}),
           static_cast<int>(stage_pieces),
           layout,
-          {static_cast<int>(ceil_div(layout.channel_tiles, strips * sharing)),
+          {static_cast<int>(ceil_div(layout.channel_tiles, panels * sharing)),
            ceil_div(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
            ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
           sharing == 2,
           WgmmaMemory(config, layout),
-          product.output};
+          gemm.output};
 }
 
 template <int kBits>
-void wgmma_product(const Queue& queue, const Product& product, const KernelConfig& config) {
-  const WgmmaArguments arguments = wgmma_arguments(queue.device, product, config);
+void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+  const WgmmaArguments arguments = wgmma_arguments(queue.device, gemm, config);
   const int tiles = arguments.scheduler.tiles();
   const int cluster = arguments.paired ? 2 : config.splits;
   const int resident = std::max(gpu_info(queue.device).multiprocessors * config.blocks_per_sm / cluster, 1);
   const dim3 blocks(cluster,
                     config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
-  with_type(product.dtype, [&]<class T>() {
+  with_type(gemm.dtype, [&]<class T>() {
     with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
       using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;
       launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},

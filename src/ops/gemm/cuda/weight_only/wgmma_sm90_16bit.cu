@@ -2,5 +2,5 @@
 #include "ops/gemm/cuda/weight_only/wgmma_sm90.cuh"
 
 namespace halfbyte::cuda {
-template void wgmma_product<16>(const Queue&, const Product&, const KernelConfig&);
+template void launch_wgmma<16>(const Queue&, const Gemm&, const KernelConfig&);
 }

@@ -2,5 +2,5 @@
 #include "ops/gemm/cuda/weight_only/wgmma_sm90.cuh"
 
 namespace halfbyte::cuda {
-template void wgmma_product<4>(const Queue&, const Product&, const KernelConfig&);
+template void launch_wgmma<4>(const Queue&, const Gemm&, const KernelConfig&);
 }

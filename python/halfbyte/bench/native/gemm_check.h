@@ -1,4 +1,4 @@
-// Holds a large product against the reference in a few milliseconds, by looking at a sample of it.
+// Holds a large GEMM against the reference in a few milliseconds, by looking at a sample of it.
 #pragma once
 
 #include <cstdint>
@@ -37,10 +37,10 @@ struct ChannelSample {
 };
 
 /// What x * W^T must be, at some of its rows and channels.
-class ProductCheck {
+class GemmCheck {
  public:
   /// `x` is a contiguous float host tensor [M, K].
-  ProductCheck(const ChannelSample& sample, const TensorView& x);
+  GemmCheck(const ChannelSample& sample, const TensorView& x);
 
   /// The relative L2 error of the sample of `y`, which is contiguous and on any device. It is infinite if a
   /// sampled row holds a value that is not finite, in any channel.
@@ -52,7 +52,7 @@ class ProductCheck {
   std::vector<double> expected_;  ///< [rows, channels]
 };
 
-/// The largest `ProductCheck::error` of a right answer.
+/// The largest `GemmCheck::error` of a right answer.
 double tolerance(DType dtype, const LinearOptions& options);
 
 }  // namespace halfbyte::bench

@@ -1,4 +1,4 @@
-#include "bench/native/product_check.h"
+#include "bench/native/gemm_check.h"
 
 #include <algorithm>
 #include <cmath>
@@ -94,14 +94,14 @@ ChannelSample::ChannelSample(const QuantizedMatrix& matrix)
                                      .offsets = pick_rows(matrix.offsets, matrix.out_features, channels),
                                      .input_order = matrix.input_order})) {}
 
-ProductCheck::ProductCheck(const ChannelSample& sample, const TensorView& x)
+GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x)
     : rows_(sample_indices(x.shape[0], kSampledRows)), channels_(sample.channels) {
   const std::vector<float> inputs = fetch_rows(x, rows_);
   const LinearCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), x.shape[1]})};
   expected_ = reference::linear(call, sample.weights);
 }
 
-double ProductCheck::error(const TensorView& y) const {
+double GemmCheck::error(const TensorView& y) const {
   const std::vector<float> found = fetch_rows(y, rows_);
   std::vector<float> sample;
   for (std::size_t row = 0; row < rows_.size(); ++row) {

@@ -1,13 +1,13 @@
-// What all rows share in a slice of a quantizer's columns, kept in shared memory: 32 ranks of the down
+// What all rows share in a split of a quantizer's columns, kept in shared memory: 32 ranks of the down
 // projection, and the divisors of the smoothing.
 #pragma once
 
 #include "device/cuda/ptx/cp_async.cuh"
 #include "ops/act_quant/cuda/quantizer.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
-inline constexpr int kSliceRanks = 32;
+inline constexpr int kSplitRanks = 32;
 
 /// Copies eight 16-bit values to shared memory; in the thread's current cp.async group where they are
 /// aligned.
@@ -24,12 +24,12 @@ __device__ inline void copy_eight(uint4* to, const Matrix& matrix, std::int64_t 
 // `fill` is called by `threads` threads, which then wait for their copies and for each other.
 
 template <int kColumns>
-class DownSlice {
+class DownSplit {
  public:
   __device__ void fill(const Projection& projection, int first_rank, int first_column, int thread,
                        int threads) {
 #pragma unroll 1
-    for (unsigned i = thread; first_rank < projection.rank && i < kSliceRanks * kVectors; i += threads) {
+    for (unsigned i = thread; first_rank < projection.rank && i < kSplitRanks * kVectors; i += threads) {
       const int rank = i / kVectors;
       const int column = i % kVectors * 8;
       copy_eight(&rows_[rank][column / 8], projection.down, min(first_rank + rank, projection.rank - 1),
@@ -37,21 +37,21 @@ class DownSlice {
     }
   }
 
-  /// `column` is within the slice.
+  /// `column` is within the split.
   __device__ uint4 at(int rank, unsigned column) const { return rows_[rank][column / 8]; }
 
-  /// For a copy engine to fill.
+  /// For TMA to fill.
   __device__ uint4* row(int rank) { return rows_[rank]; }
 
  private:
   static constexpr int kVectors = kColumns / 8;
 
   /// Eight lanes read four vectors of two neighbouring ranks, which the padding puts in different banks.
-  uint4 rows_[kSliceRanks][kVectors + 4];
+  uint4 rows_[kSplitRanks][kVectors + 4];
 };
 
 template <int kColumns>
-class SmoothSlice {
+class SmoothSplit {
  public:
   __device__ void fill(const Matrix& smooth, int first_column, int thread, int threads) {
 #pragma unroll 2
@@ -63,7 +63,7 @@ class SmoothSlice {
     }
   }
 
-  /// `column` is within the slice, or within a matrix in which slices start on multiples of their width.
+  /// `column` is within the split, or within a matrix in which splits start on multiples of their width.
   __device__ EightDivisors at(unsigned column) const {
     const Vector<float, 8> high = high_[column % kColumns / 8];
     const Vector<float, 8> low = low_[column % kColumns / 8];
@@ -79,9 +79,9 @@ class SmoothSlice {
 };
 
 template <int kColumns>
-struct Slice {
-  DownSlice<kColumns> down;
-  SmoothSlice<kColumns> smooth;
+struct Split {
+  DownSplit<kColumns> down;
+  SmoothSplit<kColumns> smooth;
 };
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant

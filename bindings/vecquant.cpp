@@ -9,7 +9,7 @@
 
 namespace halfbyte::bindings {
 
-void bind_products(nb::module_& module) {
+void bind_vecquant(nb::module_& module) {
   using namespace nb::literals;
   nb::enum_<PackedAlong>(module, "PackedAlong").value("n", PackedAlong::n).value("k", PackedAlong::k);
   nb::enum_<ScalesPer>(module, "ScalesPer")

@@ -10,7 +10,7 @@ namespace halfbyte::cuda {
 
 /// The cosine and sine of position * frequency. Taking out whole turns in two steps keeps the fast
 /// instructions accurate to about 1e-6 at any position that a model reaches.
-__device__ inline float2 rotary_turn(int position, float frequency) {
+__device__ inline float2 rotation_at(int position, float frequency) {
   constexpr double kTurn = 2 * std::numbers::pi;
   constexpr auto kTurnHead = static_cast<float>(kTurn);
   constexpr auto kTurnTail = static_cast<float>(kTurn - kTurnHead);
@@ -29,7 +29,7 @@ __device__ inline float2 turned(float2 pair, float2 turn) {
 /// A lane holds two neighbouring rotary pairs out of every 64. Pair p is channels p and p + kHeadSize / 2.
 /// Lanes beyond the head hold zeros.
 template <int kHeadSize>
-struct HeadSlice {
+struct HeadFragment {
   static constexpr int kHalf = kHeadSize / 2;
   static constexpr int kPairs = 2 * ceil_div(kHalf, 2 * kWarpThreads);
 
@@ -41,18 +41,18 @@ struct HeadSlice {
   static __device__ bool exists(int i) { return pair_index(i) < kHalf; }
 
   template <class T>
-  static __device__ HeadSlice load(const T* head) {
-    HeadSlice slice;
+  static __device__ HeadFragment load(const T* head) {
+    HeadFragment fragment;
 #pragma unroll
     for (int i = 0; i < kPairs; i += 2) {
       if (!exists(i)) continue;
       const float2 low = unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i)));
       const float2 high =
           unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i) + kHalf));
-      slice.pairs[i] = make_float2(low.x, high.x);
-      slice.pairs[i + 1] = make_float2(low.y, high.y);
+      fragment.pairs[i] = make_float2(low.x, high.x);
+      fragment.pairs[i + 1] = make_float2(low.y, high.y);
     }
-    return slice;
+    return fragment;
   }
 
   /// Calls `function(channel, its value, the next channel's)` for the lane's even channels.
@@ -120,25 +120,26 @@ struct HeadSlice {
 template <int kHeadSize>
 class Rotary {
  public:
-  using Slice = HeadSlice<kHeadSize>;
+  using Fragment = HeadFragment<kHeadSize>;
 
   __device__ explicit Rotary(const float* frequencies) {
 #pragma unroll
-    for (int i = 0; i < Slice::kPairs; ++i) {
-      frequencies_[i] = frequencies != nullptr && Slice::exists(i) ? frequencies[Slice::pair_index(i)] : 0;
+    for (int i = 0; i < Fragment::kPairs; ++i) {
+      frequencies_[i] =
+          frequencies != nullptr && Fragment::exists(i) ? frequencies[Fragment::pair_index(i)] : 0;
     }
   }
 
   __device__ float frequency(int i) const { return frequencies_[i]; }
 
-  __device__ void apply(Slice& head, int position) const {
+  __device__ void apply(Fragment& head, int position) const {
 #pragma unroll
-    for (int i = 0; i < Slice::kPairs; ++i)
-      head.pairs[i] = turned(head.pairs[i], rotary_turn(position, frequencies_[i]));
+    for (int i = 0; i < Fragment::kPairs; ++i)
+      head.pairs[i] = turned(head.pairs[i], rotation_at(position, frequencies_[i]));
   }
 
  private:
-  float frequencies_[Slice::kPairs];
+  float frequencies_[Fragment::kPairs];
 };
 
 }  // namespace halfbyte::cuda

@@ -1,14 +1,14 @@
 // A warp's 16 rows by 64 columns of activations: their down projection, and their 4-bit codes. The rows may
-// come from memory or from a product's accumulators.
+// come from memory or from a GEMM's accumulators.
 #pragma once
 
 #include "device/cuda/ptx/mma.cuh"
-#include "ops/act_quant/cuda/slice.cuh"
+#include "ops/act_quant/cuda/split.cuh"
 
-namespace halfbyte::cuda::scaled {
+namespace halfbyte::cuda::act_quant {
 
-inline constexpr int kPatchRows = 16;
-inline constexpr int kPatchColumns = 64;
+inline constexpr int kFragmentRows = 16;
+inline constexpr int kFragmentColumns = 64;
 
 /// In each run of 32 columns, a thread holds eight neighbours in two rows that lie eight apart.
 struct Position {
@@ -27,28 +27,28 @@ struct Position {
   __device__ int column(int run) const { return first_column + run * kRunChannels; }
 };
 
-/// A thread's part of a patch in 16 bits, as [2 * run + half].
-struct PatchWords {
+/// A thread's part of a fragment in 16 bits, as [2 * run + half].
+struct FragmentWords {
   uint4 at[4];
 };
 
-/// The down projection to the ranks of a slice.
+/// The down projection to the ranks of a split.
 template <class T>
 class RankAccumulator {
  public:
-  /// The patch starts at `first_column` of the slice.
+  /// The fragment starts at `first_column` of the split.
   template <int kColumns>
-  __device__ void add(const DownSlice<kColumns>& slice, int first_column, const PatchWords& words) {
+  __device__ void add(const DownSplit<kColumns>& split, int first_column, const FragmentWords& words) {
     const Position at = Position::of(0, 0, first_column);
     uint4 down[2 * kOctets];
 #pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) down[i] = slice.at(rank_of(i), at.column(i / kOctets));
+    for (int i = 0; i < 2 * kOctets; ++i) down[i] = split.at(rank_of(i), at.column(i / kOctets));
     multiply(down, words);
   }
 
-  /// Slower, for ranks that are in no slice.
+  /// Slower, for ranks that are in no split.
   __device__ void add(const Projection& projection, int first_rank, const Position& at,
-                      const PatchWords& words) {
+                      const FragmentWords& words) {
     uint4 down[2 * kOctets];
     load_all(projection.down, down, [&](int i) {
       return Cell{min(first_rank + rank_of(i), projection.rank - 1), at.column(i / kOctets)};
@@ -56,9 +56,9 @@ class RankAccumulator {
     multiply(down, words);
   }
 
-  __device__ void store(const Projection& projection, int first_rank, const Position& at, int slice) const {
+  __device__ void store(const Projection& projection, int first_rank, const Position& at, int split) const {
     const int pitch = projection.pitch();
-    float* first = projection.parts + (std::int64_t{slice} * projection.rows + at.row(0)) * pitch +
+    float* first = projection.parts + (std::int64_t{split} * projection.rows + at.row(0)) * pitch +
                    first_rank + lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -72,12 +72,12 @@ class RankAccumulator {
   }
 
  private:
-  static constexpr int kOctets = kSliceRanks / 8;
+  static constexpr int kOctets = kSplitRanks / 8;
 
   static __device__ int rank_of(int vector) { return vector % kOctets * 8 + lane_index() / 4; }
 
   /// The order of K within an instruction is free, so both operands are plain 16-byte vectors.
-  __device__ void multiply(const uint4 (&down)[2 * kOctets], const PatchWords& words) {
+  __device__ void multiply(const uint4 (&down)[2 * kOctets], const FragmentWords& words) {
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
       const uint4* rows = words.at + i / kOctets * 2;
@@ -92,14 +92,14 @@ class RankAccumulator {
 
 /// For any quantizer, and at the end of a row.
 template <class T, int kColumns>
-__device__ void encode_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
-                             const Position& at, const PatchWords& words, const Matrix& wide) {
+__device__ void encode_fragment(const Quantizer& quantizer, const SmoothSplit<kColumns>& split,
+                                const Position& at, const FragmentWords& words, const Matrix& wide) {
   const Codes& out = quantizer.out;
   const bool short_groups = out.type == CodeType::e2m1;
   Eight v[2][2];
 #pragma unroll
   for (int run = 0; run < 2; ++run) {
-    const EightDivisors smooth = slice.at(at.column(run));
+    const EightDivisors smooth = split.at(at.column(run));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       v[run][half] = unpack<T>(words.at[2 * run + half]);
@@ -147,8 +147,8 @@ __device__ void encode_patch(const Quantizer& quantizer, const SmoothSlice<kColu
 /// The same result for an INT4 layer's own quantizer, in a third of the instructions: what is exact in 16
 /// bits is done on pairs, and only the lower end of unsigned codes can need clamping.
 template <class T, int kColumns>
-__device__ void encode_integer_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
-                                     const Position& at, const PatchWords& words, const Matrix& wide) {
+__device__ void encode_integer_fragment(const Quantizer& quantizer, const SmoothSplit<kColumns>& split,
+                                        const Position& at, const FragmentWords& words, const Matrix& wide) {
   const Codes& out = quantizer.out;
   const CodeType type = out.type == CodeType::int4 ? CodeType::int4 : CodeType::uint4;
   const auto both = [](float value) { return bit_cast<Pair<T>>(pack_pair<T>(value, value)); };
@@ -158,7 +158,7 @@ __device__ void encode_integer_patch(const Quantizer& quantizer, const SmoothSli
   Pair<T> largest[] = {both(0), both(0)};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const EightDivisors smooth = slice.at(at.column(i / 2));
+    const EightDivisors smooth = split.at(at.column(i / 2));
     u[i] = bit_cast<std::array<Pair<T>, 4>>(words.at[i]);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -203,8 +203,8 @@ __device__ void encode_integer_patch(const Quantizer& quantizer, const SmoothSli
             join_nibbles(type == CodeType::int4 ? -8 : 0, [&](int i) { return __float_as_uint(v[run][i]); });
         if (at.has_row(half)) codes[run * kRunChannels / 8] = word;
       }
-      if (at.has_row(half) && column % kPatchColumns == 0)
-        out.scales[row * ceil_div(out.width, kPatchColumns) + column / kPatchColumns] = step.scale();
+      if (at.has_row(half) && column % kFragmentColumns == 0)
+        out.scales[row * ceil_div(out.width, kFragmentColumns) + column / kFragmentColumns] = step.scale();
     }
   }
 }
@@ -214,15 +214,15 @@ __device__ bool encodes_in_pairs(const Quantizer& quantizer) {
   return quantizer.in_pairs && quantizer.dtype == kDtypeOf<T>;
 }
 
-/// For the patch from `first_column`, a multiple of 64. If `wide` has data, it gets the codes times their
+/// For the fragment from `first_column`, a multiple of 64. If `wide` has data, it gets the codes times their
 /// scales, and the quantizer's own output nothing.
 template <class T, int kColumns>
-__device__ void quantize_patch(const Quantizer& quantizer, const SmoothSlice<kColumns>& slice,
-                               int first_column, const Position& at, const PatchWords& words,
-                               const Matrix& wide = {}) {
-  if (encodes_in_pairs<T>(quantizer) && first_column + kPatchColumns <= quantizer.out.width)
-    return encode_integer_patch<T>(quantizer, slice, at, words, wide);
-  encode_patch<T>(quantizer, slice, at, words, wide);
+__device__ void quantize_fragment(const Quantizer& quantizer, const SmoothSplit<kColumns>& split,
+                                  int first_column, const Position& at, const FragmentWords& words,
+                                  const Matrix& wide = {}) {
+  if (encodes_in_pairs<T>(quantizer) && first_column + kFragmentColumns <= quantizer.out.width)
+    return encode_integer_fragment<T>(quantizer, split, at, words, wide);
+  encode_fragment<T>(quantizer, split, at, words, wide);
 }
 
-}  // namespace halfbyte::cuda::scaled
+}  // namespace halfbyte::cuda::act_quant
