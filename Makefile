@@ -66,12 +66,16 @@ test: build-tests .venv/extra-test
 	PATH="$(BIN):$$PATH" .ci/installed-library $(BUILD)
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -q $(PYTEST_OPTIONS)
 
+# GoogleTest succeeds when its filter matches nothing, and when every test skips.
+EMULATED ?= *Small*cuda*
 emulate: .venv/ready
 	@"$(BIN)/cmake" -S . -B build/emulated -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DHALFBYTE_TESTS=ON \
 	  -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) -DHALFBYTE_CUDA=EMULATED -DHALFBYTE_CUDA_ARCHITECTURES="80;90a" > /dev/null
 	@"$(BIN)/cmake" --build build/emulated --parallel $(JOBS)
 	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
-	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='*Small*cuda*'
+	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='$(EMULATED)' \
+	  > build/emulated/tests.log; status=$$?; cat build/emulated/tests.log; exit $$status
+	@grep -q 'PASSED.*[1-9][0-9]* test' build/emulated/tests.log || { echo "No test ran in the emulator" >&2; exit 1; }
 
 test-neon: .venv/ready
 	@$(MAKE) --no-print-directory --jobs $(JOBS) --file tests/neon.mk

@@ -29,6 +29,34 @@ void bind_config(nb::module_& module) {
       .def_rw("high_frequency_factor", &RopeConfig::high_frequency_factor)
       .def_rw("original_context", &RopeConfig::original_context);
 
+  nb::class_<LinearSpec>(module, "LinearSpec")
+      .def_rw("name", &LinearSpec::name)
+      .def_rw("bias", &LinearSpec::bias);
+
+  nb::class_<AttentionSpec>(module, "AttentionSpec")
+      .def_rw("query_heads", &AttentionSpec::query_heads)
+      .def_rw("kv_heads", &AttentionSpec::kv_heads)
+      .def_rw("head_size", &AttentionSpec::head_size)
+      .def_rw("rope", &AttentionSpec::rope)
+      .def_rw("query", &AttentionSpec::query)
+      .def_rw("key", &AttentionSpec::key)
+      .def_rw("value", &AttentionSpec::value)
+      .def_rw("output", &AttentionSpec::output)
+      .def_rw("query_norm", &AttentionSpec::query_norm)
+      .def_rw("key_norm", &AttentionSpec::key_norm);
+
+  nb::class_<MlpSpec>(module, "MlpSpec")
+      .def_rw("intermediate_size", &MlpSpec::intermediate_size)
+      .def_rw("gate", &MlpSpec::gate)
+      .def_rw("up", &MlpSpec::up)
+      .def_rw("down", &MlpSpec::down);
+
+  nb::class_<LayerSpec>(module, "LayerSpec")
+      .def_rw("attention_norm", &LayerSpec::attention_norm)
+      .def_rw("attention", &LayerSpec::attention)
+      .def_rw("mlp_norm", &LayerSpec::mlp_norm)
+      .def_rw("mlp", &LayerSpec::mlp);
+
   nb::class_<DecoderConfig>(module, "DecoderConfig")
       .def(nb::init<>())
       .def_rw("vocabulary_size", &DecoderConfig::vocabulary_size)
@@ -42,10 +70,11 @@ void bind_config(nb::module_& module) {
       .def_rw("norm_epsilon", &DecoderConfig::norm_epsilon)
       .def_rw("rope", &DecoderConfig::rope)
       .def_rw("tied_head", &DecoderConfig::tied_head)
-      .def_rw("qk_norm", &DecoderConfig::qk_norm)
-      .def_rw("qkv_bias", &DecoderConfig::qkv_bias)
-      .def_rw("output_bias", &DecoderConfig::output_bias)
-      .def_rw("mlp_bias", &DecoderConfig::mlp_bias)
+      .def_rw("layer_specs", &DecoderConfig::layer_specs)
+      .def_rw("embedding", &DecoderConfig::embedding)
+      .def_rw("final_norm", &DecoderConfig::final_norm)
+      .def_rw("head", &DecoderConfig::head)
+      .def("layer_spec", &DecoderConfig::layer_spec, "layer"_a)
       .def("validate", nb::overload_cast<const DecoderConfig&>(&models::validate));
 
   nb::class_<ModelOptions>(module, "ModelOptions")
@@ -64,10 +93,15 @@ void bind_config(nb::module_& module) {
 }
 
 void bind_plan(nb::module_& module) {
-  nb::class_<models::ModuleNames>(module, "ModuleNames")
-      .def_ro("matrices", &models::ModuleNames::matrices)
-      .def_ro("norms", &models::ModuleNames::norms);
-  module.def("module_names", models::module_names, "config"_a);
+  nb::class_<models::Projection>(module, "Projection")
+      .def_ro("name", &models::Projection::name)
+      .def_ro("has_bias", &models::Projection::has_bias);
+  nb::class_<models::ProjectionGroup>(module, "ProjectionGroup")
+      .def_ro("parts", &models::ProjectionGroup::parts);
+  nb::class_<models::Modules>(module, "Modules")
+      .def_ro("groups", &models::Modules::groups)
+      .def_ro("norms", &models::Modules::norms);
+  module.def("decoder_modules", models::decoder_modules, "config"_a);
 
   nb::class_<models::StoredFormat>(module, "StoredFormat")
       .def(nb::init<WeightFormat, std::int64_t>(), "format"_a, "inputs_id"_a);

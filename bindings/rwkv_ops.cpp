@@ -105,8 +105,8 @@ void products(CallArrays& arrays, const Items& items, rwkv::WeightOrder order, b
     call.products[i] = {fields.rows("x"),
                         fields.tensor("weight"),
                         fields.rows("y", Access::write),
-                        nb::cast<rwkv::Activation>(fields["before"]),
-                        nb::cast<rwkv::Activation>(fields["after"]),
+                        nb::cast<Nonlinearity>(fields["before"]),
+                        nb::cast<Nonlinearity>(fields["after"]),
                         fields.rows("value"),
                         fields.rows("first_value"),
                         fields.vector("gate_bias")};
@@ -196,10 +196,6 @@ void mix_channels(const rwkv::ChannelMix& mix, CallArrays& arrays, const Tensors
 }  // namespace
 
 void bind_rwkv_ops(nb::module_& module) {
-  nb::enum_<rwkv::Activation>(module, "RwkvActivation")
-      .value("none", rwkv::Activation::none)
-      .value("tanh", rwkv::Activation::tanh)
-      .value("sigmoid", rwkv::Activation::sigmoid);
   nb::enum_<rwkv::WeightOrder>(module, "RwkvWeightOrder")
       .value("out_in", rwkv::WeightOrder::out_in)
       .value("in_out", rwkv::WeightOrder::in_out);

@@ -229,7 +229,9 @@ void bind_svdq(nb::module_& module) {
       .value("none", Nonlinearity::none)
       .value("gelu", Nonlinearity::gelu)
       .value("silu", Nonlinearity::silu)
-      .value("glu", Nonlinearity::glu);
+      .value("glu", Nonlinearity::glu)
+      .value("tanh", Nonlinearity::tanh)
+      .value("sigmoid", Nonlinearity::sigmoid);
 
   bind_layer(module);
   module.def("code_sizes", code_sizes, "type"_a, "width"_a);

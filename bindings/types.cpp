@@ -44,22 +44,33 @@ void bind_weights(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   dtypes.value("float32", DType::float32).value("float16", DType::float16).value("bfloat16", DType::bfloat16);
 
+  nb::enum_<Element>(module, "Element")
+      .value("int2", Element::int2)
+      .value("int3", Element::int3)
+      .value("int4", Element::int4)
+      .value("int8", Element::int8)
+      .value("e2m1", Element::e2m1)
+      .value("float16", Element::float16)
+      .value("bfloat16", Element::bfloat16)
+      .value("float32", Element::float32);
+
   nb::enum_<ZeroKind>(module, "ZeroKind")
       .value("symmetric", ZeroKind::symmetric)
       .value("integer", ZeroKind::integer)
       .value("offset", ZeroKind::offset);
 
   nb::class_<WeightFormat>(module, "WeightFormat")
-      .def(nb::init<std::int64_t, std::int64_t, int, std::int64_t, ZeroKind, std::int64_t, DType>(),
-           "out_features"_a, "in_features"_a, "bits"_a, "group_size"_a = 0,
-           "zero_kind"_a = ZeroKind::symmetric, "ordered_columns"_a = 0, "dense_dtype"_a = DType::float16)
+      .def(nb::init<std::int64_t, std::int64_t, Element, std::int64_t, ZeroKind, std::int64_t>(),
+           "out_features"_a, "in_features"_a, "element"_a, "group_size"_a = 0,
+           "zero_kind"_a = ZeroKind::symmetric, "ordered_columns"_a = 0)
+      .def_ro("element", &WeightFormat::element)
       .def_ro("out_features", &WeightFormat::out_features)
       .def_ro("in_features", &WeightFormat::in_features)
-      .def_ro("bits", &WeightFormat::bits)
+      .def_prop_ro("bits", &WeightFormat::bits)
       .def_ro("group_size", &WeightFormat::group_size)
       .def_ro("zero_kind", &WeightFormat::zero_kind)
       .def_ro("ordered_columns", &WeightFormat::ordered_columns)
-      .def_ro("dense_dtype", &WeightFormat::dense_dtype)
+      .def_prop_ro("dense_dtype", &WeightFormat::dense_dtype)
       .def_prop_ro("dense", &WeightFormat::dense);
 
   nb::class_<QuantizedMatrix>(module, "QuantizedMatrix")

@@ -3,15 +3,15 @@ halfbyte_sources(halfbyte
   HOST cache/checks.cpp cache/device_tables.cpp cache/kv_cache.cpp cache/page_book.cpp cache/page_pool.cpp
     cache/page_store.cpp core/check.cpp core/free_memory.cpp core/runtime.cpp core/tensor.cpp core/tensor_checks.cpp
     engine/engine.cpp engine/model.cpp engine/repetitions.cpp engine/runner.cpp models/decoder.cpp
-    models/decoder_config.cpp models/decoder_plan.cpp models/decoder_quantizer.cpp models/decoder_weights.cpp
-    models/options.cpp models/random_decoder.cpp models/rwkv.cpp models/rwkv_plan.cpp models/rwkv_state.cpp
+    models/decoder_config.cpp models/decoder_plan.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
+    models/decoder_weights.cpp models/options.cpp models/rwkv.cpp models/rwkv_plan.cpp models/rwkv_state.cpp
     models/rwkv_weights.cpp models/sequence_attention.cpp models/weight_checks.cpp models/world_tokenizer.cpp
     ops/reference.cpp ops/sequences.cpp quantize/awq.cpp quantize/float_matrix.cpp quantize/gptq.cpp
     quantize/grid.cpp quantize/rounding.cpp quantize/scores.cpp quantize/svd.cpp quantize/svdq_rounding.cpp
     quantize/svdquant.cpp weights/awq.cpp weights/compressed_tensors.cpp weights/fields.cpp weights/gptq.cpp
     weights/join.cpp weights/matrix.cpp weights/nunchaku.cpp weights/nunchaku_writer.cpp weights/parsed.cpp
-    weights/random_matrix.cpp weights/slice.cpp weights/stored.cpp weights/writers.cpp device/cpu/isa.cpp
-    device/cpu/threads.cpp device/cpu/weight_memory.cpp
+    weights/slice.cpp weights/stored.cpp weights/writers.cpp device/cpu/isa.cpp device/cpu/threads.cpp
+    device/cpu/weight_memory.cpp
   CUDA_HOST device/cuda/launch.cpp device/cuda/runtime.cpp device/cuda/tensor_map.cpp)
 set_source_files_properties(device/cuda/runtime.cpp TARGET_DIRECTORY halfbyte PROPERTIES
   COMPILE_DEFINITIONS HALFBYTE_CUDA_ARCHITECTURES="${HALFBYTE_CUDA_TARGET_TEXT}")

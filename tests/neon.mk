@@ -12,6 +12,7 @@ PROGRAM := $(OUT)/tests.elf
 
 include tests/sources.mk
 LIBRARY := $(filter src/core/% src/device/% src/weights/% src/ops/%,$(halfbyte_HOST)) \
+  $(filter %/random_weights.cpp %/random_svdq.cpp,$(halfbyte_bench_HOST)) \
   $(foreach isa,portable neon,$(halfbyte_SIMD:.cpp=.$(isa).cpp))
 TESTS := $(wildcard tests/cpp/support/*.cpp tests/cpp/device/cpu_test.cpp \
   $(addprefix tests/cpp/ops/,*/*_fixture.cpp */*_check.cpp */*_tolerances.cpp \
@@ -19,7 +20,8 @@ TESTS := $(wildcard tests/cpp/support/*.cpp tests/cpp/device/cpu_test.cpp \
   rwkv_products_test.cpp vecquant_test.cpp))
 OBJECTS := $(patsubst %.cpp,$(OUT)/%.o,$(LIBRARY) $(TESTS)) $(OUT)/gtest-all.o $(OUT)/gtest_main.o
 
-COMPILE := $(CROSS)-g++ -std=c++20 -fopenmp -DHALFBYTE_CUDA=0 -Iinclude -Isrc -Itests/cpp -isystem $(GTEST)/include
+COMPILE := $(CROSS)-g++ -std=c++20 -fopenmp -DHALFBYTE_CUDA=0 -Iinclude -Isrc -Itests/cpp -Ipython/halfbyte \
+  -isystem $(GTEST)/include
 CHECKED := -Wall -Wextra -Wno-missing-field-initializers -Werror -MMD -MP
 
 FILTER ?= *Small*neon*_float32:*Extreme*neon*:*NanStays*neon*:CpuVectors.Widen*

@@ -1,5 +1,5 @@
-// What an SVDQuant or W8A8 layer does to its sums z [M, N] before they leave the kernel. z is float32 and
-// holds the bias and the low-rank branch.
+// What a GEMM does to its accumulators z [M, N] before they leave the kernel. z is float32, and holds the
+// bias and any low-rank branch.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,10 @@ enum class Nonlinearity {
   none,
   gelu,  ///< The tanh form.
   silu,
-  glu,  ///< z[2j] * gelu(z[2j + 1]), so y has N / 2 columns. It takes no further stage.
+  glu,     ///< z[2j] * gelu(z[2j + 1]), so y has N / 2 columns. It takes no further stage.
+  swiglu,  ///< silu(z[2j]) * z[2j + 1], likewise.
+  tanh,
+  sigmoid,
 };
 
 /// Rounds z to the quantizer's `dtype` and quantizes it as the next layer's input. y is optional.
@@ -55,10 +58,20 @@ struct LinearAttention {
   TensorView sums;  ///< An optional output, contiguous float32 [M / tokens, N / 96, 33, 32].
 };
 
-/// First the nonlinearity, then at most one further stage.
+/// Every GEMM takes this type, and refuses with an UnsupportedError the parts that its kernels lack:
+///
+///     SVDQuant and W8A8           gelu, silu or glu, and then at most one further stage
+///     weight-only, W8A8 of rank 0 one of swiglu, `gate` and `residual`
+///     weight-only                 `row_scales`
 struct Epilogue {
   Nonlinearity nonlinearity = Nonlinearity::none;
   std::variant<std::monostate, Requantization, RotatedHeads, LinearAttention> stage;
+
+  TensorView row_scales;  ///< float32 [M]: multiplies each row of x * W^T, before the bias.
+
+  // Each has y's shape and type, and may be y itself.
+  TensorView gate;      ///< y = silu(gate) * z
+  TensorView residual;  ///< y = residual + z
 };
 
 }  // namespace halfbyte

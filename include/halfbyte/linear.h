@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include <functional>
 #include "halfbyte/device.h"
 #include "halfbyte/error.h"
 #include "halfbyte/quantized_matrix.h"
@@ -13,12 +14,12 @@
 namespace halfbyte {
 
 namespace ops {
-class PackedLinear;
+class Linear;
 }
 
 /// How a layer treats its input.
 enum class Activations {
-  /// The fastest accurate route. For weight-only layers: `int8` on the CPU, `floating` on a GPU.
+  /// The fastest accurate compute type. For weight-only layers: `int8` on the CPU, `floating` on a GPU.
   automatic,
   floating,  ///< Never quantized.
   int8,      ///< W8A8 layers: as their checkpoint says. Others, on the CPU only: rounded in small blocks.
@@ -35,6 +36,10 @@ struct LinearOptions {
 
   /// A name as `Linear::kernel` returns it, to use instead of the automatic choice.
   std::string kernel;
+
+  /// Gives the memory for packed weights: so many bytes on `device`, aligned to 256. The layer holds the
+  /// pointer for as long as it needs them. By default the library allocates.
+  std::function<std::shared_ptr<void>(std::size_t bytes)> allocate;
 };
 
 /// y = x * W^T + bias, with W packed once for one device. Immutable: copies share the weights, and calls may
@@ -66,7 +71,7 @@ class Linear {
   std::size_t bytes() const;
 
  private:
-  std::shared_ptr<const ops::PackedLinear> packed_;
+  std::shared_ptr<const ops::Linear> packed_;
 };
 
 }  // namespace halfbyte

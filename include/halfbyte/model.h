@@ -41,6 +41,37 @@ struct RopeConfig {
   std::int64_t original_context = 8192;
 };
 
+// Weights are named as their module is, without ".weight" or ".bias".
+
+struct LinearSpec {
+  std::string name;
+  bool bias = false;
+};
+
+/// Rotary grouped-query attention.
+struct AttentionSpec {
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  RopeConfig rope;
+  LinearSpec query, key, value, output;  ///< The first three all have a bias, or none has.
+  std::string query_norm, key_norm;      ///< Both or neither: an RMS norm of each head, before the rotation.
+};
+
+/// down(silu(gate(x)) * up(x))
+struct MlpSpec {
+  std::int64_t intermediate_size = 0;
+  LinearSpec gate, up, down;  ///< The first two both have a bias, or neither has.
+};
+
+/// One block: x += attention(attention_norm(x)), and then x += mlp(mlp_norm(x)). The norms are RMS norms.
+struct LayerSpec {
+  std::string attention_norm;
+  AttentionSpec attention;
+  std::string mlp_norm;
+  MlpSpec mlp;
+};
+
 /// A Llama-style decoder: RMS norms, rotary grouped-query attention and a SwiGLU MLP.
 struct DecoderConfig {
   std::int64_t vocabulary_size = 0;
@@ -59,6 +90,18 @@ struct DecoderConfig {
   bool qkv_bias = false;     ///< q_proj, k_proj and v_proj have biases, as in Qwen2.
   bool output_bias = false;  ///< o_proj has one.
   bool mlp_bias = false;     ///< gate_proj, up_proj and down_proj have them.
+
+  /// One for each layer, where the layers differ or have other names. They take the place of the heads, the
+  /// rope, the intermediate size, `qk_norm` and the biases above.
+  std::vector<LayerSpec> layer_specs;
+
+  std::string embedding = "model.embed_tokens";
+  std::string final_norm = "model.norm";
+  std::string head = "lm_head";
+
+  /// From `layer_specs`, or else what the other fields describe, with the names that Transformers gives a
+  /// Llama.
+  LayerSpec layer_spec(int layer) const;
 };
 
 /// RWKV-7, with heads of 64 channels.
@@ -87,8 +130,8 @@ struct DenseWeight {
 
 using Weight = std::variant<DenseWeight, QuantizedMatrix>;
 
-/// Returns the weight with this name, or nothing if there is none. A decoder asks by the names of
-/// Transformers, such as "model.layers.0.mlp.up_proj.weight", and RWKV-7 by the names and shapes of BlinkDL's
+/// Returns the weight with this name, or nothing if there is none. A decoder asks by the names in
+/// its config, such as "model.layers.0.mlp.up_proj.weight", and RWKV-7 by the names and shapes of BlinkDL's
 /// files, such as "blocks.0.att.w1". A model asks for each name once, and drops one layer's weights before it
 /// asks for the next layer's.
 using WeightReader = std::function<std::optional<Weight>(const std::string& name)>;

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include <optional>
 #include "halfbyte/error.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/svdq_weights.h"
@@ -28,7 +29,10 @@ struct NunchakuTensors {
   // No file holds these three: they follow from the model.
   std::int64_t out_features = 0;
   std::int64_t in_features = 0;
-  bool shifted = false;  ///< The layer follows a GELU. Only INT4 layers are then shifted.
+
+  /// Whether the layer follows a GELU. An INT4 layer needs it, since its tensors do not say; others ignore
+  /// it.
+  std::optional<bool> shifted;
 };
 
 /// A modulation layer: 4-bit weights in groups of 64, for 16-bit activations. G is K / 64, or that rounded up

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "halfbyte/epilogue.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/tensor.h"
@@ -72,8 +73,6 @@ struct TokenShiftCall {
 };
 void token_shift(const TokenShiftCall& call);
 
-enum class Activation { none, tanh, sigmoid };
-
 enum class WeightOrder {
   out_in,  ///< [N, K]. The faster one.
   in_out,  ///< [K, N]
@@ -85,8 +84,8 @@ struct Product {
   TensorView x;       ///< [rows, K]. On a GPU it has the weight's type, and before(x) is rounded to that.
   TensorView weight;  ///< 16 bits on a GPU, and of one type in all products of a call.
   TensorView y;       ///< Output: [rows, N]
-  Activation before = Activation::none;
-  Activation after = Activation::none;
+  Nonlinearity before = Nonlinearity::none;  ///< Both are none, tanh or sigmoid.
+  Nonlinearity after = Nonlinearity::none;
 
   TensorView value;        ///< [rows, N]. May be y itself.
   TensorView first_value;  ///< [rows, N]

@@ -16,7 +16,7 @@
 namespace halfbyte {
 
 namespace ops {
-class ScaledLayer;
+class SvdqLayer;
 }
 
 /// Where a LoRA lies among a layer's ranks.
@@ -43,8 +43,8 @@ class SvdqLinear {
   void run(const ActivationCodes& x, const TensorView& y, const Epilogue& epilogue = {}, Stream stream = {},
            Workspace workspace = {}) const;
 
-  /// What makes this layer's codes; nothing on a route that takes none. Its tensors live as long as the
-  /// layer.
+  /// What makes this layer's codes; nothing on a compute type that takes none. Its tensors live as long as
+  /// the layer.
   std::optional<ActivationQuantizer> quantizer() const;
 
   /// Enough workspace for any call of up to `rows` rows with such an epilogue, of which only shapes are read.
@@ -85,21 +85,21 @@ class SvdqLinear {
   CodeType weight_type() const;  ///< int4, e2m1 or int8.
   bool shifted() const;
   DType dtype() const;
-  Activations activations() const;  ///< The route in use; never `automatic`.
+  Activations activations() const;  ///< The compute type in use; never `automatic`.
   Device device() const;
 
   /// The memory that the packed layer takes.
   std::size_t bytes() const;
 
  private:
-  std::shared_ptr<const ops::ScaledLayer> layer_;
+  std::shared_ptr<const ops::SvdqLayer> layer_;
   std::int64_t base_rank_ = 0;
   std::vector<float> rank_scales_;
   std::vector<LoraRanks> loras_;
 };
 
-/// y = fc2(gelu(fc1(x))). If fc2 has the int4 route, fc1's kernel writes fc2's codes; otherwise it writes the
-/// hidden rows in x's type. Either way they lie in the workspace.
+/// y = fc2(gelu(fc1(x))). If fc2 has the int4 compute type, fc1's kernel writes fc2's codes; otherwise it
+/// writes the hidden rows in x's type. Either way they lie in the workspace.
 class SvdqMlp {
  public:
   SvdqMlp(SvdqLinear fc1, SvdqLinear fc2);
@@ -131,8 +131,8 @@ struct SvdqOptions {
   DType dtype = DType::bfloat16;
 
   /// From 0 to 1: input k is divided by max |x[k]| ^ smoothing / max |weight[k]| ^ (1 - smoothing). By
-  /// default, of a few values and no smoothing at all, what gives the int4 route the least error on the
-  /// samples.
+  /// default, of a few values and no smoothing at all, what gives the int4 compute type the least error on
+  /// the samples.
   std::optional<float> smoothing;
 };
 

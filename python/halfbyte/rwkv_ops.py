@@ -27,9 +27,9 @@ __all__ = [
 ]
 
 _ACTIVATIONS = {
-    None: _core.RwkvActivation.none,
-    "tanh": _core.RwkvActivation.tanh,
-    "sigmoid": _core.RwkvActivation.sigmoid,
+    None: _core.Nonlinearity.none,
+    "tanh": _core.Nonlinearity.tanh,
+    "sigmoid": _core.Nonlinearity.sigmoid,
 }
 _BITS = {None: 0, "int8": 8, "int4": 4}
 

@@ -34,6 +34,17 @@ namespace {
 /// Bounds the buffer that all of a chunk's logits need.
 constexpr std::int64_t kMaxLogitRows = 256;
 
+bool is_finite(const TensorView& floats) {
+  return std::ranges::all_of(std::span(static_cast<const float*>(floats.data), floats.elements()),
+                             [](float value) { return std::isfinite(value); });
+}
+
+Error not_finite(const char* what) {
+  return Error(concat("the model's ", what,
+                      " not finite: its weights are damaged, or its activations overflow (with dtype "
+                      "float16, try bfloat16)"));
+}
+
 void check_tokens(const char* name, std::span<const std::int32_t> tokens, const models::NetworkInfo& info) {
   for (const std::int32_t token : tokens) {
     if (token < 0 || token >= info.vocabulary_size) {
@@ -206,7 +217,9 @@ void Engine::run_logits(Sequence& sequence) {
   const std::int64_t count = std::min({sequence.unread(), prefill_chunk_, kMaxLogitRows});
   const Chunk chunk =
       begin_chunk(sequence, std::span(sequence.request.prompt).subspan(sequence.cached, count));
-  runner_.logits(chunk, cache_, sequence.logits + sequence.cached * info().vocabulary_size);
+  float* logits = sequence.logits + sequence.cached * info().vocabulary_size;
+  runner_.logits(chunk, cache_, logits);
+  if (!is_finite({logits, DType::float32, {count, info().vocabulary_size}})) throw not_finite("logits are");
   sequence.cached += count;
   if (sequence.unread() == 0) end(sequence);
 }
@@ -236,25 +249,26 @@ void Engine::run_tokens() {
   }
 
   auto token = runner_.sample(chunks_, cache_).begin();
-  std::vector<Job*> failed;
+  std::vector<std::pair<Job*, const char*>> failed;
   for (std::size_t i = 0; i < batch_.size(); ++i) {
     Sequence& sequence = *batch_[i];
     sequence.cached += std::ssize(chunks_[i].tokens);
     if (chunks_[i].sampling && *token == SamplingRow::kNotFinite) {
-      failed.push_back(sequence.job);
+      failed.emplace_back(sequence.job, "logits are");
       ++token;
     } else if (chunks_[i].sampling) {
       accept(sequence, *token++);
     } else if (sequence.unread() == 0) {
-      *sequence.final_state = recurrent_network().read_state(slot(sequence));
-      end(sequence);
+      const RwkvState state = recurrent_network().read_state(slot(sequence));
+      if (std::ranges::all_of(std::array{state.wkv(), state.att_shift(), state.ffn_shift()}, is_finite)) {
+        *sequence.final_state = state;
+        end(sequence);
+      } else {
+        failed.emplace_back(sequence.job, "state is");
+      }
     }
   }
-  if (failed.empty()) return;
-  const std::exception_ptr error = std::make_exception_ptr(
-      Error("the model's logits are not finite: its weights are damaged, or its activations overflow (with "
-            "dtype float16, try bfloat16)"));
-  for (Job* job : failed) abandon(*job, error);
+  for (const auto& [job, what] : failed) abandon(*job, std::make_exception_ptr(not_finite(what)));
 }
 
 void Engine::accept(Sequence& sequence, std::int32_t token) {

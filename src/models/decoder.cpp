@@ -1,62 +1,77 @@
-// A block is five operator calls. Norms, the rotation, SiLU and the residual adds all happen inside them:
-//
-//     qkv    = qkv_proj(norm(hidden))
-//     heads  = attention(qkv)
-//     hidden = hidden + o_proj(heads)
-//     inner  = swiglu(gate_up_proj(norm(hidden)))
-//     hidden = hidden + down_proj(inner)
+// Runs the steps of decoder_steps.h on a device.
 #include "models/decoder.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "core/arena.h"
 #include "core/runtime.h"
-#include "ops/attention/attention.h"
 
 namespace halfbyte::models {
 namespace {
 
 using Linears = std::vector<ops::LinearPtr>;
 
-struct Block {
-  TensorView attention_norm;
-  Linears qkv;
-  TensorView query_norm;
-  TensorView key_norm;
-  ops::LinearPtr output;
-  TensorView mlp_norm;
-  Linears gate_up;
-  ops::LinearPtr down;
+struct LoadedGemm {
+  GemmStep step;
+  TensorView norm;
+  Linears layers;  ///< One for the whole group, or else one for each part.
 };
 
-/// The activations of one step.
-struct Buffers {
-  TensorView hidden;
-  TensorView qkv;
-  TensorView heads;
-  TensorView inner;
-  TensorView picked;  ///< The rows of `hidden` that go through the head.
+struct LoadedAttention {
+  AttentionStep step;
+  int plane;  ///< Of the cache.
+  TensorView rope_frequencies;
+  TensorView query_norm;
+  TensorView key_norm;
+};
+
+/// What the calls of one forward pass share.
+struct Pass {
+  const Step& step;
+  std::array<TensorView, kBuffers> buffers;  ///< Each as wide as the widest step that writes it.
+  TensorView picked;                         ///< The rows of `kHidden` that go through the head.
   Workspace workspace;
+
+  TensorView rows(Buffer buffer, std::int64_t columns) const {
+    return {buffers[buffer].data,
+            buffers[buffer].dtype,
+            {buffers[buffer].shape[0], columns},
+            buffers[buffer].device};
+  }
 };
 
 int cache_bits(const ModelOptions& options) {
   return options.kv_cache_bits != 0 ? options.kv_cache_bits : 8 * size_of(activation_dtype(options));
 }
 
+std::int64_t page_bytes(const AttentionSpec& spec, int bits, bool keys) {
+  return std::int64_t{spec.kv_heads} * PageLayout{spec.head_size, bits, keys}.bytes();
+}
+
 class Decoder final : public Network {
  public:
   Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source)
-      : config_(config),
-        dtype_(activation_dtype(options)),
+      : dtype_(activation_dtype(options)),
         cache_bits_(cache_bits(options)),
         batch_invariant_(options.batch_invariant),
+        norm_epsilon_(config.norm_epsilon),
         info_{options.device, config.vocabulary_size, config.max_context, page_format(config, options)} {
-    rope_frequencies_ = upload(rope_frequencies(config.rope, config.head_size));
-    const Linears embedding = load(source, embedding_projection(config));
+    const Linears embedding = load_linears(source, embedding_projection(config));
     embedding_ = embedding.front();
-    for (int layer = 0; layer < config.layers; ++layer) blocks_.push_back(load_block(source, layer));
-    final_norm_ = upload(source.norm_weight(kFinalNorm, config.hidden_size));
-    head_ = config.tied_head ? embedding.back() : load(source, head_projection(config)).front();
+    for (int layer = 0; layer < config.layers; ++layer) {
+      for (const BlockStep& step : block_steps(config, layer)) {
+        std::visit(
+            [&](const auto& kind) {
+              columns_[kind.y] = std::max(columns_[kind.y], kind.y_columns());
+              steps_.emplace_back(load(source, kind, layer));
+            },
+            step);
+      }
+    }
+    final_norm_ = load_norm(source, config.final_norm, config.hidden_size);
+    head_ = config.tied_head ? embedding.back() : load_linears(source, head_projection(config)).front();
     // Steps run on a stream that does not wait for the default one.
     Runtime::of(info_.device).synchronize({});
   }
@@ -64,21 +79,15 @@ class Decoder final : public Network {
   const NetworkInfo& info() const override { return info_; }
 
   std::size_t scratch_bytes(const StepSize& size) const override {
-    std::size_t workspace = ops::attention_workspace_bytes(
-        info_.device, config_.query_heads, config_.head_size, static_cast<int>(size.sequences));
-    const auto fit = [&](const ops::LinearPtr& layer, std::int64_t rows, bool normed) {
-      if (rows > 0) workspace = std::max(workspace, layer->workspace_bytes(rows, normed));
-    };
-    for (const Block& block : blocks_) {
-      for (const ops::LinearPtr& layer : block.qkv) fit(layer, size.tokens, true);
-      fit(block.output, size.tokens, false);
-      for (const ops::LinearPtr& layer : block.gate_up) fit(layer, size.tokens, true);
-      fit(block.down, size.tokens, false);
+    std::size_t workspace = std::max(Arena::kAlignmentBytes,
+                                     head_->workspace_bytes(size.logit_rows, {.norm_weight = final_norm_}));
+    for (const auto& step : steps_) {
+      workspace = std::max(workspace,
+                           std::visit([&](const auto& kind) { return workspace_bytes(kind, size); }, step));
     }
-    fit(head_, size.logit_rows, true);
     Arena arena;
-    lay_out(arena, size.tokens, size.logit_rows);
-    arena.take(std::max(workspace, Arena::kAlignmentBytes));
+    lay_out(arena, size.tokens, size.logit_rows, {});
+    arena.take(workspace);
     return arena.used_bytes();
   }
 
@@ -86,21 +95,18 @@ class Decoder final : public Network {
     const std::int64_t tokens = step.tokens.shape[0];
     const std::int64_t logit_rows = step.logits.shape[0];
     Arena arena(step.scratch.data, info_.device);
-    Buffers buffers = lay_out(arena, tokens, logit_rows);
-    buffers.workspace = {arena.take(0), step.scratch.bytes - arena.used_bytes()};
+    Pass pass = lay_out(arena, tokens, logit_rows, step);
+    pass.workspace = {arena.take(0), step.scratch.bytes - arena.used_bytes()};
 
-    embedding_->gather_rows({.indices = step.tokens, .out = buffers.hidden, .stream = step.stream});
-    for (int layer = 0; layer < config_.layers; ++layer) {
-      attend(layer, step, buffers);
-      feed_forward(blocks_[layer], step, buffers);
-    }
+    TensorView hidden = pass.buffers[kHidden];
+    embedding_->gather_rows({.indices = step.tokens, .out = hidden, .stream = step.stream});
+    for (const auto& loaded : steps_) std::visit([&](const auto& kind) { run(kind, pass); }, loaded);
     if (logit_rows == 0) return;
-    TensorView last = buffers.hidden;
     if (logit_rows < tokens) {
-      ops::gather_rows({buffers.hidden, step.logit_rows, buffers.picked, step.stream});
-      last = buffers.picked;
+      ops::gather_rows({hidden, step.logit_rows, pass.picked, step.stream});
+      hidden = pass.picked;
     }
-    head_->run(normed_call(last, final_norm_, step.logits, step, buffers));
+    head_->run(gemm_call(hidden, final_norm_, step.logits, pass));
   }
 
  private:
@@ -113,133 +119,141 @@ class Decoder final : public Network {
     return {data, DType::float32, {std::ssize(values)}, info_.device};
   }
 
-  Linears load(LayerSource& source, const ProjectionGroup& group) {
+  Linears load_linears(LayerSource& source, const ProjectionGroup& group) {
     Linears layers = source.linears(group);
     for (const ops::LinearPtr& layer : layers) info_.weight_bytes += layer->bytes();
     return layers;
   }
 
-  Block load_block(LayerSource& source, int layer) {
-    const auto norm = [&](const std::string& name, std::int64_t size) {
-      return upload(source.norm_weight(name, size));
-    };
-    const BlockModules modules = block_modules(config_, layer);
-    return {.attention_norm = norm(modules.attention_norm, config_.hidden_size),
-            .qkv = load(source, modules.qkv),
-            .query_norm = config_.qk_norm ? norm(modules.query_norm, config_.head_size) : TensorView{},
-            .key_norm = config_.qk_norm ? norm(modules.key_norm, config_.head_size) : TensorView{},
-            .output = load(source, modules.output).front(),
-            .mlp_norm = norm(modules.mlp_norm, config_.hidden_size),
-            .gate_up = load(source, modules.gate_up),
-            .down = load(source, modules.down).front()};
+  TensorView load_norm(LayerSource& source, const std::string& name, std::int64_t size) {
+    return name.empty() ? TensorView{} : upload(source.norm_weight(name, size));
   }
 
-  Buffers lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows) const {
-    const std::int64_t head_size = config_.head_size;
-    return {.hidden = arena.take(dtype_, {tokens, config_.hidden_size}),
-            .qkv = arena.take(dtype_, {tokens, (config_.query_heads + 2 * config_.kv_heads) * head_size}),
-            .heads = arena.take(dtype_, {tokens, config_.query_heads * head_size}),
-            .inner = arena.take(dtype_, {tokens, config_.intermediate_size}),
-            .picked = arena.take(dtype_, {logit_rows, config_.hidden_size})};
+  LoadedGemm load(LayerSource& source, const GemmStep& step, int /*layer*/) {
+    return {step, load_norm(source, step.norm, step.group.parts[0].in_features),
+            load_linears(source, step.group)};
   }
 
-  LinearCall normed_call(const TensorView& x, const TensorView& norm_weight, const TensorView& y,
-                         const Step& step, const Buffers& buffers) const {
+  LoadedAttention load(LayerSource& source, const AttentionStep& step, int layer) {
+    const AttentionSpec& spec = step.spec;
+    const auto [table, is_new] = frequencies_.try_emplace(rope_frequencies(spec.rope, spec.head_size));
+    if (is_new) table->second = upload(table->first);
+    return {step, layer, table->second, load_norm(source, spec.query_norm, spec.head_size),
+            load_norm(source, spec.key_norm, spec.head_size)};
+  }
+
+  static std::size_t workspace_bytes(const LoadedGemm& gemm, const StepSize& size) {
+    std::size_t bytes = 0;
+    for (const ops::LinearPtr& layer : gemm.layers)
+      bytes = std::max(bytes, layer->workspace_bytes(size.tokens, {.norm_weight = gemm.norm}));
+    return bytes;
+  }
+
+  std::size_t workspace_bytes(const LoadedAttention& attention, const StepSize& size) const {
+    const AttentionSpec& spec = attention.step.spec;
+    return ops::attention_workspace_bytes(info_.device, spec.query_heads, spec.head_size,
+                                          static_cast<int>(size.sequences));
+  }
+
+  Pass lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows, const Step& step) const {
+    Pass pass{step};
+    for (int i = 0; i < kBuffers; ++i) pass.buffers[i] = arena.take(dtype_, {tokens, columns_[i]});
+    pass.picked = arena.take(dtype_, {logit_rows, columns_[kHidden]});
+    return pass;
+  }
+
+  GemmCall gemm_call(const TensorView& x, const TensorView& norm, const TensorView& y,
+                     const Pass& pass) const {
     return {.x = x,
             .y = y,
-            .norm_weight = norm_weight,
-            .norm_epsilon = config_.norm_epsilon,
-            .stream = step.stream,
-            .workspace = buffers.workspace};
+            .norm_weight = norm,
+            .norm_epsilon = norm_epsilon_,
+            .stream = pass.step.stream,
+            .workspace = pass.workspace};
   }
 
-  static LinearCall residual_call(const TensorView& x, const Step& step, const Buffers& buffers) {
-    return {.x = x,
-            .y = buffers.hidden,
-            .ending = Ending::add,
-            .other = buffers.hidden,
-            .stream = step.stream,
-            .workspace = buffers.workspace};
+  void run(const LoadedGemm& gemm, const Pass& pass) const {
+    const auto& [step, norm, layers] = gemm;
+    const TensorView y = pass.rows(step.y, step.y_columns());
+    GemmCall call = gemm_call(pass.rows(step.x, step.group.parts[0].in_features), norm, y, pass);
+    if (step.group.interleaved && layers.size() == 1) {
+      call.epilogue.nonlinearity = Nonlinearity::swiglu;
+      return layers[0]->run(call);
+    }
+    if (step.group.interleaved) {
+      layers[0]->run(call);
+      call.epilogue.gate = y;
+      return layers[1]->run(call);
+    }
+    std::int64_t column = 0;
+    for (const ops::LinearPtr& layer : layers) {
+      call.y = y.slice(1, column, layer->format().out_features);
+      if (step.residual) call.epilogue.residual = call.y;
+      layer->run(call);
+      column += call.y.shape[1];
+    }
   }
 
   /// A layer has one plane, in which a page holds the keys of all heads and then their values.
-  CachePages cache_pages(const Step& step, int layer, bool keys) const {
-    const PageLayout layout{config_.head_size, cache_bits_, keys};
+  CachePages cache_pages(const LoadedAttention& attention, const Step& step, bool keys) const {
+    const AttentionSpec& spec = attention.step.spec;
     const auto plane_bytes = static_cast<std::int64_t>(info_.page.plane_bytes);
-    const std::int64_t skipped = keys ? 0 : plane_bytes - std::int64_t{config_.kv_heads} * layout.bytes();
-    TensorView memory(static_cast<char*>(step.cache) + layer * step.cache_pages * plane_bytes + skipped,
-                      DType::uint8, {step.cache_pages, config_.kv_heads, layout.bytes()}, info_.device);
+    const std::int64_t skipped = keys ? 0 : page_bytes(spec, cache_bits_, true);
+    TensorView memory(
+        static_cast<char*>(step.cache) + attention.plane * step.cache_pages * plane_bytes + skipped,
+        DType::uint8,
+        {step.cache_pages, spec.kv_heads, PageLayout{spec.head_size, cache_bits_, keys}.bytes()},
+        info_.device);
     memory.strides[0] = plane_bytes;
     return {memory, cache_bits_};
   }
 
-  void attend(int layer, const Step& step, const Buffers& buffers) const {
-    const Block& block = blocks_[layer];
-    std::int64_t column = 0;
-    for (const ops::LinearPtr& part : block.qkv) {
-      const TensorView y = buffers.qkv.slice(1, column, part->format().out_features);
-      part->run(normed_call(buffers.hidden, block.attention_norm, y, step, buffers));
-      column += y.shape[1];
-    }
-    const std::int64_t query_columns = buffers.heads.shape[1];
-    const std::int64_t kv_columns = std::int64_t{config_.kv_heads} * config_.head_size;
-    ops::attention({.query_heads = config_.query_heads,
-                    .kv_heads = config_.kv_heads,
-                    .head_size = config_.head_size,
-                    .queries = buffers.qkv.slice(1, 0, query_columns),
-                    .keys = buffers.qkv.slice(1, query_columns, kv_columns),
-                    .values = buffers.qkv.slice(1, query_columns + kv_columns, kv_columns),
-                    .out = buffers.heads,
-                    .rope_frequencies = rope_frequencies_,
-                    .query_norm_weight = block.query_norm,
-                    .key_norm_weight = block.key_norm,
-                    .norm_epsilon = config_.norm_epsilon,
-                    .key_pages = cache_pages(step, layer, true),
-                    .value_pages = cache_pages(step, layer, false),
-                    .page_table = step.page_table,
-                    .token_starts = step.token_starts,
-                    .lengths = step.lengths,
-                    .max_new_tokens = step.max_new_tokens,
-                    .batch_invariant = batch_invariant_,
-                    .stream = step.stream,
-                    .workspace = buffers.workspace});
-    block.output->run(residual_call(buffers.heads, step, buffers));
+  void run(const LoadedAttention& attention, const Pass& pass) const {
+    const AttentionStep& step = attention.step;
+    AttentionCall call = step.call(pass.rows(step.x, step.x_columns()), pass.rows(step.y, step.y_columns()));
+    call.rope_frequencies = attention.rope_frequencies;
+    call.query_norm_weight = attention.query_norm;
+    call.key_norm_weight = attention.key_norm;
+    call.norm_epsilon = norm_epsilon_;
+    call.key_pages = cache_pages(attention, pass.step, true);
+    call.value_pages = cache_pages(attention, pass.step, false);
+    call.page_table = pass.step.page_table;
+    call.token_starts = pass.step.token_starts;
+    call.lengths = pass.step.lengths;
+    call.max_new_tokens = pass.step.max_new_tokens;
+    call.batch_invariant = batch_invariant_;
+    call.stream = pass.step.stream;
+    call.workspace = pass.workspace;
+    ops::attention(call);
   }
 
-  void feed_forward(const Block& block, const Step& step, const Buffers& buffers) const {
-    LinearCall call = normed_call(buffers.hidden, block.mlp_norm, buffers.inner, step, buffers);
-    if (block.gate_up.size() == 1) {
-      call.ending = Ending::swiglu;
-    } else {
-      block.gate_up.front()->run(call);
-      call.ending = Ending::gate;
-      call.other = buffers.inner;
-    }
-    block.gate_up.back()->run(call);
-    block.down->run(residual_call(buffers.inner, step, buffers));
-  }
-
-  DecoderConfig config_;
   DType dtype_;
   int cache_bits_;
   bool batch_invariant_;
+  float norm_epsilon_;
   NetworkInfo info_;
 
   std::vector<std::shared_ptr<void>> vectors_;  ///< Owns the norm weights and the frequencies.
-  TensorView rope_frequencies_;
+  std::map<std::vector<float>, TensorView> frequencies_;
+  std::array<std::int64_t, kBuffers> columns_{};
   ops::LinearPtr embedding_;
-  std::vector<Block> blocks_;
+  std::vector<std::variant<LoadedGemm, LoadedAttention>> steps_;
   TensorView final_norm_;
   ops::LinearPtr head_;
 };
 
 }  // namespace
 
+/// Every plane has room for the layer with the largest pages.
 PageFormat page_format(const DecoderConfig& config, const ModelOptions& options) {
-  const int bits = cache_bits(options);
-  const std::size_t head_bytes =
-      PageLayout{config.head_size, bits, true}.bytes() + PageLayout{config.head_size, bits, false}.bytes();
-  return {.tokens = kPageTokens, .planes = config.layers, .plane_bytes = config.kv_heads * head_bytes};
+  PageFormat format{.tokens = kPageTokens, .planes = config.layers};
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const AttentionSpec spec = config.layer_spec(layer).attention;
+    format.plane_bytes =
+        std::max<std::size_t>(format.plane_bytes, page_bytes(spec, cache_bits(options), true) +
+                                                      page_bytes(spec, cache_bits(options), false));
+  }
+  return format;
 }
 
 std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,

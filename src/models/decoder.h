@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/decoder_config.h"
+#include "models/decoder_steps.h"
 #include "models/network.h"
 #include "ops/gemm/linear.h"
 
@@ -31,13 +31,7 @@ std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const M
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
                                             const WeightReader& weights);
 
-/// A decoder of random weights made on the device, for benchmarks. The blocks take the bits, the group size
-/// and the zero kind of `block_format`, and are in act-order if it has ordered columns. The embedding and
-/// the head have 16 bits.
-std::shared_ptr<const Network> random_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                              const WeightFormat& block_format, std::uint64_t seed);
-
-/// The cache of such a decoder.
+/// The cache of a decoder.
 PageFormat page_format(const DecoderConfig& config, const ModelOptions& options);
 
 }  // namespace halfbyte::models

@@ -36,7 +36,7 @@ std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts) {
                              part.ordered_columns == joined.ordered_columns &&
                              part.int8_inputs == joined.int8_inputs &&
                              (part.zero_kind == ZeroKind::offset) == (joined.zero_kind == ZeroKind::offset);
-    if (part.bits != joined.bits || !(part.dense() ? part.dense_dtype == joined.dense_dtype : same_groups)) {
+    if (part.element != joined.element || !(part.dense() || same_groups)) {
       return std::nullopt;
     }
     joined.out_features += part.out_features;
@@ -84,12 +84,7 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
     }
   };
 
-  add_group(embedding_projection(config));
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const BlockModules block = block_modules(config, layer);
-    for (const ProjectionGroup* group : block.groups()) add_group(*group);
-  }
-  if (!config.tied_head) add_group(head_projection(config));
+  for (const ProjectionGroup& group : decoder_modules(config).groups) add_group(group);
   return layers;
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "models/decoder_config.h"
+#include "models/decoder_steps.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte::models {

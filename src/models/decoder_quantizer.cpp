@@ -4,8 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include <array>
 #include "core/floats.h"
-#include "models/decoder_config.h"
+#include "models/decoder_steps.h"
 #include "models/sequence_attention.h"
 #include "models/weight_checks.h"
 #include "quantize/awq.h"
@@ -32,52 +33,64 @@ std::vector<std::int32_t> identity(std::int64_t size) {
   return values;
 }
 
-/// The work on one block.
+using Buffers = std::array<FloatMatrix, kBuffers>;
+
+/// Takes the tokens through one block's steps.
 class BlockPass {
  public:
   BlockPass(const DecoderConfig& config, const QuantizerOptions& options, const WeightReader& reader,
-            const std::function<void(std::int64_t)>& progress)
-      : config_(config), options_(options), reader_(reader), poll_([this, &progress] { progress(done_); }) {}
+            const std::function<void(std::int64_t)>& progress, Buffers& buffers, std::int64_t sequence_tokens)
+      : config_(config),
+        options_(options),
+        reader_(reader),
+        poll_([this, &progress] { progress(done_); }),
+        buffers_(buffers),
+        sequence_tokens_(sequence_tokens) {}
 
-  void attend(const BlockModules& modules, std::int64_t sequence_tokens, const FloatMatrix& hidden) {
-    const auto head_norm = [&](const std::string& name) {
-      return config_.qk_norm ? to_floats(read(name + ".weight", {config_.head_size}).tensor)
-                             : std::vector<float>();
-    };
-    const SequenceAttention attention(config_, sequence_tokens, head_norm(modules.query_norm),
-                                      head_norm(modules.key_norm), options_.device);
-    const FloatMatrix x = normalize(hidden, modules.attention_norm);
-    const DenseGemm qkv = quantize(modules.qkv, x, norm_producer(modules.attention_norm));
-    const FloatMatrix heads(x.rows(), modules.output.parts[0].in_features);
-    const FloatMatrix projected(sequence_tokens, out_features(modules.qkv));
-    for (std::int64_t first = 0; first < x.rows(); first += sequence_tokens) {
-      qkv.run(x.view().slice(0, first, sequence_tokens), projected.view(), Ending::none, poll_);
-      attention.run(projected.view(), heads.view().slice(0, first, sequence_tokens));
-    }
-
-    // Query heads that share a value head share its factors.
-    const int size = config_.head_size;
-    const int shared = config_.query_heads / config_.kv_heads;
-    std::vector<std::int32_t> sources = identity(heads.columns());
-    for (std::int32_t& input : sources) input = input / size / shared * size + input % size;
-    quantize(modules.output, heads, layer_producer(modules.qkv.parts[2], std::move(sources)))
-        .run(heads.view(), hidden.view(), Ending::add, poll_);
+  void operator()(const GemmStep& step) {
+    FloatMatrix x = take(step.x);
+    if (!step.norm.empty()) x = normalize(std::move(x), step.norm);
+    const DenseGemm layer =
+        quantize(step.group, x, step.norm.empty() ? producers_[step.x] : norm_producer(step.norm));
+    if (!step.residual) buffers_[step.y] = FloatMatrix(x.rows(), step.y_columns());
+    const TensorView y = buffers_[step.y].view();
+    layer.run(x.view(), y,
+              {.nonlinearity = step.group.interleaved ? Nonlinearity::swiglu : Nonlinearity::none,
+               .residual = step.residual ? y : TensorView{}},
+              poll_);
+    // What follows is linear in the last part: the values, or the up projection.
+    producers_[step.y] = layer_producer(step.group.parts.back());
   }
 
-  void feed_forward(const BlockModules& modules, const FloatMatrix& hidden) {
-    const FloatMatrix inner(hidden.rows(), config_.intermediate_size);
-    {
-      const FloatMatrix x = normalize(hidden, modules.mlp_norm);
-      quantize(modules.gate_up, x, norm_producer(modules.mlp_norm))
-          .run(x.view(), inner.view(), Ending::swiglu, poll_);
+  void operator()(const AttentionStep& step) {
+    const AttentionSpec& spec = step.spec;
+    const auto head_norm = [&](const std::string& name) {
+      return name.empty() ? std::vector<float>() : to_floats(read(name + ".weight", {spec.head_size}).tensor);
+    };
+    const SequenceAttention attention(step, sequence_tokens_, head_norm(spec.query_norm),
+                                      head_norm(spec.key_norm), config_.norm_epsilon, options_.device);
+    const FloatMatrix qkv = take(step.x);
+    const FloatMatrix& heads = buffers_[step.y] = FloatMatrix(qkv.rows(), step.y_columns());
+    for (std::int64_t first = 0; first < qkv.rows(); first += sequence_tokens_) {
+      attention.run(qkv.view().slice(0, first, sequence_tokens_),
+                    heads.view().slice(0, first, sequence_tokens_));
+      poll_();
     }
-    quantize(modules.down, inner, layer_producer(modules.gate_up.parts[1], identity(inner.columns())))
-        .run(inner.view(), hidden.view(), Ending::add, poll_);
+    // Query heads that share a value head share its factors.
+    const int size = spec.head_size;
+    const int shared = spec.query_heads / spec.kv_heads;
+    Producer& producer = producers_[step.y] = {identity(heads.columns()), producers_[step.x].divide};
+    for (std::int32_t& input : producer.sources) input = input / size / shared * size + input % size;
   }
 
   QuantizedBlock take_result() { return std::move(block_); }
 
  private:
+  /// Only the hidden rows are read twice.
+  FloatMatrix take(Buffer buffer) {
+    return buffer == kHidden ? buffers_[buffer] : std::exchange(buffers_[buffer], {});
+  }
+
   DenseWeight read(const std::string& name, std::initializer_list<std::int64_t> shape) const {
     Weight weight = required_weight(reader_, name);
     auto* dense = std::get_if<DenseWeight>(&weight);
@@ -122,14 +135,14 @@ class BlockPass {
   }
 
   /// The layer has been quantized already.
-  Producer layer_producer(const Projection& part, std::vector<std::int32_t> sources) {
-    const auto divide = [this, &part](std::vector<float>& factors) {
+  Producer layer_producer(const Projection& part) {
+    const auto divide = [this, part](std::vector<float>& factors) {
       quantize::divide_rows(block_.matrices.at(part.name), factors, options_.rule);
       if (!part.has_bias) return;
       std::vector<float>& bias = block_.vectors[part.name + ".bias"] = read_bias(part);
       std::ranges::transform(bias, factors, bias.begin(), std::divides());
     };
-    return {std::move(sources), divide};
+    return {identity(part.out_features), divide};
   }
 
   /// Adds the group's matrices to the result, and returns the layer that they make for the undivided `x`.
@@ -165,7 +178,7 @@ class BlockPass {
   }
 
   DenseGemm joined_layer(const ProjectionGroup& group, std::span<const float> factors) const {
-    FloatMatrix joined(out_features(group), std::ssize(factors));
+    FloatMatrix joined(group.out_features(), std::ssize(factors));
     std::vector<float> biases(group.parts[0].has_bias ? joined.rows() : 0);
     const std::int64_t stride = group.interleaved ? std::ssize(group.parts) : 1;
     std::int64_t first = 0;
@@ -185,6 +198,9 @@ class BlockPass {
   const QuantizerOptions& options_;
   const WeightReader& reader_;
   quantize::Poll poll_;
+  Buffers& buffers_;
+  std::int64_t sequence_tokens_;
+  std::array<Producer, kBuffers> producers_;
   std::int64_t done_ = 0;
   QuantizedBlock block_;
 };
@@ -204,10 +220,10 @@ DecoderQuantizer::DecoderQuantizer(const DecoderConfig& config, const QuantizerO
 QuantizedBlock DecoderQuantizer::quantize_next_block(const WeightReader& weights,
                                                      const std::function<void(std::int64_t)>& progress) {
   if (next_block_ == config_.layers) fail("all ", config_.layers, " blocks have been quantized");
-  const BlockModules modules = block_modules(config_, next_block_++);
-  BlockPass pass(config_, options_, weights, progress);
-  pass.attend(modules, sequence_tokens_, hidden_);
-  pass.feed_forward(modules, hidden_);
+  Buffers buffers{std::move(hidden_)};
+  BlockPass pass(config_, options_, weights, progress, buffers, sequence_tokens_);
+  for (const BlockStep& step : block_steps(config_, next_block_++)) std::visit(pass, step);
+  hidden_ = std::move(buffers[kHidden]);
   return pass.take_result();
 }
 

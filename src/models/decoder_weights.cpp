@@ -47,12 +47,12 @@ std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& 
 
   Part joined{.format = *format};
   if (format->dense()) {
-    const std::size_t row_bytes = format->in_features * size_of(format->dense_dtype);
+    const std::size_t row_bytes = format->in_features * size_of(format->dense_dtype());
     const auto memory = std::make_shared<std::vector<std::byte>>(format->out_features * row_bytes);
     const auto rows_of = [&](std::size_t i) { return std::get<DenseWeight>(parts[i].matrix).tensor.data; };
     join_rows(group, row_bytes, rows_of, memory->data());
     joined.matrix = DenseWeight{
-        {memory->data(), format->dense_dtype, {format->out_features, format->in_features}}, memory};
+        {memory->data(), format->dense_dtype(), {format->out_features, format->in_features}}, memory};
   } else {
     const auto fits = [&](const QuantizedMatrix* other) { return layouts::can_join(*matrices[0], *other); };
     if (!std::ranges::all_of(matrices, fits)) return std::nullopt;

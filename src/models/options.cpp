@@ -39,10 +39,7 @@ WeightFormat loaded_format(WeightFormat format, int rounded_bits, const ModelOpt
   if (!format.dense()) return format;
   if (rounded_bits != 0)
     return quantize::rounded_format(format.out_features, format.in_features, rounded_bits);
-  if (options.device.kind == DeviceKind::cuda) {
-    format.bits = 16;
-    format.dense_dtype = activation_dtype(options);
-  }
+  if (options.device.kind == DeviceKind::cuda) format.element = dense_element(activation_dtype(options));
   return format;
 }
 

@@ -22,7 +22,6 @@
 namespace halfbyte::models {
 namespace {
 
-using rwkv::Activation;
 using rwkv::kHeadSize;
 
 constexpr int kRowAlignment = 8;  ///< Elements, for 16-byte loads.
@@ -53,7 +52,7 @@ rwkv::Norm norm_of(const TensorView& x, const NormWeights& weights) {
   return {.x = x, .weight = weights.weight, .bias = weights.bias};
 }
 
-void run_after_gap(std::initializer_list<ops::LayerCall> calls) { ops::PackedLinear::run_after_gap(calls); }
+void run_after_gap(std::initializer_list<ops::LayerCall> calls) { ops::Linear::run_after_gap(calls); }
 
 }  // namespace
 
@@ -79,7 +78,7 @@ struct Rwkv::Pass {
 
   const TensorView& branch(int index) const { return mixed[kFirstBranchMix + index]; }
 
-  LinearCall linear(const TensorView& input, const TensorView& output) const {
+  GemmCall linear(const TensorView& input, const TensorView& output) const {
     return {.x = input, .y = output, .stream = stream, .workspace = workspace};
   }
 };
@@ -126,7 +125,7 @@ Rwkv::Pass Rwkv::lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_r
 std::size_t Rwkv::scratch_bytes(const StepSize& size) const {
   std::size_t workspace = rwkv::state_update_workspace_bytes(info_.device, size.tokens, config_.hidden_size);
   const auto fit = [&](const ops::LinearPtr& layer, std::int64_t rows) {
-    if (rows > 0) workspace = std::max(workspace, layer->workspace_bytes(rows, false));
+    if (rows > 0) workspace = std::max(workspace, layer->workspace_bytes(rows));
   };
   for (const TimeMixWeights& mix : weights_.time_mixes) {
     for (const ops::LinearPtr& layer : {mix.receptance, mix.key, mix.value, mix.output})
@@ -205,9 +204,8 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
                       .out = heads,
                       .stream = pass.stream,
                       .workspace = pass.workspace});
-  LinearCall output = pass.linear(heads, pass.x);
-  output.ending = Ending::add;
-  output.other = pass.x;
+  GemmCall output = pass.linear(heads, pass.x);
+  output.epilogue.residual = pass.x;
   run_after_gap({{weights.output.get(), output}});
 }
 
@@ -222,8 +220,8 @@ std::array<rwkv::ProductsCall, 2> Rwkv::branches(const TimeMixWeights& weights, 
     down.products[i] = {.x = pass.branch(i), .weight = weights.down[i], .y = pass.low[i]};
     up.products[i] = {.x = pass.low[i], .weight = weights.up[i], .y = pass.branch(i)};
   }
-  down.products[kDecay].after = Activation::tanh;
-  down.products[kGate].after = Activation::sigmoid;
+  down.products[kDecay].after = Nonlinearity::tanh;
+  down.products[kGate].after = Nonlinearity::sigmoid;
   if (weights.branches > kValue) {
     rwkv::Product& residual = up.products[kValue];
     residual.y = residual.value = pass.value;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "halfbyte/model.h"
+#include "models/decoder_steps.h"
 #include "ops/attention/attention.h"
 #include "quantize/float_matrix.h"
 
@@ -15,8 +16,8 @@ namespace halfbyte::models {
 class SequenceAttention {
  public:
   /// The norm weights are empty unless the config has `qk_norm`.
-  SequenceAttention(const DecoderConfig& config, std::int64_t tokens, std::span<const float> query_norm,
-                    std::span<const float> key_norm, Device device);
+  SequenceAttention(const AttentionStep& step, std::int64_t tokens, std::span<const float> query_norm,
+                    std::span<const float> key_norm, float norm_epsilon, Device device);
 
   /// From the outputs of q_proj, k_proj and v_proj side by side, to the input of o_proj. Both are float32
   /// host matrices.

@@ -43,10 +43,7 @@ WeightFormat checked_format(const std::string& name, const Weight& weight) {
   }
   const TensorView& tensor = std::get<DenseWeight>(weight).tensor;
   check_dense(name, tensor, {kAnySize, kAnySize});
-  return {.out_features = tensor.shape[0],
-          .in_features = tensor.shape[1],
-          .bits = 8 * size_of(tensor.dtype),
-          .dense_dtype = tensor.dtype};
+  return dense_format(tensor, tensor.dtype);
 }
 
 void check_finite(const std::string& name, const TensorView& tensor) {

@@ -68,7 +68,7 @@ void rounding_errors(std::span<const float> scaled, const float* inverse_factors
 /// e * moments * e^T for each row e.
 std::vector<float> output_errors(const FloatMatrix& errors, const DenseGemm& moments, const Poll& poll) {
   const FloatMatrix products(errors.rows(), errors.columns());
-  moments.run(errors.view(), products.view(), Ending::none, poll);
+  moments.run(errors.view(), products.view(), {}, poll);
   std::vector<float> losses(errors.rows());
   for_each_row(errors.rows(), errors.columns(), [&](std::int64_t n) {
     losses[n] = dot(errors[n].data(), products[n].data(), errors.columns());

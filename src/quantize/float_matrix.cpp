@@ -115,7 +115,8 @@ void DeviceArray::download(const TensorView& to) const {
 DenseGemm::DenseGemm(const TensorView& weight, Device device, std::span<const float> bias)
     : layer_(ops::pack_dense_linear(weight, bias, working_dtype(device), {device, Activations::floating})) {}
 
-void DenseGemm::run(const TensorView& x, const TensorView& y, Ending ending, const Poll& poll) const {
+void DenseGemm::run(const TensorView& x, const TensorView& y, const Epilogue& epilogue,
+                    const Poll& poll) const {
   const bool on_cpu = layer_->options().device.kind == DeviceKind::cpu;
   // Pieces are short enough for an interrupt to be noticed, and to leave most of a GPU's memory free.
   const std::int64_t piece_rows = on_cpu ? 512 : 4096;
@@ -124,25 +125,28 @@ void DenseGemm::run(const TensorView& x, const TensorView& y, Ending ending, con
     const TensorView in = x.slice(0, first, count);
     const TensorView out = y.slice(0, first, count);
     if (on_cpu) {
-      layer_->run({.x = in, .y = out, .ending = ending, .other = ending == Ending::add ? out : TensorView{}});
+      layer_->run({.x = in,
+                   .y = out,
+                   .epilogue = {.nonlinearity = epilogue.nonlinearity,
+                                .residual = epilogue.residual ? out : TensorView{}}});
     } else {
-      run_on_gpu(in, out, ending);
+      run_on_gpu(in, out, epilogue);
     }
     if (poll) poll();
   }
 }
 
 /// All of it is on the default stream, which the last copy waits for.
-void DenseGemm::run_on_gpu(const TensorView& x, const TensorView& y, Ending ending) const {
+void DenseGemm::run_on_gpu(const TensorView& x, const TensorView& y, const Epilogue& epilogue) const {
   const Device device = layer_->options().device;
   const DeviceArray in({x.shape[0], x.shape[1]}, working_dtype(device), device);
   const DeviceArray out({y.shape[0], y.shape[1]}, DType::float32, device);
   in.upload(x);
-  if (ending == Ending::add) out.upload(y);
+  if (epilogue.residual) out.upload(y);
   layer_->run({.x = in.view,
                .y = out.view,
-               .ending = ending,
-               .other = ending == Ending::add ? out.view : TensorView{}});
+               .epilogue = {.nonlinearity = epilogue.nonlinearity,
+                            .residual = epilogue.residual ? out.view : TensorView{}}});
   out.download(y);
 }
 
@@ -160,7 +164,7 @@ FloatMatrix second_moments(const TensorView& x, Device device, const Poll& poll)
       const std::int64_t width = std::min(panel, inputs - first);
       const TensorView sums = moments.view().slice(0, first, inputs - first).slice(1, first, width);
       DenseGemm(channels.view().slice(0, first, width), device)
-          .run(channels.view().slice(0, first, inputs - first), sums, Ending::add, poll);
+          .add(channels.view().slice(0, first, inputs - first), sums, poll);
     }
   }
   for_each_row(inputs, 4 * inputs, [&](std::int64_t i) {

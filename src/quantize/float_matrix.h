@@ -83,12 +83,17 @@ class DenseGemm {
  public:
   DenseGemm(const TensorView& weight, Device device, std::span<const float> bias = {});
 
-  /// `Ending::add` adds to what y holds.
-  void run(const TensorView& x, const TensorView& y, Ending ending = Ending::none,
+  /// Of the epilogue it takes swiglu, or y itself as the residual.
+  void run(const TensorView& x, const TensorView& y, const Epilogue& epilogue = {},
            const Poll& poll = {}) const;
 
+  /// y += x * W^T + bias
+  void add(const TensorView& x, const TensorView& y, const Poll& poll = {}) const {
+    run(x, y, {.residual = y}, poll);
+  }
+
  private:
-  void run_on_gpu(const TensorView& x, const TensorView& y, Ending ending) const;
+  void run_on_gpu(const TensorView& x, const TensorView& y, const Epilogue& epilogue) const;
 
   ops::LinearPtr layer_;
 };

@@ -54,7 +54,7 @@ bool cholesky(FloatMatrix& matrix, const Poll& poll) {
       for (std::int64_t i = 0; i < width; ++i)
         std::ranges::transform(negated[i], negated[i].begin(), std::negate());
       DenseGemm(negated.view(), Device::cpu())
-          .run(rows.slice(1, 0, first), rows.slice(1, first, width), Ending::add, poll);
+          .add(rows.slice(1, 0, first), rows.slice(1, first, width), poll);
     }
     if (!factorize_panel(matrix, first, width)) return false;
   }
@@ -131,7 +131,7 @@ QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, const GridRule& rule, 
     if (end < size) {
       const FloatMatrix feedback = transpose(lower_.view().slice(0, end, size - end).slice(1, first, width));
       DenseGemm(feedback.view(), Device::cpu())
-          .run(errors.view().slice(1, end, size - end), targets.view(), Ending::add, poll_);
+          .add(errors.view().slice(1, end, size - end), targets.view(), poll_);
     }
     for_each_row(rows, 40 * width, [&](std::int64_t n) {
       float* target = targets[n].data();

@@ -29,7 +29,7 @@ bool round_row(const TensorView& weight, std::int64_t row, const GridRule& rule,
 
 WeightFormat rounded_format(std::int64_t out_features, std::int64_t in_features, int bits) {
   if (bits != 4 && bits != 8) fail("bits: expected 4 or 8, found ", bits);
-  WeightFormat format{out_features, in_features, bits, kGroupSizes.back(),
+  WeightFormat format{out_features, in_features, integer_element(bits), kGroupSizes.back(),
                       bits == 4 ? ZeroKind::integer : ZeroKind::symmetric};
   for (const std::int64_t size : kGroupSizes) {
     if (in_features % size == 0) format.group_size = std::max(format.group_size, size);

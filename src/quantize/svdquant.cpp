@@ -91,8 +91,7 @@ LowRank extract_branch(FloatMatrix& smoothed, const std::vector<float>& smooth, 
       directions[r][k] = -branch.down.back() * smooth[k];
     }
   }
-  DenseGemm(quantize::transpose(directions.view()).view(), Device::cpu())
-      .run(up, smoothed.view(), Ending::add);
+  DenseGemm(quantize::transpose(directions.view()).view(), Device::cpu()).add(up, smoothed.view());
   if (!smoothed.is_finite())
     fail("weight: expected a low-rank branch that is finite in ", to_string(options.dtype),
          ", found a larger one");
@@ -153,7 +152,7 @@ struct DenseLayer {
   std::vector<float> input_peaks;  ///< Empty without samples.
 };
 
-/// The squared error of the int4 route.
+/// The squared error of the int4 compute type.
 double trial_error(const SvdqWeights& layer, const TensorView& x, const FloatMatrix& exact) {
   const FloatMatrix y(exact.rows(), exact.columns());
   SvdqLinear(layer, {.activations = Activations::int4}).run(x, y.view());

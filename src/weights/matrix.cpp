@@ -86,8 +86,8 @@ void validate(const Int8Inputs& inputs) {
 
 void check_int8_inputs(const WeightFormat& format) {
   if (!format.int8_inputs) return;
-  if (format.bits != 8 || format.group_size < format.in_features) {
-    fail("int8_inputs: expected 8 bits in one group, found ", format.bits, " bits in groups of ",
+  if (format.bits() != 8 || format.group_size < format.in_features) {
+    fail("int8_inputs: expected 8 bits in one group, found ", format.bits(), " bits in groups of ",
          format.group_size);
   }
   if (format.zero_kind != ZeroKind::symmetric || format.ordered_columns != 0) {
@@ -97,7 +97,8 @@ void check_int8_inputs(const WeightFormat& format) {
 }
 
 WeightFormat format_of(const QuantizedMatrix& matrix) {
-  WeightFormat format{matrix.out_features, matrix.in_features, matrix.bits, matrix.group_size};
+  WeightFormat format{matrix.out_features, matrix.in_features, integer_element(matrix.bits),
+                      matrix.group_size};
   if (!matrix.zeros.empty()) format.zero_kind = ZeroKind::integer;
   if (!matrix.offsets.empty()) format.zero_kind = ZeroKind::offset;
   format.ordered_columns = std::ssize(matrix.input_order);
@@ -108,7 +109,7 @@ WeightFormat format_of(const QuantizedMatrix& matrix) {
 WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest) {
   if (format.dense()) return format;
   WeightFormat result = format;
-  result.bits = std::max(format.bits, 4);
+  if (format.bits() < 4) result.element = Element::int4;
   result.int8_inputs = false;
   const std::int64_t pitch = group_pitch(format, smallest, largest);
   result.group_size = std::gcd(pitch, largest);
@@ -120,13 +121,13 @@ WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest
 
 bool is_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest) {
   const WeightFormat wanted = kernel_format(format_of(matrix), smallest, largest);
-  return wanted.bits == matrix.bits && wanted.group_size == matrix.group_size;
+  return wanted.bits() == matrix.bits && wanted.group_size == matrix.group_size;
 }
 
 QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest) {
   const WeightFormat format = kernel_format(format_of(matrix), smallest, largest);
   const std::int64_t pitch = group_pitch(format_of(matrix), smallest, largest);
-  QuantizedMatrix result{matrix.out_features, matrix.in_features, format.bits, format.group_size};
+  QuantizedMatrix result{matrix.out_features, matrix.in_features, format.bits(), format.group_size};
   result.input_order.assign(format.ordered_columns, -1);
   for (std::int64_t c = 0; format.ordered_columns > 0 && c < matrix.columns(); ++c) {
     result.input_order[c / matrix.group_size * pitch + c % matrix.group_size] =
@@ -135,7 +136,7 @@ QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, in
 
   // A symmetric matrix stays symmetric when it is widened: its codes move up with the implied zero.
   const bool symmetric = format.zero_kind == ZeroKind::symmetric;
-  const int shift = symmetric ? (1 << (format.bits - 1)) - (1 << (matrix.bits - 1)) : 0;
+  const int shift = symmetric ? (1 << (format.bits() - 1)) - (1 << (matrix.bits - 1)) : 0;
   result.codes.resize(result.out_features * result.columns());
   for (std::int64_t n = 0; n < matrix.out_features; ++n) {
     for (std::int64_t j = 0; j < matrix.groups(); ++j) {

@@ -207,6 +207,9 @@ QuantizedMatrix checked_sizes(const NunchakuW4A16Tensors& layer) {
 SvdqWeights unpack(const NunchakuTensors& layer) {
   using namespace layouts;
   const NunchakuLayout layout = checked_layout(layer);
+  if (layout.kind == Kind::int4 && !layer.shifted.has_value()) {
+    fail("shifted: expected true for an INT4 layer that follows a GELU, and else false, found neither");
+  }
   const auto down = [&](std::int64_t r, std::int64_t k) { return layout.down(r, k); };
   const auto up = [&](std::int64_t n, std::int64_t r) { return layout.up(n, r); };
   return {.residual = read_residual(layer, layout),
@@ -214,7 +217,7 @@ SvdqWeights unpack(const NunchakuTensors& layer) {
           .channel_scales = read_channel_scales(layer),
           .smooth = read_smooth(layer),
           .bias = read_vector("bias", layer.bias, layer.out_features),
-          .shifted = layer.shifted && layout.kind == Kind::int4,
+          .shifted = layer.shifted.value_or(false) && layout.kind == Kind::int4,
           .low_rank = {layout.rank, gather(kDown, layer.lora_down, layout.rank, layer.in_features, down),
                        gather(kUp, layer.lora_up, layer.out_features, layout.rank, up)},
           .dtype = layout.dtype};

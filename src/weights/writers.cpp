@@ -134,15 +134,15 @@ void check_writable(const WeightFormat& format, WrittenPacking packing) {
     fail<UnsupportedError>("the layer's groups differ in size");
   }
   if (packing == WrittenPacking::gptq) {
-    const int word_fields = format.bits == 3 ? 32 : 32 / format.bits;
+    const int word_fields = format.bits() == 3 ? 32 : 32 / format.bits();
     check_multiple("inputs", format.in_features, word_fields);
     check_multiple("outputs", format.out_features, word_fields);
     return;
   }
   if (packing != WrittenPacking::awq_gemm) return;
   check_multiple("inputs (whole groups)", format.in_features, format.group_size);
-  if (format.bits != 4)
-    fail<UnsupportedError>("this format has only 4 bits, and the layer has ", format.bits);
+  if (format.bits() != 4)
+    fail<UnsupportedError>("this format has only 4 bits, and the layer has ", format.bits());
   if (format.ordered_columns > 0)
     fail<UnsupportedError>("this format has no act-order, which the layer uses");
   check_multiple("outputs", format.out_features, 8);

@@ -19,7 +19,7 @@ BINDINGS := $(wildcard bindings/*.cpp) python/halfbyte/bench/native/binding.cpp
 
 # Instrumented code is slow to optimize, and slow to run without that. So only the files in which the tests spend
 # their time are optimized. They are linked first, since the linker keeps the first copy of an inline function.
-BUSY := $(foreach isa,$(ISAS),%.$(isa).cpp) src/device/cpu/% %/panels.cpp %/weights.cpp src/weights/matrix.cpp src/weights/random_matrix.cpp \
+BUSY := $(foreach isa,$(ISAS),%.$(isa).cpp) src/device/cpu/% %/panels.cpp %/weights.cpp src/weights/matrix.cpp %/random_weights.cpp \
   $(wildcard src/ops/reference.cpp src/ops/*/reference*.cpp) $(filter-out %_test.cpp tests/cpp/models/%,$(TESTS))
 objects = $(patsubst %.cpp,$(OUT)/O1/%.o,$(filter $(BUSY),$(1))) \
   $(patsubst %.cpp,$(OUT)/O0/%.o,$(filter-out $(BUSY),$(1)))

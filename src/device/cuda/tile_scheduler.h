@@ -1,6 +1,8 @@
 // Which output tiles, and which part of K, each block of a persistent GEMM works on.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include "core/arithmetic.h"
 
 namespace halfbyte::cuda {
@@ -8,6 +10,38 @@ namespace halfbyte::cuda {
 struct OutputTile {
   int channel_tile;
   int token_tile;
+};
+
+/// The tokens of one tile, and the matrix that multiplies them. It may have none.
+struct TokenTile {
+  int matrix;
+  int first;
+  int end;
+};
+
+/// The rows of each matrix in a grouped GEMM, which are known only on the device.
+///
+/// The tiles of matrix i are numbered from row_starts[i] / tile_tokens + i. That leaves room for all of them,
+/// without a sum over the earlier matrices, so a tile is found by bisection. Some numbers stay empty.
+struct RowGroups {
+  const std::int32_t* row_starts = nullptr;  ///< Null for one matrix that takes all rows.
+  int matrices = 1;
+
+  HALFBYTE_HOST_DEVICE constexpr int token_tiles(int tokens, int tile_tokens) const {
+    return row_starts == nullptr ? ceil_div(tokens, tile_tokens) : tokens / tile_tokens + matrices;
+  }
+
+  HALFBYTE_HOST_DEVICE constexpr TokenTile tile(int index, int tokens, int tile_tokens) const {
+    if (row_starts == nullptr) return {0, index * tile_tokens, tokens};
+    const auto start = [&](int matrix) { return std::clamp(row_starts[matrix], 0, tokens); };
+    int matrix = 0;
+    for (int end = matrices; end - matrix > 1;) {
+      const int middle = (matrix + end) / 2;
+      (start(middle) / tile_tokens + middle <= index ? matrix : end) = middle;
+    }
+    const int earlier_tiles = index - matrix - start(matrix) / tile_tokens;
+    return {matrix, start(matrix) + earlier_tiles * tile_tokens, earlier_tiles < 0 ? 0 : start(matrix + 1)};
+  }
 };
 
 /// Clusters of `splits` blocks take tiles in turn, and the blocks of a cluster divide K.

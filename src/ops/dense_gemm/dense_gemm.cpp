@@ -7,6 +7,12 @@ namespace {
 using namespace ops;
 
 void check_product(const Product& product, const ProductsCall& call, Operands& operands) {
+  for (const Nonlinearity function : {product.before, product.after}) {
+    if (function != Nonlinearity::none && function != Nonlinearity::tanh &&
+        function != Nonlinearity::sigmoid) {
+      fail<UnsupportedError>("before, after: these GEMMs have only tanh and sigmoid");
+    }
+  }
   check_extent("x", product.x);
   const std::int64_t rows = call.products[0].x.shape[0];
   const std::int64_t inputs = product.x.shape[1];

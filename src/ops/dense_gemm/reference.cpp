@@ -5,9 +5,9 @@
 namespace halfbyte::reference {
 namespace {
 
-double activate(rwkv::Activation activation, double value) {
-  if (activation == rwkv::Activation::none) return value;
-  return activation == rwkv::Activation::tanh ? std::tanh(value) : sigmoid(value);
+double activate(Nonlinearity activation, double value) {
+  if (activation == Nonlinearity::none) return value;
+  return activation == Nonlinearity::tanh ? std::tanh(value) : sigmoid(value);
 }
 
 }  // namespace

@@ -3,17 +3,29 @@
 
 #include "ops/gemm/linear.h"
 
-namespace halfbyte::ops {
+#define HALFBYTE_LINEAR_BACKEND                                                                          \
+  ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format, \
+                                  const LinearOptions& options);                                         \
+  ops::SvdqPtr pack_svdq(const SvdqWeights& weights, const LinearFormat& format,                         \
+                         const LinearOptions& options);                                                  \
+  ops::LinearPlan plan_weight_only(const LinearFormat& format, std::int64_t rows,                        \
+                                   const LinearOptions& options);                                        \
+  ops::LinearPlan plan_w8a8(const LinearFormat& format, std::int64_t rows, const LinearOptions& options);
 
-struct LinearBackend {
-  LinearPtr (*pack)(const QuantizedMatrix&, std::span<const float> bias, const LinearOptions&);
-  LinearPtr (*pack_dense)(const TensorView&, std::span<const float> bias, DType gpu_dtype,
-                          const LinearOptions&);
-  LinearPtr (*random)(const WeightFormat&, std::uint64_t seed, const LinearOptions&);
-  LinearPlan (*plan)(const WeightFormat&, std::int64_t rows, const LinearOptions&);
-};
+namespace halfbyte {
+namespace cpu {
+HALFBYTE_LINEAR_BACKEND
+}
+namespace cuda {
+HALFBYTE_LINEAR_BACKEND
 
-const LinearBackend& cpu_linear_backend();
-const LinearBackend& cuda_linear_backend();  ///< Only in CUDA builds.
+/// A layer over memory that holds its packed weights already, as a `WeightStorage` lays them out.
+ops::LinearPtr adopt_weight_only(std::shared_ptr<void> memory, const LinearFormat& format,
+                                 const LinearOptions& options);
+}  // namespace cuda
 
-}  // namespace halfbyte::ops
+namespace ops {
+/// From `options.allocate`, if there is one.
+std::shared_ptr<void> allocate_weights(std::size_t bytes, const LinearOptions& options);
+}  // namespace ops
+}  // namespace halfbyte

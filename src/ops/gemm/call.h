@@ -1,5 +1,5 @@
-// The GEMM of an SVDQuant or W8A8 layer, in which both operands are codes with scales. The reference and
-// both back ends take these structs; src/ops checks them first.
+// What a linear layer is, and what one call of it computes. The reference and both devices take these
+// structs.
 #pragma once
 
 #include <cstdint>
@@ -8,39 +8,11 @@
 #include "halfbyte/epilogue.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/svdq_weights.h"
+#include "weights/format.h"
 
 namespace halfbyte {
 
-/// What happens to the GEMM p = x * W^T + bias, in float32, before it is stored.
-enum class Ending {
-  none,    ///< y = p
-  add,     ///< y = other + p
-  gate,    ///< y = silu(other) * p
-  swiglu,  ///< y[m, j] = silu(p[m, 2j]) * p[m, 2j + 1], so y has N / 2 columns
-};
-
-/// Matrices have contiguous rows and any row stride.
-struct LinearCall {
-  TensorView x;  ///< [M, K]
-  TensorView y;  ///< [M, N], of x's type or float32. Must not overlap x.
-
-  /// float32 [K]. If given, each row of x is first replaced by x * norm_weight / sqrt(mean(x^2) +
-  /// norm_epsilon).
-  /// Like the weights, it may be read before earlier work on the stream has finished.
-  TensorView norm_weight;
-  float norm_epsilon = 0;
-
-  /// Optional float32 [M]: multiplies each row of x * W^T, before the bias.
-  TensorView row_scales;
-
-  Ending ending = Ending::none;
-  TensorView other;  ///< For `add` and `gate`: y's shape and type. May be y itself.
-
-  Stream stream;
-  Workspace workspace;
-};
-
-/// A layer without its values. The route says what the two operands are:
+/// A layer without its values. In an SVDQuant or W8A8 layer, the compute type says what the operands are:
 ///
 ///   floating   (x + shift) / smooth, and the weights as they are.
 ///   int4       Codes of `input_type()` from a quantizer of the layer's `dtype`, and the weights as they are.
@@ -50,45 +22,62 @@ struct LinearCall {
 ///   int8       W8A8: int8 codes from a float32 quantizer, less their zero, summed exactly.
 ///              With 4-bit weights, on the CPU only: (x + shift) / smooth, rounded to int8 in small
 ///              blocks.
-struct ScaledFormat {
+struct LinearFormat : WeightFormat {
   static constexpr float kFp8LargestScale = 32;
 
-  std::int64_t out_features = 0;
-  std::int64_t in_features = 0;
-  CodeType weights = CodeType::int4;  ///< int4, e2m1 or int8.
+  int matrices = 1;  ///< Several, which only a weight-only layer can have, make its calls grouped GEMMs.
+
+  /// The rest belongs to SVDQuant and W8A8 layers, which have a compute type other than `automatic`.
+  Activations compute = Activations::automatic;
   std::int64_t rank = 0;
   bool shifted = false;
   DType dtype = DType::bfloat16;
-  Activations route = Activations::floating;  ///< Never `automatic` in a layer. W8A8 on a GPU has `int8`.
 
-  /// Whether the route has an `ActivationQuantizer`, and so also takes `ActivationCodes`.
+  constexpr bool weight_only() const { return compute == Activations::automatic; }
+
+  constexpr CodeType weight_type() const {
+    return element == Element::int8   ? CodeType::int8
+           : element == Element::e2m1 ? CodeType::e2m1
+                                      : CodeType::int4;
+  }
+
+  /// Whether the layer has an `ActivationQuantizer`, and so also takes `ActivationCodes`.
   constexpr bool takes_codes() const {
-    return route == Activations::int4 || route == Activations::fp8 ||
-           (route == Activations::int8 && weights == CodeType::int8);
+    return compute == Activations::int4 || compute == Activations::fp8 ||
+           (compute == Activations::int8 && element == Element::int8);
   }
 
   /// If it `takes_codes`.
   constexpr CodeType input_type() const {
-    if (route == Activations::fp8) return CodeType::e4m3;
-    return shifted ? CodeType::uint4 : weights;
+    if (compute == Activations::fp8) return CodeType::e4m3;
+    return shifted ? CodeType::uint4 : weight_type();
   }
 };
 
-/// The format of valid weights on a route.
-inline ScaledFormat scaled_format(const SvdqWeights& weights, Activations route) {
+/// `weights` is int4, e2m1 or int8.
+constexpr LinearFormat svdq_format(std::int64_t outputs, std::int64_t inputs, CodeType weights,
+                                   std::int64_t rank = 0, bool shifted = false, DType dtype = DType::bfloat16,
+                                   Activations compute = Activations::floating) {
+  const bool w8a8 = weights == CodeType::int8;
+  const Element element = w8a8 ? Element::int8 : weights == CodeType::e2m1 ? Element::e2m1 : Element::int4;
+  return {{outputs, inputs, element, group_size_of(weights, inputs), ZeroKind::symmetric, 0, w8a8},
+          1,
+          compute,
+          rank,
+          shifted,
+          dtype};
+}
+
+/// Of valid weights.
+inline LinearFormat svdq_format(const SvdqWeights& weights, Activations compute) {
   const QuantizedMatrix& matrix = weights.residual;
   const CodeType narrow = weights.e2m1 ? CodeType::e2m1 : CodeType::int4;
-  return {matrix.out_features,
-          matrix.in_features,
-          matrix.int8_inputs ? CodeType::int8 : narrow,
-          weights.low_rank.rank,
-          weights.shifted,
-          weights.dtype,
-          route};
+  return svdq_format(matrix.out_features, matrix.in_features, matrix.int8_inputs ? CodeType::int8 : narrow,
+                     weights.low_rank.rank, weights.shifted, weights.dtype, compute);
 }
 
 /// A layer's quantizer, as yet without its tensors.
-inline ActivationQuantizer layer_quantizer(const ScaledFormat& format,
+inline ActivationQuantizer layer_quantizer(const LinearFormat& format,
                                            const std::optional<Int8Inputs>& int8) {
   const CodeType type = format.takes_codes() ? format.input_type() : CodeType::int8;
   return {.type = type,
@@ -101,36 +90,65 @@ inline ActivationQuantizer layer_quantizer(const ScaledFormat& format,
 /// low_rank * rank_scales, and operands that it widens to 16 bits, to the layer's `dtype`.
 ///
 /// Matrices have contiguous rows and any row stride. Outputs overlap no input.
-struct ScaledCall {
-  TensorView x;           ///< [M, K], or no tensor.
-  ActivationCodes codes;  ///< Instead of x, of the layer's `input_type()`.
+struct GemmCall {
+  TensorView x;  ///< [M, K], or no tensor.
 
   /// [M, as the epilogue says]. Of x's type or float32; without x, of any type that x could have, or float32.
   TensorView y;
+
+  ActivationCodes codes;  ///< Instead of x, of the layer's `input_type()`.
+
+  /// For a layer of several matrices: int32 [matrices + 1], rising from 0 to at most M. Matrix i takes the
+  /// rows from row_starts[i] up to the next start, and later rows of y are left alone. It is read on the
+  /// device, so a captured call can be replayed. Only the CPU checks the values; a GPU keeps within the
+  /// tensors whatever they are.
+  TensorView row_starts;
+
+  /// float32 [K]. If given, each row of x is first replaced by x * norm_weight / sqrt(mean(x^2) +
+  /// norm_epsilon). Like the weights, it may be read before earlier work on the stream has finished.
+  TensorView norm_weight;
+  float norm_epsilon = 0;
 
   /// On the host: one for each 16 ranks, or empty for ones. Ranks with a scale of 0 change no bit of the
   /// result.
   std::span<const float> rank_scales;
 
   Epilogue epilogue;
-
-  // As in LinearCall. Only for W8A8 layers of rank 0 that are given x, and with an empty epilogue.
-  TensorView norm_weight;
-  float norm_epsilon = 0;
-  Ending ending = Ending::none;
-  TensorView other;
-
   Stream stream;
   Workspace workspace;
 
   std::int64_t rows() const { return x ? x.shape[0] : codes.codes.shape[0]; }
+
+  /// The same call for some rows of x, in a layer of one matrix and without a further stage.
+  GemmCall slice(std::int64_t first, std::int64_t count) const {
+    GemmCall part = *this;
+    for (TensorView* rows :
+         {&part.x, &part.y, &part.epilogue.row_scales, &part.epilogue.gate, &part.epilogue.residual}) {
+      if (*rows) *rows = rows->slice(0, first, count);
+    }
+    return part;
+  }
 };
 
+constexpr bool is_gated(Nonlinearity nonlinearity) {
+  return nonlinearity == Nonlinearity::glu || nonlinearity == Nonlinearity::swiglu;
+}
+
+/// Whether it has a nonlinearity or a stage that only the tile kernels of SVDQuant and W8A8 layers have.
+constexpr bool has_svdq_stage(const Epilogue& epilogue) {
+  return epilogue.stage.index() != 0 ||
+         (epilogue.nonlinearity != Nonlinearity::none && epilogue.nonlinearity != Nonlinearity::swiglu);
+}
+
+/// The gate or the residual, if it has one.
+constexpr const TensorView& epilogue_operand(const Epilogue& epilogue) {
+  return epilogue.gate.rank > 0 ? epilogue.gate : epilogue.residual;
+}
+
 /// The columns of y in a layer of `outputs` channels.
-constexpr std::int64_t output_columns(std::int64_t outputs, const Epilogue& epilogue,
-                                      Ending ending = Ending::none) {
+constexpr std::int64_t output_columns(std::int64_t outputs, const Epilogue& epilogue) {
   if (std::holds_alternative<LinearAttention>(epilogue.stage)) return outputs / 3;
-  return epilogue.nonlinearity == Nonlinearity::glu || ending == Ending::swiglu ? outputs / 2 : outputs;
+  return is_gated(epilogue.nonlinearity) ? outputs / 2 : outputs;
 }
 
 }  // namespace halfbyte

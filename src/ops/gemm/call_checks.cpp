@@ -2,6 +2,7 @@
 #include <cmath>
 #include <string_view>
 
+#include <algorithm>
 #include "core/arithmetic.h"
 #include "core/check_number.h"
 #include "core/tensor_checks.h"
@@ -13,35 +14,53 @@ namespace halfbyte::ops {
 namespace {
 
 /// Returns the type that x has, or could have.
-DType check_input(const ScaledCall& call, const ScaledFormat& format, Device device) {
-  const bool any_dtype =
-      device.kind == DeviceKind::cpu || (format.weights == CodeType::int8 && format.rank == 0);
+DType check_input(const GemmCall& call, const LinearFormat& format, Device device) {
+  const bool any_dtype = device.kind == DeviceKind::cpu ||
+                         (format.weight_only() ? !format.dense() : format.int8_inputs && format.rank == 0);
+  const DType fixed = format.weight_only() ? format.dense_dtype() : format.dtype;
   if (call.x || !call.codes.codes) {
-    check_matrix("x", call.x, {kAnySize, format.in_features}, any_dtype ? call.x.dtype : format.dtype,
-                 device);
+    check_matrix("x", call.x, {kAnySize, format.in_features}, any_dtype ? call.x.dtype : fixed, device);
     check_activation_dtype("x", call.x, device);
     check_absent("codes", call.codes.codes, "beside x");
     return call.x.dtype;
   }
-  if (!format.takes_codes()) fail("x: expected floats on this layer's route, found codes");
+  if (!format.takes_codes()) fail("x: expected floats for this layer's compute type, found codes");
   check_codes(kInputNames, call.codes, {format.input_type(), kAnySize, format.in_features, format.rank},
               device);
   return any_dtype && is_float(call.y.dtype) && call.y.dtype != DType::float32 ? call.y.dtype : format.dtype;
 }
 
-void check_linear_stages(const ScaledCall& call, const ScaledFormat& format, Device device) {
-  if (call.ending == Ending::add || call.ending == Ending::gate) {
-    check_matrix("other", call.other, {call.rows(), format.out_features}, call.y.dtype, device);
-  } else {
-    check_absent("other", call.other, "with this ending");
+/// Refuses what the layer's kernels lack, as `Epilogue` lists it.
+void check_supported(const GemmCall& call, const LinearFormat& format) {
+  const Epilogue& epilogue = call.epilogue;
+  const int joins = (epilogue.nonlinearity == Nonlinearity::swiglu ? 1 : 0) + (epilogue.gate ? 1 : 0) +
+                    (epilogue.residual ? 1 : 0);
+  if (joins > 1) fail<UnsupportedError>("epilogue: a call has at most one of swiglu, a gate and a residual");
+  if (format.weight_only()) {
+    if (has_svdq_stage(epilogue))
+      fail<UnsupportedError>("epilogue: a weight-only layer has no stage, and no nonlinearity but swiglu");
+    return;
   }
-  if (!call.norm_weight && call.ending == Ending::none) return;
-  const bool plain = call.epilogue.nonlinearity == Nonlinearity::none && call.epilogue.stage.index() == 0;
-  if (format.weights != CodeType::int8 || format.rank != 0 || !call.x || !plain) {
-    fail<UnsupportedError>("a norm or an ending needs a W8A8 layer of rank 0, x, and an empty epilogue");
+  if (epilogue.row_scales || epilogue.nonlinearity == Nonlinearity::tanh ||
+      epilogue.nonlinearity == Nonlinearity::sigmoid) {
+    fail<UnsupportedError>("epilogue: SVDQuant and W8A8 layers have no row scales, tanh or sigmoid");
   }
-  if (call.norm_weight)
-    check_tensor("norm_weight", call.norm_weight, {format.in_features}, DType::float32, device);
+  if ((call.norm_weight || joins > 0) &&
+      (!format.int8_inputs || format.rank != 0 || !call.x || has_svdq_stage(epilogue))) {
+    fail<UnsupportedError>(
+        "a norm, swiglu, a gate or a residual needs a W8A8 layer of rank 0, x, and no other epilogue");
+  }
+}
+
+void check_row_starts(const GemmCall& call, int matrices, Device device) {
+  if (matrices == 1) return check_absent("row_starts", call.row_starts, "in a layer of one matrix");
+  check_tensor("row_starts", call.row_starts, {matrices + 1}, DType::int32, device);
+  if (device.kind != DeviceKind::cpu) return;
+  const std::span starts(static_cast<const std::int32_t*>(call.row_starts.data), matrices + 1);
+  if (starts.front() != 0 || starts.back() > call.rows() || !std::ranges::is_sorted(starts)) {
+    fail("row_starts: expected values that rise from 0 to at most ", call.rows(), ", found others from ",
+         starts.front(), " to ", starts.back());
+  }
 }
 
 void check_stage(const Requantization& stage, const CodeShape& z, DType dtype, Device device,
@@ -97,7 +116,7 @@ void check_epilogue_width(const Epilogue& epilogue, std::int64_t outputs) {
     if (outputs % multiple != 0)
       fail("out_features: expected a multiple of ", multiple, " for ", purpose, ", found ", outputs);
   };
-  if (epilogue.nonlinearity == Nonlinearity::glu) {
+  if (is_gated(epilogue.nonlinearity)) {
     if (epilogue.stage.index() != 0) fail("epilogue: expected no stage after a GLU, found one");
     require(2, "a GLU");
   }
@@ -109,19 +128,24 @@ void check_epilogue_width(const Epilogue& epilogue, std::int64_t outputs) {
   }
 }
 
-void check_call(const ScaledCall& call, const ScaledFormat& format, Device device) {
+void check_call(const GemmCall& call, const LinearFormat& format, Device device) {
   const DType dtype = check_input(call, format, device);
   if (!call.rank_scales.empty()) check_rank_scales(call.rank_scales, format.rank);
   check_epilogue_width(call.epilogue, format.out_features);
-  if (call.ending == Ending::swiglu && format.out_features % 2 != 0) {
-    fail("out_features: expected an even number for swiglu, found ", format.out_features);
-  }
+  check_supported(call, format);
+  check_row_starts(call, format.matrices, device);
   const auto* requantization = std::get_if<Requantization>(&call.epilogue.stage);
   if (call.y || requantization == nullptr) {
-    check_matrix("y", call.y, {call.rows(), output_columns(format.out_features, call.epilogue, call.ending)},
+    check_matrix("y", call.y, {call.rows(), output_columns(format.out_features, call.epilogue)},
                  call.y.dtype == DType::float32 ? DType::float32 : dtype, device);
   }
-  check_linear_stages(call, format, device);
+  const TensorView& operand = epilogue_operand(call.epilogue);
+  const char* operand_name = call.epilogue.gate ? "gate" : "residual";
+  if (operand) check_matrix(operand_name, operand, {call.rows(), format.out_features}, call.y.dtype, device);
+  if (call.norm_weight)
+    check_tensor("norm_weight", call.norm_weight, {format.in_features}, DType::float32, device);
+  if (call.epilogue.row_scales)
+    check_tensor("row_scales", call.epilogue.row_scales, {call.rows()}, DType::float32, device);
   check_workspace(call.workspace);
 
   Footprints memory;
@@ -132,8 +156,8 @@ void check_call(const ScaledCall& call, const ScaledFormat& format, Device devic
     memory.read("scales", call.codes.scales);
     memory.read("low_rank", call.codes.low_rank);
   }
-  if (call.other.data != call.y.data || call.other.strides[0] != call.y.strides[0])
-    memory.read("other", call.other);
+  if (operand.data != call.y.data || operand.strides[0] != call.y.strides[0])
+    memory.read(operand_name, operand);
   const CodeShape z{.rows = call.rows(), .width = format.out_features};
   if (requantization != nullptr) check_stage(*requantization, z, dtype, device, memory);
   if (const auto* stage = std::get_if<RotatedHeads>(&call.epilogue.stage))

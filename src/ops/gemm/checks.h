@@ -1,4 +1,4 @@
-// The argument checks of SVDQuant and W8A8 layers. Each throws an ArgumentError or an UnsupportedError.
+// The argument checks of linear layers. Each throws an ArgumentError or an UnsupportedError.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace halfbyte::ops {
 
 void check_weights(const SvdqWeights& weights);
-void check_low_rank(const LowRank& low_rank, const ScaledFormat& format);
+void check_low_rank(const LowRank& low_rank, const LinearFormat& format);
 
 /// One finite scale for each 16 ranks.
 void check_rank_scales(std::span<const float> scales, std::int64_t rank);
@@ -18,6 +18,6 @@ void check_rank_scales(std::span<const float> scales, std::int64_t rank);
 /// Whether a layer of `outputs` channels can have this epilogue at all. No tensor is looked at.
 void check_epilogue_width(const Epilogue& epilogue, std::int64_t outputs);
 
-void check_call(const ScaledCall& call, const ScaledFormat& format, Device device);
+void check_call(const GemmCall& call, const LinearFormat& format, Device device);
 
 }  // namespace halfbyte::ops

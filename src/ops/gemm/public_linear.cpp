@@ -24,11 +24,11 @@ void Linear::run(const TensorView& x, const TensorView& y, Stream stream, Worksp
 }
 
 std::size_t Linear::workspace_bytes(std::int64_t rows) const {
-  return packed_->workspace_bytes(ops::checked_rows(rows), false);
+  return packed_->workspace_bytes(ops::checked_rows(rows));
 }
 
 void Linear::dequantize(const TensorView& weight) const { packed_->dequantize(weight); }
-std::string Linear::kernel(std::int64_t rows) const { return packed_->kernel(ops::checked_rows(rows)); }
+std::string Linear::kernel(std::int64_t rows) const { return packed_->kernel(rows); }
 std::int64_t Linear::in_features() const { return packed_->format().in_features; }
 std::int64_t Linear::out_features() const { return packed_->format().out_features; }
 Device Linear::device() const { return packed_->options().device; }

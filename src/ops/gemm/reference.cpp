@@ -26,29 +26,21 @@ std::vector<float> dequantize(const QuantizedMatrix& matrix) {
   return weight;
 }
 
-std::vector<double> linear(const LinearCall& call, std::span<const float> weight,
-                           std::span<const float> bias) {
+std::vector<double> linear(const GemmCall& call, std::span<const float> weight, std::span<const float> bias) {
   const std::int64_t inputs = call.x.shape[1];
   const std::int64_t outputs = std::ssize(weight) / inputs;
   std::vector<double> y;
   for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
     std::vector<double> x = read(call.x, m * call.x.strides[0], inputs);
     rms_norm(x, call.norm_weight, call.norm_epsilon);
-    for (double& value : x) value *= call.row_scales ? static_cast<const float*>(call.row_scales.data)[m] : 1;
-    const auto product = [&](std::int64_t n) {
-      return std::transform_reduce(x.begin(), x.end(), &weight[n * inputs], bias.empty() ? 0.0 : bias[n]);
-    };
-    const auto other = [&](std::int64_t n) {
-      return load_float(call.other.data, call.other.dtype, m * call.other.strides[0] + n);
-    };
+    for (double& value : x)
+      value *= call.epilogue.row_scales ? static_cast<const float*>(call.epilogue.row_scales.data)[m] : 1;
     for (std::int64_t n = 0; n < outputs; ++n) {
-      if (call.ending == Ending::none) y.push_back(product(n));
-      if (call.ending == Ending::add) y.push_back(other(n) + product(n));
-      if (call.ending == Ending::gate) y.push_back(silu(other(n)) * product(n));
-      if (call.ending == Ending::swiglu && n % 2 == 0) y.push_back(silu(product(n)) * product(n + 1));
+      y.push_back(
+          std::transform_reduce(x.begin(), x.end(), &weight[n * inputs], bias.empty() ? 0.0 : bias[n]));
     }
   }
-  return y;
+  return finish(call, std::move(y)).y;
 }
 
 }  // namespace halfbyte::reference

@@ -12,11 +12,12 @@
 namespace halfbyte::reference {
 namespace {
 
-std::vector<double> apply_elementwise(const ScaledCall& call, std::vector<double> z, std::int64_t width) {
+std::vector<double> apply_elementwise(const GemmCall& call, std::vector<double> z, std::int64_t width) {
   const Nonlinearity nonlinearity = call.epilogue.nonlinearity;
-  if (nonlinearity == Nonlinearity::glu || call.ending == Ending::swiglu) {
+  if (is_gated(nonlinearity)) {
     for (std::size_t j = 0; j < z.size() / 2; ++j) {
-      z[j] = call.ending == Ending::swiglu ? silu(z[2 * j]) * z[2 * j + 1] : z[2 * j] * gelu(z[2 * j + 1]);
+      z[j] = nonlinearity == Nonlinearity::swiglu ? silu(z[2 * j]) * z[2 * j + 1]
+                                                  : z[2 * j] * gelu(z[2 * j + 1]);
     }
     z.resize(z.size() / 2);
     return z;
@@ -24,16 +25,16 @@ std::vector<double> apply_elementwise(const ScaledCall& call, std::vector<double
   for (std::int64_t i = 0; i < std::ssize(z); ++i) {
     if (nonlinearity == Nonlinearity::gelu) z[i] = gelu(z[i]);
     if (nonlinearity == Nonlinearity::silu) z[i] = silu(z[i]);
-    if (call.ending == Ending::none) continue;
-    const double other =
-        load_float(call.other.data, call.other.dtype, i / width * call.other.strides[0] + i % width);
-    z[i] = call.ending == Ending::add ? other + z[i] : silu(other) * z[i];
+    const TensorView& operand = epilogue_operand(call.epilogue);
+    if (!operand) continue;
+    const double other = load_float(operand.data, operand.dtype, i / width * operand.strides[0] + i % width);
+    z[i] = call.epilogue.residual ? other + z[i] : silu(other) * z[i];
   }
   return z;
 }
 
-ScaledOutputs rotate_heads(const RotatedHeads& stage, std::vector<double> z, std::int64_t rows,
-                           std::int64_t width) {
+EpilogueOutputs rotate_heads(const RotatedHeads& stage, std::vector<double> z, std::int64_t rows,
+                             std::int64_t width) {
   constexpr int kSize = RotatedHeads::kHeadSize;
   constexpr std::int64_t kPoolRows = RotatedHeads::kPoolRows;
   const std::int64_t turned = width / 3 * 2;
@@ -57,11 +58,11 @@ ScaledOutputs rotate_heads(const RotatedHeads& stage, std::vector<double> z, std
   return {.y = std::move(z), .pool = std::move(pool)};
 }
 
-ScaledOutputs attend(const LinearAttention& stage, const std::vector<double>& z, std::int64_t rows,
-                     std::int64_t width) {
+EpilogueOutputs attend(const LinearAttention& stage, const std::vector<double>& z, std::int64_t rows,
+                       std::int64_t width) {
   constexpr int kSize = LinearAttention::kHeadSize;
   const std::int64_t heads = width / 3 / kSize;
-  ScaledOutputs out{.y = std::vector<double>(rows * heads * kSize)};
+  EpilogueOutputs out{.y = std::vector<double>(rows * heads * kSize)};
   for (std::int64_t first = 0; first < rows; first += stage.tokens) {
     for (std::int64_t h = 0; h < heads; ++h) {
       std::array<std::array<double, kSize>, kSize + 1> sums{};
@@ -89,7 +90,7 @@ ScaledOutputs attend(const LinearAttention& stage, const std::vector<double>& z,
 
 }  // namespace
 
-ScaledOutputs finish(const ScaledCall& call, std::vector<double> z) {
+EpilogueOutputs finish(const GemmCall& call, std::vector<double> z) {
   const std::int64_t rows = call.rows();
   if (rows == 0) return {};
   const std::int64_t width = std::ssize(z) / rows;

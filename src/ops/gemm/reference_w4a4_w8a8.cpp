@@ -26,8 +26,8 @@ Operand decode(const ActivationCodes& codes, std::int64_t row, std::int64_t widt
   return operand;
 }
 
-Operand operand_of(const ScaledCall& call, std::int64_t row, const SvdqWeights& weights,
-                   const ScaledFormat& format) {
+Operand operand_of(const GemmCall& call, std::int64_t row, const SvdqWeights& weights,
+                   const LinearFormat& format) {
   const std::int64_t width = format.in_features;
   const Int8Inputs int8 = weights.residual.int8_inputs.value_or(Int8Inputs{});
   if (!call.x) return decode(call.codes, row, width, int8.zero);
@@ -40,7 +40,7 @@ Operand operand_of(const ScaledCall& call, std::int64_t row, const SvdqWeights& 
     const std::vector<float> values(x.begin(), x.end());
     const ActivationQuantizer quantizer{
         .type = format.input_type(),
-        .dtype = format.weights == CodeType::int8 ? DType::float32 : format.dtype,
+        .dtype = format.weight_type() == CodeType::int8 ? DType::float32 : format.dtype,
         .shift = shift,
         .smooth = weights.smooth.empty() ? TensorView()
                                          : TensorView(weights.smooth.data(), DType::float32, {width}),
@@ -61,7 +61,7 @@ Operand operand_of(const ScaledCall& call, std::int64_t row, const SvdqWeights& 
   return operand;
 }
 
-std::vector<double> residual_row(const SvdqWeights& weights, const ScaledFormat& format, std::int64_t n) {
+std::vector<double> residual_row(const SvdqWeights& weights, const LinearFormat& format, std::int64_t n) {
   const QuantizedMatrix& matrix = weights.residual;
   const auto scales = std::span(matrix.scales).subspan(n * matrix.groups(), matrix.groups());
   float largest = 0;
@@ -70,10 +70,10 @@ std::vector<double> residual_row(const SvdqWeights& weights, const ScaledFormat&
 
   std::vector<double> row(format.in_features);
   for (std::int64_t k = 0; k < format.in_features && largest > 0; ++k) {
-    const float value = weight_value(format.weights, matrix.codes[n * format.in_features + k]);
+    const float value = weight_value(format.weight_type(), matrix.codes[n * format.in_features + k]);
     const float scale = scales[k / matrix.group_size];
-    if (format.route == Activations::fp8) {
-      constexpr float kLargest = ScaledFormat::kFp8LargestScale;
+    if (format.compute == Activations::fp8) {
+      constexpr float kLargest = LinearFormat::kFp8LargestScale;
       row[k] =
           channel_scale * from_e4m3(to_e4m3(value * (scale * (kLargest / largest)))) * largest / kLargest;
     } else {
@@ -107,13 +107,13 @@ double add_terms(const std::vector<double>& a, const std::vector<double>& b, dou
 
 }  // namespace
 
-ScaledSums scaled_sums(const ScaledCall& call, const SvdqWeights& weights, Activations route) {
-  const ScaledFormat format = scaled_format(weights, route);
+SvdqAccumulators svdq_accumulators(const GemmCall& call, const SvdqWeights& weights, Activations compute) {
+  const LinearFormat format = svdq_format(weights, compute);
   std::vector<Operand> rows(call.rows());
   for (std::int64_t m = 0; m < call.rows(); ++m) rows[m] = operand_of(call, m, weights, format);
 
   const std::vector<double> zeros(call.rows() * format.out_features);
-  ScaledSums z{zeros, zeros, zeros};
+  SvdqAccumulators z{zeros, zeros, zeros};
   for (std::int64_t n = 0; n < format.out_features; ++n) {
     const std::vector<double> residual = residual_row(weights, format, n);
     const std::vector<double> up = up_row(weights, call.rank_scales, n);

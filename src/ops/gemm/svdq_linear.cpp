@@ -3,11 +3,9 @@
 
 #include "core/arithmetic.h"
 #include "core/tensor_checks.h"
-#include "device/cpu/threads.h"
 #include "halfbyte/svdq.h"
 #include "ops/gemm/checks.h"
-#include "ops/gemm/scaled_layer.h"
-#include "weights/code_values.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte {
 namespace {
@@ -22,7 +20,7 @@ struct RankRun {
 };
 
 /// `head`, and then `tail` from the next multiple of 16.
-LowRank join_ranks(const RankRun& head, const RankRun& tail, const ScaledFormat& format) {
+LowRank join_ranks(const RankRun& head, const RankRun& tail, const LinearFormat& format) {
   const std::int64_t inputs = format.in_features;
   const std::int64_t seam = tail.count > 0 ? round_up(head.count, kBlock) : head.count;
   LowRank joined{seam + tail.count};
@@ -50,33 +48,10 @@ std::int64_t index_of(const std::vector<LoraRanks>& loras, const std::string& na
        "'");
 }
 
-/// Writes row n of the dense matrix, and returns its bias.
-float dequantize_row(const SvdqWeights& weights, const ScaledFormat& format,
-                     std::span<const float> rank_scales, std::int64_t n, float* row) {
-  const QuantizedMatrix& matrix = weights.residual;
-  const std::int64_t inputs = format.in_features;
-  const double channel_scale = weights.channel_scales.empty() ? 1 : weights.channel_scales[n];
-  const float* scales = &matrix.scales[n * matrix.groups()];
-  double sum = 0;
-  for (std::int64_t k = 0; k < inputs; ++k) {
-    const double value = channel_scale * weight_value(format.weights, matrix.codes[n * inputs + k]) *
-                         scales[k / matrix.group_size] / (weights.smooth.empty() ? 1 : weights.smooth[k]);
-    row[k] = static_cast<float>(value);
-    sum += value;
-  }
-  for (std::int64_t r = 0; r < format.rank; ++r) {
-    const float up = weights.low_rank.up[n * format.rank + r] * rank_scales[r / kBlock];
-    const float* down = &weights.low_rank.down[r * inputs];
-    for (std::int64_t k = 0; k < inputs; ++k) row[k] += up * down[k];
-  }
-  return static_cast<float>((weights.bias.empty() ? 0 : weights.bias[n]) +
-                            (format.shifted ? SvdqWeights::kShift * sum : 0));
-}
-
 }  // namespace
 
 SvdqLinear::SvdqLinear(const SvdqWeights& weights, const LinearOptions& options)
-    : layer_(ops::pack_scaled(weights, options)),
+    : layer_(ops::pack_svdq(weights, options)),
       base_rank_(weights.low_rank.rank),
       rank_scales_(ceil_div(base_rank_, kBlock), 1) {}
 
@@ -92,8 +67,8 @@ void SvdqLinear::run(const TensorView& x, const TensorView& y, const Epilogue& e
 
 void SvdqLinear::run(const ActivationCodes& x, const TensorView& y, const Epilogue& epilogue, Stream stream,
                      Workspace workspace) const {
-  layer_->run({.codes = x,
-               .y = y,
+  layer_->run({.y = y,
+               .codes = x,
                .rank_scales = rank_scales_,
                .epilogue = epilogue,
                .stream = stream,
@@ -107,7 +82,7 @@ std::optional<ActivationQuantizer> SvdqLinear::quantizer() const {
 
 std::size_t SvdqLinear::workspace_bytes(std::int64_t rows, const Epilogue& epilogue) const {
   ops::check_epilogue_width(epilogue, out_features());
-  return layer_->workspace_bytes(ops::checked_rows(rows), epilogue);
+  return layer_->workspace_bytes(ops::checked_rows(rows), {.epilogue = epilogue});
 }
 
 std::int64_t SvdqLinear::output_width(const Epilogue& epilogue) const {
@@ -122,6 +97,7 @@ SvdqLinear SvdqLinear::with_lora(const std::string& name, const LowRank& lora, f
   ops::check_low_rank(lora, layer_->format());
   if (lora.rank == 0) fail("rank: expected a LoRA of at least 1, found 0");
   const LowRank joined = join_ranks({layer_->low_rank(), 0, rank()}, {lora, 0, lora.rank}, layer_->format());
+  ops::check_low_rank(joined, layer_->format());
   SvdqLinear result = *this;
   result.layer_ = layer_->with_low_rank(joined);
   result.rank_scales_.resize(ceil_div(joined.rank, kBlock));
@@ -165,31 +141,22 @@ SvdqLinear SvdqLinear::with_rank_scales(std::vector<float> scales) const {
 }
 
 void SvdqLinear::dequantize(const TensorView& weight, const TensorView& bias) const {
-  const ScaledFormat& format = layer_->format();
+  const LinearFormat& format = layer_->format();
   ops::check_tensor("weight", weight, {format.out_features, format.in_features}, DType::float32,
                     Device::cpu());
   if (bias) ops::check_tensor("bias", bias, {format.out_features}, DType::float32, Device::cpu());
-  const SvdqWeights plain = weights();
-  cpu::parallel_for(format.out_features, format.in_features * (8 + format.rank / 4),
-                    [&](std::int64_t begin, std::int64_t end) {
-                      for (std::int64_t n = begin; n < end; ++n) {
-                        const float sum =
-                            dequantize_row(plain, format, rank_scales_, n,
-                                           static_cast<float*>(weight.data) + n * format.in_features);
-                        if (bias) static_cast<float*>(bias.data)[n] = sum;
-                      }
-                    });
+  layer_->dequantize_with(rank_scales_, static_cast<float*>(weight.data), static_cast<float*>(bias.data));
 }
 
 SvdqWeights SvdqLinear::weights() const { return layer_->weights(); }
-std::string SvdqLinear::kernel(std::int64_t rows) const { return layer_->kernel(ops::checked_rows(rows)); }
+std::string SvdqLinear::kernel(std::int64_t rows) const { return layer_->kernel(rows); }
 std::int64_t SvdqLinear::in_features() const { return layer_->format().in_features; }
 std::int64_t SvdqLinear::out_features() const { return layer_->format().out_features; }
 std::int64_t SvdqLinear::rank() const { return layer_->format().rank; }
-CodeType SvdqLinear::weight_type() const { return layer_->format().weights; }
+CodeType SvdqLinear::weight_type() const { return layer_->format().weight_type(); }
 bool SvdqLinear::shifted() const { return layer_->format().shifted; }
 DType SvdqLinear::dtype() const { return layer_->format().dtype; }
-Activations SvdqLinear::activations() const { return layer_->format().route; }
+Activations SvdqLinear::activations() const { return layer_->format().compute; }
 Device SvdqLinear::device() const { return layer_->options().device; }
 std::size_t SvdqLinear::bytes() const { return layer_->bytes(); }
 

@@ -52,9 +52,9 @@ void check_weights(const SvdqWeights& weights) {
     fail("dtype: expected float16 or bfloat16, found ", to_string(weights.dtype));
   }
   check_residual(weights);
-  const ScaledFormat format = scaled_format(weights, Activations::floating);
-  if (format.shifted && format.weights != CodeType::int4) {
-    fail("shifted: expected int4 weights, found ", name_of(format.weights));
+  const LinearFormat format = svdq_format(weights, Activations::floating);
+  if (format.shifted && format.weight_type() != CodeType::int4) {
+    fail("shifted: expected int4 weights, found ", name_of(format.weight_type()));
   }
   if (!weights.channel_scales.empty())
     check_values("channel_scales", weights.channel_scales, format.out_features);
@@ -66,7 +66,7 @@ void check_weights(const SvdqWeights& weights) {
   check_low_rank(weights.low_rank, format);
 }
 
-void check_low_rank(const LowRank& low_rank, const ScaledFormat& format) {
+void check_low_rank(const LowRank& low_rank, const LinearFormat& format) {
   if (low_rank.rank < 0 || low_rank.rank > LowRank::kMaxRank) {
     fail("rank: expected 0 to ", LowRank::kMaxRank, ", found ", low_rank.rank);
   }

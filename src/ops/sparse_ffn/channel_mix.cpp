@@ -57,7 +57,7 @@ struct ChannelMix::Weights {
   PackedRows sparse;
 
   std::size_t dense_workspace_bytes(std::int64_t rows) const {
-    return round_up(rows * sizeof(float), Arena::kAlignmentBytes) + dense->workspace_bytes(rows, false);
+    return round_up(rows * sizeof(float), Arena::kAlignmentBytes) + dense->workspace_bytes(rows);
   }
 
   std::size_t sparse_workspace_bytes(std::int64_t rows) const {
@@ -82,9 +82,7 @@ struct ChannelMix::Weights {
         cuda::square_positive(call.hidden, static_cast<float*>(row_scales.data), call.stream));
     dense->run({.x = call.hidden,
                 .y = call.y,
-                .row_scales = row_scales,
-                .ending = call.residual ? Ending::add : Ending::none,
-                .other = call.residual,
+                .epilogue = {.row_scales = row_scales, .residual = call.residual},
                 .stream = call.stream,
                 .workspace = {arena.take(0), bytes - arena.used_bytes()}});
   }
@@ -97,8 +95,7 @@ ChannelMix::ChannelMix(const TensorView& weight, DType gpu_dtype, const LinearOp
     fail("weight: expected sizes of 1 to ", layouts::kMaxSize, ", found shape ", shape_text(weight));
   }
   const DType dtype = on_gpu(options) ? gpu_dtype : weight.dtype;
-  Weights weights{{weight.shape[0], weight.shape[1], 8 * size_of(dtype)}, options};
-  weights.format.dense_dtype = dtype;
+  Weights weights{dense_format(weight, dtype), options};
   if (on_gpu(options)) weights.dense = ops::pack_dense_linear(weight, {}, dtype, options);
   if (has_sparse_copy(options)) weights.sparse = pack_input_rows(weight, dtype, options.device);
   weights_ = std::make_shared<Weights>(std::move(weights));
@@ -119,7 +116,7 @@ void ChannelMix::operator()(const ChannelMixCall& call) const {
   check_call(call, in_features(), out_features(), weights_->options.device);
   const std::int64_t rows = call.hidden.shape[0];
   if (weights_->dense && weights_->format.dense())
-    check_dtype("hidden", call.hidden, {weights_->format.dense_dtype});
+    check_dtype("hidden", call.hidden, {weights_->format.dense_dtype()});
   if (rows == 0) return;
   !weights_->dense || rows <= sparse_rows(weights_->options) ? weights_->run_sparse(call)
                                                              : weights_->run_dense(call);

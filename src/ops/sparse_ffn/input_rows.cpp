@@ -16,8 +16,8 @@ struct Storage {
   explicit Storage(const WeightFormat& format)
       : view{.inputs = static_cast<int>(format.in_features),
              .columns = static_cast<int>(format.out_features),
-             .bits = std::max(format.bits, 4),
-             .dtype = format.dense_dtype,
+             .bits = std::max(format.bits(), 4),
+             .dtype = format.dense_dtype(),
              .group_size =
                  static_cast<int>(std::min(format.dense() ? 128 : format.group_size, format.in_features))} {
     const std::size_t parameters = format.dense() ? 0 : std::int64_t{view.groups()} * view.padded_columns();
@@ -95,10 +95,7 @@ std::size_t input_rows_bytes(const WeightFormat& format) { return Storage(format
 
 PackedRows pack_input_rows(const TensorView& weight, DType dtype, Device device) {
   const std::int64_t inputs = weight.shape[1];
-  Image image({.out_features = weight.shape[0],
-               .in_features = inputs,
-               .bits = 8 * size_of(dtype),
-               .dense_dtype = dtype});
+  Image image(dense_format(weight, dtype));
   if (dtype == weight.dtype && dtype != DType::float32) {
     image.transpose([&](std::byte* row, std::int64_t n, std::int64_t k) {
       std::memcpy(row + 2 * n, static_cast<const std::uint16_t*>(weight.data) + n * inputs + k, 2);

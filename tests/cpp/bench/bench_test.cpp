@@ -10,17 +10,19 @@
 
 #include "bench/native/linear_bench.h"
 #include "bench/native/model_bench.h"
+#include "bench/native/random_weights.h"
 #include "bench/native/streaming_read.h"
 #include "bench/native/timing.h"
 #include "halfbyte/error.h"
 #include "models/decoder.h"
+#include "models/tiny_decoder.h"
 #include "support/device_tensor.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::bench {
 namespace {
 
-constexpr WeightFormat kFormat{.out_features = 300, .in_features = 256, .bits = 4, .group_size = 64};
+constexpr WeightFormat kFormat{
+    .out_features = 300, .in_features = 256, .element = Element::int4, .group_size = 64};
 const LinearOptions kExact{.activations = Activations::floating};
 
 testing::AssertionResult is_wrong(const std::function<void()>& run) {
@@ -88,7 +90,7 @@ TEST(BenchCheck, SeesOneWrongCornerAndAnyUnwrittenChannel) {
   constexpr std::int64_t kRows = 40;
   const QuantizedMatrix matrix = reference::random_matrix(kFormat, 1);
   const auto inputs = reference::random_dense_matrix(
-      {.out_features = kRows, .in_features = 256, .bits = 32, .dense_dtype = DType::float32}, 2);
+      {.out_features = kRows, .in_features = 256, .element = Element::float32}, 2);
   const TensorView x(inputs.data(), DType::float32, {kRows, 256});
   std::vector<float> outputs(kRows * 300);
   const TensorView y(outputs.data(), DType::float32, {kRows, 300});
@@ -131,16 +133,21 @@ TEST(LinearBench, RefusesToTimeAWrongResult) {
   EXPECT_TRUE(is_wrong([&] { bench.measure(30, DType::float16); }));
 }
 
-constexpr DecoderConfig kConfig{.vocabulary_size = 500,
-                                .hidden_size = 128,
-                                .intermediate_size = 256,
-                                .layers = 2,
-                                .query_heads = 2,
-                                .kv_heads = 1,
-                                .head_size = 64,
-                                .max_context = 64};
+const DecoderConfig kConfig{.vocabulary_size = 500,
+                            .hidden_size = 128,
+                            .intermediate_size = 256,
+                            .layers = 2,
+                            .query_heads = 2,
+                            .kv_heads = 1,
+                            .head_size = 64,
+                            .max_context = 64};
 
-/// A random decoder whose logits are changed after each step.
+NetworkPtr tiny_network() {
+  const test::TinyDecoder tiny;
+  return models::load_decoder(tiny.config, {}, tiny.reader());
+}
+
+/// A decoder whose logits are changed after each step.
 class SpoiledNetwork final : public models::Network {
  public:
   using Spoil = std::function<void(const models::Step&, std::span<float>)>;
@@ -156,13 +163,12 @@ class SpoiledNetwork final : public models::Network {
   }
 
  private:
-  std::shared_ptr<const models::Network> inner_ = models::random_decoder(kConfig, {}, kFormat, 0);
+  std::shared_ptr<const models::Network> inner_ = tiny_network();
   Spoil spoil_;
 };
 
 void check_spoiled(const SpoiledNetwork::Spoil& spoil) {
-  const auto network = std::make_shared<SpoiledNetwork>(spoil);
-  check_decoding(*std::make_shared<engine::Engine>(network, ModelOptions{}), 3);
+  check_logits(std::make_shared<SpoiledNetwork>(spoil), tiny_network(), {}, {.sequences = 3, .context = 300});
 }
 
 TEST(ModelBench, RefusesWrongDecodeStepsAndNaNs) {
@@ -170,6 +176,13 @@ TEST(ModelBench, RefusesWrongDecodeStepsAndNaNs) {
   EXPECT_TRUE(is_wrong([] {
     check_spoiled([](const models::Step& step, std::span<float> logits) {
       if (step.max_new_tokens == 1) std::reverse(logits.begin(), logits.end());
+    });
+  }));
+  // A fault that prefill and decode share, and that only a long context shows.
+  EXPECT_TRUE(is_wrong([] {
+    check_spoiled([](const models::Step& step, std::span<float> logits) {
+      const auto* lengths = static_cast<const std::int32_t*>(step.lengths.data);
+      if (lengths[0] > 256) std::reverse(logits.begin(), logits.end());
     });
   }));
   // The engine itself refuses to sample from a whole row of NaNs.
@@ -180,7 +193,7 @@ TEST(ModelBench, RefusesWrongDecodeStepsAndNaNs) {
                Error);
   EXPECT_TRUE(is_wrong([] {
     check_spoiled([](const models::Step&, std::span<float> logits) {
-      for (std::size_t i = 0; i < logits.size(); i += kConfig.vocabulary_size) logits[i] = kNan;
+      for (std::size_t i = 0; i < logits.size(); i += 200) logits[i] = kNan;
     });
   }));
 }

@@ -4,11 +4,11 @@
 #include <fstream>
 #include <thread>
 
+#include "bench/native/random_weights.h"
 #include "core/free_memory.h"
 #include "halfbyte/linear.h"
 #include "support/backends.h"
 #include "support/expectations.h"
-#include "weights/random_matrix.h"
 
 #if HALFBYTE_CUDA
 #include "device/cuda/runtime.h"
@@ -56,7 +56,7 @@ TEST(Device, SmallUsesOf_cuda_LeaveAThreadWithoutAContext) {
       const auto staging = runtime.allocate_staging(256);
       const auto x = runtime.allocate(256);
       const auto y = runtime.allocate_on(stream, 256);
-      const Linear layer(reference::random_matrix({16, 128, 4, 128}, 1), {}, {.device = device});
+      const Linear layer(reference::random_matrix({16, 128, Element::int4, 128}, 1), {}, {.device = device});
       const auto replay = runtime.capture(stream, [&] {
         runtime.fill(x.get(), 0, 256, stream);
         layer.run({x.get(), DType::float16, {1, 128}, device}, {y.get(), DType::float16, {1, 16}, device},

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "bench/native/random_weights.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
@@ -132,17 +133,14 @@ TEST(CpuVectors, SiluIsAccurateOverTheWholeRange) {
   const ops::LinearPtr layer = column_layer({ones.data(), DType::float32, {count, 1}});
   for (const std::string& kernel : layer->kernels(1)) {
     const DeviceTensor y({}, DType::float32, {1, count}, gates);
-    layer->run({.x = {ones.data(), DType::float32, {1, 1}},
-                .y = y.view(),
-                .ending = Ending::gate,
-                .other = y.view()},
+    layer->run({.x = {ones.data(), DType::float32, {1, 1}}, .y = y.view(), .epilogue = {.gate = y.view()}},
                kernel);
     EXPECT_TRUE(matches(y.download(), expected)) << kernel;
   }
 }
 
 TEST(CpuLinear, BitsDoNotDependOnTheThreadCount) {
-  const Layer layer{ops::random_linear({200, 1000, 4, 128, ZeroKind::integer}, 1, {})};
+  const Layer layer{reference::random_linear({200, 1000, Element::int4, 128, ZeroKind::integer}, 1, {})};
   const Problem problem(layer, {.rows = 50, .norm = true}, {}, DType::float32);
   for (const std::string& kernel : layer.packed->kernels(50)) {
     const std::vector<float> expected = problem.run(kernel);

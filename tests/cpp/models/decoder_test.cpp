@@ -96,16 +96,46 @@ TEST_P(Decoder, HoldsOneLayersWeightsAtATime) {
   EXPECT_EQ(lease.use_count(), 1);
 }
 
-TEST_P(Decoder, OfRandomLayersGivesLogitsOfOrdinarySize) {
-  const auto network =
-      models::random_decoder(TinyDecoder().config, options(), {.bits = 4, .group_size = 64}, 7);
-  std::vector<float> logits(9 * network->info().vocabulary_size, NAN);
-  Generation generation =
-      std::make_shared<engine::Engine>(network, options())
-          ->start_logits(random_tokens(9, 1),
-                         {logits.data(), DType::float32, {9, network->info().vocabulary_size}});
-  while (!generation.done()) generation.step();
-  EXPECT_NEAR(std::inner_product(logits.begin(), logits.end(), logits.begin(), 0.0) / logits.size(), 1, 0.5);
+TEST_P(Decoder, RunsLayersThatDifferAndHaveOtherNames) {
+  // The second layer gets a wider MLP whose added channels are zero, so the model stays the same function.
+  const TinyDecoder plain;
+  TinyDecoder wider;
+  wider.config.layer_specs = {plain.config.layer_spec(0), plain.config.layer_spec(1)};
+  MlpSpec& mlp = wider.config.layer_specs[1].mlp;
+  const std::int64_t narrow = std::exchange(mlp.intermediate_size, 320);
+  const std::int64_t hidden = plain.config.hidden_size;
+  const auto widen = [&](const std::string& name, std::int64_t rows, std::int64_t columns,
+                         const std::vector<std::int64_t>& shape) {
+    const TensorView& old = std::get<DenseWeight>(plain.weights.at(name)).tensor;
+    std::vector<float> values(shape.front() * (shape.size() == 2 ? shape.back() : 1));
+    const std::int64_t stride = shape.size() == 2 ? shape.back() : 1;
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::copy_n(static_cast<const float*>(old.data) + row * columns, columns,
+                  values.begin() + row * stride);
+    }
+    wider.weights.erase(name);
+    wider.weights["other." + name] = dense_weight(values, shape);
+  };
+  for (LinearSpec* part : {&mlp.gate, &mlp.up}) {
+    widen(part->name + ".weight", narrow, hidden, {320, hidden});
+    widen(part->name + ".bias", narrow, 1, {320});
+  }
+  widen(mlp.down.name + ".weight", hidden, narrow, {hidden, 320});
+  widen(mlp.down.name + ".bias", hidden, 1, {hidden});
+  for (LinearSpec* part : {&mlp.gate, &mlp.up, &mlp.down}) part->name = "other." + part->name;
+
+  expect_logits(wider, plain);
+  wider.config.layer_specs.pop_back();
+  EXPECT_THROW(wider.load(options()), ArgumentError);
+}
+
+TEST_P(Decoder, RefusesLogitsThatAreNotFinite) {
+  TinyDecoder tiny;
+  const std::int64_t hidden = tiny.config.hidden_size;
+  // Each value is finite, and the products with them are not.
+  tiny.weights["model.norm.weight"] = dense_weight(std::vector<float>(hidden, 3e38F), {hidden});
+  const std::string error = error_of([&] { logits_of(tiny.load(options()), random_tokens(3, 1)); });
+  EXPECT_NE(error.find("not finite"), std::string::npos) << error;
 }
 
 HALFBYTE_INSTANTIATE(Decoder, model_backends());
@@ -147,8 +177,8 @@ TEST(DecoderPlan, JoinsOnlyEqualInputOrdersAndStatesWidening) {
   const TinyDecoder tiny;
   const auto formats = [&](const std::string& name) -> models::StoredFormat {
     const TensorView& weight = std::get<DenseWeight>(tiny.weights.at(name + ".weight")).tensor;
-    if (!name.ends_with("proj")) return {{weight.shape[0], weight.shape[1], 16}};
-    return {{weight.shape[0], weight.shape[1], 3, 64, ZeroKind::integer, weight.shape[1]},
+    if (!name.ends_with("proj")) return {{weight.shape[0], weight.shape[1], Element::float16}};
+    return {{weight.shape[0], weight.shape[1], Element::int3, 64, ZeroKind::integer, weight.shape[1]},
             name == "model.layers.1.self_attn.v_proj" ? 2 : 1};
   };
   const std::vector<models::PlannedLayer> layers = models::plan_decoder(tiny.config, {}, formats, 64);
@@ -156,7 +186,7 @@ TEST(DecoderPlan, JoinsOnlyEqualInputOrdersAndStatesWidening) {
   rows.reserve(layers.size());
   for (const models::PlannedLayer& layer : layers) rows.push_back(layer.format.out_features);
   EXPECT_EQ(rows, (std::vector<std::int64_t>{200, 512, 128, 384, 128, 256, 128, 128, 128, 384, 128, 200}));
-  EXPECT_EQ(layers[1].format.bits, 3);
+  EXPECT_EQ(layers[1].format.bits(), 3);
   EXPECT_EQ(layers[1].decode.stored_bits, 4);
 }
 

@@ -2,8 +2,9 @@
 
 #include <cmath>
 
+#include <algorithm>
 #include "core/arithmetic.h"
-#include "models/decoder_config.h"
+#include "models/decoder_steps.h"
 
 namespace halfbyte::test {
 namespace {
@@ -23,6 +24,11 @@ TinyDecoder::TinyDecoder()
              .max_context = 4096,
              .qkv_bias = true,
              .mlp_bias = true} {
+  make_weights();
+}
+
+void TinyDecoder::make_weights() {
+  weights.clear();
   const auto add = [&](const models::ProjectionGroup& group) {
     for (const auto& [name, rows, columns, has_bias] : group.parts) {
       const bool embedding = group.role == models::ProjectionGroup::Role::embedding;
@@ -32,13 +38,9 @@ TinyDecoder::TinyDecoder()
       if (has_bias) weights[name + ".bias"] = dense_weight(random_floats(rows, weights.size(), 0.3F), {rows});
     }
   };
-  add(models::embedding_projection(config));
-  add(models::head_projection(config));
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const models::BlockModules block = models::block_modules(config, layer);
-    for (const models::ProjectionGroup* group : block.groups()) add(*group);
-  }
-  for (const std::string& norm : models::module_names(config).norms) {
+  const models::Modules modules = models::decoder_modules(config);
+  std::ranges::for_each(modules.groups, add);
+  for (const std::string& norm : modules.norms) {
     weights[norm + ".weight"] =
         dense_weight(random_floats(config.hidden_size, weights.size(), 1.5F), {config.hidden_size});
   }

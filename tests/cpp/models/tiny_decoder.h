@@ -14,6 +14,9 @@ namespace halfbyte::test {
 struct TinyDecoder {
   TinyDecoder();
 
+  /// Anew, for a config that has been changed.
+  void make_weights();
+
   WeightReader reader() const;
   Model load(const ModelOptions& options) const { return {config, reader(), options}; }
 

@@ -46,8 +46,10 @@ TEST(ScaledReference, WorksOutALayerOnPaper) {
                             .dtype = DType::float16};
   const std::array x{14.0F, -3.5F, 5.0F};
   const std::array rank_scales{0.5F};
-  const ScaledCall call{.x = {x.data(), DType::float32, {1, 3}}, .rank_scales = rank_scales};
-  const auto z = [&](Activations route) { return reference::scaled_sums(call, weights, route).values.at(0); };
+  const GemmCall call{.x = {x.data(), DType::float32, {1, 3}}, .rank_scales = rank_scales};
+  const auto z = [&](Activations compute) {
+    return reference::svdq_accumulators(call, weights, compute).values.at(0);
+  };
   EXPECT_EQ(z(Activations::int4), (14 + 32 + 3) / 4.0 + 100 + 6 * 0.5 * 3);
   EXPECT_EQ(z(Activations::floating), (14 + 28 + 3.75) / 4 + 100 + 6 * 0.5 * 3);
 }
@@ -103,7 +105,7 @@ void check_quantizers(const Backend& backend, Place place, const DeviceTensor& x
   }
 }
 
-TEST_P(ScaledTest, SmallQuantizers) {
+TEST_P(SvdqGemmTest, SmallQuantizers) {
   check_quantizers(GetParam(), place(), {place(), dtype(), {5, 150}, uneven_rows(5, 150, 1)});
   // A row that the blocks of a cluster divide.
   const DeviceQuantizer wide(place(), {CodeType::e4m3, dtype()}, 3112, 8, true, dtype());
@@ -111,7 +113,7 @@ TEST_P(ScaledTest, SmallQuantizers) {
   EXPECT_TRUE(wide.made(quantize_on(GetParam(), place(), x, wide.view()), x.host()));
 }
 
-TEST_P(ScaledTest, QuantizesAnyShapeExactly) {
+TEST_P(SvdqGemmTest, QuantizesAnyShapeExactly) {
   for (const auto [rows, width, gap] : {std::array{0, 64, 0},
                                         {1, 1, 0},
                                         {on_gpu() ? 300 : 19, 256, 8},
@@ -123,7 +125,7 @@ TEST_P(ScaledTest, QuantizesAnyShapeExactly) {
   }
 }
 
-TEST_P(ScaledTest, QuantizesTiesAndExtremeSizes) {
+TEST_P(SvdqGemmTest, QuantizesTiesAndExtremeSizes) {
   // Rows of eighths and halves whose largest is each type's Q, then tiny rows and a huge one.
   std::vector<float> x;
   for (const float largest : {7.0F, 15.0F, 6.0F, 127.0F, 448.0F}) {
@@ -136,7 +138,7 @@ TEST_P(ScaledTest, QuantizesTiesAndExtremeSizes) {
   check_quantizers(GetParam(), place(), {place(), dtype(), {9, 128}, x});
 }
 
-TEST_P(ScaledTest, ZeroGroupsHaveZeroCodesAndBadOnesNoFiniteScale) {
+TEST_P(SvdqGemmTest, ZeroGroupsHaveZeroCodesAndBadOnesNoFiniteScale) {
   std::vector<float> values(3 * 64);
   values[64 + 3] = std::nanf("");
   values[128 + 3] = -std::numeric_limits<float>::infinity();
@@ -152,7 +154,7 @@ TEST_P(ScaledTest, ZeroGroupsHaveZeroCodesAndBadOnesNoFiniteScale) {
   }
 }
 
-TEST_P(ScaledTest, SmallQuantizerWithGlu) {
+TEST_P(SvdqGemmTest, SmallQuantizerWithGlu) {
   for (const std::int64_t width : {37, 3000}) {
     const DeviceTensor x(place(), dtype(), {3, 2 * width}, uneven_rows(3, 2 * width, 4),
                          {width % 2, width % 2});
@@ -174,7 +176,7 @@ TEST_P(ScaledTest, SmallQuantizerWithGlu) {
   }
 }
 
-TEST_P(ScaledTest, SmallQuantizersNeedLessWorkspaceThanTheirInput) {
+TEST_P(SvdqGemmTest, SmallQuantizersNeedLessWorkspaceThanTheirInput) {
   constexpr std::int64_t kRows = 4608;
   for (const std::int64_t width : {256, 3072}) {
     const DeviceTensor down(place(), dtype(), {32, width});

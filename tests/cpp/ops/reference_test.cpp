@@ -13,6 +13,7 @@
 #include "ops/gemm/reference.h"
 #include "support/device_tensor.h"
 #include "support/expectations.h"
+#include "support/formats.h"
 
 namespace halfbyte::test {
 namespace {
@@ -31,21 +32,21 @@ TEST(Reference, DequantizesEachZeroKindInItsInputOrder) {
   EXPECT_EQ(reference::dequantize(matrix), (Floats{-29.75F, -3.75F, 5.5F}));
 }
 
-TEST(Reference, LinearNormAndEndings) {
+TEST(Reference, LinearNormAndEpilogues) {
   const Floats x{1, 7};
   const Floats norm{5, 10};
   const Floats other{0, 1000};
-  LinearCall call{.x = {x.data(), DType::float32, {1, 2}}, .other = {other.data(), DType::float32, {1, 2}}};
-  const auto result = [&](Ending ending) {
-    call.ending = ending;
+  GemmCall call{.x = {x.data(), DType::float32, {1, 2}}};
+  const auto result = [&](Combine combine) {
+    call.epilogue = combined(combine, {other.data(), DType::float32, {1, 2}});
     return reference::linear(call, Floats{30, 10, 2, -1}, Floats{0, 2});
   };
-  EXPECT_EQ(result(Ending::none), (Doubles{100, -3}));
-  EXPECT_EQ(result(Ending::add), (Doubles{100, 997}));
-  EXPECT_EQ(result(Ending::gate), (Doubles{0, -3000}));
-  EXPECT_EQ(result(Ending::swiglu), (Doubles{-300}));
+  EXPECT_EQ(result(Combine::none), (Doubles{100, -3}));
+  EXPECT_EQ(result(Combine::residual), (Doubles{100, 997}));
+  EXPECT_EQ(result(Combine::gate), (Doubles{0, -3000}));
+  EXPECT_EQ(result(Combine::swiglu), (Doubles{-300}));
   call.norm_weight = {norm.data(), DType::float32, {2}};
-  EXPECT_EQ(result(Ending::none), (Doubles{170, -10}));
+  EXPECT_EQ(result(Combine::none), (Doubles{170, -10}));
 }
 
 TEST(Reference, AttentionTurnsAndWeighs) {

@@ -1,4 +1,5 @@
 // RWKV-7's low-rank products and its channel mix.
+#include "bench/native/random_weights.h"
 #include "ops/dense_gemm/dense_gemm.h"
 #include "ops/dense_gemm/reference.h"
 #include "ops/gemm/reference.h"
@@ -7,12 +8,10 @@
 #include "ops/sparse_ffn/channel_mix.h"
 #include "ops/sparse_ffn/input_rows.h"
 #include "ops/sparse_ffn/reference.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::test {
 namespace {
 
-using rwkv::Activation;
 using rwkv::WeightOrder;
 
 class RwkvProductsTest : public RwkvTest {
@@ -26,12 +25,13 @@ class RwkvProductsTest : public RwkvTest {
       const std::int64_t k = shapes[i][0];
       const std::int64_t n = shapes[i][1];
       rwkv::Product& product = call.products[i];
-      product = {random(dtype(), {rows, k}, 1, spacing),
-                 random(dtype(), order == WeightOrder::out_in ? Sizes{n, k} : Sizes{k, n},
-                        3 / std::sqrt(static_cast<float>(k)), spacing),
-                 random(i == 1 ? DType::float32 : dtype(), {rows, n}, 1, spacing),
-                 std::array{Activation::none, Activation::tanh, Activation::sigmoid, Activation::none}[i],
-                 std::array{Activation::tanh, Activation::none, Activation::sigmoid, Activation::none}[i]};
+      product = {
+          random(dtype(), {rows, k}, 1, spacing),
+          random(dtype(), order == WeightOrder::out_in ? Sizes{n, k} : Sizes{k, n},
+                 3 / std::sqrt(static_cast<float>(k)), spacing),
+          random(i == 1 ? DType::float32 : dtype(), {rows, n}, 1, spacing),
+          std::array{Nonlinearity::none, Nonlinearity::tanh, Nonlinearity::sigmoid, Nonlinearity::none}[i],
+          std::array{Nonlinearity::tanh, Nonlinearity::none, Nonlinearity::sigmoid, Nonlinearity::none}[i]};
       if (i < 3) continue;
       product.value = product.y;
       product.first_value = random(dtype(), {rows, n}, 1, spacing);
@@ -45,12 +45,12 @@ class RwkvProductsTest : public RwkvTest {
     SCOPED_TRACE(concat(rows, " rows, K = ", shapes[0][0], ", order ", static_cast<int>(order)));
     rwkv::ProductsCall call = random_products(rows, shapes, order, spacing);
     for (rwkv::Product& product : call.products) {
-      if (plain_inputs) product.before = Activation::none;
+      if (plain_inputs) product.before = Nonlinearity::none;
     }
     RUN_RWKV_OPERATOR(products, call);
     for (rwkv::Product& p : std::span(call.products).first(call.count)) {
       host(p.x, p.weight, p.value, p.first_value, p.gate_bias);
-      const bool rounded_input = on_gpu() && p.before != Activation::none;
+      const bool rounded_input = on_gpu() && p.before != Nonlinearity::none;
       expect_near(p.y, reference::product(p, order),
                   kFloatNoise + (rounded_input ? 3 * unit_roundoff(dtype()) : 0));
     }
@@ -122,8 +122,9 @@ TEST_P(RwkvProductsTest, SmallChannelMixesOfDenseWeights) {
 
 TEST_P(RwkvProductsTest, SmallChannelMixesOfCodes) {
   for (const WeightFormat& format :
-       {WeightFormat{260, 384, 8, 128}, WeightFormat{70, 300, 4, 32, ZeroKind::integer},
-        WeightFormat{9, 160, 3, 160}, WeightFormat{24, 96, 8, 48, ZeroKind::integer}}) {
+       {WeightFormat{260, 384, Element::int8, 128},
+        WeightFormat{70, 300, Element::int4, 32, ZeroKind::integer}, WeightFormat{9, 160, Element::int3, 160},
+        WeightFormat{24, 96, Element::int8, 48, ZeroKind::integer}}) {
     const QuantizedMatrix weight = reference::random_matrix(format, 3);
     check_mix({weight, {.device = place().device}}, rwkv::pack_input_rows(weight, Device::cpu()),
               reference::dequantize(weight));

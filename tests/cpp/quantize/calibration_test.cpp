@@ -42,7 +42,7 @@ TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
   const FloatMatrix y(before.view());
   const std::vector<float> bias(9, 0.5F);
   quantize::DenseGemm(weight.view(), GetParam().device, bias)
-      .run(x.view().slice(1, 3, 44), y.view().slice(1, 1, 9), Ending::add);
+      .add(x.view().slice(1, 3, 44), y.view().slice(1, 1, 9));
   for (std::int64_t m = 0; m < y.rows(); ++m) {
     for (std::int64_t n = 0; n < y.columns(); ++n) {
       const float added = n < 1 || n > 9 ? 0 : quantize::dot(&x[m][3], weight[n - 1].data(), 44) + 0.5F;
@@ -53,13 +53,13 @@ TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
 
 TEST_P(Calibration, SmallAttentionForgetsTheSequenceBefore) {
   constexpr std::int64_t kTokens = 70;
-  const DecoderConfig config{.query_heads = 2, .kv_heads = 1, .head_size = 64};
+  const models::AttentionStep step{{.query_heads = 2, .kv_heads = 1, .head_size = 64}};
   const std::vector<float> norm(64, 1.25F);
   const FloatMatrix qkv = coarse_matrix(kTokens, 256, 1);
   const FloatMatrix expected(kTokens, 128);
-  models::SequenceAttention(config, kTokens, norm, norm, Device::cpu()).run(qkv.view(), expected.view());
+  models::SequenceAttention(step, kTokens, norm, norm, 1e-6F, Device::cpu()).run(qkv.view(), expected.view());
 
-  const models::SequenceAttention attention(config, kTokens, norm, norm, GetParam().device);
+  const models::SequenceAttention attention(step, kTokens, norm, norm, 1e-6F, GetParam().device);
   const FloatMatrix found(kTokens, 128);
   attention.run(coarse_matrix(kTokens, 256, 2).view(), found.view());
   attention.run(qkv.view(), found.view());

@@ -29,7 +29,7 @@ std::vector<Backend> linear_backends() {
   for (const cpu::Isa isa : cpu::available_isas()) {
     backends.push_back({Device::cpu(), isa, DType::float32, true});
   }
-  // Both routes share their conversions, so one instruction set is enough for these.
+  // Both compute types share their conversions, so one instruction set is enough for these.
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     backends.push_back({Device::cpu(), cpu::best_isa(), dtype, true});
   }

@@ -10,12 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "bench/native/random_weights.h"
 #include "core/check.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
 #include "support/expectations.h"
 #include "weights/join.h"
-#include "weights/random_matrix.h"
 #include "weights/slice.h"
 
 namespace halfbyte::layouts {
@@ -26,7 +26,7 @@ using reference::random_matrix;
 using test::error_of;
 
 void check_kernel_format(const WeightFormat& format, int smallest, int largest) {
-  SCOPED_TRACE(concat("K ", format.in_features, ", ", format.bits, " bits, group ", format.group_size,
+  SCOPED_TRACE(concat("K ", format.in_features, ", ", format.bits(), " bits, group ", format.group_size,
                       ", zero kind ", static_cast<int>(format.zero_kind), ", columns ",
                       format.ordered_columns, ", smallest ", smallest));
   const QuantizedMatrix matrix = random_matrix(format, 1);
@@ -55,8 +55,8 @@ TEST(KernelFormat, ChangesNoWeight) {
     for (const std::int64_t group : {1, 7, 16, 48, 64, 100, 256, 1000}) {
       for (const int bits : {2, 3, 4, 8}) {
         for (const ZeroKind kind : {ZeroKind::symmetric, ZeroKind::integer, ZeroKind::offset}) {
-          check_kernel_format({2, inputs, bits, group, kind}, 16, 128);
-          check_kernel_format({2, inputs, bits, group, kind, inputs + 5}, 32, 64);
+          check_kernel_format({2, inputs, integer_element(bits), group, kind}, 16, 128);
+          check_kernel_format({2, inputs, integer_element(bits), group, kind, inputs + 5}, 32, 64);
         }
       }
     }
@@ -87,19 +87,20 @@ void check_slices(const WeightFormat& format) {
 TEST(Slice, ChangesNoWeight) {
   for (const std::int64_t group : {7, 32, 48, 128, 320}) {
     for (const ZeroKind kind : {ZeroKind::symmetric, ZeroKind::integer, ZeroKind::offset}) {
-      for (const std::int64_t ordered : {0, 320, 325}) check_slices({3, 320, 4, group, kind, ordered});
+      for (const std::int64_t ordered : {0, 320, 325})
+        check_slices({3, 320, Element::int4, group, kind, ordered});
     }
   }
 }
 
 TEST(Slice, PadsOnlyUnderActOrder) {
-  const QuantizedMatrix plain = random_matrix({1, 4096, 4, 128}, 1);
+  const QuantizedMatrix plain = random_matrix({1, 4096, Element::int4, 128}, 1);
   EXPECT_EQ(slice_inputs(plain, 2048, 2048).group_size, 128);
   EXPECT_TRUE(slice_inputs(plain, 2048, 2048).input_order.empty());
   EXPECT_EQ(slice_inputs(plain, 192, 192).group_size, 64);
   EXPECT_TRUE(slice_inputs(plain, 192, 192).input_order.empty());
 
-  const QuantizedMatrix ordered = random_matrix({1, 4096, 4, 128, ZeroKind::symmetric, 4096}, 1);
+  const QuantizedMatrix ordered = random_matrix({1, 4096, Element::int4, 128, ZeroKind::symmetric, 4096}, 1);
   EXPECT_LT(slice_inputs(ordered, 2048, 2048).columns(), 2048 * 14 / 10);
   EXPECT_EQ(error_of([&] { slice_inputs(plain, 4000, 97); }),
             "ArgumentError: inputs: expected a range within 0 to 4096, found 97 from 4000");
@@ -107,7 +108,7 @@ TEST(Slice, PadsOnlyUnderActOrder) {
 
 TEST(Validate, NamesWhatIsWrong) {
   const auto error_after = [](const std::function<void(QuantizedMatrix&)>& damage) {
-    QuantizedMatrix matrix = random_matrix({2, 4, 3, 2, ZeroKind::integer}, 1);
+    QuantizedMatrix matrix = random_matrix({2, 4, Element::int3, 2, ZeroKind::integer}, 1);
     damage(matrix);
     return error_of([&] { validate(matrix); });
   };
@@ -136,9 +137,9 @@ TEST(Validate, NamesWhatIsWrong) {
 }
 
 TEST(Join, StacksSymmetricAndIntegerZerosInAnyOrder) {
-  std::array parts{random_matrix({3, 40, 3, 16, ZeroKind::symmetric, 43}, 1),
-                   random_matrix({2, 40, 3, 16, ZeroKind::integer, 43}, 2),
-                   random_matrix({1, 40, 3, 16, ZeroKind::symmetric, 43}, 3)};
+  std::array parts{random_matrix({3, 40, Element::int3, 16, ZeroKind::symmetric, 43}, 1),
+                   random_matrix({2, 40, Element::int3, 16, ZeroKind::integer, 43}, 2),
+                   random_matrix({1, 40, Element::int3, 16, ZeroKind::symmetric, 43}, 3)};
   std::vector<float> expected;
   for (QuantizedMatrix& part : parts) {
     part.input_order = parts[0].input_order;
@@ -151,8 +152,8 @@ TEST(Join, StacksSymmetricAndIntegerZerosInAnyOrder) {
 }
 
 TEST(Join, InterleavesRows) {
-  const QuantizedMatrix even = random_matrix({3, 40, 4, 16, ZeroKind::offset}, 1);
-  const QuantizedMatrix odd = random_matrix({3, 40, 4, 16, ZeroKind::offset}, 2);
+  const QuantizedMatrix even = random_matrix({3, 40, Element::int4, 16, ZeroKind::offset}, 1);
+  const QuantizedMatrix odd = random_matrix({3, 40, Element::int4, 16, ZeroKind::offset}, 2);
   const std::array sources{dequantize(even), dequantize(odd)};
   const std::vector<float> joined = dequantize(interleave_rows(even, odd));
   ASSERT_EQ(joined.size(), 6U * 40);
@@ -161,15 +162,16 @@ TEST(Join, InterleavesRows) {
 }
 
 TEST(Join, RefusesMatricesThatDiffer) {
-  const QuantizedMatrix matrix = random_matrix({3, 32, 4, 16}, 1);
+  const QuantizedMatrix matrix = random_matrix({3, 32, Element::int4, 16}, 1);
   for (const WeightFormat& format :
-       {WeightFormat{3, 48, 4, 16}, WeightFormat{3, 32, 8, 16}, WeightFormat{3, 32, 4, 32},
-        WeightFormat{3, 32, 4, 16, ZeroKind::offset}, WeightFormat{3, 32, 4, 16, ZeroKind::symmetric, 32}}) {
+       {WeightFormat{3, 48, Element::int4, 16}, WeightFormat{3, 32, Element::int8, 16},
+        WeightFormat{3, 32, Element::int4, 32}, WeightFormat{3, 32, Element::int4, 16, ZeroKind::offset},
+        WeightFormat{3, 32, Element::int4, 16, ZeroKind::symmetric, 32}}) {
     const QuantizedMatrix other = random_matrix(format, 2);
     EXPECT_FALSE(can_join(matrix, other));
     EXPECT_THROW(stack_rows(std::array{&matrix, &other}), ArgumentError);
   }
-  EXPECT_THROW(interleave_rows(matrix, random_matrix({4, 32, 4, 16}, 2)), ArgumentError);
+  EXPECT_THROW(interleave_rows(matrix, random_matrix({4, 32, Element::int4, 16}, 2)), ArgumentError);
   EXPECT_THROW(stack_rows({}), ArgumentError);
 }
 

@@ -118,8 +118,8 @@ void bind_scaled_bench(nb::module_& module) {
       [](Device device, std::size_t rotation_bytes, std::int64_t out_features, std::int64_t in_features,
          CodeType weights, std::int64_t rank, bool shifted, Activations activations, std::int64_t rows,
          std::int64_t batch, ScaledEnding ending) {
-        const ScaledFormat format{out_features, in_features,     weights,    rank,
-                                  shifted,      DType::bfloat16, activations};
+        const LinearFormat format =
+            svdq_format(out_features, in_features, weights, rank, shifted, DType::bfloat16, activations);
         return bench::measure_scaled(device, {format, rows, batch, ending}, rotation_bytes);
       },
       "device"_a, "rotation_bytes"_a, "out_features"_a, "in_features"_a, "weights"_a, "rank"_a, "shifted"_a,

@@ -97,7 +97,7 @@ ChannelSample::ChannelSample(const QuantizedMatrix& matrix)
 GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x)
     : rows_(sample_indices(x.shape[0], kSampledRows)), channels_(sample.channels) {
   const std::vector<float> inputs = fetch_rows(x, rows_);
-  const LinearCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), x.shape[1]})};
+  const GemmCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), x.shape[1]})};
   expected_ = reference::linear(call, sample.weights);
 }
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "bench/native/random_weights.h"
 #include "bench/native/timing.h"
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "device/cpu/threads.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::bench {
 
@@ -23,7 +23,7 @@ LinearBench::LinearBench(const QuantizedMatrix& matrix, ops::LinearPtr layer, st
     : sample_(matrix) {
   const std::size_t copies = copies_to_pass(layer->bytes(), rotation_bytes);
   for (std::size_t seed = 1; seed < copies; ++seed) {
-    copies_.push_back(ops::random_linear(layer->format(), seed, layer->options()));
+    copies_.push_back(reference::random_linear(layer->format(), seed, layer->options()));
   }
   stream_ = Runtime::of(layer->options().device).create_stream();
   copies_.push_back(std::move(layer));
@@ -43,7 +43,7 @@ LinearBench::Problem LinearBench::make_problem(std::int64_t rows, DType dtype) c
     for (std::int64_t i = begin; i < end; ++i) store_float(host_x.get(), dtype, i, random_bell(1, i));
   });
 
-  const std::size_t workspace_bytes = layer().workspace_bytes(rows, false);
+  const std::size_t workspace_bytes = layer().workspace_bytes(rows);
   const auto x = runtime.allocate(x_bytes);
   const auto y = runtime.allocate(rows * format.out_features * size_of(dtype));
   const auto workspace = runtime.allocate(std::max<std::size_t>(workspace_bytes, 1));
@@ -61,7 +61,7 @@ Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::stri
     problem_.reset();
     problem_ = make_problem(rows, dtype);
   }
-  const LinearCall& call = problem_->call;
+  const GemmCall& call = problem_->call;
   const Device device = call.y.device;
   Runtime& runtime = Runtime::of(device);
 

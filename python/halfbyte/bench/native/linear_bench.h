@@ -30,13 +30,13 @@ class LinearBench {
   /// Calls in a row with the same `rows` and `dtype` share their input and their reference.
   Measurement measure(std::int64_t rows, DType dtype, const std::string& kernel = {});
 
-  const ops::PackedLinear& layer() const { return *copies_.back(); }
+  const ops::Linear& layer() const { return *copies_.back(); }
   std::size_t copies() const { return copies_.size(); }
 
  private:
   struct Problem {
     std::vector<std::shared_ptr<void>> memory;
-    LinearCall call;
+    GemmCall call;
     GemmCheck check;
   };
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <vector>
 
+#include "bench/native/random_weights.h"
 #include "bench/native/timing.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -16,12 +16,81 @@
 namespace halfbyte::bench {
 namespace {
 
-constexpr std::int64_t kCheckedPromptTokens = 20;
+/// The logits' relative L2 error that rounding may account for. Wrong logits are about 1.4 away.
+constexpr double kLogitTolerance = 0.05;
+
+/// The first of these steps is captured, and the others replay it.
 constexpr std::int64_t kCheckedNewTokens = 4;
 
-/// The share of the way from the best logit down to the mean that rounding may account for. A token chosen
-/// from wrong logits lies about the whole way down.
-constexpr double kLogitSlack = 0.2;
+/// Layers of random weights, made on the device. It can give the same weights again, dense and on the host.
+class RandomLayers final : public models::LayerSource {
+ public:
+  RandomLayers(const ModelOptions& options, const WeightFormat& block_format)
+      : options_(options), block_format_(block_format) {}
+
+  std::vector<ops::LinearPtr> linears(const models::ProjectionGroup& group) override {
+    const bool bfloat16 = models::activation_dtype(options_) == DType::bfloat16;
+    const WeightFormat dense{.element = bfloat16 ? Element::bfloat16 : Element::float16};
+    WeightFormat format =
+        group.role == models::ProjectionGroup::Role::block && !block_format_.dense() ? block_format_ : dense;
+    format.out_features = group.out_features();
+    format.in_features = group.parts.front().in_features;
+    if (format.ordered_columns > 0) format.ordered_columns = format.in_features;
+    const ops::LinearPtr layer =
+        reference::random_linear(format, random_bits(0, layers_made_++), models::linear_options(options_));
+    if (!on_host_) return {layer};
+    std::vector<float> values(format.out_features * format.in_features);
+    const TensorView weight(values.data(), DType::float32, {format.out_features, format.in_features});
+    layer->dequantize(weight);
+    return {ops::pack_dense_linear(weight, {}, DType::float32, {})};
+  }
+
+  std::vector<float> norm_weight(const std::string& /*name*/, std::int64_t size) override {
+    std::vector<float> ones(size, 1.0F);
+    return ones;
+  }
+
+  void start_again(bool on_host) {
+    layers_made_ = 0;
+    on_host_ = on_host;
+  }
+
+ private:
+  ModelOptions options_;
+  WeightFormat block_format_;
+  std::uint64_t layers_made_ = 0;
+  bool on_host_ = false;
+};
+
+/// Keeps the last row of logits that a network has made, also in a captured step.
+class TappedNetwork final : public models::Network {
+ public:
+  explicit TappedNetwork(NetworkPtr network)
+      : network_(std::move(network)), row_(Runtime::of(info().device).allocate_staging(row_bytes())) {}
+
+  const models::NetworkInfo& info() const override { return network_->info(); }
+  std::size_t scratch_bytes(const models::StepSize& size) const override {
+    return network_->scratch_bytes(size);
+  }
+
+  void forward(const models::Step& step) const override {
+    network_->forward(step);
+    const std::int64_t rows = step.logits.shape[0];
+    if (rows > 0)
+      Runtime::of(info().device)
+          .copy(row_.get(), step.logits.slice(0, rows - 1, 1).data, row_bytes(), step.stream);
+  }
+
+  std::span<const float> row() const {
+    return {static_cast<const float*>(row_.get()), row_bytes() / sizeof(float)};
+  }
+
+ private:
+  std::size_t row_bytes() const { return network_->info().vocabulary_size * sizeof(float); }
+
+  NetworkPtr network_;
+  std::shared_ptr<void> row_;
+};
 
 std::vector<Request> random_requests(const engine::Engine& engine, int sequences, std::int64_t prompt_tokens,
                                      std::int64_t new_tokens) {
@@ -62,48 +131,60 @@ double prefill_seconds(engine::Engine& engine, const ModelProblem& problem) {
 
 }  // namespace
 
-void check_decoding(engine::Engine& engine, int sequences) {
-  const auto requests = random_requests(engine, sequences, kCheckedPromptTokens, kCheckedNewTokens);
-  std::vector<std::int32_t> text = requests.back().prompt;
-  for (Generation generation = engine.start(requests); !generation.done();) {
+void check_logits(const NetworkPtr& network, const NetworkPtr& independent, const ModelOptions& options,
+                  const ModelProblem& problem) {
+  if (problem.sequences < 1) fail("sequences: expected at least 1, found ", problem.sequences);
+  const auto found = std::make_shared<TappedNetwork>(network);
+  const auto engine = std::make_shared<engine::Engine>(found, options);
+  const auto requests =
+      random_requests(*engine, problem.sequences, problem.context, problem.prefill ? 1 : kCheckedNewTokens);
+  Request whole{.prompt = requests.back().prompt, .max_tokens = 1};
+  for (Generation generation = engine->start(requests); !generation.done();) {
     for (const TokenEvent& event : generation.step()) {
-      if (event.request + 1 == requests.size()) text.push_back(event.token);
+      if (event.request + 1 == requests.size() && event.finish == Finish::none)
+        whole.prompt.push_back(event.token);
     }
   }
+  const auto wanted = std::make_shared<TappedNetwork>(independent);
+  finish(std::make_shared<engine::Engine>(wanted, ModelOptions{})->start({whole}));
 
-  const std::int64_t vocabulary = engine.info().vocabulary_size;
-  std::vector<float> logits(text.size() * vocabulary);
-  finish(
-      engine.start_logits(text, TensorView(logits.data(), DType::float32, {std::ssize(text), vocabulary})));
-  for (std::size_t position = kCheckedPromptTokens; position < text.size(); ++position) {
-    const auto row = std::span(logits).subspan((position - 1) * vocabulary, vocabulary);
-    const double mean = std::accumulate(row.begin(), row.end(), 0.0) / static_cast<double>(vocabulary);
-    if (!std::isfinite(mean)) fail<Error>("wrong result: the model's logits are not finite");
-    const double best = *std::max_element(row.begin(), row.end());
-    if (row[text[position]] <= best - kLogitSlack * (best - mean)) {
-      fail<Error>("wrong result: expected new token ", position - kCheckedPromptTokens,
-                  " to have a logit near ", best, ", found ", row[text[position]]);
-    }
+  double errors = 0;
+  double squares = 0;
+  for (std::size_t i = 0; i < wanted->row().size(); ++i) {
+    errors += std::pow(found->row()[i] - wanted->row()[i], 2);
+    squares += std::pow(wanted->row()[i], 2);
+  }
+  const double error = std::sqrt(errors / squares);
+  if (!(error <= kLogitTolerance)) {
+    fail<Error>("wrong result: expected logits within ", kLogitTolerance,
+                " of the float32 CPU model's after ", whole.prompt.size(), " tokens, found an error of ",
+                error);
   }
 }
 
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
                                  const WeightFormat& block_format, const ModelProblem& problem) {
-  config.max_context = std::max(problem.context, kCheckedPromptTokens) + kMostReplays;
+  constexpr std::int64_t kCheckedVocabulary = 4096;
+  config.max_context = problem.context + kMostReplays;
+  RandomLayers layers(options, block_format);
+  {
+    DecoderConfig first_blocks = config;
+    first_blocks.layers = std::min(config.layers, kCheckedLayers);
+    first_blocks.vocabulary_size = std::min(config.vocabulary_size, kCheckedVocabulary);
+    const NetworkPtr network = models::make_decoder(first_blocks, options, layers);
+    layers.start_again(/*on_host=*/true);
+    check_logits(network,
+                 models::make_decoder(first_blocks, {.kv_cache_bits = options.kv_cache_bits}, layers),
+                 options, problem);
+  }
+  layers.start_again(/*on_host=*/false);
   const std::size_t free_before = Runtime::of(options.device).free_bytes();
-  return measure_network(models::random_decoder(config, options, block_format, 0), options, problem,
-                         free_before);
+  return measure_network(models::make_decoder(config, options, layers), options, problem, free_before);
 }
 
-ModelMeasurement measure_network(const std::shared_ptr<const models::Network>& network,
-                                 const ModelOptions& options, const ModelProblem& problem,
-                                 std::size_t free_before) {
-  if (problem.sequences < 1) fail("sequences: expected at least 1, found ", problem.sequences);
+ModelMeasurement measure_network(const NetworkPtr& network, const ModelOptions& options,
+                                 const ModelProblem& problem, std::size_t free_before) {
   const Runtime& runtime = Runtime::of(options.device);
-
-  // The check has its own engine, so that its buffers for logits do not count as the model's memory.
-  check_decoding(*std::make_shared<engine::Engine>(network, options), problem.sequences);
-
   const auto engine = std::make_shared<engine::Engine>(network, options);
   const double seconds = (problem.prefill ? prefill_seconds : decode_seconds)(*engine, problem);
   return {seconds, engine->memory_use(), free_before - std::min(free_before, runtime.free_bytes())};

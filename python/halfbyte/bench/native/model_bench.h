@@ -11,6 +11,12 @@
 
 namespace halfbyte::bench {
 
+using NetworkPtr = std::shared_ptr<const models::Network>;
+
+/// A model is checked by its first blocks, which the CPU can follow at any context. All blocks run the same
+/// kernels.
+inline constexpr int kCheckedLayers = 2;
+
 struct ModelProblem {
   int sequences = 1;
   std::int64_t context = 0;  ///< Prompt tokens of each sequence.
@@ -25,17 +31,17 @@ struct ModelMeasurement {
   std::size_t taken_bytes = 0;
 };
 
-/// Checks and times a network. `free_before` is the device's free memory before that was made.
-ModelMeasurement measure_network(const std::shared_ptr<const models::Network>& network,
-                                 const ModelOptions& options, const ModelProblem& problem,
-                                 std::size_t free_before);
+/// Times a network. `free_before` is the device's free memory before that was made.
+ModelMeasurement measure_network(const NetworkPtr& network, const ModelOptions& options,
+                                 const ModelProblem& problem, std::size_t free_before);
 
 /// Checks and times a decoder of random weights. It sets `config.max_context` itself.
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
                                  const WeightFormat& block_format, const ModelProblem& problem);
 
-/// Throws an Error unless the logits are finite, and the tokens of a short batched greedy run are, up to
-/// rounding, the best by the logits of the same text read in one piece.
-void check_decoding(engine::Engine& engine, int sequences);
+/// Runs the problem's batch at its context, and throws an Error unless the last sequence's last logits are
+/// those that `independent`, the same network in float32 on the CPU, gives for its whole text.
+void check_logits(const NetworkPtr& network, const NetworkPtr& independent, const ModelOptions& options,
+                  const ModelProblem& problem);
 
 }  // namespace halfbyte::bench

@@ -39,14 +39,25 @@ class CountingNetwork final : public models::Network {
   std::vector<float>& activations_;
 };
 
+NetworkPtr first_blocks(RwkvConfig config, const WeightReader& weights, const ModelOptions& options) {
+  config.layers = std::min(config.layers, kCheckedLayers);
+  return std::make_shared<models::Rwkv>(config, options, weights);
+}
+
 }  // namespace
 
 RwkvBench::RwkvBench(const RwkvConfig& config, const WeightReader& weights, const ModelOptions& options)
     : options_(options),
+      checked_(first_blocks(config, weights, options)),
+      independent_(first_blocks(config, weights,
+                                {.weight_bits = options.weight_bits,
+                                 .activations = Activations::floating,
+                                 .head_bits = options.head_bits})),
       free_before_(Runtime::of(options.device).free_bytes()),
       network_(std::make_shared<models::Rwkv>(config, options, weights)) {}
 
 ModelMeasurement RwkvBench::measure(const ModelProblem& problem) const {
+  check_logits(checked_, independent_, options_, problem);
   return measure_network(network_, options_, problem, free_before_);
 }
 

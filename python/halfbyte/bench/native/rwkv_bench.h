@@ -21,6 +21,8 @@ class RwkvBench {
 
  private:
   ModelOptions options_;
+  NetworkPtr checked_;
+  NetworkPtr independent_;
   std::size_t free_before_;
   std::shared_ptr<const models::Rwkv> network_;
 };

@@ -8,12 +8,13 @@
 #include <numeric>
 
 #include "bench/native/gemm_check.h"
+#include "bench/native/random_weights.h"
 #include "bench/native/tensors.h"
 #include "bench/native/timing.h"
 #include "core/check.h"
 #include "device/cpu/threads.h"
+#include "ops/gemm/linear.h"
 #include "ops/gemm/reference.h"
-#include "ops/gemm/scaled_layer.h"
 #include "weights/code_values.h"
 
 namespace halfbyte::bench {
@@ -49,7 +50,7 @@ class ScaledBench {
         stream_(Runtime::of(device).create_stream()),
         rows_(sample_indices(work.rows, kSampledRows)) {
     do {
-      copies_.push_back(ops::pack_scaled(weights_, {device, work.format.route}));
+      copies_.push_back(ops::pack_svdq(weights_, {device, work.format.compute}));
     } while (copies_.size() < copies_to_pass(copies_.front()->bytes(), rotation_bytes));
     plain_ = {.x = random(work.format.dtype, {work.rows, work.format.in_features}, 0, 1),
               .y = matrix(work.format.dtype, work.format.out_features),
@@ -60,10 +61,10 @@ class ScaledBench {
     if (work.ending == ScaledEnding::requantization) fused_.y = {};
 
     std::size_t bytes =
-        std::max(layer().workspace_bytes(work.rows, {}), layer().workspace_bytes(work.rows, fused_.epilogue));
+        std::max(layer().workspace_bytes(work.rows, {}), layer().workspace_bytes(work.rows, fused_));
     if (const auto* stage = std::get_if<Requantization>(&fused_.epilogue.stage)) {
       bytes =
-          std::max({bytes, layer().workspace_bytes(work.rows, {Nonlinearity::gelu}),
+          std::max({bytes, layer().workspace_bytes(work.rows, {.epilogue = {Nonlinearity::gelu}}),
                     quantize_workspace_bytes(stage->quantizer, work.rows, work.format.out_features, device)});
     }
     plain_.workspace = fused_.workspace = {
@@ -72,9 +73,10 @@ class ScaledBench {
 
   ScaledMeasurement measure() {
     const std::vector<float> x = fetch_rows(plain_.x, rows_);
-    const ScaledCall sample{.x = {x.data(), DType::float32, {std::ssize(rows_), work_.format.in_features}}};
-    const std::vector<double> z = reference::scaled_sums(sample, weights_, layer().format().route).values;
-    const bool blocks = layer().format().route == Activations::int8 && !layer().format().takes_codes();
+    const GemmCall sample{.x = {x.data(), DType::float32, {std::ssize(rows_), work_.format.in_features}}};
+    const std::vector<double> z =
+        reference::svdq_accumulators(sample, weights_, layer().format().compute).values;
+    const bool blocks = layer().format().compute == Activations::int8 && !layer().format().takes_codes();
     const double allowed = blocks ? 2e-2 : 8e-3;
 
     ScaledMeasurement result{.kernel = layer().kernel(work_.rows),
@@ -82,7 +84,7 @@ class ScaledBench {
                              .workspace_bytes = plain_.workspace.bytes,
                              .copies = copies_.size()};
     result.seconds = result.plain_seconds =
-        timed([&](const ops::ScaledLayer& copy) { copy.run(plain_); }, plain_.y,
+        timed([&](const ops::SvdqLayer& copy) { copy.run(plain_); }, plain_.y,
               [&](const char* when) { check(fetch_rows(plain_.y, rows_), z, allowed, when); });
     if (work_.ending != ScaledEnding::none) measure_ending(result);
     result.error = error_;
@@ -90,7 +92,7 @@ class ScaledBench {
   }
 
  private:
-  const ops::ScaledLayer& layer() const { return *copies_.front(); }
+  const ops::SvdqLayer& layer() const { return *copies_.front(); }
   std::int64_t tokens() const { return work_.rows / work_.batch; }
   TensorView matrix(DType dtype, std::int64_t columns) {
     return tensors_.empty(device_, dtype, {work_.rows, columns});
@@ -108,7 +110,7 @@ class ScaledBench {
   }
 
   Epilogue make_epilogue() {
-    const ScaledFormat& format = work_.format;
+    const LinearFormat& format = work_.format;
     const std::int64_t width = format.out_features;
     constexpr int kHead = RotatedHeads::kHeadSize;
     switch (work_.ending) {
@@ -163,13 +165,13 @@ class ScaledBench {
   /// The reference's y for `rows_`.
   std::vector<double> expected_ending() {
     Tensors host;
-    ScaledCall exact = plain_;
+    GemmCall exact = plain_;
     exact.y = host.empty(device_, DType::float32, {work_.rows, work_.format.out_features});
     layer().run(exact);
     Runtime::of(device_).synchronize(exact.stream);
     const std::vector<float> z = fetch_rows(exact.y, rows_);
 
-    ScaledCall sample{.x = {nullptr, DType::float32, {std::ssize(rows_), 0}}, .epilogue = fused_.epilogue};
+    GemmCall sample{.x = {nullptr, DType::float32, {std::ssize(rows_), 0}}, .epilogue = fused_.epilogue};
     std::vector<float> turns;
     if (auto* stage = std::get_if<RotatedHeads>(&sample.epilogue.stage)) {
       std::vector<std::int64_t> entries = rows_;
@@ -190,7 +192,7 @@ class ScaledBench {
       std::iota(rows_.begin(), rows_.end(), work_.rows - tokens());
     }
     const std::vector<double> y = expected_ending();
-    const auto run = [&](const ops::ScaledLayer& copy) { copy.run(fused_); };
+    const auto run = [&](const ops::SvdqLayer& copy) { copy.run(fused_); };
     const auto* stage = std::get_if<Requantization>(&fused_.epilogue.stage);
     if (stage == nullptr) {
       result.seconds =
@@ -216,9 +218,9 @@ class ScaledBench {
     };
     result.seconds = timed(run, stage->out.scales, verify);
 
-    ScaledCall first = plain_;
+    GemmCall first = plain_;
     first.epilogue = {Nonlinearity::gelu};
-    const auto run_apart = [&](const ops::ScaledLayer& copy) {
+    const auto run_apart = [&](const ops::SvdqLayer& copy) {
       copy.run(first);
       quantize_activations(first.y, stage->quantizer, stage->out, first.stream, first.workspace);
     };
@@ -230,11 +232,11 @@ class ScaledBench {
   SvdqWeights weights_;
   std::shared_ptr<void> stream_;
   std::vector<std::int64_t> rows_;  ///< Those that are checked.
-  std::vector<ops::ScaledPtr> copies_;
+  std::vector<ops::SvdqPtr> copies_;
   Tensors tensors_;
   std::uint64_t seed_ = 0;
-  ScaledCall plain_;
-  ScaledCall fused_;
+  GemmCall plain_;
+  GemmCall fused_;
   double error_ = 0;
 };
 

@@ -13,7 +13,7 @@ namespace halfbyte::bench {
 enum class ScaledEnding { none, gelu, silu, glu, requantization, rotated_heads, linear_attention };
 
 struct ScaledWork {
-  ScaledFormat format;  ///< x and y have its `dtype`.
+  LinearFormat format;  ///< x and y have its `dtype`.
   std::int64_t rows = 0;
   std::int64_t batch = 1;  ///< The items that share a rotary table, or that attend on their own.
   ScaledEnding ending = ScaledEnding::none;

@@ -111,7 +111,7 @@ struct RowPass {
   int rows = 0;
   Quantizer quantizer;
   RankSum rank_sum;
-  Matrix norm_weight;  ///< As in LinearCall. Only for an int8 quantizer that neither rounds nor smooths.
+  Matrix norm_weight;  ///< As in GemmCall. Only for an int8 quantizer that neither rounds nor smooths.
   float norm_epsilon = 0;
   Matrix wide;  ///< Aligned, and with room for whole vectors.
 };

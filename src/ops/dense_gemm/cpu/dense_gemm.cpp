@@ -24,11 +24,11 @@ struct DenseTile {
 inline constexpr int kDenseVectors = 4;
 using DenseSums = float[kDenseTileRows][kDenseTileChannels];
 
-inline void activate(rwkv::Activation activation, float* values, std::int64_t count) {
-  if (activation == rwkv::Activation::none) return;
+inline void activate(Nonlinearity activation, float* values, std::int64_t count) {
+  if (activation == Nonlinearity::none) return;
   for (std::int64_t i = 0; i < count; i += kLanes) {
     const auto x = load<Floats>(values + i);
-    store(values + i, activation == rwkv::Activation::tanh ? 2.0F * sigmoid(x + x) - 1.0F : sigmoid(x));
+    store(values + i, activation == Nonlinearity::tanh ? 2.0F * sigmoid(x + x) - 1.0F : sigmoid(x));
   }
 }
 

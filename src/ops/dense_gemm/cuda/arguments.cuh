@@ -8,10 +8,10 @@
 
 namespace halfbyte::cuda {
 
-__device__ inline Vec4 activate(rwkv::Activation activation, Vec4 values) {
-  if (activation == rwkv::Activation::none) return values;
+__device__ inline Vec4 activate(Nonlinearity activation, Vec4 values) {
+  if (activation == Nonlinearity::none) return values;
   // tanh(x) = 2 sigmoid(2x) - 1
-  const float scale = activation == rwkv::Activation::tanh ? 2 : 1;
+  const float scale = activation == Nonlinearity::tanh ? 2 : 1;
 #pragma unroll
   for (float& value : values.at) value = fmaf(scale, sigmoid(scale * value), 1 - scale);
   return values;
@@ -34,7 +34,7 @@ struct DenseGemm {
                        gate_bias.in_units_of(4)) {}
 
   /// Whether 16-byte copies are all that the operands need.
-  bool plain() const { return whole_x && whole_weight && before == rwkv::Activation::none; }
+  bool plain() const { return whole_x && whole_weight && before == Nonlinearity::none; }
 
   /// Turns four sums into y. `column` is a multiple of 4 and within the matrix.
   __device__ void finish(int row, int column, const Vec4& sums) const {
@@ -104,8 +104,8 @@ struct DenseGemm {
   FloatRows value;
   FloatRows first_value;
   FloatRows gate_bias;
-  rwkv::Activation before;
-  rwkv::Activation after;
+  Nonlinearity before;
+  Nonlinearity after;
   bool whole_x;
   bool whole_weight;
   bool whole_epilogue;
@@ -153,7 +153,7 @@ struct DenseGemms {
 /// Eight 16-bit values of a matrix that may be ragged or misaligned, after an activation. Past the width they
 /// are finite.
 __device__ inline uint4 fetch_eight(const FloatRows& matrix, bool whole, std::int64_t row, int column,
-                                    rwkv::Activation activation = rwkv::Activation::none) {
+                                    Nonlinearity activation = Nonlinearity::none) {
   uint4 low;
   uint4 high;
   if (whole) {
@@ -163,7 +163,7 @@ __device__ inline uint4 fetch_eight(const FloatRows& matrix, bool whole, std::in
     low = matrix.fetch<false>(row, column);
     high = matrix.fetch<false>(row, column + 4);
   }
-  if (activation != rwkv::Activation::none) {
+  if (activation != Nonlinearity::none) {
     low = to_bits(activate(activation, to_vec4(low, matrix.dtype)), matrix.dtype);
     high = to_bits(activate(activation, to_vec4(high, matrix.dtype)), matrix.dtype);
   }

@@ -33,7 +33,8 @@ DenseKernel dense_kernel(const ProductsCall& call, const GpuInfo& gpu) {
   const std::int64_t rows = call.products[0].x.shape[0];
   if (call.batch_invariant || rows <= 16) return DenseKernel::few_rows;
   const bool plain = std::ranges::all_of(products_of(call), [](const Product& product) {
-    return product.before == Activation::none && copies_in_bulk(product.x) && copies_in_bulk(product.weight);
+    return product.before == Nonlinearity::none && copies_in_bulk(product.x) &&
+           copies_in_bulk(product.weight);
   });
   if (gpu.hopper_kernels && plain && call.order == WeightOrder::out_in) return DenseKernel::wgmma;
   return rows <= kGpuTileSize && 4 * tiles_of(call) < gpu.multiprocessors ? DenseKernel::few_rows

@@ -47,12 +47,12 @@ class Copier {
   }
 
   __device__ void fill(Staged& staged, int first_input, int inputs, bool whole,
-                       rwkv::Activation activation) const {
+                       Nonlinearity activation) const {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int input = first_input + (kInputsAlongRows ? column() : row(i));
       uint4* to = staged.at(row(i), column());
-      if (kPlain || (whole && activation == rwkv::Activation::none)) {
+      if (kPlain || (whole && activation == Nonlinearity::none)) {
         const int k = input < inputs ? input : 0;
         ptx::cp_async(to, from_[i] + (kInputsAlongRows ? k : k * matrix_.stride), input < inputs ? 16 : 0);
       } else if (input < inputs) {
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? 2 : 1)
     if (const int next = step + kStages - 1; next < steps) {
       Stage<kOutIn>& stage = shared.stages[next % kStages];
       x_copier.fill(stage.x, next * kStageInputs, inputs, p.whole_x, p.before);
-      weight_copier.fill(stage.weight, next * kStageInputs, inputs, p.whole_weight, rwkv::Activation::none);
+      weight_copier.fill(stage.weight, next * kStageInputs, inputs, p.whole_weight, Nonlinearity::none);
     }
     ptx::cp_async_commit_group();
     if (step >= 0 && has_work)

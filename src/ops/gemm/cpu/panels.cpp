@@ -7,7 +7,8 @@
 #include "core/arithmetic.h"
 #include "core/floats.h"
 #include "device/cpu/threads.h"
-#include "device/cpu/weight_memory.h"
+#include "ops/gemm/backends.h"
+#include "weights/code_values.h"
 #include "weights/matrix.h"
 
 namespace halfbyte::cpu {
@@ -16,41 +17,37 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr int kSmallestGroup = 16;
-constexpr int kLargestGroup = 256;
 
 /// The narrowest type that holds every scale and offset exactly. Zeros are exact in all three.
-DType narrowest_dtype(const QuantizedMatrix& matrix) {
+DType narrowest_dtype(std::span<const ops::HostMatrix> matrices) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
-    const auto exact = [dtype](float value) {
-      return value ==
-             (dtype == DType::float16 ? from_float16(to_float16(value)) : from_bfloat16(to_bfloat16(value)));
+    const auto exact = [dtype](float value) { return value == round_to_dtype(value, dtype); };
+    const auto fits = [&](const ops::HostMatrix& matrix) {
+      return std::ranges::all_of(matrix.codes->scales, exact) &&
+             std::ranges::all_of(matrix.codes->offsets, exact);
     };
-    if (std::ranges::all_of(matrix.scales, exact) && std::ranges::all_of(matrix.offsets, exact)) return dtype;
+    if (std::ranges::all_of(matrices, fits)) return dtype;
   }
   return DType::float32;
 }
 
-/// Allocates the panels, and has `pack_channel(weights, n)` fill in each channel. Padding is zero.
+/// Has `pack_channel(n)` fill in each channel. Padding is zero.
 template <class PackChannel>
-PackedWeights pack_panels(const PanelLayout& layout, std::span<const float> bias, PackChannel pack_channel) {
-  PackedWeights weights{layout, allocate_weights(layout.bytes())};
-  weights.bias.assign(bias.begin(), bias.end());
-  weights.bias.resize(round_up(bias.size(), kPanelChannels));
+void fill_panels(const PackedWeights& weights, PackChannel pack_channel) {
+  const PanelLayout& layout = weights.layout;
   parallel_for(layout.panels, layout.panel_bytes, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t n = begin * kPanelChannels; n < end * kPanelChannels; ++n) {
       if (n % kPanelChannels == 0) std::memset(weights.panel(n / kPanelChannels), 0, layout.panel_bytes);
-      if (n < layout.format.out_features) pack_channel(weights, n);
+      if (n < layout.format.out_features) pack_channel(n);
     }
   });
-  return weights;
 }
 
 /// One channel's part of one group.
 struct GroupSlot {
   GroupSlot(const PackedWeights& weights, std::int64_t channel, std::int64_t group) {
     const PanelLayout& layout = weights.layout;
-    std::byte* start = weights.panel(channel / kPanelChannels) +
-                       group * (layout.header_bytes + layout.group_blocks * layout.block_bytes);
+    std::byte* start = weights.group(channel / kPanelChannels, group);
     header = start + channel % kPanelChannels * size_of(layout.scale_dtype);
     words = start + layout.header_bytes + channel % kPanelChannels * 4;
     first_column = group * layout.format.group_size;
@@ -89,13 +86,13 @@ void read_quantized_channel(const PackedWeights& weights, std::int64_t channel, 
     const auto header = [&](int index) { return load_float(slot.header, weights.layout.scale_dtype, index); };
     const double scale = header(0);
     const double offset = format.zero_kind == ZeroKind::offset ? header(kPanelChannels) : 0;
-    double zero = format.zero_kind == ZeroKind::symmetric ? 1 << (format.bits - 1) : 0;
+    double zero = format.zero_kind == ZeroKind::symmetric ? 1 << (format.bits() - 1) : 0;
     if (format.zero_kind == ZeroKind::integer) zero = header(kPanelChannels);
     for (std::int64_t c = 0; c < slot.columns; ++c) {
       const std::int64_t column = slot.first_column + c;
       const std::int64_t input = weights.input_order.empty() ? column : weights.input_order[column];
       if (input < 0) continue;
-      const double weight = (code_at(slot.words, c, format.bits) - zero) * scale + offset;
+      const double weight = (code_at(slot.words, c, format.bits()) - zero) * scale + offset;
       store_float(out, dtype, input, static_cast<float>(weight));
     }
   }
@@ -106,7 +103,7 @@ void read_dense_channel(const PackedWeights& weights, std::int64_t channel, void
   const std::byte* panel = weights.panel(channel / kPanelChannels);
   for (std::int64_t k = 0; k < format.in_features; ++k) {
     store_float(out, dtype, k,
-                load_float(panel, format.dense_dtype, k * kPanelChannels + channel % kPanelChannels));
+                load_float(panel, format.dense_dtype(), k * kPanelChannels + channel % kPanelChannels));
   }
 }
 
@@ -123,30 +120,12 @@ void pack_dense_channel(const PackedWeights& weights, const TensorView& source, 
   }
 }
 
-}  // namespace
-
-PanelLayout::PanelLayout(const WeightFormat& source, DType scale_dtype)
-    : format(layouts::kernel_format(source, kSmallestGroup, kLargestGroup)), scale_dtype(scale_dtype) {
-  if (!format.dense()) {
-    block_columns = std::min(kBlockColumns, static_cast<int>(format.group_size));
-    group_blocks = static_cast<int>(format.group_size) / block_columns;
-    header_bytes = kPanelChannels * size_of(scale_dtype) * (format.zero_kind == ZeroKind::symmetric ? 1 : 2);
-  }
-  block_bytes = kPanelChannels * block_columns * format.bits / 8;
-  blocks = ceil_div(format.columns(), block_columns);
-  panels = ceil_div(format.out_features, kPanelChannels);
-  panel_bytes = blocks * block_bytes + ceil_div(blocks, group_blocks) * header_bytes;
-}
-
-PackedWeights pack(const QuantizedMatrix& weight, std::span<const float> bias) {
-  const bool ready = layouts::is_kernel_format(weight, kSmallestGroup, kLargestGroup);
-  const QuantizedMatrix regrouped =
-      ready ? QuantizedMatrix{} : layouts::to_kernel_format(weight, kSmallestGroup, kLargestGroup);
-  const QuantizedMatrix& matrix = ready ? weight : regrouped;
-  const DType dtype = narrowest_dtype(weight);
+/// `matrix` is in kernel groups.
+void pack_quantized(const QuantizedMatrix& matrix, PackedWeights& weights) {
+  const DType dtype = weights.layout.scale_dtype;
   const std::int64_t groups = matrix.groups();
-
-  const auto pack_channel = [&](const PackedWeights& weights, std::int64_t n) {
+  weights.input_order = matrix.input_order;
+  fill_panels(weights, [&](std::int64_t n) {
     for (std::int64_t j = 0, index = n * groups; j < groups; ++j, ++index) {
       const GroupSlot slot(weights, n, j);
       store_float(slot.header, dtype, 0, matrix.scales[index]);
@@ -155,20 +134,64 @@ PackedWeights pack(const QuantizedMatrix& weight, std::span<const float> bias) {
       pack_codes(&matrix.codes[n * matrix.columns() + slot.first_column], slot.columns, matrix.bits,
                  slot.words);
     }
-  };
-  PackedWeights weights = pack_panels(PanelLayout(layouts::format_of(weight), dtype), bias, pack_channel);
-  weights.input_order = matrix.input_order;
-  return weights;
+  });
 }
 
-PackedWeights pack(const TensorView& weight, std::span<const float> bias) {
-  const WeightFormat format{.out_features = weight.shape[0],
-                            .in_features = weight.shape[1],
-                            .bits = 8 * size_of(weight.dtype),
-                            .dense_dtype = weight.dtype};
-  const auto pack_channel = format.bits == 32 ? pack_dense_channel<4> : pack_dense_channel<2>;
-  return pack_panels(PanelLayout(format, weight.dtype), bias,
-                     [&](const PackedWeights& weights, std::int64_t n) { pack_channel(weights, weight, n); });
+}  // namespace
+
+PanelLayout::PanelLayout(const WeightFormat& source, DType scale_dtype, int largest_group)
+    : format(layouts::kernel_format(source, kSmallestGroup, largest_group)), scale_dtype(scale_dtype) {
+  if (!format.dense()) {
+    block_columns = std::min(kBlockColumns, static_cast<int>(format.group_size));
+    group_blocks = static_cast<int>(format.group_size) / block_columns;
+    header_bytes = kPanelChannels * size_of(scale_dtype) * (format.zero_kind == ZeroKind::symmetric ? 1 : 2);
+  }
+  block_bytes = kPanelChannels * block_columns * format.bits() / 8;
+  blocks = ceil_div(format.columns(), block_columns);
+  panels = ceil_div(format.out_features, kPanelChannels);
+  panel_bytes = blocks * block_bytes + ceil_div(blocks, group_blocks) * header_bytes;
+}
+
+std::vector<PackedWeights> pack_panels(std::span<const ops::HostMatrix> matrices, const WeightFormat& format,
+                                       const LinearOptions& options, int largest_group) {
+  const PanelLayout layout(format, format.dense() ? format.dense_dtype() : narrowest_dtype(matrices),
+                           largest_group);
+  const std::shared_ptr<void> memory = ops::allocate_weights(matrices.size() * layout.bytes(), options);
+  std::vector<PackedWeights> packed;
+  for (const ops::HostMatrix& matrix : matrices) {
+    std::byte* start = static_cast<std::byte*>(memory.get()) + packed.size() * layout.bytes();
+    PackedWeights& weights = packed.emplace_back(PackedWeights{layout, {memory, start}});
+    weights.bias.assign(matrix.bias.begin(), matrix.bias.end());
+    weights.bias.resize(round_up(matrix.bias.size(), kPanelChannels));
+    if (format.dense()) {
+      const auto pack_channel = format.bits() == 32 ? pack_dense_channel<4> : pack_dense_channel<2>;
+      fill_panels(weights, [&](std::int64_t n) { pack_channel(weights, matrix.dense, n); });
+    } else if (layouts::is_kernel_format(*matrix.codes, kSmallestGroup, largest_group)) {
+      pack_quantized(*matrix.codes, weights);
+    } else {
+      pack_quantized(layouts::to_kernel_format(*matrix.codes, kSmallestGroup, largest_group), weights);
+    }
+  }
+  return packed;
+}
+
+void unpack_codes(const PackedWeights& weights, QuantizedMatrix& matrix) {
+  const std::int64_t inputs = matrix.in_features;
+  matrix.codes.resize(matrix.out_features * inputs);
+  matrix.scales.resize(matrix.out_features * matrix.groups());
+  parallel_for(matrix.out_features, 2 * inputs, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t n = begin; n < end; ++n) {
+      for (std::int64_t group = 0; group * weights.layout.format.group_size < inputs; ++group) {
+        const GroupSlot slot(weights, n, group);
+        matrix.scales[n * matrix.groups() + slot.first_column / matrix.group_size] =
+            load_float(slot.header, weights.layout.scale_dtype, 0);
+        for (std::int64_t c = 0; c < std::min(slot.columns, inputs - slot.first_column); ++c) {
+          matrix.codes[n * inputs + slot.first_column + c] =
+              static_cast<std::uint8_t>(code_at(slot.words, c, matrix.bits));
+        }
+      }
+    }
+  });
 }
 
 void dequantize(const PackedWeights& weights, float* out) {

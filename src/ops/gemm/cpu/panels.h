@@ -19,6 +19,7 @@
 
 #include "halfbyte/quantized_matrix.h"
 #include "ops/gather/gather.h"
+#include "ops/gemm/linear.h"
 #include "weights/format.h"
 
 namespace halfbyte::cpu {
@@ -26,14 +27,18 @@ namespace halfbyte::cpu {
 inline constexpr int kPanelChannels = 32;
 inline constexpr int kBlockColumns = 32;
 
+/// Longer groups are cut into pieces that repeat their scale.
+inline constexpr int kLargestKernelGroup = 256;
+
 /// The bytes of one word for each channel.
 inline constexpr int kWordRowBytes = kPanelChannels * 4;
 
 struct PanelLayout {
   /// `scale_dtype` holds scales, zeros and offsets.
-  PanelLayout(const WeightFormat& source, DType scale_dtype);
+  PanelLayout(const WeightFormat& source, DType scale_dtype, int largest_group = kLargestKernelGroup);
 
   std::size_t bytes() const { return panels * panel_bytes; }
+  std::int64_t group_bytes() const { return header_bytes + group_blocks * block_bytes; }
 
   WeightFormat format;  ///< As stored: widened and regrouped.
   DType scale_dtype;
@@ -51,14 +56,24 @@ struct PackedWeights {
     return static_cast<std::byte*>(memory.get()) + index * layout.panel_bytes;
   }
 
+  /// Its header, which its blocks follow.
+  std::byte* group(std::int64_t panel_index, std::int64_t index) const {
+    return panel(panel_index) + index * layout.group_bytes();
+  }
+
   PanelLayout layout;
   std::shared_ptr<void> memory;
   std::vector<std::int32_t> input_order;
   std::vector<float> bias;  ///< Empty, or padded to whole panels.
 };
 
-PackedWeights pack(const QuantizedMatrix& weight, std::span<const float> bias);
-PackedWeights pack(const TensorView& weight, std::span<const float> bias);
+/// The matrices share one allocation.
+std::vector<PackedWeights> pack_panels(std::span<const ops::HostMatrix> matrices, const WeightFormat& format,
+                                       const LinearOptions& options, int largest_group = kLargestKernelGroup);
+
+/// Fills in the codes and scales of a symmetric matrix without an input order. It may have fewer inputs than
+/// the panels.
+void unpack_codes(const PackedWeights& weights, QuantizedMatrix& matrix);
 
 /// Writes W[N, K].
 void dequantize(const PackedWeights& weights, float* out);

@@ -31,9 +31,9 @@ template <class T>
 struct WordAccess {
   const Output& out;
 
-  __device__ float2 read_other(Place at) const {
-    const T* other = static_cast<const T*>(out.other) + at.token * out.other_stride + at.channel;
-    return unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(other));
+  __device__ float2 read_operand(Place at) const {
+    const T* operand = static_cast<const T*>(out.operand) + at.token * out.operand_stride + at.channel;
+    return unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(operand));
   }
   __device__ void write_pair(Place at, float2 pair) const {
     T* y = static_cast<T*>(out.y) + at.token * out.y_stride + at.channel;
@@ -49,9 +49,9 @@ template <>
 struct WordAccess<float> {
   const Output& out;
 
-  __device__ float2 read_other(Place at) const {
-    return *reinterpret_cast<const float2*>(static_cast<const float*>(out.other) +
-                                            at.token * out.other_stride + at.channel);
+  __device__ float2 read_operand(Place at) const {
+    return *reinterpret_cast<const float2*>(static_cast<const float*>(out.operand) +
+                                            at.token * out.operand_stride + at.channel);
   }
   __device__ void write_pair(Place at, float2 pair) const {
     *reinterpret_cast<float2*>(static_cast<float*>(out.y) + at.token * out.y_stride + at.channel) = pair;
@@ -66,11 +66,11 @@ template <class T>
 struct ElementAccess {
   const Output& out;
 
-  __device__ float2 read_other(Place at) const {
+  __device__ float2 read_operand(Place at) const {
     const auto read = [&](int column) {
-      const std::int64_t index = at.token * out.other_stride + column;
-      return out.float32 ? static_cast<const float*>(out.other)[index]
-                         : float(static_cast<const T*>(out.other)[index]);
+      const std::int64_t index = at.token * out.operand_stride + column;
+      return out.float32 ? static_cast<const float*>(out.operand)[index]
+                         : float(static_cast<const T*>(out.operand)[index]);
     };
     return make_float2(read(at.channel), read(min(at.channel + 1, out.channels - 1)));
   }
@@ -94,8 +94,9 @@ struct ScaleAndBias {
   float4 values{};
 
   ScaleAndBias() = default;
-  __device__ ScaleAndBias(const Output& out, int channel) {
-    if (channel < out.channels) values = *reinterpret_cast<const float4*>(out.affine + channel);
+  __device__ ScaleAndBias(const Output& out, int channel, std::int64_t earlier_channels = 0) {
+    if (channel < out.channels)
+      values = *reinterpret_cast<const float4*>(out.affine + earlier_channels + channel);
   }
   __device__ NoOperand fetch(Place) const { return {}; }
   __device__ float2 apply(float2 pair, NoOperand) const {
@@ -103,30 +104,30 @@ struct ScaleAndBias {
   }
 };
 
-/// Stage: `Ending::add` or `Ending::gate`; nothing for other endings.
+/// Stage: `Combine::residual` or `Combine::gate`; nothing for the others.
 template <class Access>
-struct CombineWithOther {
+struct CombineWithOperand {
   Access access;
-  Ending ending;
+  Combine combine;
 
   __device__ float2 fetch(Place at) const {
-    return ending == Ending::add || ending == Ending::gate ? access.read_other(at) : float2{};
+    return combine == Combine::residual || combine == Combine::gate ? access.read_operand(at) : float2{};
   }
-  __device__ float2 apply(float2 pair, float2 other) const {
-    if (ending == Ending::add) return make_float2(pair.x + other.x, pair.y + other.y);
-    if (ending == Ending::gate) return make_float2(pair.x * silu(other.x), pair.y * silu(other.y));
+  __device__ float2 apply(float2 pair, float2 operand) const {
+    if (combine == Combine::residual) return make_float2(pair.x + operand.x, pair.y + operand.y);
+    if (combine == Combine::gate) return make_float2(pair.x * silu(operand.x), pair.y * silu(operand.y));
     return pair;
   }
 };
 
-/// The last stage: stores the pair, or its gated product for `Ending::swiglu`.
+/// The last stage: stores the pair, or its gated product for `Combine::swiglu`.
 template <class Access>
 struct Store {
   Access access;
-  Ending ending;
+  Combine combine;
 
   __device__ void operator()(Place at, float2 pair) const {
-    if (ending == Ending::swiglu) {
+    if (combine == Combine::swiglu) {
       access.write(at.token, at.channel / 2, silu(pair.x) * pair.y);
     } else {
       access.write_pair(at, pair);
@@ -136,16 +137,16 @@ struct Store {
 
 /// Stages in order, then the store. It has a stage's `fetch`, and `finish` in place of `apply`.
 template <class First, class... Rest>
-struct Epilogue {
+struct StageList {
   First first;
-  Epilogue<Rest...> rest;
+  StageList<Rest...> rest;
 
   struct Operands {
     decltype(std::declval<First>().fetch(Place{})) first;
-    typename Epilogue<Rest...>::Operands rest;
+    typename StageList<Rest...>::Operands rest;
   };
 
-  __device__ Epilogue(First first, Rest... rest) : first(first), rest(rest...) {}
+  __device__ StageList(First first, Rest... rest) : first(first), rest(rest...) {}
   __device__ Operands fetch(Place at) const { return {first.fetch(at), rest.fetch(at)}; }
   __device__ void finish(Place at, float2 pair, const Operands& operands) const {
     rest.finish(at, first.apply(pair, operands.first), operands.rest);
@@ -153,20 +154,20 @@ struct Epilogue {
 };
 
 template <class Last>
-struct Epilogue<Last> {
+struct StageList<Last> {
   Last store;
 
   using Operands = NoOperand;
 
-  __device__ explicit Epilogue(Last store) : store(store) {}
+  __device__ explicit StageList(Last store) : store(store) {}
   __device__ Operands fetch(Place) const { return {}; }
   __device__ void finish(Place at, float2 pair, Operands) const { store(at, pair); }
 };
 
-/// The epilogue of a `LinearCall`. A constant `ending` leaves only that ending's code.
+/// The epilogue of a `GemmCall`. A constant `combine` leaves only its own code.
 template <class Access>
-__device__ auto linear_epilogue(ScaleAndBias affine, Access access, Ending ending) {
-  return Epilogue(affine, CombineWithOther<Access>{access, ending}, Store<Access>{access, ending});
+__device__ auto linear_epilogue(ScaleAndBias affine, Access access, Combine combine) {
+  return StageList(affine, CombineWithOperand<Access>{access, combine}, Store<Access>{access, combine});
 }
 
 /// Runs an epilogue over `kPairs` of a thread's pairs in the accumulator layout, whose first is at `origin`.
@@ -196,43 +197,44 @@ __device__ inline Place first_place(int first_token, int first_channel) {
 }
 
 /// Asks L2 for what `finish_linear` will read for a warp's 16 channels of `tokens` tokens.
-__device__ inline void prefetch_other(const Output& out, int first_token, int tokens, int first_channel) {
-  if (out.other == nullptr || first_channel >= out.channels) return;
+__device__ inline void prefetch_operand(const Output& out, int first_token, int tokens, int first_channel) {
+  if (out.operand == nullptr || first_channel >= out.channels) return;
 #pragma unroll 1
   for (int token = first_token + lane_index(); token < min(first_token + tokens, out.tokens);
        token += kWarpThreads) {
-    ptx::prefetch_l2(static_cast<const std::byte*>(out.other) +
-                     (token * out.other_stride + first_channel) * (out.float32 ? 4 : 2));
+    ptx::prefetch_l2(static_cast<const std::byte*>(out.operand) +
+                     (token * out.operand_stride + first_channel) * (out.float32 ? 4 : 2));
   }
 }
 
-/// Finishes a `LinearCall` for a warp's accumulator, which it consumes.
+/// Finishes a `GemmCall` for a warp's accumulator, which it consumes. It stores the tokens before
+/// `end_token`.
 template <class T, int kCount>
 __device__ void finish_linear(const Output& out, ScaleAndBias affine, float (&accumulators)[kCount],
-                              Place origin) {
+                              Place origin, int end_token) {
   if (origin.channel >= out.channels) return;
   if (out.row_scales != nullptr) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      accumulators[i] *= out.row_scales[min(origin.token + i / 4 * 8 + i % 2, out.tokens - 1)];
+      accumulators[i] *= out.row_scales[min(origin.token + i / 4 * 8 + i % 2, end_token - 1)];
   }
-  const auto unrolled = [&](auto access, Ending ending) {
-    finish_pairs<kCount / 2>(linear_epilogue(affine, access, ending), accumulators, origin, out.tokens);
+  const auto unrolled = [&](auto access, Combine combine) {
+    finish_pairs<kCount / 2>(linear_epilogue(affine, access, combine), accumulators, origin, end_token);
   };
   if (out.paired && !out.float32) {
-    if (out.ending == Ending::none) return unrolled(WordAccess<T>{out}, Ending::none);
-    if (out.ending == Ending::add) return unrolled(WordAccess<T>{out}, Ending::add);
-    if (out.ending == Ending::swiglu) return unrolled(WordAccess<T>{out}, Ending::swiglu);
-  } else if (out.paired && (out.ending == Ending::none || out.ending == Ending::add)) {
-    return unrolled(WordAccess<float>{out}, out.ending);  // Logits, and a float32 residual.
+    if (out.combine == Combine::none) return unrolled(WordAccess<T>{out}, Combine::none);
+    if (out.combine == Combine::residual) return unrolled(WordAccess<T>{out}, Combine::residual);
+    if (out.combine == Combine::swiglu) return unrolled(WordAccess<T>{out}, Combine::swiglu);
+  } else if (out.paired && (out.combine == Combine::none || out.combine == Combine::residual)) {
+    return unrolled(WordAccess<float>{out}, out.combine);  // Logits, and a float32 residual.
   }
 
   // The rare forms stay a loop, to keep the code small. Registers cannot be indexed, so they are shifted
   // instead.
-  const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.ending);
+  const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.combine);
 #pragma unroll 1
   for (int block = 0; block < kCount / 4; ++block, origin.token += 8) {
-    finish_pairs<2>(epilogue, accumulators, origin, out.tokens);
+    finish_pairs<2>(epilogue, accumulators, origin, end_token);
 #pragma unroll
     for (int i = 0; i + 4 < kCount; ++i) accumulators[i] = accumulators[i + 4];
   }

@@ -6,6 +6,7 @@
 
 #include "halfbyte/error.h"
 #include "ops/gemm/cuda/weight_only/choice.h"
+#include "support/formats.h"
 
 namespace halfbyte::ops {
 namespace {
@@ -24,16 +25,23 @@ std::vector<GpuInfo> cards() {
 }
 
 CudaProblem problem(std::int64_t outputs, std::int64_t inputs, int tokens, int bits = 4) {
-  return {cuda::TileLayout::of({outputs, inputs, bits, 128}), tokens};
+  return {cuda::TileLayout::of({outputs, inputs, element_of(bits), 128}), tokens};
+}
+
+Candidate best(const CudaProblem& problem, const GpuInfo& gpu) {
+  return choose_kernel(weight_only_kernels(problem, gpu), "");
+}
+KernelConfig best_config(const CudaProblem& problem, const GpuInfo& gpu) {
+  return weight_only_kernel(best(problem, gpu).id);
 }
 
 std::vector<cuda::TileLayout> layouts() {
   std::vector<cuda::TileLayout> all;
   for (const std::int64_t outputs : {1, 576, 4096, 28672, 152064}) {
     for (const std::int64_t inputs : {1, 576, 4096, 53248, 1 << 20}) {
-      all.push_back(cuda::TileLayout::of({outputs, inputs, 4, 128}));
-      all.push_back(cuda::TileLayout::of({outputs, inputs, 8, 16, ZeroKind::offset}));
-      all.push_back(cuda::TileLayout::of({outputs, inputs, 16}));
+      all.push_back(cuda::TileLayout::of({outputs, inputs, Element::int4, 128}));
+      all.push_back(cuda::TileLayout::of({outputs, inputs, Element::int8, 16, ZeroKind::offset}));
+      all.push_back(cuda::TileLayout::of({outputs, inputs, Element::float16}));
     }
   }
   return all;
@@ -45,11 +53,13 @@ TEST(KernelChoiceTest, AlwaysFindsAListedKernelThatTheCardHas) {
   for (const GpuInfo& gpu : cards()) {
     for (const cuda::TileLayout& layout : layouts()) {
       for (const int tokens : kTokenCounts) {
-        const KernelConfig config = choose_kernel({layout, tokens}, gpu);
-        const std::vector<KernelConfig> listed = candidate_kernels({layout, tokens}, gpu);
-        ASSERT_NE(std::find(listed.begin(), listed.end(), config), listed.end()) << gpu.name;
-        ASSERT_TRUE(gpu.hopper_kernels || config.family == Family::mma) << gpu.name;
-        ASSERT_EQ(parse_kernel_name(kernel_name(config)), config);
+        for (const int matrices : {1, 8}) {
+          const CudaProblem sized{.layout = layout, .tokens = tokens, .matrices = matrices};
+          const Candidate chosen = best(sized, gpu);
+          ASSERT_LT(chosen.cost, Candidate::kNeverChosen) << gpu.name;
+          ASSERT_TRUE(gpu.hopper_kernels || weight_only_kernel(chosen.id).family == Family::mma) << gpu.name;
+          ASSERT_EQ(choose_kernel(weight_only_kernels(sized, gpu), std::string(chosen.name)).id, chosen.id);
+        }
       }
     }
   }
@@ -61,8 +71,7 @@ TEST(KernelChoiceTest, BatchInvariantLayersDivideKAlikeForEveryBatch) {
       std::set<std::tuple<Family, int, int>> orders;
       for (const int tokens : kTokenCounts) {
         const CudaProblem invariant{layout, tokens, false, true};
-        const KernelConfig config = choose_kernel(invariant, gpu);
-        ASSERT_TRUE(can_run(config, invariant, gpu));
+        const KernelConfig config = best_config(invariant, gpu);
         orders.emplace(config.family, config.splits, config.tile.channels);
       }
       ASSERT_EQ(orders.size(), 1) << gpu.name;
@@ -75,12 +84,13 @@ TEST(KernelChoiceTest, TheSmallTestListsEveryKernelThatCanBeChosen) {
   for (const int bits : {4, 8, 16}) {
     std::set<std::string> tested;
     for (const int tokens : {3, 40, 260}) {
-      for (const KernelConfig& config : candidate_kernels(problem(264, 1064, tokens, bits), h100()))
-        tested.insert(kernel_name(config));
+      for (const Candidate& kernel : weight_only_kernels(problem(264, 1064, tokens, bits), h100())) {
+        if (kernel.cost < Candidate::kNeverChosen) tested.emplace(kernel.name);
+      }
     }
     for (const cuda::TileLayout& layout : layouts()) {
       for (const int tokens : kTokenCounts) {
-        const std::string name = kernel_name(choose_kernel({layout, tokens}, h100()));
+        const std::string name(best({layout, tokens}, h100()).name);
         ASSERT_TRUE(layout.bits != bits || tested.contains(name)) << name << " at " << bits << " bits";
       }
     }
@@ -88,19 +98,23 @@ TEST(KernelChoiceTest, TheSmallTestListsEveryKernelThatCanBeChosen) {
 }
 
 TEST(KernelChoiceTest, FollowsTheShapeOnAnH100) {
-  EXPECT_EQ(kernel_name(choose_kernel(problem(4096, 4096, 1), h100())), "gemv-b2");
-  EXPECT_GT(choose_kernel(problem(4096, 14336, 16), h100()).splits, 1);
-  EXPECT_EQ(choose_kernel(problem(28672, 4096, 16), h100()).splits, 1);
-  const KernelConfig prefill = choose_kernel(problem(28672, 4096, 4096), h100());
+  EXPECT_EQ(best(problem(4096, 4096, 1), h100()).name, "gemv-b2");
+  EXPECT_GT(best_config(problem(4096, 14336, 16), h100()).splits, 1);
+  EXPECT_EQ(best_config(problem(28672, 4096, 16), h100()).splits, 1);
+  const KernelConfig prefill = best_config(problem(28672, 4096, 4096), h100());
   EXPECT_EQ(prefill.family, Family::wgmma);
   EXPECT_GE(prefill.tile.tokens, 128);
 }
 
 TEST(KernelChoiceTest, RefusesWhatCannotRun) {
-  EXPECT_THROW(parse_kernel_name("wgmma-c128-t17-k1-b1"), ArgumentError);
-  EXPECT_FALSE(can_run(parse_kernel_name("gemv-b2"), problem(4096, 4096, 5), h100()));
-  EXPECT_FALSE(can_run(parse_kernel_name("gemv-b1"), problem(4096, 1 << 20, 1), h100()));
-  EXPECT_FALSE(can_run(parse_kernel_name("wgmma-c128-t16-k4-b2"), problem(4096, 256, 16), h100()));
+  const auto named = [](const char* name, const CudaProblem& sized) {
+    return choose_kernel(weight_only_kernels(sized, h100()), name);
+  };
+  EXPECT_EQ(named("wgmma-c128-t8-k1-b1", problem(4096, 4096, 4096)).cost, Candidate::kNeverChosen);
+  EXPECT_THROW(named("wgmma-c128-t17-k1-b1", problem(4096, 4096, 17)), ArgumentError);
+  EXPECT_THROW(named("gemv-b2", problem(4096, 4096, 5)), ArgumentError);
+  EXPECT_THROW(named("gemv-b1", problem(4096, 1 << 20, 1)), ArgumentError);
+  EXPECT_THROW(named("wgmma-c128-t16-k4-b2", problem(4096, 256, 16)), ArgumentError);
 }
 
 }  // namespace

@@ -4,14 +4,15 @@
 #include <cstring>
 #include <set>
 
+#include "bench/native/random_weights.h"
 #include "core/floats.h"
 #include "device/cuda/tile_scheduler.h"
 #include "halfbyte/error.h"
 #include "ops/gemm/cuda/weight_only/pack.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
+#include "support/formats.h"
 #include "weights/matrix.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -79,7 +80,7 @@ TEST(TileLayoutTest, UnpacksExactlyWhatWasPacked) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {
       for (const std::int64_t group : {16, 24, 64, 128, 256, 300}) {
         const QuantizedMatrix matrix =
-            reference::random_matrix({37, 300, bits, group, kind, group == 64 ? 320 : 0}, 1);
+            reference::random_matrix({37, 300, element_of(bits), group, kind, group == 64 ? 320 : 0}, 1);
         const Packed packed(matrix);
         EXPECT_TRUE(packed.weights() == reference::dequantize(matrix)) << bits << " bits, group " << group;
         EXPECT_TRUE(packed.exact.scales.empty()) << "float16 scales need no second copy";
@@ -91,7 +92,7 @@ TEST(TileLayoutTest, UnpacksExactlyWhatWasPacked) {
 TEST(TileLayoutTest, MaskedCodesTimesStoredScalesAreTheWeights) {
   for (const int bits : {4, 8}) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {
-      const Packed packed(reference::random_matrix({32, 256, bits, 32, kind}, 2));
+      const Packed packed(reference::random_matrix({32, 256, element_of(bits), 32, kind}, 2));
       const std::vector<float> weights = reference::dequantize(packed.matrix);
       for (int i = 0; i < std::ssize(weights); ++i) {
         // Only an offset's remainder, at most half a step, is rounded.
@@ -104,7 +105,7 @@ TEST(TileLayoutTest, MaskedCodesTimesStoredScalesAreTheWeights) {
 }
 
 TEST(TileLayoutTest, KeepsScalesThatFloat16CannotHold) {
-  QuantizedMatrix matrix = reference::random_matrix({16, 256, 4, 128}, 3);
+  QuantizedMatrix matrix = reference::random_matrix({16, 256, Element::int4, 128}, 3);
   matrix.scales[0] = 1.2345678e-30F;
   matrix.scales[5] = -3.0000002e20F;
   EXPECT_TRUE(Packed(matrix).weights() == reference::dequantize(matrix));
@@ -113,7 +114,8 @@ TEST(TileLayoutTest, KeepsScalesThatFloat16CannotHold) {
 }
 
 TEST(TileLayoutTest, OrdersMoreColumnsThan16BitsCount) {
-  const QuantizedMatrix matrix = reference::random_matrix({2, 70001, 4, 128, symmetric, 70016}, 4);
+  const QuantizedMatrix matrix =
+      reference::random_matrix({2, 70001, Element::int4, 128, symmetric, 70016}, 4);
   EXPECT_TRUE(Packed(matrix).weights() == reference::dequantize(matrix));
 }
 

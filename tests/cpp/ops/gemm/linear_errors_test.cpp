@@ -1,57 +1,66 @@
 // A wrong argument is a typed error that names it, and the next valid call works.
+#include "bench/native/random_weights.h"
 #include "core/check.h"
 #include "ops/gemm/linear_fixture.h"
-#include "weights/random_matrix.h"
+#include "support/formats.h"
 
 namespace halfbyte::test {
 namespace {
 
 TEST_P(LinearTest, RefusesWrongCalls) {
-  const Layer layer = make_layer({40, 64, 4, 32});
-  const Problem problem(layer, {.rows = 3, .norm = true, .ending = Ending::add}, place(), dtype());
-  const auto refusal = [&](void (*spoil)(LinearCall&)) {
-    LinearCall call = problem.call();
+  const Layer layer = make_layer({40, 64, Element::int4, 32});
+  const Problem problem(layer, {.rows = 3, .norm = true, .combine = Combine::residual}, place(), dtype());
+  const auto refusal = [&](void (*spoil)(GemmCall&)) {
+    GemmCall call = problem.call();
     spoil(call);
     return error_of([&] { layer.packed->run(call); });
   };
   const std::string type = to_string(dtype());
-  const std::vector<std::pair<void (*)(LinearCall&), std::string>> cases{
-      {[](LinearCall& c) { c.x.shape[1] = 63; }, "x: expected shape [any, 64], found [3, 63]"},
-      {[](LinearCall& c) { c.x = {}; }, "x: expected shape [any, 64], found []"},
-      {[](LinearCall& c) { c.x.data = nullptr; }, "x: expected data, found a null pointer"},
-      {[](LinearCall& c) { c.x.strides[1] = 2; }, "x: expected contiguous rows, found a column stride of 2"},
-      {[](LinearCall& c) { c.x.dtype = DType::int32; },
+  const std::vector<std::pair<void (*)(GemmCall&), std::string>> cases{
+      {[](GemmCall& c) { c.x.shape[1] = 63; }, "x: expected shape [any, 64], found [3, 63]"},
+      {[](GemmCall& c) { c.x = {}; }, "x: expected shape [any, 64], found []"},
+      {[](GemmCall& c) { c.x.data = nullptr; }, "x: expected data, found a null pointer"},
+      {[](GemmCall& c) { c.x.strides[1] = 2; }, "x: expected contiguous rows, found a column stride of 2"},
+      {[](GemmCall& c) { c.x.dtype = DType::int32; },
        concat("x: expected ", on_gpu() ? "" : "float32 or ", "float16 or bfloat16, found int32")},
-      {[](LinearCall& c) { c.x.device = Device::cuda(7); },
+      {[](GemmCall& c) { c.x.device = Device::cuda(7); },
        concat("x: expected a tensor on ", to_string(place().device), ", found one on cuda:7")},
-      {[](LinearCall& c) { c.x.data = static_cast<char*>(c.x.data) + 1; },
+      {[](GemmCall& c) { c.x.data = static_cast<char*>(c.x.data) + 1; },
        concat("x: expected an address that is a multiple of ", size_of(dtype()), ", found a remainder of 1")},
-      {[](LinearCall& c) { c.y.shape[0] = 2; }, "y: expected shape [3, 40], found [2, 40]"},
-      {[](LinearCall& c) { c.y.dtype = DType::int8; }, concat("y: expected ", type, ", found int8")},
-      {[](LinearCall& c) { c.y.strides[0] = 39; }, "y: expected a row stride of at least 40, found 39"},
-      {[](LinearCall& c) { c.y.data = c.x.slice(0, 2, 1).data; },
+      {[](GemmCall& c) { c.y.shape[0] = 2; }, "y: expected shape [3, 40], found [2, 40]"},
+      {[](GemmCall& c) { c.y.dtype = DType::int8; }, concat("y: expected ", type, ", found int8")},
+      {[](GemmCall& c) { c.y.strides[0] = 39; }, "y: expected a row stride of at least 40, found 39"},
+      {[](GemmCall& c) { c.y.data = c.x.slice(0, 2, 1).data; },
        "y: expected memory of its own, found an overlap with x"},
-      {[](LinearCall& c) { c.other = {}; }, "other: expected shape [3, 40], found []"},
-      {[](LinearCall& c) { c.other.data = c.y.slice(1, 1, 1).data; },
-       "y: expected memory of its own, found an overlap with other"},
-      {[](LinearCall& c) { c.ending = Ending::none; },
-       "other: expected no tensor with this ending, found shape [3, 40]"},
-      {[](LinearCall& c) { c.ending = Ending::swiglu; }, "y: expected shape [3, 20], found [3, 40]"},
-      {[](LinearCall& c) { c.norm_weight.shape[0] = 32; }, "norm_weight: expected shape [64], found [32]"},
-      {[](LinearCall& c) { c.norm_weight.dtype = DType::float16; },
+      {[](GemmCall& c) { c.epilogue.residual.shape[0] = 2; },
+       "residual: expected shape [3, 40], found [2, 40]"},
+      {[](GemmCall& c) { c.epilogue.residual.data = c.y.slice(1, 1, 1).data; },
+       "y: expected memory of its own, found an overlap with residual"},
+      {[](GemmCall& c) { c.epilogue = {Nonlinearity::swiglu}; }, "y: expected shape [3, 20], found [3, 40]"},
+      {[](GemmCall& c) { c.epilogue.row_scales = c.norm_weight; },
+       "row_scales: expected shape [3], found [64]"},
+      {[](GemmCall& c) { c.row_starts = c.norm_weight; },
+       "row_starts: expected no tensor in a layer of one matrix, found shape [64]"},
+      {[](GemmCall& c) { c.norm_weight.shape[0] = 32; }, "norm_weight: expected shape [64], found [32]"},
+      {[](GemmCall& c) { c.norm_weight.dtype = DType::float16; },
        "norm_weight: expected float32, found float16"},
-      {[](LinearCall& c) {
+      {[](GemmCall& c) {
          c.workspace = {c.x.slice(1, 32 / size_of(c.x.dtype), 1).data, 64};
        },
        "workspace: expected an address that is a multiple of 256, found a remainder of 32"},
   };
   for (const auto& [spoil, message] : cases) EXPECT_EQ(refusal(spoil), "ArgumentError: " + message);
 
+  EXPECT_EQ(refusal([](GemmCall& c) { c.epilogue.nonlinearity = Nonlinearity::swiglu; }),
+            "UnsupportedError: epilogue: a call has at most one of swiglu, a gate and a residual");
+  EXPECT_EQ(refusal([](GemmCall& c) { c.epilogue.nonlinearity = Nonlinearity::gelu; }),
+            "UnsupportedError: epilogue: a weight-only layer has no stage, and no nonlinearity but swiglu");
+
   const std::string unknown = error_of([&] { layer.packed->run(problem.call(), "fastest"); });
   EXPECT_TRUE(unknown.starts_with("ArgumentError: kernel: ") && unknown.find("fastest") != std::string::npos)
       << unknown;
   if (on_gpu()) {
-    EXPECT_EQ(refusal([](LinearCall& c) { c.x.dtype = DType::float32; }),
+    EXPECT_EQ(refusal([](GemmCall& c) { c.x.dtype = DType::float32; }),
               "ArgumentError: x: expected float16 or bfloat16, found float32");
   }
   EXPECT_TRUE(same_bits(problem.y.download(), problem.y.initial()));
@@ -59,20 +68,21 @@ TEST_P(LinearTest, RefusesWrongCalls) {
 }
 
 TEST_P(LinearTest, RefusesAWorkspaceThatIsTooShort) {
-  const Layer layer = make_layer({40, 512, 4, 32});
+  const Layer layer = make_layer({40, 512, Element::int4, 32});
   if (!on_gpu()) {
-    EXPECT_EQ(layer.packed->workspace_bytes(300, true), 0U);
+    EXPECT_EQ(layer.packed->workspace_bytes(300, Problem(layer, {.norm = true}, place(), dtype()).call()),
+              0U);
     return;
   }
   const Problem problem(layer, {.rows = 300, .norm = true, .workspace = true}, place(), dtype());
-  LinearCall call = problem.call();
+  GemmCall call = problem.call();
   call.workspace.bytes = 256;
   const std::string error = error_of([&] { layer.packed->run(call); });
   EXPECT_TRUE(error.starts_with("ArgumentError: workspace: ")) << error;
 }
 
 TEST(LinearErrors, WrongWeights) {
-  const QuantizedMatrix good = reference::random_matrix({7, 64, 4, 32}, 1);
+  const QuantizedMatrix good = reference::random_matrix({7, 64, Element::int4, 32}, 1);
   QuantizedMatrix bad = good;
   bad.scales.pop_back();
   EXPECT_EQ(error_of([&] { Linear(bad, {}); }), "ArgumentError: scales: expected 7 x 2 values, found 13");
@@ -90,11 +100,11 @@ TEST(LinearErrors, WrongWeights) {
             }),
             "ArgumentError: weight: expected float32 or float16 or bfloat16, found int8");
   EXPECT_EQ(error_of([&] {
-              ops::random_linear({7, 64, 5, 32}, 1, {});
+              reference::random_linear({7, 64, Element::e2m1, 16}, 1, {});
             }),
-            "ArgumentError: bits: expected 2, 3, 4, 8, 16 or 32, found 5");
+            "UnsupportedError: weight: only SVDQuant layers have E2M1 codes");
   EXPECT_EQ(error_of([&] {
-              ops::plan_linear({7, 64, 4, 0}, 1, {});
+              ops::plan_linear({7, 64, Element::int4, 0}, 1, {});
             }),
             "ArgumentError: group_size: expected 1 to 16777216, found 0");
 
@@ -104,13 +114,13 @@ TEST(LinearErrors, WrongWeights) {
             }),
             "ArgumentError: weight: expected shape [7, 64], found [64, 7]");
   EXPECT_EQ(error_of([&] {
-              layer->run({.x = floats({1, 64}), .ending = Ending::swiglu});
+              layer->run({.x = floats({1, 64}), .epilogue = {Nonlinearity::swiglu}});
             }),
-            "ArgumentError: out_features: expected an even number for swiglu, found 7");
+            "ArgumentError: out_features: expected a multiple of 2 for a GLU, found 7");
 }
 
 TEST(LinearErrors, WrongOptions) {
-  const QuantizedMatrix matrix = reference::random_matrix({8, 64, 4, 32}, 1);
+  const QuantizedMatrix matrix = reference::random_matrix({8, 64, Element::int4, 32}, 1);
   const auto refusal = [&](const LinearOptions& options) {
     return error_of([&] { Linear(matrix, {}, options); });
   };
@@ -124,7 +134,7 @@ TEST(LinearErrors, WrongOptions) {
 TEST(LinearChoice, TheCpuTakesItsWidestInstructionSet) {
   const std::string best = name_of(cpu::best_isa());
   const auto kernel = [](int bits, Activations activations) {
-    return ops::plan_linear({8, 64, bits, 32}, 1, {.activations = activations}).kernel;
+    return ops::plan_linear({8, 64, element_of(bits), 32}, 1, {.activations = activations}).kernel;
   };
   EXPECT_EQ(kernel(4, Activations::automatic), best + "_int8");
   EXPECT_EQ(kernel(4, Activations::int8), best + "_int8");

@@ -2,14 +2,14 @@
 #include <deque>
 #include <thread>
 
+#include "bench/native/random_weights.h"
 #include "ops/gemm/linear_fixture.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::test {
 namespace {
 
 TEST_P(LinearTest, RepeatsItsBitsOverPoisonedOutputs) {
-  const Layer layer = make_layer({512, 256, 4, 128});
+  const Layer layer = make_layer({512, 256, Element::int4, 128});
   const Problem problem(layer, {.rows = 8}, place(), dtype());
   const std::vector<float> first = problem.run();
   ASSERT_TRUE(matches(first, problem.expected()));
@@ -17,7 +17,7 @@ TEST_P(LinearTest, RepeatsItsBitsOverPoisonedOutputs) {
 }
 
 TEST_P(LinearTest, EveryKernelRepeatsItsBits) {
-  const Layer layer = make_layer({392, 2048, 4, 128, ZeroKind::integer});
+  const Layer layer = make_layer({392, 2048, Element::int4, 128, ZeroKind::integer});
   for (const std::int64_t rows : {3, 45}) {
     const Problem problem(layer, {.rows = rows, .float32_y = true}, place(), dtype());
     for (const std::string& kernel : kernels(layer, rows)) {
@@ -31,20 +31,20 @@ TEST_P(LinearTest, EveryKernelRepeatsItsBits) {
 TEST_P(LinearTest, BatchInvariantRowsKeepTheirBits) {
   const std::int64_t size = on_gpu() ? 4096 : 320;
   for (const WeightFormat& format :
-       {WeightFormat{size, size, 4, 128}, WeightFormat{200, 1100, 8, 32, ZeroKind::offset, 1120},
-        dense(200, 1100)}) {
+       {WeightFormat{size, size, Element::int4, 128},
+        WeightFormat{200, 1100, Element::int8, 32, ZeroKind::offset, 1120}, dense(200, 1100)}) {
     LinearOptions invariant = options(format.dense());
     invariant.batch_invariant = on_gpu();  // The CPU needs no asking.
-    const Layer layer{ops::random_linear(format, 1, invariant)};
+    const Layer layer{reference::random_linear(format, 1, invariant)};
     for (const bool fused : {false, true}) {
       const Problem problem(
           layer,
-          {.rows = 257, .norm = fused, .ending = fused ? Ending::swiglu : Ending::none, .float32_y = true},
+          {.rows = 257, .norm = fused, .combine = fused ? Combine::swiglu : Combine::none, .float32_y = true},
           place(), dtype());
       const std::vector<float> whole = problem.run();
       const std::int64_t columns = problem.y.view().shape[1];
       for (const auto& [first, count] : {std::pair{0, 1}, {256, 1}, {5, 2}, {9, 7}, {100, 17}, {31, 70}}) {
-        LinearCall call = problem.call();
+        GemmCall call = problem.call();
         call.x = call.x.slice(0, first, count);
         call.y = call.y.slice(0, 0, count);
         problem.y.reset();
@@ -59,7 +59,7 @@ TEST_P(LinearTest, BatchInvariantRowsKeepTheirBits) {
 }
 
 TEST_P(LinearTest, ReplaysACapturedCallOnNewInput) {
-  const Layer layer = make_layer({136, 1024, 4, 128}, true);
+  const Layer layer = make_layer({136, 1024, Element::int4, 128}, true);
   for (const CallSpec& spec : std::vector<CallSpec>{{.rows = 2},
                                                     {.rows = 40},
                                                     {.rows = 40, .norm = true},
@@ -82,7 +82,7 @@ TEST_P(LinearTest, ReplaysACapturedCallOnNewInput) {
 
 // On Hopper the first three make one launch at up to four rows. The last has another format.
 TEST_P(LinearTest, SmallCallsAfterAGapKeepTheirOwnOperands) {
-  const WeightFormat format{136, 1064, 8, 128};
+  const WeightFormat format{136, 1064, Element::int8, 128};
   const std::vector<Layer> layers{
       layer_of(reference::random_matrix(format, 1), true), layer_of(reference::random_matrix(format, 2)),
       layer_of(reference::random_matrix(format, 3)), make_layer(dense(136, 1064))};
@@ -91,11 +91,12 @@ TEST_P(LinearTest, SmallCallsAfterAGapKeepTheirOwnOperands) {
       std::deque<Problem> problems;
       std::vector<ops::LayerCall> calls;
       for (int i = first; i < first + count; ++i) {
-        const CallSpec spec{.rows = rows, .norm = i == 1, .ending = i == 2 ? Ending::add : Ending::none};
+        const CallSpec spec{
+            .rows = rows, .norm = i == 1, .combine = i == 2 ? Combine::residual : Combine::none};
         calls.push_back(
             {layers[i].packed.get(), problems.emplace_back(layers[i], spec, place(), dtype(), i).call()});
       }
-      ops::PackedLinear::run_after_gap(calls);
+      ops::Linear::run_after_gap(calls);
       for (const Problem& problem : problems)
         EXPECT_TRUE(matches(problem.y.download(), problem.expected()))
             << rows << " rows, from layer " << first;
@@ -105,17 +106,16 @@ TEST_P(LinearTest, SmallCallsAfterAGapKeepTheirOwnOperands) {
 
 TEST_P(LinearTest, DependentCallsOnOneStreamDoNotOverlap) {
   const std::int64_t size = on_gpu() ? 2048 : 128;
-  const Layer layer = make_layer({size, size, 4, 128, ZeroKind::integer});
+  const Layer layer = make_layer({size, size, Element::int4, 128, ZeroKind::integer});
   for (const std::int64_t rows : {1, 6, 48}) {
     const Problem problem(layer, {.rows = rows, .norm = true, .workspace = true}, place(), dtype());
     for (const std::string& kernel : kernels(layer, rows)) {
       // Each call reads what the last one wrote, and overwrites what that one read.
       const auto chain = [&](bool waiting) {
-        LinearCall call = problem.call();
+        GemmCall call = problem.call();
         for (int step = 0; step < 9; ++step) {
           call.norm_weight = step % 3 == 0 ? problem.call().norm_weight : TensorView();
-          call.ending = step % 4 == 1 ? Ending::add : Ending::none;
-          call.other = call.ending == Ending::add ? call.y : TensorView();
+          call.epilogue.residual = step % 4 == 1 ? call.y : TensorView();
           layer.packed->run(call, kernel);
           if (waiting) runtime().synchronize(call.stream);
           std::swap(call.x, call.y);
@@ -137,7 +137,7 @@ TEST_P(LinearTest, DependentCallsOnOneStreamDoNotOverlap) {
 }
 
 TEST_P(LinearTest, ServesSeveralThreadsAndStreams) {
-  const Layer layer = make_layer({264, 512, 4, 64, ZeroKind::integer, 512}, true);
+  const Layer layer = make_layer({264, 512, Element::int4, 64, ZeroKind::integer, 512}, true);
   std::vector<std::thread> threads;
   for (const std::int64_t rows : {1, 5, 24, 70}) {
     threads.emplace_back([&layer, rows, backend = GetParam()] {
@@ -155,7 +155,7 @@ TEST_P(LinearTest, ServesSeveralThreadsAndStreams) {
 }
 
 TEST_P(LinearTest, RunsOnTheDefaultStream) {
-  const Layer layer = make_layer({136, 256, 4, 128});
+  const Layer layer = make_layer({136, 256, Element::int4, 128});
   for (const std::int64_t rows : {1, 40}) {
     Problem(layer, {.rows = rows, .norm = true}, {place().device}, dtype())
         .check({layer.packed->kernel(rows)});
@@ -163,7 +163,7 @@ TEST_P(LinearTest, RunsOnTheDefaultStream) {
 }
 
 TEST_P(LinearTest, TakesColumnRangesOfOneBuffer) {
-  const Layer layer = make_layer({64, 128, 4, 128});
+  const Layer layer = make_layer({64, 128, Element::int4, 128});
   const Problem apart(layer, {.rows = 9}, place(), dtype());
   const std::vector<float> x = apart.x.initial();
   std::vector<float> joined(9 * 192);
@@ -177,11 +177,11 @@ TEST_P(LinearTest, TakesColumnRangesOfOneBuffer) {
 }
 
 TEST_P(LinearTest, TakesRepeatedAndReversedRows) {
-  const Layer layer = make_layer({136, 256, 4, 128});
+  const Layer layer = make_layer({136, 256, Element::int4, 128});
   for (const std::int64_t rows : {4, 20}) {
     for (const std::int64_t step : {0, -1}) {
       Problem problem(layer, {.rows = rows}, place(), dtype());
-      LinearCall call = problem.call();
+      GemmCall call = problem.call();
       call.x.data = call.x.slice(0, rows - 1, 1).data;
       call.x.strides[0] *= step;
       layer.packed->run(call);

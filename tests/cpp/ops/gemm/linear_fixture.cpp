@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/native/random_weights.h"
 #include "core/check.h"
 #include "core/floats.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::test {
 namespace {
 
-bool has_other(const CallSpec& spec) { return spec.ending == Ending::add || spec.ending == Ending::gate; }
+bool has_other(const CallSpec& spec) {
+  return spec.combine == Combine::residual || spec.combine == Combine::gate;
+}
 
 struct Norms {
   template <class T>
@@ -38,7 +40,7 @@ struct Norms {
 /// - float32 sums, whose error grows like the root of their length;
 /// - on a GPU, rounding the scale, the weight and a normalized x to 16 bits;
 /// - with int8, moving each x by up to 1/254 of the largest.
-std::vector<double> product_tolerances(const Layer& layer, const LinearCall& call, bool int8) {
+std::vector<double> product_tolerances(const Layer& layer, const GemmCall& call, bool int8) {
   const std::int64_t inputs = call.x.shape[1];
   double per_term = unit_roundoff(DType::float32) * (32 + std::sqrt(inputs));
   if (layer.packed->options().device.kind == DeviceKind::cuda) per_term += 8 * unit_roundoff(call.x.dtype);
@@ -51,7 +53,8 @@ std::vector<double> product_tolerances(const Layer& layer, const LinearCall& cal
   for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
     std::vector<double> row = reference::read(call.x, m * call.x.strides[0], inputs);
     reference::rms_norm(row, call.norm_weight, call.norm_epsilon);
-    for (double& value : row) value *= call.row_scales ? reference::read(call.row_scales, m, 1)[0] : 1;
+    for (double& value : row)
+      value *= call.epilogue.row_scales ? reference::read(call.epilogue.row_scales, m, 1)[0] : 1;
     const Norms x{std::span<const double>(row)};
     for (std::size_t n = 0; n < weights.size(); ++n) {
       const double bias = layer.bias.empty() ? 0 : std::abs(layer.bias[n]);
@@ -62,17 +65,18 @@ std::vector<double> product_tolerances(const Layer& layer, const LinearCall& cal
   return tolerances;
 }
 
-/// Carries the products' tolerances through the ending.
-std::vector<double> ending_tolerances(const Layer& layer, LinearCall call, std::vector<double> tolerances) {
-  if (call.ending == Ending::gate) {
+/// Carries the products' tolerances through the epilogue.
+std::vector<double> epilogue_tolerances(const Layer& layer, GemmCall call, std::vector<double> tolerances) {
+  if (call.epilogue.gate) {
     const std::int64_t columns = call.y.shape[1];
     for (std::int64_t i = 0; i < std::ssize(tolerances); ++i) {
-      const std::int64_t index = i / columns * call.other.strides[0] + i % columns;
-      tolerances[i] *= std::abs(reference::silu(load_float(call.other.data, call.other.dtype, index)));
+      const std::int64_t index = i / columns * call.epilogue.gate.strides[0] + i % columns;
+      tolerances[i] *=
+          std::abs(reference::silu(load_float(call.epilogue.gate.data, call.epilogue.gate.dtype, index)));
     }
-  } else if (call.ending == Ending::swiglu) {
+  } else if (call.epilogue.nonlinearity == Nonlinearity::swiglu) {
     constexpr double kSteepestSilu = 1.1;
-    call.ending = Ending::none;
+    call.epilogue.nonlinearity = Nonlinearity::none;
     const std::vector<double> p = reference::linear(call, layer.weight, layer.bias);
     for (std::size_t i = 0; i < p.size(); i += 2) {
       tolerances[i / 2] = kSteepestSilu * tolerances[i] * (std::abs(p[i + 1]) + tolerances[i + 1]) +
@@ -98,15 +102,15 @@ std::vector<float> make_bias(std::int64_t outputs, bool wanted) {
 std::string describe(const WeightFormat& format) {
   constexpr std::array kZeroKinds{"symmetric", "zeros", "offsets"};
   const std::string sizes = concat("N=", format.out_features, " K=", format.in_features, ' ');
-  if (format.dense()) return sizes + to_string(format.dense_dtype);
-  return concat(sizes, format.bits, "-bit group=", format.group_size, ' ',
+  if (format.dense()) return sizes + to_string(format.dense_dtype());
+  return concat(sizes, format.bits(), "-bit group=", format.group_size, ' ',
                 kZeroKinds[static_cast<int>(format.zero_kind)], " ordered=", format.ordered_columns);
 }
 
 Problem::Problem(const Layer& layer, const CallSpec& spec, Place place, DType dtype, std::uint64_t seed)
     : x(place, dtype, {spec.rows, layer.packed->format().in_features}, spec.x),
       y(place, spec.float32_y ? DType::float32 : dtype,
-        {spec.rows, layer.packed->format().out_features / (spec.ending == Ending::swiglu ? 2 : 1)}, spec.y),
+        {spec.rows, layer.packed->format().out_features / (spec.combine == Combine::swiglu ? 2 : 1)}, spec.y),
       layer_(layer),
       spec_(spec),
       stream_(place.stream) {
@@ -127,31 +131,30 @@ Problem::Problem(const Layer& layer, const CallSpec& spec, Place place, DType dt
     (other_ ? *other_ : y).fill(random_floats(y.view().elements(), seed + 100, 3));
   }
   if (spec.workspace) {
-    const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, spec.norm));
+    const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, call()));
     workspace_.emplace(place, DType::uint8, std::vector{bytes});
   }
 }
 
-LinearCall Problem::call_with(TensorView (DeviceTensor::*view)() const) const {
-  LinearCall call{
-      .x = (x.*view)(), .y = (y.*view)(), .norm_epsilon = 0.01F, .ending = spec_.ending, .stream = stream_};
+GemmCall Problem::call_with(TensorView (DeviceTensor::*view)() const) const {
+  GemmCall call{.x = (x.*view)(), .y = (y.*view)(), .norm_epsilon = 0.01F, .stream = stream_};
   if (norm_weight_) call.norm_weight = (*norm_weight_.*view)();
-  if (row_scales_) call.row_scales = (*row_scales_.*view)();
-  if (has_other(spec_)) call.other = other_ ? (*other_.*view)() : call.y;
+  if (row_scales_) call.epilogue.row_scales = (*row_scales_.*view)();
+  call.epilogue = combined(spec_.combine, other_ ? (*other_.*view)() : call.y, call.epilogue);
   if (workspace_)
     call.workspace = {workspace_->view().data, static_cast<std::size_t>(workspace_->view().shape[0])};
   return call;
 }
 
-LinearCall Problem::call() const { return call_with(&DeviceTensor::view); }
+GemmCall Problem::call() const { return call_with(&DeviceTensor::view); }
 
 Expected Problem::expected() const {
-  const LinearCall call = call_with(&DeviceTensor::host);
+  const GemmCall call = call_with(&DeviceTensor::host);
   const bool int8 = layer_.packed->kernel(spec_.rows).ends_with("_int8");
   Expected expected{reference::linear(call, layer_.weight, layer_.bias),
-                    ending_tolerances(layer_, call, product_tolerances(layer_, call, int8)),
+                    epilogue_tolerances(layer_, call, product_tolerances(layer_, call, int8)),
                     relative_l2_limit(call.x.dtype, int8), call.y.shape[1]};
-  // The ending's own float32 arithmetic, then the rounding of y, which may be subnormal.
+  // The epilogue's own float32 arithmetic, then the rounding of y, which may be subnormal.
   const double relative = 16 * unit_roundoff(DType::float32) + unit_roundoff(call.y.dtype);
   const double smallest = call.y.dtype == DType::float16 ? 0x1p-25 : 0;
   for (std::size_t i = 0; i < expected.values.size(); ++i) {
@@ -172,7 +175,7 @@ void Problem::check(const std::vector<std::string>& kernels) const {
   ASSERT_FALSE(kernels.empty());
   const std::string label =
       concat(describe(layer_.packed->format()), " M=", spec_.rows, " norm=", spec_.norm,
-             " ending=", static_cast<int>(spec_.ending), " in_place=", spec_.in_place,
+             " combine=", static_cast<int>(spec_.combine), " in_place=", spec_.in_place,
              " float32_y=", spec_.float32_y, " x=", spec_.x.row_gap, '+', spec_.x.offset,
              " y=", spec_.y.row_gap, '+', spec_.y.offset, " workspace=", spec_.workspace);
   const Expected wanted = expected();
@@ -201,8 +204,7 @@ LinearOptions LinearTest::options(bool dense) {
 }
 
 WeightFormat LinearTest::dense(std::int64_t outputs, std::int64_t inputs) {
-  return {
-      .out_features = outputs, .in_features = inputs, .bits = 8 * size_of(dtype()), .dense_dtype = dtype()};
+  return {outputs, inputs, dense_element(dtype())};
 }
 
 Layer LinearTest::layer_of(const QuantizedMatrix& matrix, bool with_bias) {
@@ -214,7 +216,7 @@ Layer LinearTest::make_layer(const WeightFormat& format, bool with_bias) {
   const std::uint64_t seed = format.out_features + format.in_features;
   if (!format.dense()) return layer_of(reference::random_matrix(format, seed), with_bias);
   const std::vector<std::byte> memory = reference::random_dense_matrix(format, seed);
-  const TensorView weight(memory.data(), format.dense_dtype, {format.out_features, format.in_features});
+  const TensorView weight(memory.data(), format.dense_dtype(), {format.out_features, format.in_features});
   const std::vector<float> bias = make_bias(format.out_features, with_bias);
   return {ops::pack_dense_linear(weight, bias, dtype(), options(true)), to_floats(weight), bias};
 }

@@ -9,6 +9,7 @@
 #include "ops/gemm/linear.h"
 #include "support/backends.h"
 #include "support/expectations.h"
+#include "support/formats.h"
 
 namespace halfbyte::test {
 
@@ -25,7 +26,7 @@ struct CallSpec {
   Spacing other;
   bool norm = false;
   bool row_scales = false;
-  Ending ending = Ending::none;
+  Combine combine = Combine::none;
   bool in_place = false;  ///< `other` is y.
   bool float32_y = false;
   bool workspace = false;
@@ -36,7 +37,7 @@ class Problem {
  public:
   Problem(const Layer& layer, const CallSpec& spec, Place place, DType dtype, std::uint64_t seed = 1);
 
-  LinearCall call() const;
+  GemmCall call() const;
 
   /// The reference's result for the present inputs.
   Expected expected() const;
@@ -51,7 +52,7 @@ class Problem {
   DeviceTensor y;
 
  private:
-  LinearCall call_with(TensorView (DeviceTensor::*view)() const) const;
+  GemmCall call_with(TensorView (DeviceTensor::*view)() const) const;
 
   const Layer& layer_;
   CallSpec spec_;

@@ -2,17 +2,17 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/native/random_weights.h"
 #include "core/floats.h"
 #include "ops/gemm/linear_fixture.h"
 #include "ops/reference.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::test {
 namespace {
 
 using enum ZeroKind;
 
-std::vector<float> weights_of(const ops::PackedLinear& layer) {
+std::vector<float> weights_of(const ops::Linear& layer) {
   const WeightFormat& format = layer.format();
   const DeviceTensor weight({}, DType::float32, {format.out_features, format.in_features});
   layer.dequantize(weight.view());
@@ -24,8 +24,8 @@ TEST_P(LinearTest, DequantizesExactly) {
   for (const int bits : {2, 3, 4, 8}) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {
       for (const std::int64_t group : {16, 24, 128, 301}) {
-        formats.push_back({37, 301, bits, group, kind});
-        formats.push_back({37, 301, bits, group, kind, 330});
+        formats.push_back({37, 301, integer_element(bits), group, kind});
+        formats.push_back({37, 301, integer_element(bits), group, kind, 330});
       }
     }
   }
@@ -47,13 +47,13 @@ TEST_P(LinearTest, DenseWeightsOfAnyFloatType) {
 
 TEST_P(LinearTest, SmallGatherOfWeightRows) {
   const std::vector<std::int32_t> indices{69, 0, 33, 33, 16, 1, 47};
-  for (const WeightFormat& format : {dense(70, 576), dense(70, 131), WeightFormat{70, 131, 8, 64},
-                                     WeightFormat{70, 192, 4, 32, integer, 192}}) {
+  for (const WeightFormat& format : {dense(70, 576), dense(70, 131), WeightFormat{70, 131, Element::int8, 64},
+                                     WeightFormat{70, 192, Element::int4, 32, integer, 192}}) {
     const Layer layer = make_layer(format);
     if (on_gpu() && !format.dense()) {
       EXPECT_EQ(error_of([&] { layer.packed->gather_rows({}); }),
                 "UnsupportedError: a GPU gathers rows only from dense weights, not from " +
-                    std::to_string(format.bits) + " bits");
+                    std::to_string(format.bits()) + " bits");
       continue;
     }
     const std::int64_t width = format.in_features;
@@ -73,11 +73,13 @@ TEST_P(LinearTest, SmallGatherOfWeightRows) {
 }
 
 TEST_P(LinearTest, SmallRandomLayers) {
-  for (const WeightFormat& format : std::vector<WeightFormat>{
-           {136, 512, 4, 128}, {130, 600, 4, 32, integer, 600}, {136, 512, 8, 64, offset}, dense(130, 300)}) {
+  for (const WeightFormat& format : std::vector<WeightFormat>{{136, 512, Element::int4, 128},
+                                                              {130, 600, Element::int4, 32, integer, 600},
+                                                              {136, 512, Element::int8, 64, offset},
+                                                              dense(130, 300)}) {
     SCOPED_TRACE(describe(format));
     const auto make = [&](std::uint64_t seed) {
-      return ops::random_linear(format, seed, options(format.dense()));
+      return reference::random_linear(format, seed, options(format.dense()));
     };
     Layer layer{make(1)};
     layer.weight = weights_of(*layer.packed);
@@ -93,15 +95,17 @@ TEST_P(LinearTest, SmallRandomLayers) {
 }
 
 TEST_P(LinearTest, PlanAgreesWithTheLayer) {
-  for (const WeightFormat& format : std::vector<WeightFormat>{
-           {512, 1024, 4, 128}, {512, 1024, 3, 128, integer}, {512, 1024, 8, 64}, dense(512, 1024)}) {
+  for (const WeightFormat& format : std::vector<WeightFormat>{{512, 1024, Element::int4, 128},
+                                                              {512, 1024, Element::int3, 128, integer},
+                                                              {512, 1024, Element::int8, 64},
+                                                              dense(512, 1024)}) {
     SCOPED_TRACE(describe(format));
     const Layer layer = make_layer(format);
     for (const std::int64_t rows : {1, 16, 300}) {
       const ops::LinearPlan plan = ops::plan_linear(format, rows, options(format.dense()));
       EXPECT_EQ(plan.kernel, layer.packed->kernel(rows));
       EXPECT_EQ(std::ranges::count(layer.packed->kernels(rows), plan.kernel), 1);
-      EXPECT_EQ(plan.stored_bits, std::max(format.bits, 4));
+      EXPECT_EQ(plan.stored_bits, std::max(format.bits(), 4));
       EXPECT_EQ(plan.bytes, layer.packed->bytes());
       const double bits_per_weight = static_cast<double>(plan.bytes) * 8 / (512 * 1024);
       EXPECT_GE(bits_per_weight, plan.stored_bits);
@@ -111,7 +115,7 @@ TEST_P(LinearTest, PlanAgreesWithTheLayer) {
 }
 
 TEST_P(LinearTest, PublicLayer) {
-  const QuantizedMatrix matrix = reference::random_matrix({136, 256, 4, 64, integer, 256}, 9);
+  const QuantizedMatrix matrix = reference::random_matrix({136, 256, Element::int4, 64, integer, 256}, 9);
   const DeviceTensor bias({}, DType::float16, {136}, random_floats(136, 2));
   Layer twin = layer_of(matrix);
   twin.bias = bias.initial();

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "bench/native/random_weights.h"
 #include "core/check.h"
 #include "ops/gemm/linear.h"
 #include "ops/gemm/reference.h"
@@ -25,7 +26,7 @@ std::vector<float> result_of(const Layer& layer, const DeviceTensor& x, std::int
   return y.download();
 }
 
-TEST_P(ScaledTest, SmallLoraAtStrengthZeroGivesTheBaseBits) {
+TEST_P(SvdqGemmTest, SmallLoraAtStrengthZeroGivesTheBaseBits) {
   const DeviceTensor x(place(), dtype(), {5, 64}, uneven_rows(5, 64, 1));
   for (const LayerKind& kind : kinds(false)) {
     const SvdqLinear base(make_weights(kind, 40, 64, kind.weights == CodeType::int8 ? 0 : 24), options(kind));
@@ -35,7 +36,7 @@ TEST_P(ScaledTest, SmallLoraAtStrengthZeroGivesTheBaseBits) {
   }
 }
 
-TEST_P(ScaledTest, LorasLeaveNoTrace) {
+TEST_P(SvdqGemmTest, LorasLeaveNoTrace) {
   const DeviceTensor x(place(), dtype(), {9, 200}, uneven_rows(9, 200, 1));
   const auto y = [&](const SvdqLinear& layer) { return result_of(layer, x, 40, place()); };
   const LowRank a = reference::random_low_rank(40, 200, 4, 2);
@@ -62,7 +63,7 @@ TEST_P(ScaledTest, LorasLeaveNoTrace) {
   }
 }
 
-TEST_P(ScaledTest, ReadsBackTheDenseLayer) {
+TEST_P(SvdqGemmTest, ReadsBackTheDenseLayer) {
   const DeviceTensor x(place(), dtype(), {4, 150}, uneven_rows(4, 150, 1));
   const LowRank lora = reference::random_low_rank(37, 150, 3, 2);
   for (const LayerKind& kind : kinds(true)) {
@@ -84,22 +85,22 @@ TEST_P(ScaledTest, ReadsBackTheDenseLayer) {
         .low_rank = lora,
         .dtype = weights.dtype};
     const std::vector<double> first =
-        reference::scaled_sums({.x = x.host()}, weights, Activations::floating).values;
+        reference::svdq_accumulators({.x = x.host()}, weights, Activations::floating).values;
     const std::vector<double> second =
-        reference::scaled_sums({.x = x.host()}, alone, Activations::floating).values;
+        reference::svdq_accumulators({.x = x.host()}, alone, Activations::floating).values;
     for (std::size_t i = 0; i < found.size(); ++i)
       ASSERT_NEAR(found[i], first[i] + 0.75 * second[i], 1e-5) << base.kernel(4);
   }
 }
 
-TEST_P(ScaledTest, Int4WeightsStayUnderThreeTenthsOfSixteenBits) {
+TEST_P(SvdqGemmTest, Int4WeightsStayUnderThreeTenthsOfSixteenBits) {
   const SvdqWeights weights = make_weights({}, 3072, 3072, 32);
   const SvdqLinear layer(weights, {GetParam().device});
   EXPECT_LT(layer.bytes(), 0.3 * 2 * 3072 * 3072);
   EXPECT_GT(layer.bytes(), 3072 * 3072 / 2);
 }
 
-TEST_P(ScaledTest, SmallMlpIsItsTwoLayers) {
+TEST_P(SvdqGemmTest, SmallMlpIsItsTwoLayers) {
   const DeviceTensor x(place(), dtype(), {5, 64}, uneven_rows(5, 64, 1));
   for (LayerKind kind : kinds(false)) {
     const SvdqLinear fc1(make_weights(kind, 136, 64, 16), options(kind));
@@ -108,7 +109,7 @@ TEST_P(ScaledTest, SmallMlpIsItsTwoLayers) {
     const SvdqMlp mlp(fc1, fc2);
 
     // Codes are made from rows of the layer's type.
-    const bool rounds = kind.route == Activations::int4 && dtype() == DType::float32;
+    const bool rounds = kind.compute == Activations::int4 && dtype() == DType::float32;
     DeviceTensor hidden(place(), dtype(), {5, 136});
     fc1.run(x.view(), hidden.view(), {Nonlinearity::gelu}, place().stream);
     std::vector<float> values = hidden.download();
@@ -129,7 +130,7 @@ TEST_P(ScaledTest, SmallMlpIsItsTwoLayers) {
   }
 }
 
-TEST_P(ScaledTest, LinearRunsW8a8WeightsOnEitherRoute) {
+TEST_P(SvdqGemmTest, LinearRunsW8a8WeightsOnEitherRoute) {
   const DeviceTensor x(place(), dtype(), {5, 96}, uneven_rows(5, 96, 1));
   const SvdqWeights weights = make_weights({CodeType::int8, Activations::int8, false, {0.02F, 5}}, 40, 96, 0);
   const TensorView bias(weights.bias.data(), DType::float32, {40});
@@ -145,8 +146,8 @@ TEST_P(ScaledTest, LinearRunsW8a8WeightsOnEitherRoute) {
   }
 
   const WeightFormat format{
-      .out_features = 40, .in_features = 96, .bits = 8, .group_size = 96, .int8_inputs = true};
-  const ops::LinearPtr random = ops::random_linear(format, 1, chosen);
+      .out_features = 40, .in_features = 96, .element = Element::int8, .group_size = 96, .int8_inputs = true};
+  const ops::LinearPtr random = reference::random_linear(format, 1, chosen);
   EXPECT_EQ(ops::plan_linear(format, 5, chosen).kernel, random->kernel(5));
   EXPECT_EQ(ops::plan_linear(format, 5, chosen).bytes, random->bytes());
 
@@ -158,7 +159,7 @@ TEST_P(ScaledTest, LinearRunsW8a8WeightsOnEitherRoute) {
 }
 
 TEST(W8a8, JoinsOnlyLayersThatRoundTheirInputsAlike) {
-  QuantizedMatrix first = reference::random_svdq_weights({4, 8, CodeType::int8}, 1).residual;
+  QuantizedMatrix first = reference::random_svdq_weights(svdq_format(4, 8, CodeType::int8), 1).residual;
   first.int8_inputs = Int8Inputs{0.5F, 3};
   QuantizedMatrix second = first;
   EXPECT_EQ(layouts::interleave_rows(first, second).int8_inputs, first.int8_inputs);
@@ -171,7 +172,8 @@ TEST(W8a8, JoinsOnlyLayersThatRoundTheirInputsAlike) {
 TEST(SvdqErrors, NameWhatIsWrongWithTheWeights) {
   const auto refusal = [](void (*spoil)(SvdqWeights&), CodeType type = CodeType::int4,
                           const LinearOptions& options = {}) {
-    SvdqWeights weights = reference::random_svdq_weights({8, 128, type, 2, false, DType::float16}, 1);
+    SvdqWeights weights =
+        reference::random_svdq_weights(svdq_format(8, 128, type, 2, false, DType::float16), 1);
     spoil(weights);
     return error_of([&] { const SvdqLinear layer(weights, options); });
   };
@@ -194,13 +196,13 @@ TEST(SvdqErrors, NameWhatIsWrongWithTheWeights) {
   EXPECT_EQ(refusal([](auto& w) { w.residual.int8_inputs = Int8Inputs{}; }),
             "ArgumentError: int8_inputs: expected 8 bits in one group, found 4 bits in groups of 64");
   EXPECT_EQ(refusal([](auto&) {}, CodeType::int8, {.activations = Activations::fp8}),
-            "UnsupportedError: activations: the fp8 and int4 routes need 4-bit weights, not W8A8");
+            "UnsupportedError: activations: fp8 and int4 need 4-bit weights, not W8A8");
   EXPECT_TRUE(refusal([](auto&) {}, CodeType::int4, {.kernel = "none"})
-                  .starts_with("ArgumentError: kernel: expected one of "));
+                  .starts_with("ArgumentError: kernel: expected, for this layer and call, one of "));
 }
 
 TEST(SvdqErrors, NameWhatIsWrongWithACallAndLeaveTheLayerUsable) {
-  const SvdqWeights weights = reference::random_svdq_weights({384, 64, CodeType::int4, 16}, 1);
+  const SvdqWeights weights = reference::random_svdq_weights(svdq_format(384, 64, CodeType::int4, 16), 1);
   const SvdqLinear layer(weights, {.activations = Activations::int4});
   const DeviceTensor x({}, DType::float32, {6, 64}, uneven_rows(6, 64, 1));
   const DeviceTensor y({}, DType::float32, {6, 384});

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "bench/native/random_weights.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "ops/gemm/reference.h"
@@ -16,23 +17,23 @@ namespace {
 
 using Shape = std::vector<std::int64_t>;
 
-const char* route_name(Activations route) {
+const char* compute_name(Activations compute) {
   constexpr std::array kNames{"auto", "float", "int8", "fp8", "int4"};
-  return kNames[static_cast<int>(route)];
+  return kNames[static_cast<int>(compute)];
 }
 
-std::string describe(const ScaledFormat& format, const ScaledSpec& spec) {
-  return concat(name_of(format.weights), " weights, ", route_name(format.route),
+std::string describe(const LinearFormat& format, const SvdqSpec& spec) {
+  return concat(name_of(format.weight_type()), " weights, ", compute_name(format.compute),
                 format.shifted ? " shifted" : "", " M=", spec.rows, " N=", format.out_features,
                 " K=", format.in_features, " R=", format.rank, " input=", static_cast<int>(spec.input),
                 " nonlinearity=", static_cast<int>(spec.nonlinearity),
-                " stage=", static_cast<int>(spec.stage), " ending=", static_cast<int>(spec.ending));
+                " stage=", static_cast<int>(spec.stage), " combine=", static_cast<int>(spec.combine));
 }
 
-std::int64_t y_columns(std::int64_t outputs, const ScaledSpec& spec) {
+std::int64_t y_columns(std::int64_t outputs, const SvdqSpec& spec) {
   Epilogue epilogue{spec.nonlinearity};
   if (spec.stage == Stage::linear_attention) epilogue.stage = LinearAttention{};
-  return output_columns(outputs, epilogue, spec.ending);
+  return output_columns(outputs, combined(spec.combine, {}, epilogue));
 }
 
 std::vector<float> flatten(const reference::Codes& codes) {
@@ -127,7 +128,7 @@ ActivationQuantizer DeviceQuantizer::with(TensorView (DeviceTensor::*tensor)() c
   return matches(found.low_rank, low_rank) << " in the down projection";
 }
 
-ScaledProblem::ScaledProblem(const ScaledPair& layer, const ScaledSpec& spec, Place place, DType dtype)
+SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place place, DType dtype)
     : x(place, dtype, {spec.rows, layer.packed->format().in_features},
         uneven_rows(spec.rows, layer.packed->format().in_features, 1), spec.x),
       y(place, spec.float32_y ? DType::float32 : dtype,
@@ -139,18 +140,18 @@ ScaledProblem::ScaledProblem(const ScaledPair& layer, const ScaledSpec& spec, Pl
   if (spec.input != Input::x) make_codes();
   make_stage();
   if (spec.norm) norm_weight_.emplace(place, DType::float32, Shape{inputs}, random_floats(inputs, 3, 2));
-  if (spec.ending == Ending::add || spec.ending == Ending::gate) {
+  if (spec.combine == Combine::residual || spec.combine == Combine::gate) {
     if (!spec.in_place) other_.emplace(place, y.view().dtype, Shape{spec.rows, y.view().shape[1]}, spec.x);
     (other_ ? *other_ : y).fill(random_floats(y.view().elements(), 4, 3));
   }
   if (spec.workspace) {
-    const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, call().epilogue));
+    const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, call()));
     workspace_.emplace(place, DType::uint8, Shape{bytes});
   }
 }
 
-void ScaledProblem::make_codes() {
-  const ScaledFormat& format = layer_.packed->format();
+void SvdqProblem::make_codes() {
+  const LinearFormat& format = layer_.packed->format();
   const DeviceCodes& codes =
       codes_.emplace(place_, format.input_type(), spec_.rows, format.in_features, format.rank);
   quantize_activations(x.view(), layer_.packed->quantizer(), codes.view(), place_.stream);
@@ -169,8 +170,8 @@ void ScaledProblem::make_codes() {
       .copy_now(codes.view().codes.data, host_codes_.codes.data(), host_codes_.codes.size());
 }
 
-void ScaledProblem::make_stage() {
-  const ScaledFormat& format = layer_.packed->format();
+void SvdqProblem::make_stage() {
+  const LinearFormat& format = layer_.packed->format();
   const std::int64_t outputs = format.out_features;
   const std::int64_t tokens = std::max<std::int64_t>(spec_.rows / spec_.batch, 1);
   Shape optional_shape;
@@ -194,19 +195,16 @@ void ScaledProblem::make_stage() {
     stage_output_.emplace(place_, DType::float32, optional_shape);
 }
 
-ScaledCall ScaledProblem::call_with(TensorView (DeviceTensor::*view)() const) const {
+GemmCall SvdqProblem::call_with(TensorView (DeviceTensor::*view)() const) const {
   const auto of = [view](const std::optional<DeviceTensor>& tensor) {
     return tensor ? (*tensor.*view)() : TensorView();
   };
-  ScaledCall call{.y = (y.*view)(),
-                  .rank_scales = spec_.rank_scales,
-                  .epilogue = {spec_.nonlinearity},
-                  .norm_weight = of(norm_weight_),
-                  .norm_epsilon = 0.01F,
-                  .ending = spec_.ending,
-                  .other = of(other_),
-                  .stream = place_.stream};
-  if (spec_.in_place) call.other = call.y;
+  GemmCall call{.y = (y.*view)(),
+                .norm_weight = of(norm_weight_),
+                .norm_epsilon = 0.01F,
+                .rank_scales = spec_.rank_scales,
+                .stream = place_.stream};
+  call.epilogue = combined(spec_.combine, spec_.in_place ? call.y : of(other_), {spec_.nonlinearity});
   if (view == &DeviceTensor::view && codes_) {
     call.codes = codes_->view();
   } else if (spec_.input == Input::any_codes) {
@@ -230,14 +228,14 @@ ScaledCall ScaledProblem::call_with(TensorView (DeviceTensor::*view)() const) co
   return call;
 }
 
-void ScaledProblem::reset() const {
+void SvdqProblem::reset() const {
   y.reset();
   if (next_codes_) next_codes_->reset();
   if (stage_output_) stage_output_->reset();
   if (workspace_) workspace_->reset();
 }
 
-std::vector<float> ScaledProblem::outputs() const {
+std::vector<float> SvdqProblem::outputs() const {
   std::vector<float> all = y.download();
   std::vector<float> more;
   if (next_codes_) more = flatten(next_codes_->download());
@@ -247,31 +245,31 @@ std::vector<float> ScaledProblem::outputs() const {
   return all;
 }
 
-std::vector<float> ScaledProblem::run(const std::string& kernel) const {
+std::vector<float> SvdqProblem::run(const std::string& kernel) const {
   reset();
   layer_.packed->run(call(), kernel);
   return outputs();
 }
 
 /// The codes are exactly those of the y that came with them, and the same without a y.
-void ScaledProblem::check_requantization(const std::string& kernel) const {
+void SvdqProblem::check_requantization(const std::string& kernel) const {
   if (!next_quantizer_ || !next_codes_) return;
   std::vector<float> hidden = y.download();
   for (float& value : hidden) value = round_to_dtype(value, layer_.weights.dtype);
   const reference::Codes codes = next_codes_->download();
   EXPECT_TRUE(next_quantizer_->made(codes, {hidden.data(), DType::float32, {spec_.rows, y.view().shape[1]}}));
 
-  ScaledCall without_y = call();
+  GemmCall without_y = call();
   without_y.y = {};
   reset();
   layer_.packed->run(without_y, kernel);
   EXPECT_TRUE(same_bits(flatten(next_codes_->download()), flatten(codes))) << "without y";
 }
 
-void ScaledProblem::check(const std::vector<std::string>& kernels) const {
-  const ScaledFormat& format = layer_.packed->format();
-  const ScaledExpectation expected = expect_scaled(call_with(&DeviceTensor::host), layer_.weights,
-                                                   format.route, place_.device.kind, x.view().dtype);
+void SvdqProblem::check(const std::vector<std::string>& kernels) const {
+  const LinearFormat& format = layer_.packed->format();
+  const SvdqExpectation expected = expect_svdq(call_with(&DeviceTensor::host), layer_.weights, format.compute,
+                                               place_.device.kind, x.view().dtype);
   ASSERT_FALSE(kernels.empty());
   for (const std::string& kernel : kernels) {
     SCOPED_TRACE(kernel + ": " + describe(format, spec_));
@@ -286,53 +284,56 @@ void ScaledProblem::check(const std::vector<std::string>& kernels) const {
   EXPECT_TRUE(same_bits(x.download(), x.initial()));
 }
 
-std::vector<LayerKind> ScaledTest::kinds(bool all) {
+std::vector<LayerKind> SvdqGemmTest::kinds(bool all) {
   std::vector<LayerKind> kinds{kW8a8};
   if (all) kinds.push_back({CodeType::int8, Activations::int8, false, {.scale = 0.015F, .zero = -37}});
   if (all && !on_gpu()) kinds.push_back({CodeType::int8, Activations::floating});
-  for (const Activations route :
+  for (const Activations compute :
        {Activations::int4, Activations::floating, Activations::fp8, Activations::int8}) {
-    if (on_gpu() && route == Activations::int8) continue;
-    if (on_gpu() && route == Activations::fp8 && !gpu_info(GetParam().device).hopper_kernels) continue;
-    kinds.push_back({CodeType::int4, route});
-    if (all) kinds.insert(kinds.end(), {{CodeType::int4, route, true}, {CodeType::e2m1, route}});
+    if (on_gpu() && compute == Activations::int8) continue;
+    if (on_gpu() && compute == Activations::fp8 && !gpu_info(GetParam().device).hopper_kernels) continue;
+    kinds.push_back({CodeType::int4, compute});
+    if (all) kinds.insert(kinds.end(), {{CodeType::int4, compute, true}, {CodeType::e2m1, compute}});
   }
   return kinds;
 }
 
-LinearOptions ScaledTest::options(const LayerKind& kind) {
-  LinearOptions options{GetParam().device, kind.route};
+LinearOptions SvdqGemmTest::options(const LayerKind& kind) {
+  LinearOptions options{GetParam().device, kind.compute};
   if (!on_gpu())
-    options.kernel = concat(
-        name_of(*GetParam().isa), '_',
-        kind.weights == CodeType::int8 && kind.route == Activations::int8 ? "w8a8" : route_name(kind.route));
+    options.kernel = concat(name_of(*GetParam().isa), '_',
+                            kind.weights == CodeType::int8 && kind.compute == Activations::int8
+                                ? "w8a8"
+                                : compute_name(kind.compute));
   return options;
 }
 
-SvdqWeights ScaledTest::make_weights(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
-                                     std::int64_t rank) {
+SvdqWeights SvdqGemmTest::make_weights(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
+                                       std::int64_t rank) {
   SvdqWeights weights = reference::random_svdq_weights(
-      {outputs, inputs, kind.weights, rank, kind.shifted, layer_dtype()}, outputs + inputs);
+      svdq_format(outputs, inputs, kind.weights, rank, kind.shifted, layer_dtype()), outputs + inputs);
   if (weights.residual.int8_inputs) weights.residual.int8_inputs = kind.int8;
   return weights;
 }
 
-ScaledPair ScaledTest::make_layer(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
+SvdqPair SvdqGemmTest::make_layer(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
                                   std::int64_t rank) {
-  ScaledPair layer{make_weights(kind, outputs, inputs, rank)};
-  layer.packed = ops::pack_scaled(layer.weights, options(kind));
+  SvdqPair layer{make_weights(kind, outputs, inputs, rank)};
+  layer.packed = ops::pack_svdq(layer.weights, options(kind));
   return layer;
 }
 
-std::vector<std::string> ScaledTest::kernels(const ScaledPair& layer, std::int64_t rows) {
-  return on_gpu() ? layer.packed->kernels(rows) : std::vector{layer.packed->kernel(rows)};
+std::vector<std::string> SvdqGemmTest::kernels(const SvdqPair& layer, std::int64_t rows,
+                                               const Epilogue& epilogue) {
+  return on_gpu() ? layer.packed->kernels(rows, epilogue) : std::vector{layer.packed->kernel(rows)};
 }
 
-void ScaledTest::check(const ScaledPair& layer, ScaledSpec spec) const {
+void SvdqGemmTest::check(const SvdqPair& layer, SvdqSpec spec) const {
   if (!layer.packed->format().takes_codes()) spec.input = Input::x;
-  ScaledProblem(layer, spec, place(), dtype()).check(kernels(layer, spec.rows));
+  const SvdqProblem problem(layer, spec, place(), dtype());
+  problem.check(kernels(layer, spec.rows, problem.call().epilogue));
 }
 
-HALFBYTE_INSTANTIATE(ScaledTest, float_backends());
+HALFBYTE_INSTANTIATE(SvdqGemmTest, float_backends());
 
 }  // namespace halfbyte::test

@@ -7,24 +7,25 @@
 #include <vector>
 
 #include "ops/act_quant/reference.h"
-#include "ops/gemm/scaled_layer.h"
+#include "ops/gemm/linear.h"
 #include "support/backends.h"
 #include "support/expectations.h"
+#include "support/formats.h"
 
 namespace halfbyte::test {
 
 struct LayerKind {
   CodeType weights = CodeType::int4;
-  Activations route = Activations::int4;
+  Activations compute = Activations::int4;
   bool shifted = false;
   Int8Inputs int8;
 };
 
 inline constexpr LayerKind kW8a8{CodeType::int8, Activations::int8};
 
-struct ScaledPair {
+struct SvdqPair {
   SvdqWeights weights;
-  ops::ScaledPtr packed;
+  ops::SvdqPtr packed;
 };
 
 /// Rows and runs of 16 columns differ in size, so that no scale fits in another's place. Row 1 is zero, and
@@ -70,7 +71,7 @@ class DeviceQuantizer {
 enum class Input { x, quantized_x, any_codes };
 enum class Stage { none, requantization, rotated_heads, linear_attention };
 
-struct ScaledSpec {
+struct SvdqSpec {
   std::int64_t rows = 1;
   Input input = Input::x;
   Spacing x;
@@ -87,16 +88,16 @@ struct ScaledSpec {
   bool optional_output = true;  ///< The pool, or the attention's sums.
 
   bool norm = false;
-  Ending ending = Ending::none;
+  Combine combine = Combine::none;
   bool in_place = false;  ///< `other` is y.
 };
 
 /// The tensors of one call, with random inputs.
-class ScaledProblem {
+class SvdqProblem {
  public:
-  ScaledProblem(const ScaledPair& layer, const ScaledSpec& spec, Place place, DType dtype);
+  SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place place, DType dtype);
 
-  ScaledCall call() const { return call_with(&DeviceTensor::view); }
+  GemmCall call() const { return call_with(&DeviceTensor::view); }
 
   /// Poisons the outputs, and returns all of them as one list.
   void reset() const;
@@ -112,13 +113,13 @@ class ScaledProblem {
   DeviceTensor y;
 
  private:
-  ScaledCall call_with(TensorView (DeviceTensor::*view)() const) const;
+  GemmCall call_with(TensorView (DeviceTensor::*view)() const) const;
   void make_codes();
   void make_stage();
   void check_requantization(const std::string& kernel) const;
 
-  const ScaledPair& layer_;
-  ScaledSpec spec_;
+  const SvdqPair& layer_;
+  SvdqSpec spec_;
   Place place_;
   reference::Codes host_codes_;
   std::optional<DeviceCodes> codes_;
@@ -131,7 +132,7 @@ class ScaledProblem {
   std::optional<DeviceTensor> workspace_;
 };
 
-class ScaledTest : public BackendTest {
+class SvdqGemmTest : public BackendTest {
  protected:
   /// One for each product of the back end; with `all`, for each weight type and form of input too.
   static std::vector<LayerKind> kinds(bool all);
@@ -143,14 +144,15 @@ class ScaledTest : public BackendTest {
 
   static SvdqWeights make_weights(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
                                   std::int64_t rank);
-  static ScaledPair make_layer(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
-                               std::int64_t rank);
+  static SvdqPair make_layer(const LayerKind& kind, std::int64_t outputs, std::int64_t inputs,
+                             std::int64_t rank);
 
   /// All that a GPU lists; on the CPU each kernel is a back end of its own.
-  static std::vector<std::string> kernels(const ScaledPair& layer, std::int64_t rows);
+  static std::vector<std::string> kernels(const SvdqPair& layer, std::int64_t rows,
+                                          const Epilogue& epilogue = {});
 
-  /// Holds all of those against the reference. Codes become x on a route that takes none.
-  void check(const ScaledPair& layer, ScaledSpec spec) const;
+  /// Holds all of those against the reference. Codes become x on a compute type that takes none.
+  void check(const SvdqPair& layer, SvdqSpec spec) const;
 };
 
 }  // namespace halfbyte::test

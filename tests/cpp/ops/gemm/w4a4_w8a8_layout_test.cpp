@@ -1,6 +1,7 @@
 // What the GPU's SVDQuant and W8A8 kernels decide on the host: row order, tiles, packing and kernel choice.
 #include <gtest/gtest.h>
 
+#include "bench/native/random_weights.h"
 #include "ops/gemm/cuda/w4a4_w8a8/choice.h"
 #include "ops/gemm/cuda/w4a4_w8a8/pack.h"
 #include "ops/gemm/reference.h"
@@ -9,7 +10,7 @@
 namespace halfbyte::cuda::act_quant {
 namespace {
 
-using ops::ScaledKernel;
+using ops::SvdqKernel;
 
 TEST(ScaledLayout, GivesAThreadEightNeighbouringChannels) {
   for (int column = 0; column < 96; ++column) {
@@ -55,7 +56,7 @@ TEST(ScaledLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
 
 TEST(ScaledLayout, PackedWeightsComeBackExactly) {
   for (const CodeType type : {CodeType::int4, CodeType::e2m1, CodeType::int8}) {
-    const ScaledFormat format{.out_features = 45, .in_features = 200, .weights = type, .rank = 24};
+    const LinearFormat format = svdq_format(45, 200, type, 24);
     SvdqWeights weights = reference::random_svdq_weights(format, 7);
     const PackedResidual packed = pack_residual(weights, format);
     ASSERT_TRUE(packed.exact_scales);
@@ -75,20 +76,27 @@ TEST(ScaledLayout, PackedWeightsComeBackExactly) {
   }
 }
 
-TEST(ScaledChoice, GoesByCardRouteAndRows) {
+TEST(SvdqChoice, GoesByCardComputeTypeAndRows) {
   const GpuInfo hopper{.name = "H100", .compute_capability = 90, .hopper_kernels = true};
   const GpuInfo ampere{.name = "A100", .compute_capability = 80};
-  const ScaledFormat fp8{.rank = 32, .route = Activations::fp8};
-  const ScaledFormat int4{.rank = 32, .route = Activations::int4};
-  const ScaledFormat w8a8{.weights = CodeType::int8, .route = Activations::int8};
-  EXPECT_EQ(ops::choose_scaled_kernel(fp8, 4608, hopper, ""), ScaledKernel::wgmma_paired);
-  EXPECT_EQ(ops::choose_scaled_kernel(fp8, 100, hopper, ""), ScaledKernel::wgmma);
-  EXPECT_EQ(ops::choose_scaled_kernel(int4, 4608, hopper, "mma"), ScaledKernel::mma);
-  EXPECT_EQ(ops::choose_scaled_kernel(int4, 4608, ampere, ""), ScaledKernel::mma);
-  EXPECT_EQ(ops::choose_scaled_kernel(w8a8, 1, ampere, ""), ScaledKernel::gemv);
-  EXPECT_THROW(ops::choose_scaled_kernel(fp8, 1, ampere, ""), UnsupportedError);
-  EXPECT_THROW(ops::choose_scaled_kernel(fp8, 1, hopper, "mma"), ArgumentError);
-  EXPECT_THROW(ops::choose_scaled_kernel(w8a8, 4608, hopper, "gemv"), ArgumentError);
+  const LinearFormat fp8 = svdq_format(64, 64, CodeType::int4, 32, false, DType::bfloat16, Activations::fp8);
+  const LinearFormat int4 =
+      svdq_format(64, 64, CodeType::int4, 32, false, DType::bfloat16, Activations::int4);
+  const LinearFormat w8a8 = svdq_format(64, 64, CodeType::int8, 0, false, DType::bfloat16, Activations::int8);
+  const auto chosen = [](const LinearFormat& format, ops::CallShape shape, const GpuInfo& gpu,
+                         const char* name) {
+    return ops::choose_kernel(ops::svdq_kernels(format, shape, gpu), name).name;
+  };
+  EXPECT_EQ(chosen(fp8, {4608}, hopper, ""), "wgmma-paired");
+  EXPECT_EQ(chosen(fp8, {100}, hopper, ""), "wgmma");
+  EXPECT_EQ(chosen(int4, {4608}, hopper, "mma"), "mma");
+  EXPECT_EQ(chosen(int4, {4608}, ampere, ""), "mma");
+  EXPECT_EQ(chosen(w8a8, {1}, ampere, ""), "gemv");
+  EXPECT_EQ(chosen(w8a8, {.rows = 1, .svdq_stage = true}, ampere, ""), "mma");
+  EXPECT_THROW(chosen(fp8, {1}, ampere, ""), UnsupportedError);
+  EXPECT_THROW(chosen(fp8, {1}, hopper, "mma"), ArgumentError);
+  EXPECT_THROW(chosen(w8a8, {4608}, hopper, "gemv"), ArgumentError);
+  EXPECT_THROW(chosen(w8a8, {.rows = 1, .svdq_stage = true}, hopper, "gemv"), ArgumentError);
 }
 
 }  // namespace

@@ -10,15 +10,15 @@ namespace {
 
 using enum Nonlinearity;
 
-TEST_P(ScaledTest, SmallEveryRoute) {
+TEST_P(SvdqGemmTest, SmallEveryRoute) {
   for (const LayerKind& kind : kinds(true)) {
     check(make_layer(kind, 40, 192, kind.weights == CodeType::int8 ? 0 : 24), {.rows = 9, .workspace = true});
   }
 }
 
-TEST_P(ScaledTest, SmallEveryEpilogue) {
+TEST_P(SvdqGemmTest, SmallEveryEpilogue) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, 96, 64, 16);
+    const SvdqPair layer = make_layer(kind, 96, 64, 16);
     check(layer, {.rows = 5, .input = Input::any_codes, .nonlinearity = glu});
     check(layer, {.rows = 5, .nonlinearity = gelu, .stage = Stage::requantization, .next_rank = 16});
     check(layer, {.rows = 6, .stage = Stage::linear_attention, .batch = 2});
@@ -27,24 +27,24 @@ TEST_P(ScaledTest, SmallEveryEpilogue) {
 }
 
 // On a GPU the next layer's down projection comes in slices of two widths. The last tile is ragged.
-TEST_P(ScaledTest, SmallRequantizationOfSeveralTiles) {
-  const ScaledPair layer = make_layer(kinds(false).front(), 1480, 64, 16);
+TEST_P(SvdqGemmTest, SmallRequantizationOfSeveralTiles) {
+  const SvdqPair layer = make_layer(kinds(false).front(), 1480, 64, 16);
   check(layer, {.rows = 5, .nonlinearity = gelu, .stage = Stage::requantization, .next_rank = 40});
 }
 
-TEST_P(ScaledTest, SmallLinearEndings) {
-  const ScaledPair layer = make_layer(kW8a8, 34, 200, 0);
-  for (const Ending ending : {Ending::add, Ending::gate, Ending::swiglu}) {
-    check(layer, {.rows = 3, .norm = ending != Ending::add, .ending = ending});
+TEST_P(SvdqGemmTest, SmallLinearEpilogues) {
+  const SvdqPair layer = make_layer(kW8a8, 34, 200, 0);
+  for (const Combine combine : {Combine::residual, Combine::gate, Combine::swiglu}) {
+    check(layer, {.rows = 3, .norm = combine != Combine::residual, .combine = combine});
   }
 }
 
-TEST_P(ScaledTest, SmallWithSeveralTilesAndLapsOfTheRing) {
+TEST_P(SvdqGemmTest, SmallWithSeveralTilesAndLapsOfTheRing) {
   if (on_gpu()) check(make_layer(kW8a8, 264, 600, 16), {.rows = 260});
   check(make_layer(kW8a8, 8, 12400, 0), {.rows = 2, .norm = true});
 }
 
-TEST_P(ScaledTest, SeveralTiles) {
+TEST_P(SvdqGemmTest, SeveralTiles) {
   for (const LayerKind& kind : kinds(true)) {
     if (on_gpu()) {
       check(make_layer(kind, 776, 1216, 32), {.rows = 389, .workspace = true});
@@ -54,18 +54,18 @@ TEST_P(ScaledTest, SeveralTiles) {
   }
 }
 
-TEST_P(ScaledTest, MoreTilesThanMultiprocessors) {
+TEST_P(SvdqGemmTest, MoreTilesThanMultiprocessors) {
   for (const LayerKind& kind : kinds(false)) {
     check(make_layer(kind, on_gpu() ? 3328 : 96, 64, 16), {.rows = on_gpu() ? 1400 : 200});
   }
 }
 
-TEST_P(ScaledTest, LongSums) {
+TEST_P(SvdqGemmTest, LongSums) {
   for (const LayerKind& kind : kinds(false))
     check(make_layer(kind, 24, 12288, 16), {.rows = 7, .float32_y = true});
 }
 
-TEST_P(ScaledTest, RaggedSizes) {
+TEST_P(SvdqGemmTest, RaggedSizes) {
   for (const LayerKind& kind : kinds(true)) {
     for (const auto [rows, outputs, inputs] :
          {std::array{1, 1, 1}, {4, 7, 17}, {0, 40, 64}, {129, 33, 65}, {3, 257, 129}, {16, 128, 128}}) {
@@ -74,19 +74,19 @@ TEST_P(ScaledTest, RaggedSizes) {
   }
 }
 
-TEST_P(ScaledTest, StridedAndUnalignedRows) {
+TEST_P(SvdqGemmTest, StridedAndUnalignedRows) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, 72, 192, 16);
+    const SvdqPair layer = make_layer(kind, 72, 192, 16);
     check(layer, {.rows = 19, .x = {8, 0}, .y = {24, 8}});
     check(layer, {.rows = 19, .x = {3, 1}, .y = {1, 3}});
     check(layer, {.rows = 19, .x = {0, 1}, .y = {1, 1}, .float32_y = true});
   }
 }
 
-TEST_P(ScaledTest, AnyRankWithItsScales) {
+TEST_P(SvdqGemmTest, AnyRankWithItsScales) {
   for (const LayerKind& kind : kinds(false)) {
     for (const std::int64_t rank : {0, 16, 24, 48, 144}) {
-      ScaledSpec spec{.rows = 10, .rank_scales = random_floats((rank + 15) / 16, 9, 2)};
+      SvdqSpec spec{.rows = 10, .rank_scales = random_floats((rank + 15) / 16, 9, 2)};
       if (rank > 32) spec.rank_scales[1] = 0;
       check(make_layer(kind, 72, 136, rank), spec);
     }
@@ -94,7 +94,7 @@ TEST_P(ScaledTest, AnyRankWithItsScales) {
   }
 }
 
-TEST_P(ScaledTest, TakesCodes) {
+TEST_P(SvdqGemmTest, TakesCodes) {
   for (const LayerKind& kind : kinds(true)) {
     for (const Input input : {Input::quantized_x, Input::any_codes}) {
       check(make_layer(kind, 40, 256, 32), {.rows = 131, .input = input, .workspace = true});
@@ -103,9 +103,9 @@ TEST_P(ScaledTest, TakesCodes) {
   }
 }
 
-TEST_P(ScaledTest, AbsentVectorsAndUnusualScales) {
+TEST_P(SvdqGemmTest, AbsentVectorsAndUnusualScales) {
   for (const LayerKind& kind : kinds(true)) {
-    ScaledPair layer{make_weights(kind, 40, 200, 16)};
+    SvdqPair layer{make_weights(kind, 40, 200, 16)};
     SvdqWeights& weights = layer.weights;
     weights.bias.clear();
     // The other way round from `make_weights`.
@@ -115,26 +115,27 @@ TEST_P(ScaledTest, AbsentVectorsAndUnusualScales) {
     const std::int64_t groups = weights.residual.groups();
     std::fill_n(&weights.residual.scales[3 * groups], groups, 0.0F);
     for (std::int64_t i = 5 * groups; i < 9 * groups; i += 2) weights.residual.scales[i] *= -1;
-    layer.packed = ops::pack_scaled(weights, options(kind));
+    layer.packed = ops::pack_svdq(weights, options(kind));
     check(layer, {.rows = 11});
   }
 }
 
-TEST_P(ScaledTest, SumsBeyondSixteenBits) {
+TEST_P(SvdqGemmTest, SumsBeyondSixteenBits) {
   // The largest products, all of one sign, with activations at both ends of their range.
   for (const LayerKind& kind : kinds(true)) {
-    // Errors that all point one way are beyond the tolerances of the routes that round an operand or a sum.
-    const bool exact = kind.weights == CodeType::int8 ? kind.route == Activations::int8
-                                                      : !on_gpu() && kind.route != Activations::int8;
+    // Errors that all point one way are beyond the tolerances of the compute types that round an operand or a
+    // sum.
+    const bool exact = kind.weights == CodeType::int8 ? kind.compute == Activations::int8
+                                                      : !on_gpu() && kind.compute != Activations::int8;
     if (!exact) continue;
-    ScaledPair layer{make_weights(kind, 8, 1024, 0)};
+    SvdqPair layer{make_weights(kind, 8, 1024, 0)};
     std::vector<std::uint8_t>& codes = layer.weights.residual.codes;
     const int top = kind.weights == CodeType::e2m1 ? 7 : (1 << bits_of(kind.weights)) - 1;
     std::fill(codes.begin(), codes.begin() + 4096, top);
     std::fill(codes.begin() + 4096, codes.end(), kind.weights == CodeType::e2m1 ? 15 : 0);
     layer.weights.smooth.clear();
-    layer.packed = ops::pack_scaled(layer.weights, options(kind));
-    ScaledProblem problem(layer, {.rows = 2}, place(), dtype());
+    layer.packed = ops::pack_svdq(layer.weights, options(kind));
+    SvdqProblem problem(layer, {.rows = 2}, place(), dtype());
     std::vector<float> x(2048, 3);
     std::fill_n(x.begin(), 1024, -3.0F);
     problem.x.fill(x);
@@ -142,9 +143,9 @@ TEST_P(ScaledTest, SumsBeyondSixteenBits) {
   }
 }
 
-TEST_P(ScaledTest, Nonlinearities) {
+TEST_P(SvdqGemmTest, Nonlinearities) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, 274, 72, 16);
+    const SvdqPair layer = make_layer(kind, 274, 72, 16);
     for (const Nonlinearity nonlinearity : {gelu, silu, glu}) {
       check(layer, {.rows = on_gpu() ? 131 : 9, .nonlinearity = nonlinearity});
       check(layer, {.rows = 4, .y = {3, 1}, .float32_y = true, .nonlinearity = nonlinearity});
@@ -152,7 +153,7 @@ TEST_P(ScaledTest, Nonlinearities) {
   }
 }
 
-TEST_P(ScaledTest, Requantization) {
+TEST_P(SvdqGemmTest, Requantization) {
   for (const LayerKind& kind : kinds(false)) {
     check(make_layer(kind, on_gpu() ? 640 : 128, 64, 32), {.rows = 133,
                                                            .workspace = true,
@@ -162,7 +163,7 @@ TEST_P(ScaledTest, Requantization) {
     if (on_gpu()) {  // On an H100 the last round's tiles are halved.
       check(make_layer(kind, 4352, 64, 16), {.rows = 1000, .stage = Stage::requantization, .next_rank = 32});
     }
-    const ScaledPair layer = make_layer(kind, 277, 72, 16);
+    const SvdqPair layer = make_layer(kind, 277, 72, 16);
     for (const CodeType type :
          {CodeType::int4, CodeType::uint4, CodeType::e2m1, CodeType::int8, CodeType::e4m3}) {
       check(layer, {.rows = 5,
@@ -180,9 +181,9 @@ TEST_P(ScaledTest, Requantization) {
   }
 }
 
-TEST_P(ScaledTest, RotatedHeads) {
+TEST_P(SvdqGemmTest, RotatedHeads) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, 384, 64, 16);
+    const SvdqPair layer = make_layer(kind, 384, 64, 16);
     check(layer,
           {.rows = on_gpu() ? 448 : 134, .workspace = true, .stage = Stage::rotated_heads, .batch = 2});
     check(layer, {.rows = 0, .stage = Stage::rotated_heads});
@@ -193,9 +194,9 @@ TEST_P(ScaledTest, RotatedHeads) {
   }
 }
 
-TEST_P(ScaledTest, LinearAttention) {
+TEST_P(SvdqGemmTest, LinearAttention) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, on_gpu() ? 672 : 192, 64, 16);
+    const SvdqPair layer = make_layer(kind, on_gpu() ? 672 : 192, 64, 16);
     check(layer,
           {.rows = on_gpu() ? 450 : 111, .workspace = true, .stage = Stage::linear_attention, .batch = 3});
     check(layer, {.rows = 0, .stage = Stage::linear_attention});
@@ -205,33 +206,33 @@ TEST_P(ScaledTest, LinearAttention) {
   }
 }
 
-TEST_P(ScaledTest, W8a8InputsWithNormAndEndings) {
+TEST_P(SvdqGemmTest, W8a8InputsWithNormAndEpilogues) {
   for (const Int8Inputs inputs :
        {Int8Inputs{}, {.levels = 127.5F}, {.scale = 0.01F}, {.scale = 0.02F, .zero = 100}}) {
-    const ScaledPair layer =
+    const SvdqPair layer =
         make_layer({CodeType::int8, Activations::int8, false, inputs}, on_gpu() ? 266 : 42, 530, 0);
-    for (const Ending ending : {Ending::none, Ending::add, Ending::gate, Ending::swiglu}) {
-      const bool other = ending == Ending::add || ending == Ending::gate;
-      check(layer, {.rows = 1, .workspace = true, .norm = true, .ending = ending, .in_place = other});
-      check(layer, {.rows = on_gpu() ? 140 : 14, .norm = true, .ending = ending});
-      check(layer, {.rows = 6, .x = {1, 1}, .y = {3, 1}, .float32_y = true, .ending = ending});
+    for (const Combine combine : {Combine::none, Combine::residual, Combine::gate, Combine::swiglu}) {
+      const bool other = combine == Combine::residual || combine == Combine::gate;
+      check(layer, {.rows = 1, .workspace = true, .norm = true, .combine = combine, .in_place = other});
+      check(layer, {.rows = on_gpu() ? 140 : 14, .norm = true, .combine = combine});
+      check(layer, {.rows = 6, .x = {1, 1}, .y = {3, 1}, .float32_y = true, .combine = combine});
     }
   }
 }
 
-TEST_P(ScaledTest, W8a8OfRankZeroTakesEitherType) {
-  ScaledPair layer{make_weights(kW8a8, 40, 96, 0)};
+TEST_P(SvdqGemmTest, W8a8OfRankZeroTakesEitherType) {
+  SvdqPair layer{make_weights(kW8a8, 40, 96, 0)};
   layer.weights.dtype = dtype() == DType::float16 ? DType::bfloat16 : DType::float16;
-  layer.packed = ops::pack_scaled(layer.weights, options(kW8a8));
+  layer.packed = ops::pack_svdq(layer.weights, options(kW8a8));
   check(layer, {.rows = 5});
   check(layer, {.rows = 5, .input = Input::quantized_x});
 }
 
-TEST_P(ScaledTest, ANanSpoilsOnlyItsRow) {
+TEST_P(SvdqGemmTest, ANanSpoilsOnlyItsRow) {
   for (const LayerKind& kind : kinds(true)) {
     if (kind.int8.scale != 0) continue;
-    const ScaledPair layer = make_layer(kind, 40, 192, 0);
-    ScaledProblem problem(layer, {.rows = 6}, place(), dtype());
+    const SvdqPair layer = make_layer(kind, 40, 192, 0);
+    SvdqProblem problem(layer, {.rows = 6}, place(), dtype());
     const std::vector<float> clean = problem.run();
     std::vector<float> x = problem.x.initial();
     x[3 * 192 + 70] = std::nanf("");
@@ -245,7 +246,7 @@ TEST_P(ScaledTest, ANanSpoilsOnlyItsRow) {
   }
 }
 
-std::vector<ScaledSpec> specs_of_every_stage(std::int64_t rows) {
+std::vector<SvdqSpec> specs_of_every_stage(std::int64_t rows) {
   return {{.rows = rows, .float32_y = true},
           {.rows = rows,
            .workspace = true,
@@ -256,13 +257,13 @@ std::vector<ScaledSpec> specs_of_every_stage(std::int64_t rows) {
           {.rows = rows, .stage = Stage::linear_attention}};
 }
 
-TEST_P(ScaledTest, RepeatsItsBits) {
+TEST_P(SvdqGemmTest, RepeatsItsBits) {
   const std::int64_t rows = on_gpu() ? 256 : 16;
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, on_gpu() ? 3072 : 384, on_gpu() ? 3072 : 64, 32);
-    for (const ScaledSpec& spec : specs_of_every_stage(rows)) {
-      const ScaledProblem problem(layer, spec, place(), dtype());
-      for (const std::string& kernel : kernels(layer, rows)) {
+    const SvdqPair layer = make_layer(kind, on_gpu() ? 3072 : 384, on_gpu() ? 3072 : 64, 32);
+    for (const SvdqSpec& spec : specs_of_every_stage(rows)) {
+      const SvdqProblem problem(layer, spec, place(), dtype());
+      for (const std::string& kernel : kernels(layer, rows, problem.call().epilogue)) {
         const std::vector<float> first = problem.run(kernel);
         const int runs = spec.stage == Stage::none ? 100 : 10;
         for (int i = 0; i < (on_gpu() ? runs : 2); ++i)
@@ -272,16 +273,16 @@ TEST_P(ScaledTest, RepeatsItsBits) {
   }
 }
 
-TEST_P(ScaledTest, BatchInvariantRowsKeepTheirBits) {
+TEST_P(SvdqGemmTest, BatchInvariantRowsKeepTheirBits) {
   for (const LayerKind& kind : kinds(false)) {
     LinearOptions invariant = options(kind);
     invariant.batch_invariant = on_gpu();  // The CPU needs no asking.
-    ScaledPair layer{make_weights(kind, 40, 1100, 32)};
-    layer.packed = ops::pack_scaled(layer.weights, invariant);
-    const ScaledProblem problem(layer, {.rows = 137, .float32_y = true}, place(), dtype());
+    SvdqPair layer{make_weights(kind, 40, 1100, 32)};
+    layer.packed = ops::pack_svdq(layer.weights, invariant);
+    const SvdqProblem problem(layer, {.rows = 137, .float32_y = true}, place(), dtype());
     const std::vector<float> whole = problem.run();
     for (const auto& [first, count] : {std::pair{0, 1}, {136, 1}, {93, 7}}) {
-      ScaledCall call = problem.call();
+      GemmCall call = problem.call();
       call.x = call.x.slice(0, first, count);
       call.y = call.y.slice(0, 0, count);
       layer.packed->run(call);
@@ -293,13 +294,13 @@ TEST_P(ScaledTest, BatchInvariantRowsKeepTheirBits) {
   }
 }
 
-TEST_P(ScaledTest, ReplaysACapturedCallOnNewInput) {
+TEST_P(SvdqGemmTest, ReplaysACapturedCallOnNewInput) {
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, 384, 64, 32);
-    for (ScaledSpec spec : specs_of_every_stage(6)) {
+    const SvdqPair layer = make_layer(kind, 384, 64, 32);
+    for (SvdqSpec spec : specs_of_every_stage(6)) {
       spec.rank_scales = {0.5F, 2};
-      ScaledProblem problem(layer, spec, place(), dtype());
-      for (const std::string& kernel : kernels(layer, 6)) {
+      SvdqProblem problem(layer, spec, place(), dtype());
+      for (const std::string& kernel : kernels(layer, 6, problem.call().epilogue)) {
         const auto replay =
             runtime().capture(place().stream, [&] { layer.packed->run(problem.call(), kernel); });
         for (const int seed : {12, 13}) {
@@ -314,15 +315,15 @@ TEST_P(ScaledTest, ReplaysACapturedCallOnNewInput) {
   }
 }
 
-TEST_P(ScaledTest, DependentCallsOnOneStreamDoNotOverlap) {
+TEST_P(SvdqGemmTest, DependentCallsOnOneStreamDoNotOverlap) {
   const std::int64_t size = on_gpu() ? 1024 : 64;
   for (const LayerKind& kind : kinds(false)) {
-    const ScaledPair layer = make_layer(kind, size, size, 16);
-    const ScaledProblem problem(layer, {.rows = on_gpu() ? 300 : 9, .workspace = true}, place(), dtype());
+    const SvdqPair layer = make_layer(kind, size, size, 16);
+    const SvdqProblem problem(layer, {.rows = on_gpu() ? 300 : 9, .workspace = true}, place(), dtype());
     // Each call reads what the last one wrote, and overwrites what that one read, and its workspace.
     const auto chain = [&](bool waiting) {
       problem.x.reset();
-      ScaledCall call = problem.call();
+      GemmCall call = problem.call();
       for (int step = 0; step < 5; ++step, std::swap(call.x, call.y)) {
         layer.packed->run(call);
         if (waiting) runtime().synchronize(call.stream);
@@ -333,14 +334,14 @@ TEST_P(ScaledTest, DependentCallsOnOneStreamDoNotOverlap) {
   }
 }
 
-TEST_P(ScaledTest, ServesSeveralThreadsAndStreams) {
-  const ScaledPair layer = make_layer({}, 72, 256, 16);
+TEST_P(SvdqGemmTest, ServesSeveralThreadsAndStreams) {
+  const SvdqPair layer = make_layer({}, 72, 256, 16);
   std::vector<std::thread> threads;
   for (const std::int64_t rows : {1, 24, 70}) {
     threads.emplace_back([&layer, rows, backend = GetParam()] {
       const std::string error = error_of([&] {
         const auto stream = Runtime::of(backend.device).create_stream();
-        ScaledProblem(layer, {.rows = rows}, {backend.device, {stream.get()}}, backend.dtype)
+        SvdqProblem(layer, {.rows = rows}, {backend.device, {stream.get()}}, backend.dtype)
             .check(std::vector<std::string>(5));
       });
       EXPECT_EQ(error, "no error");

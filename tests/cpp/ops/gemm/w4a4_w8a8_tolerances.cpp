@@ -15,26 +15,27 @@ namespace {
 constexpr double kFloat32 = 0x1p-24;
 
 /// As a share of the norm of the residual's terms.
-double residual_error(const ScaledFormat& format, bool gpu, bool normed) {
+double residual_error(const LinearFormat& format, bool gpu, bool normed) {
   const double root = std::sqrt(format.in_features);
   const double sums = kFloat32 * (64 + 4 * root);
-  if (format.weights == CodeType::int8) {
+  if (format.weight_type() == CodeType::int8) {
     // A norm in float32 moves a few values across a tie. One step is up to 8 / 127 of a typical term.
     return sums + (normed ? 3 * 8 / 127.0 / root : 0);
   }
   // Each value moves by up to 1 / 254 of its block's largest, which `uneven_rows` makes 5 typical ones.
-  if (format.route == Activations::int8) return 0.1;
+  if (format.compute == Activations::int8) return 0.1;
   if (!gpu) return sums;
   // Tensor cores keep about 14 bits of a sum of FP8 products. Other operands are rounded to 16 bits.
-  return format.route == Activations::fp8 ? 0x1p-11 * (1 + root) : 5 * unit_roundoff(format.dtype);
+  return format.compute == Activations::fp8 ? 0x1p-11 * (1 + root) : 5 * unit_roundoff(format.dtype);
 }
 
 /// How far the outputs move when z moves by its tolerance: all one way, by turns, or at random.
-reference::ScaledOutputs spread_of(const ScaledCall& call, const std::vector<double>& z,
-                                   const std::vector<double>& tolerances,
-                                   const reference::ScaledOutputs& exact) {
-  reference::ScaledOutputs spread{std::vector<double>(exact.y.size()), std::vector<double>(exact.pool.size()),
-                                  std::vector<double>(exact.sums.size())};
+reference::EpilogueOutputs spread_of(const GemmCall& call, const std::vector<double>& z,
+                                     const std::vector<double>& tolerances,
+                                     const reference::EpilogueOutputs& exact) {
+  reference::EpilogueOutputs spread{std::vector<double>(exact.y.size()),
+                                    std::vector<double>(exact.pool.size()),
+                                    std::vector<double>(exact.sums.size())};
   const bool mixes = call.epilogue.stage.index() > 1;
   for (int pattern = 0; pattern < (mixes ? 8 : 4); ++pattern) {
     std::vector<double> moved = z;
@@ -42,9 +43,9 @@ reference::ScaledOutputs spread_of(const ScaledCall& call, const std::vector<dou
       const std::uint64_t down = pattern < 4 ? pattern + pattern / 2 * i : random_bits(pattern, i);
       moved[i] += down % 2 == 0 ? tolerances[i] : -tolerances[i];
     }
-    const reference::ScaledOutputs found = reference::finish(call, std::move(moved));
-    for (const auto part :
-         {&reference::ScaledOutputs::y, &reference::ScaledOutputs::pool, &reference::ScaledOutputs::sums}) {
+    const reference::EpilogueOutputs found = reference::finish(call, std::move(moved));
+    for (const auto part : {&reference::EpilogueOutputs::y, &reference::EpilogueOutputs::pool,
+                            &reference::EpilogueOutputs::sums}) {
       for (std::size_t i = 0; i < (exact.*part).size(); ++i) {
         (spread.*part)[i] = std::max((spread.*part)[i], std::abs((found.*part)[i] - (exact.*part)[i]));
       }
@@ -78,14 +79,14 @@ Expected expectation(std::vector<double> values, std::vector<double> tolerances,
 
 }  // namespace
 
-ScaledExpectation expect_scaled(const ScaledCall& call, const SvdqWeights& weights, Activations route,
-                                DeviceKind device, DType dtype) {
+SvdqExpectation expect_svdq(const GemmCall& call, const SvdqWeights& weights, Activations compute,
+                            DeviceKind device, DType dtype) {
   const bool gpu = device == DeviceKind::cuda;
-  const ScaledFormat format = scaled_format(weights, route);
-  const reference::ScaledSums z = reference::scaled_sums(call, weights, route);
+  const LinearFormat format = svdq_format(weights, compute);
+  const reference::SvdqAccumulators z = reference::svdq_accumulators(call, weights, compute);
   const double residual = residual_error(format, gpu, static_cast<bool>(call.norm_weight));
   const double low_rank =
-      0x1p-16 + (gpu ? 5 * unit_roundoff(dtype) : 0) + (gpu && route == Activations::fp8 ? residual : 0);
+      0x1p-16 + (gpu ? 5 * unit_roundoff(dtype) : 0) + (gpu && compute == Activations::fp8 ? residual : 0);
   // A GPU may round z to 16 bits for a stage that mixes its elements.
   const bool mixes = call.epilogue.stage.index() > 1;
   const double own = 16 * kFloat32 + (gpu && mixes ? 3 * unit_roundoff(dtype) : 0);
@@ -97,20 +98,19 @@ ScaledExpectation expect_scaled(const ScaledCall& call, const SvdqWeights& weigh
         norms + own * std::abs(z.values[i]) + (format.rank > 0 ? 0x1p-18 * z.residual_norms[i] : 0);
   }
 
-  reference::ScaledOutputs exact = reference::finish(call, z.values);
-  reference::ScaledOutputs spread = spread_of(call, z.values, tolerances, exact);
+  reference::EpilogueOutputs exact = reference::finish(call, z.values);
+  reference::EpilogueOutputs spread = spread_of(call, z.values, tolerances, exact);
   // A GPU's tanh has 11 bits. A sigmoid's error goes by what it multiplies.
   const bool halved = exact.y.size() * 2 == z.values.size();
-  const bool sigmoid =
-      call.epilogue.nonlinearity != Nonlinearity::none || halved || call.ending == Ending::gate;
+  const bool sigmoid = call.epilogue.nonlinearity != Nonlinearity::none || halved || call.epilogue.gate;
   for (std::size_t i = 0; sigmoid && !mixes && i < exact.y.size(); ++i) {
     double factor = halved ? z.values[2 * i] * z.values[2 * i + 1] : z.values[i];
-    if (call.ending == Ending::gate) factor *= 3;  // The largest of `other`.
+    if (call.epilogue.gate) factor *= 3;  // The largest of `other`.
     spread.y[i] += (gpu ? 0x1p-10 : 0x1p-20) * std::abs(factor);
   }
 
   const bool pooled = !exact.pool.empty();
-  const std::int64_t columns = output_columns(format.out_features, call.epilogue, call.ending);
+  const std::int64_t columns = output_columns(format.out_features, call.epilogue);
   // The pool may be taken of the rounded y, and the means of its errors are not those of z's.
   for (double& tolerance : spread.pool) tolerance += gpu ? 4 * unit_roundoff(dtype) : 0x1p-18;
   return {expectation(std::move(exact.y), std::move(spread.y), call.y.dtype, columns),

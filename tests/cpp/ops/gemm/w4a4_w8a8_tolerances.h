@@ -5,13 +5,13 @@
 
 namespace halfbyte::test {
 
-struct ScaledExpectation {
+struct SvdqExpectation {
   Expected y;
   Expected stage_output;  ///< The pool, or the attention's sums.
 };
 
 /// The reference's results for a call on the host, and how far a device that computes in `dtype` may be off.
-ScaledExpectation expect_scaled(const ScaledCall& call, const SvdqWeights& weights, Activations route,
-                                DeviceKind device, DType dtype);
+SvdqExpectation expect_svdq(const GemmCall& call, const SvdqWeights& weights, Activations compute,
+                            DeviceKind device, DType dtype);
 
 }  // namespace halfbyte::test

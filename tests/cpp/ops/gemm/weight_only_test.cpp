@@ -2,11 +2,12 @@
 #include <cmath>
 #include <set>
 
+#include "bench/native/random_weights.h"
 #include "core/arithmetic.h"
 #include "core/floats.h"
 #include "ops/gemm/linear_fixture.h"
 #include "ops/reference.h"
-#include "weights/random_matrix.h"
+#include "support/formats.h"
 
 namespace halfbyte::test {
 namespace {
@@ -17,7 +18,7 @@ using Formats = std::vector<WeightFormat>;
 // The tests named Small reach every GPU kernel in few launches, for compute-sanitizer.
 TEST_P(LinearTest, SmallEveryKernel) {
   for (const WeightFormat& format :
-       Formats{{264, 1064, 4, 128, integer}, {264, 1064, 8, 32}, dense(264, 1064)}) {
+       Formats{{264, 1064, Element::int4, 128, integer}, {264, 1064, Element::int8, 32}, dense(264, 1064)}) {
     const Layer layer = make_layer(format, true);
     std::set<std::string> seen;
     for (const std::int64_t rows : {3, 40, 260}) {
@@ -32,21 +33,22 @@ TEST_P(LinearTest, SmallEveryKernel) {
 TEST_P(LinearTest, EveryMainLoopOfEveryKernel) {
   for (const int bits : {4, 8}) {
     for (const auto& [group, kind] : {std::pair{128, symmetric}, {64, integer}, {16, offset}}) {
-      check(make_layer({136, 4500, bits, group, kind}), {}, {3, on_gpu() ? 60 : 7});
+      check(make_layer({136, 4500, element_of(bits), group, kind}), {}, {3, on_gpu() ? 60 : 7});
     }
   }
 }
 
 TEST_P(LinearTest, SmallFusedForms) {
-  for (const WeightFormat& format : Formats{{270, 301, 4, 64, offset, 320}, {272, 384, 4, 128}}) {
+  for (const WeightFormat& format :
+       Formats{{270, 301, Element::int4, 64, offset, 320}, {272, 384, Element::int4, 128}}) {
     const Layer layer = make_layer(format, true);
     for (const CallSpec& spec : std::vector<CallSpec>{
-             {.rows = 1, .norm = true, .ending = Ending::swiglu},
-             {.rows = 3, .x = {1, 1}, .y = {1, 1}, .ending = Ending::add, .in_place = true},
+             {.rows = 1, .norm = true, .combine = Combine::swiglu},
+             {.rows = 3, .x = {1, 1}, .y = {1, 1}, .combine = Combine::residual, .in_place = true},
              {.rows = 3, .row_scales = true},
-             {.rows = 35, .row_scales = true, .ending = Ending::add, .float32_y = true},
-             {.rows = 35, .norm = true, .ending = Ending::swiglu, .workspace = true},
-             {.rows = 35, .x = {1, 1}, .ending = Ending::gate, .float32_y = true},
+             {.rows = 35, .row_scales = true, .combine = Combine::residual, .float32_y = true},
+             {.rows = 35, .norm = true, .combine = Combine::swiglu, .workspace = true},
+             {.rows = 35, .x = {1, 1}, .combine = Combine::gate, .float32_y = true},
          }) {
       Problem(layer, spec, place(), dtype()).check({layer.packed->kernel(spec.rows)});
     }
@@ -56,7 +58,7 @@ TEST_P(LinearTest, SmallFusedForms) {
 TEST_P(LinearTest, BitsAndZeroKinds) {
   for (const int bits : {2, 3, 4, 8}) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {
-      check(make_layer({144, 640, bits, 128, kind}), {}, {1, 19});
+      check(make_layer({144, 640, element_of(bits), 128, kind}), {}, {1, 19});
     }
   }
 }
@@ -66,23 +68,23 @@ TEST_P(LinearTest, GroupSizes) {
   for (const std::int64_t group : {16, 24, 32, 48, 64, 128, 256, 600, 4096}) {
     for (const int bits : {4, 8}) {
       for (const ZeroKind kind : {symmetric, integer, offset}) {
-        check(make_layer({72, 600, bits, group, kind}), {.rows = kind == integer ? 21 : 3});
+        check(make_layer({72, 600, element_of(bits), group, kind}), {.rows = kind == integer ? 21 : 3});
       }
     }
   }
 }
 
 TEST_P(LinearTest, InputOrders) {
-  for (const WeightFormat& format : Formats{{136, 512, 4, 128, integer, 512},
-                                            {136, 500, 4, 32, symmetric, 608},
-                                            {136, 333, 8, 24, offset, 350},
-                                            {136, 250, 3, 64, integer, 256}}) {
+  for (const WeightFormat& format : Formats{{136, 512, Element::int4, 128, integer, 512},
+                                            {136, 500, Element::int4, 32, symmetric, 608},
+                                            {136, 333, Element::int8, 24, offset, 350},
+                                            {136, 250, Element::int3, 64, integer, 256}}) {
     const Layer layer = make_layer(format);
     check(layer, {}, {1, 8, 33});
     check(layer, {.norm = true, .workspace = true}, {2, 33});
   }
   for (const std::int64_t inputs : {14336, 20001, 70001}) {
-    const Layer layer = make_layer({16, inputs, 4, 128, symmetric, round_up(inputs, 128)});
+    const Layer layer = make_layer({16, inputs, Element::int4, 128, symmetric, round_up(inputs, 128)});
     check(layer, {}, {1, 5});
     check(layer, {.rows = 2, .norm = true});
   }
@@ -91,7 +93,7 @@ TEST_P(LinearTest, InputOrders) {
 TEST_P(LinearTest, NegativeAndZeroScales) {
   for (const int bits : {4, 8}) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {
-      QuantizedMatrix matrix = reference::random_matrix({136, 384, bits, 64, kind}, 5);
+      QuantizedMatrix matrix = reference::random_matrix({136, 384, element_of(bits), 64, kind}, 5);
       for (std::size_t i = 0; i < matrix.scales.size(); ++i) {
         const float factor = i % 11 == 0 ? 0.0F : i % 5 < 2 ? -1.0F : 1.0F;
         matrix.scales[i] *= factor;
@@ -104,7 +106,7 @@ TEST_P(LinearTest, NegativeAndZeroScales) {
 
 TEST_P(LinearTest, ScalesOfEveryFloatType) {
   for (const DType type : {DType::float16, DType::bfloat16, DType::float32}) {
-    QuantizedMatrix matrix = reference::random_matrix({256, 256, 4, 64, integer}, 6);
+    QuantizedMatrix matrix = reference::random_matrix({256, 256, Element::int4, 64, integer}, 6);
     // Only float16's own scales stay within its range.
     const float factor = type == DType::float16 ? 1.0F : 1.2345e-7F;
     for (float& scale : matrix.scales) {
@@ -123,30 +125,32 @@ TEST_P(LinearTest, ScalesOfEveryFloatType) {
 TEST_P(LinearTest, RaggedSizes) {
   for (const auto& [outputs, inputs] : std::vector<std::pair<std::int64_t, std::int64_t>>{
            {1, 1}, {1, 130}, {7, 7}, {15, 129}, {17, 127}, {32, 256}, {33, 72}, {130, 200}, {257, 577}}) {
-    for (const WeightFormat& format :
-         Formats{{outputs, inputs, 4, 128}, {outputs, inputs, 8, 32, integer}, dense(outputs, inputs)}) {
+    for (const WeightFormat& format : Formats{{outputs, inputs, Element::int4, 128},
+                                              {outputs, inputs, Element::int8, 32, integer},
+                                              dense(outputs, inputs)}) {
       check(make_layer(format, outputs % 2 == 1), {}, {1, 13});
     }
   }
 }
 
 TEST_P(LinearTest, LongRowsThatFillNoTile) {
-  check(make_layer({128, 10944, 4, 64, integer}), {}, {1, 8, 17});
-  check(make_layer({128, 7392, 8, 7392}), {}, {1, 17});
-  check(make_layer({40, 28672, 4, 128}), {.norm = true}, {1, 4, 9});
+  check(make_layer({128, 10944, Element::int4, 64, integer}), {}, {1, 8, 17});
+  check(make_layer({128, 7392, Element::int8, 7392}), {}, {1, 17});
+  check(make_layer({40, 28672, Element::int4, 128}), {.norm = true}, {1, 4, 9});
   check(make_layer(dense(40, 9000)), {}, {2, 17});
 }
 
 TEST_P(LinearTest, RowCounts) {
-  const Layer layer = make_layer({136, 520, 4, 128, integer}, true);
+  const Layer layer = make_layer({136, 520, Element::int4, 128, integer}, true);
   check(layer, {}, {1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 97, 128, 129, 193, 256, 257, 530});
-  for (const WeightFormat& format : Formats{{136, 520, 4, 128}, {136, 520, 8, 64}, dense(136, 520)}) {
+  for (const WeightFormat& format :
+       Formats{{136, 520, Element::int4, 128}, {136, 520, Element::int8, 64}, dense(136, 520)}) {
     check(make_layer(format), {}, {1, 2, 3, 4, 5, 6, 8, 16, 50, 270});
   }
 }
 
 TEST_P(LinearTest, NoRows) {
-  const Layer layer = make_layer({40, 64, 4, 32}, true);
+  const Layer layer = make_layer({40, 64, Element::int4, 32}, true);
   EXPECT_TRUE(Problem(layer, {.rows = 0}, place(), dtype()).run().empty());
   const Device device = GetParam().device;
   EXPECT_NO_THROW(
@@ -155,18 +159,20 @@ TEST_P(LinearTest, NoRows) {
 
 TEST_P(LinearTest, MoreTilesThanMultiprocessors) {
   if (!on_gpu()) {
-    check(make_layer({4100, 264, 4, 128}), {}, {1, 30});
+    check(make_layer({4100, 264, Element::int4, 128}), {}, {1, 30});
     return;
   }
-  check(make_layer({8200, 264, 4, 128, integer}, true), {.rows = 1100});
-  for (const WeightFormat& format : Formats{{40008, 520, 4, 128}, {20008, 520, 8, 128}, dense(20008, 520)}) {
+  check(make_layer({8200, 264, Element::int4, 128, integer}, true), {.rows = 1100});
+  for (const WeightFormat& format :
+       Formats{{40008, 520, Element::int4, 128}, {20008, 520, Element::int8, 128}, dense(20008, 520)}) {
     check(make_layer(format, true), {}, {1, 7});
   }
-  check(make_layer({4096, 4096, 4, 128}), {.ending = Ending::add, .in_place = true}, {1, 16, 70});
+  check(make_layer({4096, 4096, Element::int4, 128}), {.combine = Combine::residual, .in_place = true},
+        {1, 16, 70});
 }
 
 TEST_P(LinearTest, StridedAndMisalignedTensors) {
-  for (const WeightFormat& format : Formats{{136, 512, 4, 128}, dense(136, 512)}) {
+  for (const WeightFormat& format : Formats{{136, 512, Element::int4, 128}, dense(136, 512)}) {
     const Layer layer = make_layer(format, true);
     for (const Spacing spacing :
          {Spacing{64, 0}, Spacing{8, 8}, Spacing{0, 1}, Spacing{3, 0}, Spacing{2, 4}}) {
@@ -177,30 +183,30 @@ TEST_P(LinearTest, StridedAndMisalignedTensors) {
 }
 
 TEST_P(LinearTest, NoLargestRowCountIsSetInAdvance) {
-  check(make_layer({256, 256, 4, 128, integer, 256}), {}, {1, 2960});
+  check(make_layer({256, 256, Element::int4, 128, integer, 256}), {}, {1, 2960});
 }
 
 TEST_P(LinearTest, Norm) {
   for (const WeightFormat& format :
-       Formats{{136, 576, 4, 64}, {136, 1001, 8, 128, integer}, dense(136, 576)}) {
+       Formats{{136, 576, Element::int4, 64}, {136, 1001, Element::int8, 128, integer}, dense(136, 576)}) {
     const Layer layer = make_layer(format, true);
     check(layer, {.norm = true}, {1, 8, 40});
     check(layer, {.x = {5, 3}, .norm = true, .workspace = true}, {3, 40});
   }
 }
 
-TEST_P(LinearTest, Endings) {
+TEST_P(LinearTest, Epilogues) {
   // 302 outputs give swiglu an odd number of columns.
   for (const WeightFormat& format :
-       Formats{{272, 264, 4, 128}, {302, 264, 8, 128, integer}, dense(272, 264)}) {
+       Formats{{272, 264, Element::int4, 128}, {302, 264, Element::int8, 128, integer}, dense(272, 264)}) {
     const Layer layer = make_layer(format, true);
-    for (const Ending ending : {Ending::none, Ending::add, Ending::gate, Ending::swiglu}) {
-      check(layer, {.ending = ending}, {1, 70});
-      check(layer, {.row_scales = true, .ending = ending}, {3, 133});
-      check(layer, {.ending = ending, .in_place = true, .float32_y = true}, {5, 21});
-      check(layer, {.y = {8, 0}, .norm = true, .ending = ending, .in_place = true}, {4, 21});
-      check(layer, {.y = {3, 1}, .other = {8, 0}, .ending = ending}, {6, 21});
-      check(layer, {.other = {1, 1}, .ending = ending, .float32_y = ending == Ending::gate}, {2, 21});
+    for (const Combine combine : {Combine::none, Combine::residual, Combine::gate, Combine::swiglu}) {
+      check(layer, {.combine = combine}, {1, 70});
+      check(layer, {.row_scales = true, .combine = combine}, {3, 133});
+      check(layer, {.combine = combine, .in_place = true, .float32_y = true}, {5, 21});
+      check(layer, {.y = {8, 0}, .norm = true, .combine = combine, .in_place = true}, {4, 21});
+      check(layer, {.y = {3, 1}, .other = {8, 0}, .combine = combine}, {6, 21});
+      check(layer, {.other = {1, 1}, .combine = combine, .float32_y = combine == Combine::gate}, {2, 21});
     }
   }
 }
@@ -235,7 +241,7 @@ TEST_P(LinearTest, ExtremeCodesDoNotSaturate) {
 }
 
 TEST_P(LinearTest, NanStaysInItsRowAndZeroGivesTheBias) {
-  const Layer layer = make_layer({72, 200, 4, 64, integer}, true);
+  const Layer layer = make_layer({72, 200, Element::int4, 64, integer}, true);
   for (const std::int64_t rows : {4, 20}) {
     Problem problem(layer, {.rows = rows}, place(), dtype());
     std::vector<float> x = problem.x.initial();
@@ -249,15 +255,15 @@ TEST_P(LinearTest, NanStaysInItsRowAndZeroGivesTheBias) {
 TEST_P(LinearTest, OffsetsBeyond32Bits) {
   if (!on_gpu()) GTEST_SKIP() << "takes 4 GB, and too long on a CPU";
   constexpr std::int64_t kOutputs = 28672;
-  const Layer layer = make_layer({kOutputs, 256, 4, 128});
+  const Layer layer = make_layer({kOutputs, 256, Element::int4, 128});
   const Problem ends(layer, {.rows = 2}, place(), dtype());
   const Expected expected = ends.expected();
   for (const std::int64_t rows : {10752, 75008}) {
     const auto x_memory = runtime().allocate(rows * 256 * 2);
     const auto y_memory = runtime().allocate(rows * kOutputs * 2);
-    const LinearCall call{.x = {x_memory.get(), dtype(), {rows, 256}, place().device},
-                          .y = {y_memory.get(), dtype(), {rows, kOutputs}, place().device},
-                          .stream = place().stream};
+    const GemmCall call{.x = {x_memory.get(), dtype(), {rows, 256}, place().device},
+                        .y = {y_memory.get(), dtype(), {rows, kOutputs}, place().device},
+                        .stream = place().stream};
     // Rows 0 and 1 of the small problem are the first and the last of the large one.
     const auto copy_ends = [&](const TensorView& to, const TensorView& from) {
       for (const std::int64_t end : {0, 1}) {

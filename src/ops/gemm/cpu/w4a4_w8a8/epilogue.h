@@ -6,25 +6,24 @@
 namespace halfbyte::cpu {
 namespace {
 
-inline void apply_elementwise(const ScaledCall& call, std::int64_t row, float* z, std::int64_t width) {
+inline void apply_elementwise(const GemmCall& call, std::int64_t row, float* z, std::int64_t width) {
   const Nonlinearity nonlinearity = call.epilogue.nonlinearity;
-  if (nonlinearity == Nonlinearity::glu || call.ending == Ending::swiglu) {
+  if (is_gated(nonlinearity)) {
     for (std::int64_t n = 0; n < width / 2; n += kLanes) {
       const Pairs pairs(z + 2 * n);
-      store(z + n,
-            call.ending == Ending::swiglu ? silu(pairs.even) * pairs.odd : pairs.even * gelu(pairs.odd));
+      store(z + n, nonlinearity == Nonlinearity::swiglu ? silu(pairs.even) * pairs.odd
+                                                        : pairs.even * gelu(pairs.odd));
     }
   } else if (nonlinearity != Nonlinearity::none) {
     for (std::int64_t n = 0; n < width; n += kLanes) {
       store(z + n,
             nonlinearity == Nonlinearity::gelu ? gelu(load<Floats>(z + n)) : silu(load<Floats>(z + n)));
     }
-  } else if (call.ending != Ending::none) {
-    const std::int64_t first = row * call.other.strides[0];
+  } else if (const TensorView& operand = epilogue_operand(call.epilogue)) {
+    const std::int64_t first = row * operand.strides[0];
     for (std::int64_t n = 0; n < width; n += kLanes) {
-      const Floats other = load_within(call.other.data, call.other.dtype, first + n, first + width, 0);
-      store(z + n,
-            call.ending == Ending::add ? other + load<Floats>(z + n) : silu(other) * load<Floats>(z + n));
+      const Floats other = load_within(operand.data, operand.dtype, first + n, first + width, 0);
+      store(z + n, call.epilogue.residual ? other + load<Floats>(z + n) : silu(other) * load<Floats>(z + n));
     }
   }
 }
@@ -53,7 +52,7 @@ inline void rotate_heads(const RotatedHeads& stage, std::int64_t row, float* z, 
 
 /// Applies to a row of z, in place, all that concerns no other row, and writes it to y unless attention
 /// follows. Before a requantization it also rounds the row.
-inline void finish(const ScaledCall& call, std::int64_t row, float* z, std::int64_t width) {
+inline void finish(const GemmCall& call, std::int64_t row, float* z, std::int64_t width) {
   apply_elementwise(call, row, z, width);
   const auto& stage = call.epilogue.stage;
   if (const auto* rotation = std::get_if<RotatedHeads>(&stage)) rotate_heads(*rotation, row, z, width);

@@ -14,7 +14,7 @@ namespace halfbyte::cpu {
 namespace {
 
 /// Room for a batch's codes, which lasts until the thread asks again.
-ActivationCodes scratch_codes(CodeType type, std::int64_t rows, const ScaledFormat& format) {
+ActivationCodes scratch_codes(CodeType type, std::int64_t rows, const LinearFormat& format) {
   const std::int64_t bytes = code_bytes_of(type, format.in_features);
   const std::int64_t groups = groups_of(type, format.in_features);
   thread_local Scratch memory;
@@ -26,8 +26,8 @@ ActivationCodes scratch_codes(CodeType type, std::int64_t rows, const ScaledForm
                           : TensorView()};
 }
 
-void load_slab(const ScaledPanels& weights, const ScaledCall& call, const Slab& slab) {
-  const ScaledFormat& format = weights.format;
+void load_slab(const SvdqPanels& weights, const GemmCall& call, const Slab& slab) {
+  const LinearFormat& format = weights.format;
   const ActivationQuantizer quantizer = weights.quantizer();
   for_each_batch(slab.rows, format.in_features, format.rank,
                  [&](int first, std::int64_t count, float* scratch) {
@@ -107,12 +107,12 @@ class Attention {
 
 }  // namespace
 
-void HALFBYTE_ISA::scaled_linear(const ScaledPanels& weights, const ScaledCall& call) {
-  const ScaledFormat& format = weights.format;
+void HALFBYTE_ISA::svdq_gemm(const SvdqPanels& weights, const GemmCall& call) {
+  const LinearFormat& format = weights.format;
   const ChunkLayout layout(format);
   const std::int64_t most_rows = std::min<std::int64_t>(call.rows(), kSlabRows);
   // The odd cache line keeps a panel's rows of z out of each other's cache sets.
-  const std::int64_t z_stride = weights.residual->panels * ResidualPanels::kChannels + 16;
+  const std::int64_t z_stride = weights.residual->packed.layout.panels * kPanelChannels + 16;
   thread_local Scratch chunk_memory;
   thread_local Scratch z_memory;
   float row_scales[kSlabRows];
@@ -128,7 +128,7 @@ void HALFBYTE_ISA::scaled_linear(const ScaledPanels& weights, const ScaledCall& 
   for (; slab.first_row < call.rows(); slab.first_row += kSlabRows) {
     slab.rows = static_cast<int>(std::min(most_rows, call.rows() - slab.first_row));
     load_slab(weights, call, slab);
-    parallel_for(weights.residual->panels, layout.chunks * 300 * (slab.rows + 4),
+    parallel_for(weights.residual->packed.layout.panels, layout.chunks * 300 * (slab.rows + 4),
                  [&](std::int64_t begin, std::int64_t end) {
                    for (std::int64_t panel = begin; panel < end; ++panel)
                      multiply(weights, call, slab, panel);

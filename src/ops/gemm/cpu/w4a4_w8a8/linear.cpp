@@ -1,29 +1,25 @@
-// SVDQuant and W8A8 layers on the CPU, and the choice of their kernel.
-#include "core/check.h"
+// SVDQuant and W8A8 layers on the CPU.
+#include "ops/gemm/backends.h"
+#include "ops/gemm/cpu/candidates.h"
 #include "ops/gemm/cpu/w4a4_w8a8/weights.h"
-#include "ops/gemm/scaled_backends.h"
-#include "ops/kernel_choice.h"
 
-namespace halfbyte::ops {
+namespace halfbyte::cpu {
 namespace {
 
-/// One for each of `cpu::available_isas`.
-std::vector<std::string> kernel_names(const ScaledFormat& format) {
-  const char* route = format.weights == CodeType::int8 ? "_w8a8" : "_int8";
-  if (format.route == Activations::floating) route = "_float";
-  if (format.route == Activations::fp8) route = "_fp8";
-  if (format.route == Activations::int4) route = "_int4";
-  std::vector<std::string> names;
-  for (const cpu::Isa isa : cpu::available_isas()) names.push_back(concat(name_of(isa), route));
-  return names;
+std::vector<ops::Candidate> candidates_for(const LinearFormat& format) {
+  Compute compute = format.int8_inputs ? Compute::w8a8 : Compute::int8;
+  if (format.compute == Activations::floating) compute = Compute::floating;
+  if (format.compute == Activations::fp8) compute = Compute::fp8;
+  if (format.compute == Activations::int4) compute = Compute::int4;
+  std::vector<ops::Candidate> candidates;
+  add_candidates(compute, candidates);
+  return candidates;
 }
 
-class CpuScaled final : public ScaledLayer {
+class CpuSvdq final : public ops::SvdqLayer {
  public:
-  CpuScaled(cpu::ScaledPanels panels, const LinearOptions& options)
-      : ScaledLayer(panels.format, options), panels_(std::move(panels)), names_(kernel_names(format())) {
-    kernel_index(names_, options.kernel);
-  }
+  CpuSvdq(SvdqPanels panels, const LinearOptions& options)
+      : SvdqLayer(panels.format, options), panels_(std::move(panels)) {}
 
   ActivationQuantizer quantizer() const override { return panels_.quantizer(); }
   LowRank low_rank() const override { return panels_.low_rank.unpack(format()); }
@@ -34,50 +30,39 @@ class CpuScaled final : public ScaledLayer {
     return plain;
   }
 
-  std::size_t workspace_bytes(std::int64_t /*rows*/, const Epilogue& /*epilogue*/) const override {
-    return 0;
+  ops::SvdqPtr with_low_rank(const LowRank& low_rank) const override {
+    LinearFormat changed = format();
+    changed.rank = low_rank.rank;
+    return std::make_shared<CpuSvdq>(SvdqPanels{changed, panels_.residual, {low_rank, changed}}, options());
   }
-  std::string kernel(std::int64_t /*rows*/) const override {
-    return names_[kernel_index(names_, options().kernel)];
-  }
-  std::vector<std::string> kernels(std::int64_t /*rows*/) const override { return names_; }
+
+  std::size_t workspace_bytes(std::int64_t /*rows*/, const GemmCall& /*like*/) const override { return 0; }
   std::size_t bytes() const override { return panels_.residual->bytes() + panels_.low_rank.bytes(); }
 
  private:
-  void run_checked(const ScaledCall& call, const std::string& kernel) const override {
-    const cpu::Isa isa = cpu::available_isas()[kernel_index(names_, kernel)];
-    HALFBYTE_ON_ISA(isa, scaled_linear(panels_, call));
+  std::vector<ops::Candidate> candidates(const ops::CallShape& /*shape*/) const override {
+    return candidates_for(format());
   }
 
-  ScaledPtr with_low_rank_checked(const LowRank& low_rank) const override {
-    ScaledFormat changed = format();
-    changed.rank = low_rank.rank;
-    return std::make_shared<CpuScaled>(cpu::ScaledPanels{changed, panels_.residual, {low_rank, changed}},
-                                       options());
+  void run_checked(const GemmCall& call, int kernel) const override {
+    HALFBYTE_ON_ISA(isa_of(kernel), svdq_gemm(panels_, call));
   }
 
-  cpu::ScaledPanels panels_;
-  std::vector<std::string> names_;
+  SvdqPanels panels_;
 };
-
-ScaledPtr pack(const SvdqWeights& weights, const ScaledFormat& format, const LinearOptions& options) {
-  return std::make_shared<CpuScaled>(
-      cpu::ScaledPanels{
-          format, std::make_shared<cpu::ResidualPanels>(weights, format), {weights.low_rank, format}},
-      options);
-}
-
-LinearPlan plan(const ScaledFormat& format, std::int64_t /*rows*/, const LinearOptions& options) {
-  const std::vector<std::string> names = kernel_names(format);
-  return {cpu::ResidualPanels(format).bytes(), bits_of(format.weights),
-          names[kernel_index(names, options.kernel)]};
-}
 
 }  // namespace
 
-const ScaledBackend& cpu_scaled_backend() {
-  static constexpr ScaledBackend kBackend{pack, plan};
-  return kBackend;
+ops::SvdqPtr pack_svdq(const SvdqWeights& weights, const LinearFormat& format, const LinearOptions& options) {
+  return std::make_shared<CpuSvdq>(
+      SvdqPanels{
+          format, std::make_shared<ResidualPanels>(weights, format, options), {weights.low_rank, format}},
+      options);
 }
 
-}  // namespace halfbyte::ops
+ops::LinearPlan plan_w8a8(const LinearFormat& format, std::int64_t /*rows*/, const LinearOptions& options) {
+  return {ResidualPanels(format).bytes(), format.bits(),
+          std::string(choose_kernel(candidates_for(format), options.kernel).name)};
+}
+
+}  // namespace halfbyte::cpu

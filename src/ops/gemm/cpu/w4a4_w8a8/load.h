@@ -43,7 +43,7 @@ inline void unpack_nibbles(CodeType type, const std::uint8_t* codes, int columns
   }
 }
 
-inline void load_low_rank(const ScaledFormat& format, const ScaledCall& call, const TensorView& low_rank,
+inline void load_low_rank(const LinearFormat& format, const GemmCall& call, const TensorView& low_rank,
                           const Slab& slab, int first) {
   RowChunk* chunks = slab.chunks + ChunkLayout(format).residual_chunks * slab.rows + first;
   for (std::int64_t m = 0; m < low_rank.shape[0]; ++m) {
@@ -56,7 +56,7 @@ inline void load_low_rank(const ScaledFormat& format, const ScaledCall& call, co
   }
 }
 
-inline void load_codes(const ScaledFormat& format, const ScaledCall& call, const ActivationCodes& codes,
+inline void load_codes(const LinearFormat& format, const GemmCall& call, const ActivationCodes& codes,
                        const Slab& slab, int first) {
   const ChunkLayout layout(format);
   const CodeType type = codes.type;
@@ -81,13 +81,13 @@ inline void load_codes(const ScaledFormat& format, const ScaledCall& call, const
         for (int block = 0; block < columns / layout.block_columns; ++block)
           chunk->scales[block] = *scales++ * step_of(type);
       }
-      set_corrections(*chunk, layout.columns, layout.block_columns, format.weights);
+      set_corrections(*chunk, layout.columns, layout.block_columns, format.weight_type());
     }
   }
   load_low_rank(format, call, codes.low_rank, slab, first);
 }
 
-inline void load_rows(const ScaledFormat& format, const ScaledCall& call, const RowBatch& batch,
+inline void load_rows(const LinearFormat& format, const GemmCall& call, const RowBatch& batch,
                       const Slab& slab, int first, float* scratch) {
   const ChunkLayout layout(format);
   const BatchRows rows = read_batch(batch, scratch);
@@ -104,7 +104,7 @@ inline void load_rows(const ScaledFormat& format, const ScaledCall& call, const 
         chunk->scales[block] = quantize_group<CodeType::int8>(rows[m] + k + i, layout.block_columns,
                                                               batch.quantizer, chunk->bytes + i);
       }
-      set_corrections(*chunk, columns, layout.block_columns, format.weights);
+      set_corrections(*chunk, columns, layout.block_columns, format.weight_type());
     }
   }
   load_low_rank(format, call, batch.out.low_rank, slab, first);

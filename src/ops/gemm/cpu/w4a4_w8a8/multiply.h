@@ -11,9 +11,15 @@ namespace {
 struct PanelChunk {
   /// Writes [columns / 4, 32] words of integers plus `weight_bias`.
   HALFBYTE_INLINE void expand_to_bytes(std::uint32_t* to) const {
-    const auto* from = reinterpret_cast<const std::byte*>(panels.codes_at(panel, first));
+    const PanelLayout& layout = panels.packed.layout;
+    const std::byte* from = panels.codes_at(panel, first);
     const bool e2m1 = panels.type == CodeType::e2m1;
+    const auto group_size = static_cast<int>(layout.format.group_size);
     for (int k = 0; k < columns; k += 8, from += 4 * kChannels, to += 2 * kChannels) {
+      if (k > 0 && (k & (group_size - 1)) == 0) {
+        prefetch_ahead(from, kLineBytes);
+        from += layout.header_bytes;
+      }
       prefetch_ahead(from, 4 * kChannels);
       HALFBYTE_UNROLL
       for (int i = 0; i < 2 * kChannels; i += kLanes) {
@@ -28,9 +34,9 @@ struct PanelChunk {
   HALFBYTE_INLINE void expand_scales(int block_columns, float* to) const {
     const int group_bits = std::countr_zero<std::uint32_t>(group_size_of(panels.type, 0));
     for (int k = 0; k < columns; k += block_columns, to += kChannels) {
-      const std::int64_t index = (panel * panels.groups + ((first + k) >> group_bits)) * kChannels;
+      const std::byte* header = panels.packed.group(panel, (first + k) >> group_bits);
       for (int c = 0; c < kChannels; c += kLanes) {
-        store(to + c, load_floats(panels.scales.get(), panels.scale_dtype, index + c) * step_of(panels.type));
+        store(to + c, load_floats(header, panels.packed.layout.scale_dtype, c) * step_of(panels.type));
       }
     }
   }
@@ -41,7 +47,7 @@ struct PanelChunk {
   int columns;
 };
 
-/// Writes [columns, 32]. `fp8_factors` is null on the float route.
+/// Writes [columns, 32]. `fp8_factors` is null on the float compute type.
 inline void bytes_to_floats(const WeightBytes& bytes, int block_columns, int bias, const float* fp8_factors,
                             float* to) {
   for (int k = 0; k < bytes.columns; k += 4) {
@@ -60,7 +66,7 @@ inline void bytes_to_floats(const WeightBytes& bytes, int block_columns, int bia
   }
 }
 
-inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int64_t panel, float* sums) {
+inline void add_residual(const SvdqPanels& weights, const Slab& slab, std::int64_t panel, float* sums) {
   const ResidualPanels& residual = *weights.residual;
   const ChunkLayout layout(weights.format);
   alignas(kLineBytes) std::uint32_t words[RowChunk::kBytes / 4 * kChannels];
@@ -78,8 +84,7 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
       bytes.words = reinterpret_cast<const std::uint32_t*>(residual.codes_at(panel, k));
       std::fill_n(scales, kChannels, 1.0F);  // The one scale is among the channel's factors.
     } else {
-      add_gemm(ByteGemm{reinterpret_cast<const std::byte*>(residual.codes_at(panel, k)), columns}, x,
-               slab.rows, sums);
+      add_gemm(ByteGemm{residual.codes_at(panel, k), columns}, x, slab.rows, sums);
       continue;
     }
     if (!layout.floats) {
@@ -96,7 +101,7 @@ inline void add_residual(const ScaledPanels& weights, const Slab& slab, std::int
 }
 
 /// Each 16 ranks are summed on their own, so those that are left out change nothing.
-inline void add_low_rank(const ScaledPanels& weights, const ScaledCall& call, const Slab& slab,
+inline void add_low_rank(const SvdqPanels& weights, const GemmCall& call, const Slab& slab,
                          std::int64_t panel, float* sums) {
   constexpr int kRanks = LowRank::kRanksPerScale;
   const LowRankPanels& low_rank = weights.low_rank;
@@ -111,8 +116,7 @@ inline void add_low_rank(const ScaledPanels& weights, const ScaledCall& call, co
   }
 }
 
-inline void multiply(const ScaledPanels& weights, const ScaledCall& call, const Slab& slab,
-                     std::int64_t panel) {
+inline void multiply(const SvdqPanels& weights, const GemmCall& call, const Slab& slab, std::int64_t panel) {
   const ResidualPanels& residual = *weights.residual;
   alignas(kLineBytes) float sums[kSlabRows * kChannels];
   std::memset(sums, 0, slab.rows * kChannels * sizeof(float));

@@ -15,7 +15,7 @@ inline constexpr int kSlabRows = 96;
 /// expanded, so they stay in the L1 cache while the rows of a slab stream past.
 struct alignas(64) RowChunk {
   static constexpr int kFloats = 128;
-  static constexpr int kBytes = 512;
+  static constexpr int kBytes = ResidualPanels::kLargestGroup;
 
   union {
     float floats[kFloats];
@@ -28,16 +28,16 @@ struct alignas(64) RowChunk {
   std::int32_t corrections[kBytes / 16];
 };
 
-/// How a route lays out its rows.
+/// How a compute type lays out its rows.
 struct ChunkLayout {
-  explicit ChunkLayout(const ScaledFormat& format)
-      : floats(format.route == Activations::floating || format.route == Activations::fp8),
+  explicit ChunkLayout(const LinearFormat& format)
+      : floats(format.compute == Activations::floating || format.compute == Activations::fp8),
         columns(floats ? RowChunk::kFloats : RowChunk::kBytes),
-        block_columns(static_cast<int>(group_size_of(format.weights, columns))),
+        block_columns(static_cast<int>(group_size_of(format.weight_type(), columns))),
         residual_chunks(ceil_div(format.in_features, columns)),
         chunks(residual_chunks + ceil_div(format.rank, RowChunk::kFloats)) {
     // More products of 4 and 8 bits would overflow a 16-bit sum.
-    if (format.route == Activations::int8 && format.weights == CodeType::int4) block_columns = 32;
+    if (format.compute == Activations::int8 && format.weight_type() == CodeType::int4) block_columns = 32;
   }
 
   bool floats;

@@ -9,7 +9,7 @@
 namespace halfbyte::cpu {
 namespace {
 
-inline constexpr int kChannels = ResidualPanels::kChannels;
+inline constexpr int kChannels = kPanelChannels;
 
 #define HALFBYTE_FOR_TILE \
   HALFBYTE_UNROLL for (int r = 0; r < kRows; ++r) HALFBYTE_UNROLL for (int v = 0; v < kVectors; ++v)

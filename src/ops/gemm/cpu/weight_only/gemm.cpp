@@ -16,7 +16,7 @@ constexpr std::int64_t kSlabBytes = 384 << 10;
 constexpr std::int64_t kLeastSlabTiles = 8;
 
 template <class Block, int kTileRows>
-void multiply_slab(const PackedWeights& weights, const LinearCall& call, std::int64_t first_row,
+void multiply_slab(const PackedWeights& weights, const GemmCall& call, std::int64_t first_row,
                    std::int64_t rows) {
   const PanelLayout& layout = weights.layout;
   const std::int64_t row_bytes = layout.blocks * sizeof(Block);
@@ -49,7 +49,7 @@ void multiply_slab(const PackedWeights& weights, const LinearCall& call, std::in
 }
 
 template <class Block, int kTileRows>
-void multiply_slabs(const PackedWeights& weights, const LinearCall& call) {
+void multiply_slabs(const PackedWeights& weights, const GemmCall& call) {
   const std::int64_t rows = call.x.shape[0];
   const std::int64_t tile_bytes = weights.layout.blocks * sizeof(Block) * kTileRows;
   const std::int64_t slabs = ceil_div(rows, std::max(kLeastSlabTiles, kSlabBytes / tile_bytes) * kTileRows);
@@ -61,7 +61,7 @@ void multiply_slabs(const PackedWeights& weights, const LinearCall& call) {
 
 }  // namespace
 
-void HALFBYTE_ISA::linear(const PackedWeights& weights, const LinearCall& call, bool int8) {
+void HALFBYTE_ISA::weight_only_gemm(const PackedWeights& weights, const GemmCall& call, bool int8) {
   int8 ? multiply_slabs<Int8Block, kInt8TileRows>(weights, call)
        : multiply_slabs<FloatBlock, kFloatTileRows>(weights, call);
 }

@@ -7,5 +7,6 @@
 namespace halfbyte {
 /// With `int8`, activations are rounded in blocks, which dense weights do not allow. A row's bits depend on
 /// neither the other rows nor the number of threads.
-HALFBYTE_DECLARE_FOR_ISAS(void linear(const PackedWeights& weights, const LinearCall& call, bool int8);)
+HALFBYTE_DECLARE_FOR_ISAS(void weight_only_gemm(const PackedWeights& weights, const GemmCall& call,
+                                                bool int8);)
 }  // namespace halfbyte

@@ -192,17 +192,15 @@ void multiply_tile(const PanelLayout& layout, const std::byte* panel, const RowT
 #undef HALFBYTE_FOR_VECTORS
 
 template <class Block, int kRows>
-void multiply_panel(const PackedWeights& weights, const LinearCall& call, const RowTile& tile,
+void multiply_panel(const PackedWeights& weights, const GemmCall& call, const RowTile& tile,
                     std::int64_t panel) {
   const WeightFormat& format = weights.layout.format;
-  auto* multiply = format.bits == 4 ? multiply_tile<Quantized<4, Block>, kRows>
-                                    : multiply_tile<Quantized<8, Block>, kRows>;
+  auto* multiply = format.bits() == 4 ? multiply_tile<Quantized<4, Block>, kRows>
+                                      : multiply_tile<Quantized<8, Block>, kRows>;
   if constexpr (std::is_same_v<Block, FloatBlock>) {
-    if (format.bits == 32) multiply = multiply_tile<Dense<DType::float32>, kRows>;
-    if (format.bits == 16) {
-      multiply = format.dense_dtype == DType::float16 ? multiply_tile<Dense<DType::float16>, kRows>
-                                                      : multiply_tile<Dense<DType::bfloat16>, kRows>;
-    }
+    if (format.element == Element::float32) multiply = multiply_tile<Dense<DType::float32>, kRows>;
+    if (format.element == Element::float16) multiply = multiply_tile<Dense<DType::float16>, kRows>;
+    if (format.element == Element::bfloat16) multiply = multiply_tile<Dense<DType::bfloat16>, kRows>;
   }
   alignas(kLineBytes) float products[kRows * kPanelChannels];
   multiply(weights.layout, weights.panel(panel), tile, products);

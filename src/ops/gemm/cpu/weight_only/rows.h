@@ -64,7 +64,7 @@ HALFBYTE_INLINE void fill_block(Int8Block& block, const float* x, int columns) {
 
 /// Normalizes, reorders and rounds row `row` of the tile. `scratch` holds `prepare_scratch_floats`.
 template <class Block>
-void prepare_row(const PackedWeights& weights, const LinearCall& call, const RowTile& tile, int row,
+void prepare_row(const PackedWeights& weights, const GemmCall& call, const RowTile& tile, int row,
                  float* scratch) {
   const PanelLayout& layout = weights.layout;
   const std::int64_t inputs = layout.format.in_features;
@@ -91,22 +91,23 @@ void prepare_row(const PackedWeights& weights, const LinearCall& call, const Row
   }
 }
 
-/// Applies the bias and the ending to a tile's products with one panel, and stores them. Each step takes all
-/// rows, so that the long chains of SiLU overlap.
-HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const LinearCall& call, const RowTile& tile,
+/// Applies the bias and the epilogue to a tile's products with one panel, and stores them. Each step takes
+/// all rows, so that the long chains of SiLU overlap.
+HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& call, const RowTile& tile,
                                  std::int64_t panel, float* products) {
   const int elements = tile.rows * kPanelChannels;
   int width = kPanelChannels;
   std::int64_t first = panel * kPanelChannels;
   std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
-  for (int i = 0; call.row_scales && i < elements; i += kLanes) {
-    const float scale = static_cast<const float*>(call.row_scales.data)[tile.first_row + i / kPanelChannels];
+  for (int i = 0; call.epilogue.row_scales && i < elements; i += kLanes) {
+    const float scale =
+        static_cast<const float*>(call.epilogue.row_scales.data)[tile.first_row + i / kPanelChannels];
     store(products + i, load<Floats>(products + i) * scale);
   }
   for (int i = 0; !weights.bias.empty() && i < elements; i += kLanes) {
     store(products + i, load<Floats>(products + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
   }
-  if (call.ending == Ending::swiglu) {
+  if (call.epilogue.nonlinearity == Nonlinearity::swiglu) {
     for (int i = 0; i < elements; i += 2 * kLanes) {
       const auto a = load<Floats>(products + i);
       const auto b = load<Floats>(products + i + kLanes);
@@ -117,16 +118,15 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const LinearCall&
     count /= 2;
   }
   for (std::int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row, products += width) {
-    if (call.ending == Ending::add || call.ending == Ending::gate) {
-      const std::int64_t start = row * call.other.strides[0] + first;
+    if (const TensorView& operand = epilogue_operand(call.epilogue)) {
+      const std::int64_t start = row * operand.strides[0] + first;
       alignas(kLineBytes) float padded[kPanelChannels];
-      if (count < kPanelChannels) read_row(call.other, start, count, padded, kPanelChannels);
+      if (count < kPanelChannels) read_row(operand, start, count, padded, kPanelChannels);
       for (int c = 0; c < kPanelChannels; c += kLanes) {
-        const Floats other = count < kPanelChannels
-                                 ? load<Floats>(padded + c)
-                                 : load_floats(call.other.data, call.other.dtype, start + c);
+        const Floats other = count < kPanelChannels ? load<Floats>(padded + c)
+                                                    : load_floats(operand.data, operand.dtype, start + c);
         const auto product = load<Floats>(products + c);
-        store(products + c, call.ending == Ending::add ? other + product : silu(other) * product);
+        store(products + c, call.epilogue.residual ? other + product : silu(other) * product);
       }
     }
     write_row(call.y, row * call.y.strides[0] + first, count, products);

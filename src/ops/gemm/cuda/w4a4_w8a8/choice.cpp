@@ -16,38 +16,27 @@ constexpr std::int64_t kAlwaysPairedTiles = 8;
 
 }  // namespace
 
-std::string kernel_name(ScaledKernel kernel) {
-  constexpr std::array kNames{"gemv", "wgmma-paired", "wgmma", "mma"};
-  return kNames.at(static_cast<int>(kernel));
-}
-
-std::vector<ScaledKernel> scaled_kernels(const ScaledFormat& format, std::int64_t rows, const GpuInfo& gpu) {
-  std::vector<ScaledKernel> kernels;
-  if (format.weights == CodeType::int8 && format.rank == 0 && rows <= kMostGemvRows) {
-    kernels.push_back(ScaledKernel::gemv);
-  }
+std::vector<Candidate> svdq_kernels(const LinearFormat& format, const CallShape& shape, const GpuInfo& gpu) {
+  const std::int64_t rows = shape.rows;
+  std::vector<Candidate> kernels;
+  const auto add = [&](SvdqKernel kernel) {
+    constexpr std::array kNames{"gemv", "wgmma-paired", "wgmma", "mma"};
+    kernels.push_back({kNames.at(static_cast<int>(kernel)), static_cast<int>(kernel)});
+  };
+  if (format.int8_inputs && format.rank == 0 && rows <= kMostGemvRows && !shape.svdq_stage)
+    add(SvdqKernel::gemv);
   if (gpu.hopper_kernels) {
     const std::int64_t tiles = ceil_div(rows, cuda::act_quant::kTileTokens);
     const bool paired = tiles % 2 == 0 || tiles >= kAlwaysPairedTiles;
-    kernels.push_back(paired ? ScaledKernel::wgmma_paired : ScaledKernel::wgmma);
-    kernels.push_back(paired ? ScaledKernel::wgmma : ScaledKernel::wgmma_paired);
+    add(paired ? SvdqKernel::wgmma_paired : SvdqKernel::wgmma);
+    add(paired ? SvdqKernel::wgmma : SvdqKernel::wgmma_paired);
   }
-  if (format.route != Activations::fp8) kernels.push_back(ScaledKernel::mma);
+  if (format.compute != Activations::fp8) add(SvdqKernel::mma);
   if (kernels.empty()) {
     fail<UnsupportedError>("activations: fp8 needs a Hopper GPU and a build for sm_90a; ", gpu.name,
                            " can run int4 or float");
   }
   return kernels;
-}
-
-ScaledKernel choose_scaled_kernel(const ScaledFormat& format, std::int64_t rows, const GpuInfo& gpu,
-                                  const std::string& name) {
-  std::string names;
-  for (const ScaledKernel kernel : scaled_kernels(format, rows, gpu)) {
-    if (name.empty() || name == kernel_name(kernel)) return kernel;
-    names += concat(names.empty() ? "" : ", ", kernel_name(kernel));
-  }
-  fail("kernel: expected one of ", names, " for ", rows, " rows, found '", name, "'");
 }
 
 }  // namespace halfbyte::ops

@@ -21,7 +21,7 @@ class Finisher {
     const bool keys = finish_.stage == Stage::linear_attention && tile_.first_channel >= tiling_.seam;
     const bool holds = !gated() && !keys && HeldOutput<T>::can_hold(finish_.outputs[0], tile_);
     const bool stores = finish_.outputs[holds ? 1 : 0].data != nullptr || finish_.outputs[1].data != nullptr;
-    if (stores || finish_.ending != Ending::none ||
+    if (stores || finish_.combine != Combine::none ||
         (finish_.stage != Stage::none && finish_.stage != Stage::requantize)) {
       finish_subtiles(accumulators, held, holds);
     } else {
@@ -40,7 +40,7 @@ class Finisher {
   }
 
   __device__ bool gated() const {
-    return finish_.nonlinearity == Nonlinearity::glu || finish_.ending == Ending::swiglu;
+    return finish_.nonlinearity == Nonlinearity::glu || finish_.combine == Combine::swiglu;
   }
 
   template <class Function>
@@ -75,7 +75,7 @@ class Finisher {
 
   __device__ void finish_subtile(Subtile& subtile, bool holds) const {
     if (gated()) return store_gated(subtile);
-    if (finish_.ending != Ending::none) combine_with_other(subtile);
+    if (finish_.combine != Combine::none) combine_with_operand(subtile);
 
     const bool rotated =
         finish_.stage == Stage::rotate_heads && subtile.first_channel < tiling_.channels / 3 * 2;
@@ -110,7 +110,7 @@ class Finisher {
   __device__ void store_gated(Subtile& subtile) const {
     subtile.for_each([&](const Eight& z, int run, int half) {
       Values<4> v;
-      if (finish_.ending == Ending::swiglu) {
+      if (finish_.combine == Combine::swiglu) {
         v.update([&](float, int i) { return silu(z[2 * i]) * z[2 * i + 1]; });
       } else {
         v.update([&](float, int i) { return z[2 * i] * gelu(z[2 * i + 1]); });
@@ -120,27 +120,28 @@ class Finisher {
     });
   }
 
-  __device__ void combine_with_other(Subtile& subtile) const {
-    const auto combine = [&](Eight& v, const Eight& other) {
-      if (finish_.ending == Ending::add) return v.update([&](float z, int i) { return z + other[i]; });
-      v.update([&](float z, int i) { return z * silu(other[i]); });
+  __device__ void combine_with_operand(Subtile& subtile) const {
+    const auto combine = [&](Eight& v, const Eight& operand) {
+      if (finish_.combine == Combine::residual)
+        return v.update([&](float z, int i) { return z + operand[i]; });
+      v.update([&](float z, int i) { return z * silu(operand[i]); });
     };
     const auto cell = [&](int run, int half) {
       return Cell{subtile.at.nearest_row(half), subtile.at.column(run)};
     };
-    if (finish_.other.float32) {
+    if (finish_.operand.float32) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Eight other[kSubtileRuns];
-        load_all(finish_.other, other, [&](int run) { return cell(run, half); });
+        Eight operand[kSubtileRuns];
+        load_all(finish_.operand, operand, [&](int run) { return cell(run, half); });
 #pragma unroll
-        for (int run = 0; run < kSubtileRuns; ++run) combine(subtile.v[run][half], other[run]);
+        for (int run = 0; run < kSubtileRuns; ++run) combine(subtile.v[run][half], operand[run]);
       }
       return;
     }
-    uint4 other[2 * kSubtileRuns];
-    load_all(finish_.other, other, [&](int i) { return cell(i / 2, i % 2); });
-    subtile.for_each([&](Eight& v, int run, int half) { combine(v, unpack<T>(other[2 * run + half])); });
+    uint4 operand[2 * kSubtileRuns];
+    load_all(finish_.operand, operand, [&](int i) { return cell(i / 2, i % 2); });
+    subtile.for_each([&](Eight& v, int run, int half) { combine(v, unpack<T>(operand[2 * run + half])); });
   }
 
   /// A subtile is one head, and four lanes hold a row of it.

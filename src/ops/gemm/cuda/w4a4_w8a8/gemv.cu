@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
   }
   ScaleAndBias unchanged;
   unchanged.values = {1, 0, 1, 0};
-  finish_linear<T>(arguments.output, unchanged, scaled, place);
+  finish_linear<T>(arguments.output, unchanged, scaled, place, arguments.output.tokens);
 }
 
 template <class T, int kTokens>

@@ -30,13 +30,13 @@ struct Operand {
 
 enum class OperandKind { wide, e4m3, int8, int4, uint4 };
 
-/// An `Epilogue`, and the endings of a `LinearCall`.
+/// An `Epilogue`, as the tile kernels take it.
 struct Finish {
   enum class Stage { none, requantize, rotate_heads, linear_attention };
 
   Nonlinearity nonlinearity = Nonlinearity::none;
-  Ending ending = Ending::none;
-  Matrix other;
+  Combine combine = Combine::none;
+  Matrix operand;
   std::array<Matrix, 2> outputs;  ///< Both get the same values, if they have data.
   Stage stage = Stage::none;
 

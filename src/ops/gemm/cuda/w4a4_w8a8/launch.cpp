@@ -21,7 +21,7 @@ Operand operand_of(const TensorView& matrix) {
           static_cast<int>(matrix.shape[1] * bytes)};
 }
 
-Tiling tiling_of(const ScaledFormat& format, std::int64_t rows, const Epilogue& epilogue) {
+Tiling tiling_of(const LinearFormat& format, std::int64_t rows, const Epilogue& epilogue) {
   const auto tokens = static_cast<int>(rows);
   const auto channels = static_cast<int>(format.out_features);
   const auto* attention = std::get_if<LinearAttention>(&epilogue.stage);
@@ -42,19 +42,19 @@ struct Scratch {
   SplitProjection next;
   TensorView attention_parts;
 
-  Scratch(const CudaScaledWeights& layer, std::int64_t rows, const Epilogue& epilogue, DType dtype,
+  Scratch(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue, DType dtype,
           Arena& arena) {
-    const ScaledFormat& format = layer.format;
+    const LinearFormat& format = layer.format;
     const WeightLayout layout = WeightLayout::of(format);
     const bool hopper = gpu_info(layer.device).hopper_kernels;
     if (format.takes_codes()) {
       codes = take_rows(arena, DType::uint8, rows, code_bytes_of(format.input_type(), format.in_features));
       scales = arena.take(DType::float32, {rows, groups_of(format.input_type(), format.in_features)});
     }
-    if (takes_wide_operands(format, hopper ? ScaledKernel::wgmma : ScaledKernel::mma)) {
+    if (takes_wide_operands(format, hopper ? SvdqKernel::wgmma : SvdqKernel::mma)) {
       wide = take_rows(arena, dtype, rows, format.in_features);
       weights = arena.take(dtype, {layout.rows, layout.columns});
-    } else if (format.route == Activations::fp8) {
+    } else if (format.compute == Activations::fp8) {
       weights = arena.take(DType::uint8, {layout.rows, layout.columns});
     }
     input = {layer.quantizer.down, rows, arena};
@@ -73,14 +73,14 @@ struct Scratch {
   }
 };
 
-DType dtype_of(const ScaledCall& call, const ScaledFormat& format) {
+DType dtype_of(const GemmCall& call, const LinearFormat& format) {
   if (call.x) return call.x.dtype;
   return call.y && call.y.dtype != DType::float32 ? call.y.dtype : format.dtype;
 }
 
 class Launcher {
  public:
-  Launcher(const CudaScaledWeights& layer, const ScaledCall& call, ScaledKernel kernel, Arena arena)
+  Launcher(const CudaSvdqWeights& layer, const GemmCall& call, SvdqKernel kernel, Arena arena)
       : layer_(layer),
         format_(layer.format),
         call_(call),
@@ -108,7 +108,9 @@ class Launcher {
   }
 
  private:
-  bool expands() const { return takes_wide_operands(format_, kernel_) || format_.route == Activations::fp8; }
+  bool expands() const {
+    return takes_wide_operands(format_, kernel_) || format_.compute == Activations::fp8;
+  }
 
   /// Leaves out the ranks from the last one whose scale is not 0.
   void prepare_ranks() {
@@ -181,9 +183,10 @@ class Launcher {
 
   void describe_finish() {
     Finish& finish = gemm_.finish;
-    finish = {call_.epilogue.nonlinearity,
-              call_.ending,
-              Matrix::of(call_.other),
+    const cuda::Combine combine = cuda::combine_of(call_.epilogue);
+    finish = {combine == cuda::Combine::swiglu ? Nonlinearity::none : call_.epilogue.nonlinearity,
+              combine,
+              Matrix::of(epilogue_operand(call_.epilogue)),
               {Matrix::of(call_.y), Matrix::of(scratch_.hidden)}};
     if (const auto* stage = std::get_if<Requantization>(&call_.epilogue.stage)) {
       finish.stage = Finish::Stage::requantize;
@@ -206,14 +209,13 @@ class Launcher {
   }
 
   void multiply() const {
-    if (kernel_ == ScaledKernel::gemv) {
-      const LinearCall linear{.y = call_.y, .ending = call_.ending, .other = call_.other};
-      return launch_gemv(queue_, gemm_, cuda::make_output(linear, format_.out_features, layer_.affine),
+    if (kernel_ == SvdqKernel::gemv) {
+      return launch_gemv(queue_, gemm_, cuda::make_output(call_, format_.out_features, layer_.affine),
                          dtype_);
     }
 #ifdef HALFBYTE_HOPPER
-    if (kernel_ != ScaledKernel::mma) {
-      return launch_wgmma(queue_, gemm_, dtype_, kernel_ == ScaledKernel::wgmma_paired);
+    if (kernel_ != SvdqKernel::mma) {
+      return launch_wgmma(queue_, gemm_, dtype_, kernel_ == SvdqKernel::wgmma_paired);
     }
 #endif
     launch_mma(queue_, gemm_, dtype_);
@@ -233,10 +235,10 @@ class Launcher {
     }
   }
 
-  const CudaScaledWeights& layer_;
-  const ScaledFormat& format_;
-  const ScaledCall& call_;
-  ScaledKernel kernel_;
+  const CudaSvdqWeights& layer_;
+  const LinearFormat& format_;
+  const GemmCall& call_;
+  SvdqKernel kernel_;
   cuda::Queue queue_;
   int rows_;
   DType dtype_;
@@ -247,18 +249,13 @@ class Launcher {
 
 }  // namespace
 
-std::size_t call_workspace_bytes(const CudaScaledWeights& layer, std::int64_t rows,
-                                 const Epilogue& epilogue) {
+std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue) {
   Arena counter;
   const Scratch scratch(layer, launchable_rows(rows), epilogue, layer.format.dtype, counter);
   return counter.used_bytes();
 }
 
-void launch_call(const CudaScaledWeights& layer, const ScaledCall& call, ScaledKernel kernel) {
-  const bool plain = call.epilogue.nonlinearity == Nonlinearity::none && call.epilogue.stage.index() == 0;
-  if (kernel == ScaledKernel::gemv && !plain) {
-    kernel = scaled_kernels(layer.format, call.rows(), gpu_info(layer.device)).at(1);
-  }
+void launch_call(const CudaSvdqWeights& layer, const GemmCall& call, SvdqKernel kernel) {
   const auto memory = borrow_workspace(
       call.workspace, call_workspace_bytes(layer, call.rows(), call.epilogue), layer.device, call.stream);
   Launcher(layer, call, kernel, {memory.get(), layer.device}).launch();

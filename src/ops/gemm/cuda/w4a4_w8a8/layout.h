@@ -36,8 +36,8 @@ struct WeightLayout {
     return bits_of(type) == 8 ? 0 : columns / group_size();
   }
 
-  static constexpr WeightLayout of(const ScaledFormat& format) {
-    return {format.weights, static_cast<int>(round_up(format.out_features, kRunChannels)),
+  static constexpr WeightLayout of(const LinearFormat& format) {
+    return {format.weight_type(), static_cast<int>(round_up(format.out_features, kRunChannels)),
             static_cast<int>(round_up(format.in_features, 128))};
   }
 };

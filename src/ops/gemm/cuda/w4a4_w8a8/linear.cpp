@@ -2,22 +2,23 @@
 #include <algorithm>
 
 #include "ops/act_quant/cuda/launch.h"
+#include "ops/gemm/backends.h"
 #include "ops/gemm/cuda/w4a4_w8a8/launch.h"
 #include "ops/gemm/cuda/w4a4_w8a8/pack.h"
-#include "ops/gemm/scaled_backends.h"
 
-namespace halfbyte::ops {
+namespace halfbyte::cuda {
 namespace {
 
-using namespace cuda::act_quant;
+using namespace act_quant;
+using namespace ops;
 
 template <class Element>
 class DeviceArray {
  public:
-  DeviceArray(const std::vector<Element>& values, Device device)
-      : runtime_(Runtime::of(device)), size_(values.size()) {
+  DeviceArray(const std::vector<Element>& values, const LinearOptions& options)
+      : runtime_(Runtime::of(options.device)), size_(values.size()) {
     if (values.empty()) return;
-    memory_ = runtime_.allocate(bytes());
+    memory_ = allocate_weights(bytes(), options);
     runtime_.copy_now(memory_.get(), values.data(), bytes());
   }
 
@@ -41,7 +42,7 @@ struct Residual {
   DeviceArray<std::uint8_t> codes;
   DeviceArray<std::uint16_t> scales;
   DeviceArray<float> factors;
-  DeviceArray<cuda::ChannelAffine> affine;
+  DeviceArray<ChannelAffine> affine;
   DeviceArray<std::int32_t> zero_terms;
   DeviceArray<float> smooth;
 
@@ -49,13 +50,13 @@ struct Residual {
   std::vector<int> exponents;
   SvdqWeights rest;
 
-  Residual(const SvdqWeights& weights, const PackedResidual& packed, Device device)
-      : codes(packed.codes, device),
-        scales(packed.scales, device),
-        factors(packed.factors, device),
-        affine(packed.affine, device),
-        zero_terms(packed.zero_terms, device),
-        smooth(weights.smooth, device),
+  Residual(const SvdqWeights& weights, const PackedResidual& packed, const LinearOptions& options)
+      : codes(packed.codes, options),
+        scales(packed.scales, options),
+        factors(packed.factors, options),
+        affine(packed.affine, options),
+        zero_terms(packed.zero_terms, options),
+        smooth(weights.smooth, options),
         exponents(packed.exponents),
         rest{{weights.residual.out_features, weights.residual.in_features, weights.residual.bits,
               weights.residual.group_size},
@@ -76,14 +77,14 @@ struct Residual {
   }
 };
 
-class CudaScaledLayer final : public ScaledLayer {
+class CudaSvdq final : public SvdqLayer {
  public:
-  CudaScaledLayer(const ScaledFormat& format, const LinearOptions& options,
-                  std::shared_ptr<const Residual> residual, const PackedLowRank& low_rank)
-      : ScaledLayer(format, options),
+  CudaSvdq(const LinearFormat& format, const LinearOptions& options, std::shared_ptr<const Residual> residual,
+           const PackedLowRank& low_rank)
+      : SvdqLayer(format, options),
         residual_(std::move(residual)),
-        down_(low_rank.down, options.device),
-        up_(low_rank.up, options.device),
+        down_(low_rank.down, options),
+        up_(low_rank.up, options),
         view_{format,
               options.device,
               residual_->codes.data(),
@@ -92,9 +93,7 @@ class CudaScaledLayer final : public ScaledLayer {
               residual_->affine.data(),
               residual_->zero_terms.data(),
               up_.data(),
-              make_quantizer()} {
-    choose(1, options.kernel);
-  }
+              make_quantizer()} {}
 
   ActivationQuantizer quantizer() const override { return view_.quantizer; }
 
@@ -108,25 +107,21 @@ class CudaScaledLayer final : public ScaledLayer {
 
   LowRank low_rank() const override { return unpack_low_rank({down_.read(), up_.read()}, format()); }
 
-  std::size_t workspace_bytes(std::int64_t rows, const Epilogue& epilogue) const override {
-    return call_workspace_bytes(view_, rows, epilogue);
+  std::size_t workspace_bytes(std::int64_t rows, const GemmCall& like) const override {
+    return call_workspace_bytes(view_, rows, like.epilogue);
   }
 
-  std::string kernel(std::int64_t rows) const override { return kernel_name(choose(rows, options().kernel)); }
-
-  std::vector<std::string> kernels(std::int64_t rows) const override {
-    std::vector<std::string> names;
-    std::ranges::transform(scaled_kernels(format(), rows, gpu_info(options().device)),
-                           std::back_inserter(names),
-                           [](ScaledKernel kernel) { return kernel_name(kernel); });
-    return names;
+  SvdqPtr with_low_rank(const LowRank& low_rank) const override {
+    LinearFormat changed = format();
+    changed.rank = low_rank.rank;
+    return std::make_shared<CudaSvdq>(changed, options(), residual_, pack_low_rank(low_rank, changed));
   }
 
   std::size_t bytes() const override { return residual_->bytes() + down_.bytes() + up_.bytes(); }
 
  private:
-  ScaledKernel choose(std::int64_t rows, const std::string& name) const {
-    return choose_scaled_kernel(format(), rows, gpu_info(options().device), name);
+  std::vector<Candidate> candidates(const CallShape& shape) const override {
+    return svdq_kernels(format(), shape, gpu_info(options().device));
   }
 
   ActivationQuantizer make_quantizer() const {
@@ -143,40 +138,31 @@ class CudaScaledLayer final : public ScaledLayer {
     return quantizer;
   }
 
-  void run_checked(const ScaledCall& call, const std::string& kernel) const override {
-    launch_call(view_, call, choose(call.rows(), kernel));
-  }
-
-  ScaledPtr with_low_rank_checked(const LowRank& low_rank) const override {
-    ScaledFormat changed = format();
-    changed.rank = low_rank.rank;
-    return std::make_shared<CudaScaledLayer>(changed, options(), residual_, pack_low_rank(low_rank, changed));
+  void run_checked(const GemmCall& call, int kernel) const override {
+    launch_call(view_, call, static_cast<SvdqKernel>(kernel));
   }
 
   std::shared_ptr<const Residual> residual_;
   DeviceArray<std::uint16_t> down_;
   DeviceArray<std::uint16_t> up_;
-  CudaScaledWeights view_;
+  CudaSvdqWeights view_;
 };
-
-ScaledPtr pack(const SvdqWeights& weights, const ScaledFormat& format, const LinearOptions& options) {
-  return std::make_shared<CudaScaledLayer>(
-      format, options, std::make_shared<Residual>(weights, pack_residual(weights, format), options.device),
-      pack_low_rank(weights.low_rank, format));
-}
-
-LinearPlan plan(const ScaledFormat& format, std::int64_t rows, const LinearOptions& options) {
-  const WeightLayout layout = WeightLayout::of(format);
-  return {static_cast<std::size_t>(layout.rows) * layout.row_bytes() +
-              layout.channels() * sizeof(cuda::ChannelAffine),
-          8, kernel_name(choose_scaled_kernel(format, rows, gpu_info(options.device), options.kernel))};
-}
 
 }  // namespace
 
-const ScaledBackend& cuda_scaled_backend() {
-  static constexpr ScaledBackend kBackend{pack, plan};
-  return kBackend;
+SvdqPtr pack_svdq(const SvdqWeights& weights, const LinearFormat& format, const LinearOptions& options) {
+  return std::make_shared<CudaSvdq>(
+      format, options, std::make_shared<Residual>(weights, pack_residual(weights, format), options),
+      pack_low_rank(weights.low_rank, format));
 }
 
-}  // namespace halfbyte::ops
+LinearPlan plan_w8a8(const LinearFormat& format, std::int64_t rows, const LinearOptions& options) {
+  const WeightLayout layout = WeightLayout::of(format);
+  return {
+      static_cast<std::size_t>(layout.rows) * layout.row_bytes() + layout.channels() * sizeof(ChannelAffine),
+      8,
+      std::string(
+          choose_kernel(svdq_kernels(format, {rows}, gpu_info(options.device)), options.kernel).name)};
+}
+
+}  // namespace halfbyte::cuda

@@ -24,7 +24,7 @@ void pack_codes(std::span<const std::uint8_t> codes, CodeType type, std::uint8_t
 }
 
 /// Returns what the products of the stored codes and scales are multiplied by.
-float pack_scales(std::span<const float> scales, int channel, const ScaledFormat& format,
+float pack_scales(std::span<const float> scales, int channel, const LinearFormat& format,
                   PackedResidual& packed, bool& exact) {
   float largest = 0;
   for (const float scale : scales) largest = std::max(largest, std::abs(scale));
@@ -36,14 +36,14 @@ float pack_scales(std::span<const float> scales, int channel, const ScaledFormat
     packed.scales[group * pitch + channel] = bits;
     exact &= std::ldexp(from_float16(bits), -exponent) == scales[group];
   }
-  if (format.route != Activations::fp8) return std::ldexp(1.0F, -exponent);
-  packed.factors[channel] = ScaledFormat::kFp8LargestScale / std::ldexp(largest, exponent);
-  return largest / ScaledFormat::kFp8LargestScale;
+  if (format.compute != Activations::fp8) return std::ldexp(1.0F, -exponent);
+  packed.factors[channel] = LinearFormat::kFp8LargestScale / std::ldexp(largest, exponent);
+  return largest / LinearFormat::kFp8LargestScale;
 }
 
 }  // namespace
 
-PackedResidual pack_residual(const SvdqWeights& weights, const ScaledFormat& format) {
+PackedResidual pack_residual(const SvdqWeights& weights, const LinearFormat& format) {
   const WeightLayout layout = WeightLayout::of(format);
   const QuantizedMatrix& matrix = weights.residual;
   const std::size_t channels = layout.channels();
@@ -72,7 +72,7 @@ PackedResidual pack_residual(const SvdqWeights& weights, const ScaledFormat& for
   return packed;
 }
 
-void unpack_residual(const PackedResidual& packed, const ScaledFormat& format, QuantizedMatrix& matrix) {
+void unpack_residual(const PackedResidual& packed, const LinearFormat& format, QuantizedMatrix& matrix) {
   const WeightLayout layout = WeightLayout::of(format);
   const int bits = bits_of(layout.type);
   const std::int64_t groups = matrix.scales.empty() ? matrix.groups() : 0;
@@ -96,7 +96,7 @@ namespace {
 
 /// Calls `down` and `up` with each element's index in the plain matrix and in the packed one.
 template <class Down, class Up>
-void for_each_element(const ScaledFormat& format, Down down, Up up) {
+void for_each_element(const LinearFormat& format, Down down, Up up) {
   const std::int64_t columns = WeightLayout::of(format).columns;
   const std::int64_t ranks = padded_rank(format.rank);
   for (std::int64_t r = 0; r < format.rank; ++r) {
@@ -110,7 +110,7 @@ void for_each_element(const ScaledFormat& format, Down down, Up up) {
 
 }  // namespace
 
-PackedLowRank pack_low_rank(const LowRank& low_rank, const ScaledFormat& format) {
+PackedLowRank pack_low_rank(const LowRank& low_rank, const LinearFormat& format) {
   const WeightLayout layout = WeightLayout::of(format);
   PackedLowRank packed{std::vector<std::uint16_t>(format.rank * layout.columns),
                        std::vector<std::uint16_t>(std::int64_t{layout.rows} * padded_rank(format.rank))};
@@ -121,7 +121,7 @@ PackedLowRank pack_low_rank(const LowRank& low_rank, const ScaledFormat& format)
   return packed;
 }
 
-LowRank unpack_low_rank(const PackedLowRank& packed, const ScaledFormat& format) {
+LowRank unpack_low_rank(const PackedLowRank& packed, const LinearFormat& format) {
   LowRank low_rank{format.rank, std::vector<float>(format.rank * format.in_features),
                    std::vector<float>(format.out_features * format.rank)};
   for_each_element(

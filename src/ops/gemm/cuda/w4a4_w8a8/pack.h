@@ -25,10 +25,10 @@ struct PackedResidual {
   std::vector<std::int32_t> zero_terms;
 };
 
-PackedResidual pack_residual(const SvdqWeights& weights, const ScaledFormat& format);
+PackedResidual pack_residual(const SvdqWeights& weights, const LinearFormat& format);
 
 /// Fills the codes of `matrix`, and its scales if it has none, from `codes`, `scales` and `exponents`.
-void unpack_residual(const PackedResidual& packed, const ScaledFormat& format, QuantizedMatrix& matrix);
+void unpack_residual(const PackedResidual& packed, const LinearFormat& format, QuantizedMatrix& matrix);
 
 /// In the layer's `dtype`.
 struct PackedLowRank {
@@ -36,7 +36,7 @@ struct PackedLowRank {
   std::vector<std::uint16_t> up;    ///< [rows, padded_rank(rank)]
 };
 
-PackedLowRank pack_low_rank(const LowRank& low_rank, const ScaledFormat& format);
-LowRank unpack_low_rank(const PackedLowRank& packed, const ScaledFormat& format);
+PackedLowRank pack_low_rank(const LowRank& low_rank, const LinearFormat& format);
+LowRank unpack_low_rank(const PackedLowRank& packed, const LinearFormat& format);
 
 }  // namespace halfbyte::cuda::act_quant

@@ -1,7 +1,6 @@
 #include "ops/gemm/cuda/weight_only/choice.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/check.h"
 #include "ops/gemm/cuda/weight_only/cost.h"
@@ -29,23 +28,14 @@ const std::vector<KernelConfig>& all_kernels() {
 }
 
 /// Whether the kernel sums along K in the one order that this layer uses for every batch.
-bool keeps_summation_order(const KernelConfig& config, const cuda::TileLayout& layout, const GpuInfo& gpu) {
+bool keeps_summation_order(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  const cuda::TileLayout& layout = problem.layout;
   if (!gpu.hopper_kernels) return config.tile == cuda::kMmaTiles[1];
-  const bool few_tiles = 2 * ceil_div(layout.channel_tiles, cuda::kConsumerWarps) <= gpu.multiprocessors;
+  const bool few_tiles = problem.matrices == 1 &&
+                         2 * ceil_div(layout.channel_tiles, cuda::kConsumerWarps) <= gpu.multiprocessors;
   return config.family == Family::wgmma && cuda::warps_along_k(config.tile) == 1 &&
          config.splits == (few_tiles && layout.k_blocks >= 8 ? 2 : 1);
 }
-
-bool is_candidate(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
-  if (!can_run(config, problem, gpu)) return false;
-  if (config.family != Family::wgmma) return true;
-  const bool too_narrow = config.tile.tokens < 96 && problem.tokens > 8 * config.tile.tokens;
-  const bool needless_split = !problem.batch_invariant && config.splits > 1 &&
-                              output_tiles(config, problem) * config.splits > 4 * gpu.multiprocessors;
-  return !too_narrow && !needless_split;
-}
-
-}  // namespace
 
 std::string kernel_name(const KernelConfig& config) {
   if (config.family == Family::gemv) return concat("gemv-b", config.blocks_per_sm);
@@ -54,24 +44,15 @@ std::string kernel_name(const KernelConfig& config) {
   return concat("wgmma", tile, "-k", config.splits, "-b", config.blocks_per_sm);
 }
 
-KernelConfig parse_kernel_name(std::string_view name) {
-  static const std::vector<std::string> names = [] {
-    std::vector<std::string> list;
-    std::ranges::transform(all_kernels(), std::back_inserter(list), kernel_name);
-    return list;
-  }();
-  const auto found = std::ranges::find(names, name);
-  if (found == names.end()) {
-    fail("kernel: expected a GPU kernel such as ", names.front(), " or ", names.back(), ", found '", name,
-         "'");
-  }
-  return all_kernels()[found - names.begin()];
-}
-
 bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
-  if (problem.batch_invariant && !keeps_summation_order(config, problem.layout, gpu)) return false;
+  if (problem.batch_invariant && !keeps_summation_order(config, problem, gpu)) return false;
   if (config.family == Family::mma) return true;
   if (!gpu.hopper_kernels) return false;
+  if (problem.matrices > 1) {
+    return config.family == Family::wgmma && config.splits == 1 &&
+           std::ranges::count(cuda::kGroupedTiles, config.tile) > 0 &&
+           cuda::WgmmaMemory(config, problem.layout).fits();
+  }
   if (config.family == Family::gemv) {
     return problem.tokens <= cuda::GemvMemory::kMaxTokens &&
            cuda::GemvMemory(config, problem.layout, problem.tokens).fits();
@@ -83,25 +64,34 @@ bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuIn
           output_tiles(config, problem) <= kMaxClusters);
 }
 
-std::vector<KernelConfig> candidate_kernels(const CudaProblem& problem, const GpuInfo& gpu) {
-  std::vector<KernelConfig> candidates;
-  std::ranges::copy_if(all_kernels(), std::back_inserter(candidates),
-                       [&](const KernelConfig& config) { return is_candidate(config, problem, gpu); });
-  return candidates;
+bool is_worth_timing(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  if (config.family != Family::wgmma) return true;
+  const bool too_narrow = config.tile.tokens < 96 && tokens_per_matrix(problem) > 8 * config.tile.tokens;
+  const bool needless_split = !problem.batch_invariant && config.splits > 1 &&
+                              output_tiles(config, problem) * config.splits > 4 * gpu.multiprocessors;
+  return !too_narrow && !needless_split;
 }
 
-KernelConfig choose_kernel(const CudaProblem& problem, const GpuInfo& gpu) {
-  KernelConfig best;
-  double best_time = std::numeric_limits<double>::infinity();
-  for (const KernelConfig& config : all_kernels()) {
-    if (!is_candidate(config, problem, gpu)) continue;
-    const double time = estimated_microseconds(config, problem, gpu);
-    if (time < best_time) {
-      best = config;
-      best_time = time;
-    }
+}  // namespace
+
+const KernelConfig& weight_only_kernel(int id) { return all_kernels().at(id); }
+
+std::vector<Candidate> weight_only_kernels(const CudaProblem& problem, const GpuInfo& gpu) {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> list;
+    std::ranges::transform(all_kernels(), std::back_inserter(list), kernel_name);
+    return list;
+  }();
+  std::vector<Candidate> candidates;
+  candidates.reserve(names.size());
+  for (int id = 0; id < std::ssize(names); ++id) {
+    const KernelConfig& config = all_kernels()[id];
+    if (!can_run(config, problem, gpu)) continue;
+    candidates.push_back({names[id], id,
+                          is_worth_timing(config, problem, gpu) ? estimated_microseconds(config, problem, gpu)
+                                                                : Candidate::kNeverChosen});
   }
-  return best;
+  return candidates;
 }
 
 }  // namespace halfbyte::ops

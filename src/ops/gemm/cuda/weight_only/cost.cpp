@@ -12,7 +12,8 @@ using cuda::KernelConfig;
 
 double memory_time(const CudaProblem& problem, const GpuInfo& gpu) {
   constexpr double kReachedShare = 0.9;
-  return static_cast<double>(problem.layout.bytes()) / (kReachedShare * gpu.memory_bytes_per_second) * 1e6;
+  return static_cast<double>(problem.layout.bytes() * used_matrices(problem)) /
+         (kReachedShare * gpu.memory_bytes_per_second) * 1e6;
 }
 
 double gemv_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
@@ -63,7 +64,7 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   // Further tiles of tokens read the weights again, though more and more of that from L2. Dense weights are
   // slow enough to arrive that blocks which run at the same time stay in step.
   const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : 0.74;
-  const int rereads = std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
+  const int rereads = std::min(ceil_div(tokens_per_matrix(problem), config.tile.tokens) - 1, 3);
   return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + reread * rereads),
                                            static_cast<double>(busiest) * block + waves);
 }
@@ -79,7 +80,7 @@ double mma_time(const KernelConfig& config, const CudaProblem& problem, const Gp
 
 std::int64_t output_tiles(const KernelConfig& config, const CudaProblem& problem) {
   return std::int64_t{ceil_div(problem.layout.channel_tiles * cuda::kTileChannels, config.tile.channels)} *
-         ceil_div(problem.tokens, config.tile.tokens);
+         used_matrices(problem) * ceil_div(tokens_per_matrix(problem), config.tile.tokens);
 }
 
 double estimated_microseconds(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {

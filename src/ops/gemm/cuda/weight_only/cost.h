@@ -7,6 +7,12 @@
 
 namespace halfbyte::ops {
 
+/// A grouped GEMM's rows are taken to be spread evenly.
+constexpr int used_matrices(const CudaProblem& problem) { return std::min(problem.matrices, problem.tokens); }
+constexpr int tokens_per_matrix(const CudaProblem& problem) {
+  return ceil_div(problem.tokens, used_matrices(problem));
+}
+
 /// For the wgmma and mma families.
 std::int64_t output_tiles(const cuda::KernelConfig& config, const CudaProblem& problem);
 

@@ -33,7 +33,7 @@ static_assert(GemvMemory::kMaxTokens * kPairsPerTile == kWarpThreads,
 struct Arguments {
   GemvMemory memory;
   int piece_cycles;  ///< Between two paced copies, or 0.
-  std::array<Gemm, kMaxGroupedGemms> gemms;
+  std::array<Gemm, kMaxJointGemms> gemms;
 };
 
 struct Barriers {
@@ -115,7 +115,7 @@ class GemvBlock {
 
     for (int panel = first_panel_; panel < end_panel_; ++panel, sums_.advance()) {
       const int channel = panel * kTileChannels + 2 * pair;
-      const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.ending);
+      const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.combine);
       affine = ScaleAndBias(out, channel + kTileChannels);
       const Place at{token, channel};
       const bool inside = at.token < out.tokens && channel < out.channels;

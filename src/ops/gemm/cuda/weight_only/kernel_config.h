@@ -41,6 +41,9 @@ inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
     {128, 8}, {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 192}, {128, 240}, {128, 256}}};
 // clang-format on
 
+/// Those of the wgmma tiles that also take grouped GEMMs, without dividing K.
+inline constexpr std::array<TileShape, 3> kGroupedTiles{{{128, 16}, {128, 64}, {128, 128}}};
+
 /// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
 template <const auto& kTiles, std::size_t kIndex = 0, class Function>
 void with_tile(TileShape tile, Function function) {

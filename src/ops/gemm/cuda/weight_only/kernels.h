@@ -6,6 +6,7 @@
 #include <span>
 
 #include "device/cuda/launch.h"
+#include "device/cuda/tile_scheduler.h"
 #include "device/cuda/with_bits.h"
 #include "ops/gather/gather.h"
 #include "ops/gemm/cuda/output.h"
@@ -37,15 +38,16 @@ struct Gemm {
   TileLayout layout;
   Output output;
   DType dtype;
+  RowGroups groups;  ///< The tiles and the `affine` of each matrix follow those of the one before.
 };
 
 /// Writes the input as contiguous rows of `columns` values, a multiple of 8: normalized, reordered and
 /// padded.
 void prepare_input(const Queue& queue, const Input& input, DType dtype, int columns, void* prepared);
 
-inline constexpr std::size_t kMaxGroupedGemms = 3;
+inline constexpr std::size_t kMaxJointGemms = 3;
 
-/// Takes any input, and up to `kMaxGroupedGemms` of one layout, type and number of tokens.
+/// Takes any input, and up to `kMaxJointGemms` of one layout, type and number of tokens. None is grouped.
 void launch_gemv(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config);
 
 // These take a plain input.
@@ -56,9 +58,5 @@ void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& conf
 /// Rows of dense weights of type `dtype`.
 void gather_weight_rows(const GatherCall& call, const std::byte* tiles, const TileLayout& layout,
                         DType dtype);
-
-/// Fills a layer with random weights of the given standard deviation.
-void randomize_weights(const Queue& queue, std::byte* tiles, const TileLayout& layout, ChannelAffine* affine,
-                       DType dtype, float deviation, std::uint64_t seed);
 
 }  // namespace halfbyte::cuda

@@ -27,12 +27,13 @@ class MmaBlock {
 
   __device__ MmaBlock(const Gemm& gemm, std::byte* shared)
       : gemm_(gemm), layout_(gemm.layout), shared_(shared), warp_(warp_index()) {
-    const int token_tiles = ceil_div(gemm.input.tokens, kTokens);
-    first_token_ = blockIdx.x % token_tiles * kTokens;
+    const int token_tiles = gemm.groups.token_tiles(gemm.input.tokens, kTokens);
+    tokens_ = gemm.groups.tile(blockIdx.x % token_tiles, gemm.input.tokens, kTokens);
     panel_ = blockIdx.x / token_tiles * kPanels + warp_ % kPanels;
   }
 
   __device__ void run() {
+    if (tokens_.first >= tokens_.end) return;
     const int rounds = ceil_div(layout_.k_blocks, kWarpsAlongK);
     for (int round = 0; round < kStages - 1; ++round) load(round);
     const TileAddress<kBits> address(tile(0), layout_);
@@ -47,8 +48,10 @@ class MmaBlock {
     }
     if constexpr (kWarpsAlongK > 1) add_warps(accumulators);
     if (warp_ >= kPanels) return;
-    const Place origin = first_place(first_token_, panel_ * kTileChannels);
-    finish_linear<T>(gemm_.output, ScaleAndBias(gemm_.output, origin.channel), accumulators, origin);
+    const Place origin = first_place(tokens_.first, panel_ * kTileChannels);
+    finish_linear<T>(gemm_.output,
+                     ScaleAndBias(gemm_.output, origin.channel, earlier_panels() * kTileChannels),
+                     accumulators, origin, tokens_.end);
   }
 
  private:
@@ -58,6 +61,9 @@ class MmaBlock {
   static constexpr int kRowPitch = kStageColumns + 8;  ///< Padded, so that ldmatrix meets no bank conflicts.
   static constexpr int kActivationBytes = kTokens * kRowPitch * 2;
 
+  __device__ std::int64_t earlier_panels() const {
+    return std::int64_t{tokens_.matrix} * layout_.channel_tiles;
+  }
   __device__ int k_block(int round) const { return round * kWarpsAlongK + warp_ / kPanels; }
   __device__ bool has_tile(int round) const {
     return panel_ < layout_.channel_tiles && k_block(round) < layout_.k_blocks;
@@ -72,7 +78,7 @@ class MmaBlock {
   __device__ void load(int round) const {
     const Input& input = gemm_.input;
     if (has_tile(round)) {
-      const std::byte* from = gemm_.tiles + layout_.tile_offset(panel_, k_block(round));
+      const std::byte* from = gemm_.tiles + layout_.tile_offset(earlier_panels() + panel_, k_block(round));
       for (int i = lane_index() * 16; i < layout_.tile_bytes(); i += kWarpThreads * 16)
         ptx::cp_async(tile(round) + i, from + i);
     }
@@ -82,9 +88,9 @@ class MmaBlock {
         const int row = (first + threadIdx.x * 8) / kStageColumns;
         const int column = (first + threadIdx.x * 8) % kStageColumns;
         const int feature = round * kStageColumns + column;
-        const int count = first_token_ + row < input.tokens ? max(min(input.features - feature, 8), 0) : 0;
+        const int count = tokens_.first + row < tokens_.end ? max(min(input.features - feature, 8), 0) : 0;
         const T* from =
-            static_cast<const T*>(input.x) + (count > 0 ? (first_token_ + row) * input.stride + feature : 0);
+            static_cast<const T*>(input.x) + (count > 0 ? (tokens_.first + row) * input.stride + feature : 0);
         ptx::cp_async(activations(round) + row * kRowPitch + column, from, count * 2);
       }
     }
@@ -135,7 +141,7 @@ class MmaBlock {
   const TileLayout& layout_;
   std::byte* shared_;
   int warp_;
-  int first_token_;
+  TokenTile tokens_;
   int panel_;
 };
 
@@ -151,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
 
 void launch_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
   const dim3 blocks(ceil_div(gemm.output.channels, config.tile.channels) *
-                    ceil_div(gemm.input.tokens, config.tile.tokens));
+                    gemm.groups.token_tiles(gemm.input.tokens, config.tile.tokens));
   with_type(gemm.dtype, [&]<class T>() {
     with_bits(gemm.layout.bits, [&]<int kBits>() {
       with_tile<kMmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {

@@ -120,6 +120,13 @@ bool pack_channel(const QuantizedMatrix& matrix, std::int64_t channel, const Til
 
 }  // namespace
 
+WeightStorage::WeightStorage(const LinearFormat& source)
+    : format(layouts::kernel_format(source, kStepColumns, kTileColumns)),
+      layout(TileLayout::of(format)),
+      affine_offset(source.matrices * layout.bytes()),
+      order_offset(affine_offset + source.matrices * affine_bytes()),
+      bytes(order_offset + sizeof(std::uint16_t) * InputOrder::size(format)) {}
+
 PackedImage blank_image(const WeightFormat& format) {
   const TileLayout layout = TileLayout::of(format);
   return {std::vector<std::byte>(layout.bytes()),
@@ -164,7 +171,7 @@ PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float>
 PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DType dtype) {
   const std::int64_t channels = weight.shape[0];
   const std::int64_t columns = weight.shape[1];
-  const WeightFormat format{channels, columns, 16};
+  const WeightFormat format = dense_format(weight, dtype);
   const TileLayout layout = TileLayout::of(format);
   PackedImage image = image_with_bias(format, bias);
   float overflowing = 0;
@@ -194,7 +201,7 @@ void unpack_weights(const WeightFormat& format, const PackedImage& image, const 
     const double from_stored = std::ldexp(double{image.affine[channel].scale} * view.unit(), kCodeExponent);
     const auto value = [&](std::int64_t column) -> double {
       const auto code = static_cast<std::uint16_t>(view.code(column));
-      if (format.dense()) return from_16_bits(code, format.dense_dtype);
+      if (format.dense()) return from_16_bits(code, format.dense_dtype());
       const std::int64_t group = column / format.group_size;
       const std::int64_t i = channel * ceil_div(columns, format.group_size) + group;
       const double scale = exact.scales.empty()

@@ -12,7 +12,21 @@
 
 namespace halfbyte::cuda {
 
-/// A layer as it is uploaded.
+/// A layer's format as the kernels see it, and where its parts lie in one allocation: the tiles of all
+/// matrices, their `ChannelAffine`s, and the input order.
+struct WeightStorage {
+  explicit WeightStorage(const LinearFormat& source);
+
+  std::size_t affine_bytes() const { return sizeof(ChannelAffine) * layout.channel_tiles * kTileChannels; }
+
+  WeightFormat format;
+  TileLayout layout;
+  std::size_t affine_offset;
+  std::size_t order_offset;
+  std::size_t bytes;
+};
+
+/// One matrix as it is uploaded.
 struct PackedImage {
   std::vector<std::byte> tiles;
   std::vector<ChannelAffine> affine;  ///< For whole tiles of channels.

@@ -58,7 +58,8 @@ struct TileLayout {
     const int planes = format.zero_kind == ZeroKind::symmetric ? 1
                        : format.zero_kind == ZeroKind::integer ? 2
                                                                : 3;
-    return {format.bits, static_cast<int>(kTileColumns / format.group_size), planes, channel_tiles, k_blocks};
+    return {format.bits(), static_cast<int>(kTileColumns / format.group_size), planes, channel_tiles,
+            k_blocks};
   }
 
   friend constexpr bool operator==(const TileLayout&, const TileLayout&) = default;

@@ -7,7 +7,8 @@
 //
 // With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
 // Persistent blocks with dense weights come in pairs, each of which copies half of their activations into
-// both.
+// both. In a grouped GEMM the tiles are known only once the kernel before has ended, so nothing is fetched
+// early.
 #pragma once
 
 #include "device/cuda/cluster_sum.cuh"
@@ -32,9 +33,10 @@ struct WgmmaArguments {
   bool paired;
   WgmmaMemory memory;
   Output output;
+  RowGroups groups;
 };
 
-template <class T, int kBits, int kChannels, int kTokens>
+template <class T, int kBits, int kChannels, int kTokens, bool kGrouped>
 class WgmmaBlock {
  public:
   static constexpr int kCodeBits = kBits;
@@ -65,7 +67,7 @@ class WgmmaBlock {
         end_stage_(scheduler_.first_stage(paired(arguments) ? 1 : blockIdx.x + 1) * kStagesPerBlock) {}
 
   static __device__ bool paired(const WgmmaArguments& arguments) {
-    return runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
+    return !kGrouped && runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
   }
 
   __device__ void produce() {
@@ -74,7 +76,7 @@ class WgmmaBlock {
         scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
 
     // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
-    int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
+    int early_stages = kGrouped ? 0 : min(arguments_.memory.stages, end_stage_ - first_stage_);
     RingCursor early = ring_;
     for (int i = 0; i < early_stages; ++i, early.advance()) {
       load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
@@ -82,7 +84,8 @@ class WgmmaBlock {
     ptx::griddepcontrol_wait();
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const OutputTile tile = tile_at(index);
+      const Tile tile = tile_at(index);
+      if (kGrouped && tile.tokens.first >= tile.tokens.end) continue;
       for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
         if (early_stages > 0) {
           --early_stages;
@@ -112,21 +115,20 @@ class WgmmaBlock {
         ptx::shared_address(ptx::computed_once(activations(0) + warp / kPanels * 2 * kHalfBytes)));
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const OutputTile tile = tile_at(index);
-      const Place origin =
-          first_place(tile.token_tile * kTokens, tile.channel_tile * kChannels + panel * kTileChannels);
-      const ScaleAndBias affine(out, origin.channel);
+      if constexpr (kGrouped) ptx::griddepcontrol_wait();
+      const Tile tile = tile_at(index);
+      if (kGrouped && tile.tokens.first >= tile.tokens.end) continue;
+      const int first_channel = tile.channel_tile * kChannels + panel * kTileChannels;
+      const Place origin = first_place(tile.tokens.first, first_channel);
+      const ScaleAndBias affine(out, origin.channel, std::int64_t{tile.earlier_panels} * kTileChannels);
       ptx::griddepcontrol_wait();
-      if constexpr (!kLight) {
-        prefetch_other(out, tile.token_tile * kTokens, kTokens,
-                       tile.channel_tile * kChannels + panel * kTileChannels);
-      }
+      if constexpr (!kLight) prefetch_operand(out, tile.tokens.first, kTokens, first_channel);
 
       float accumulators[kTokens / 2] = {};
       multiply<kUnpacking>(accumulators, address, descriptor);
       auto* inbox = reinterpret_cast<float4*>(shared_);
       if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
-      finish_linear<T>(out, affine, accumulators, origin);
+      finish_linear<T>(out, affine, accumulators, origin, kGrouped ? tile.tokens.end : out.tokens);
       __syncwarp();
     }
   }
@@ -138,10 +140,18 @@ class WgmmaBlock {
   static constexpr int kStageHalves = kWarpsAlongK * 2 / kStagesPerBlock;
   static constexpr int kActivationBytes = kStageHalves * kHalfBytes;
 
-  __device__ OutputTile tile_at(int index) const {
-    OutputTile tile = scheduler_.tile(index);
-    if (paired(arguments_)) tile.channel_tile = 2 * tile.channel_tile + blockIdx.x;
-    return tile;
+  struct Tile {
+    int channel_tile;
+    int earlier_panels;  ///< Of the matrices before this one.
+    TokenTile tokens;
+  };
+
+  __device__ Tile tile_at(int index) const {
+    const OutputTile tile = scheduler_.tile(index);
+    const TokenTile tokens =
+        (kGrouped ? arguments_.groups : RowGroups{}).tile(tile.token_tile, arguments_.output.tokens, kTokens);
+    return {paired(arguments_) ? 2 * tile.channel_tile + static_cast<int>(blockIdx.x) : tile.channel_tile,
+            tokens.matrix * arguments_.layout.channel_tiles, tokens};
   }
 
   __device__ void release(const RingCursor& stage, bool condition) const {
@@ -153,17 +163,18 @@ class WgmmaBlock {
     return activations(arguments_.memory.stages) + stage * arguments_.memory.weight_bytes;
   }
 
-  __device__ void load_weights(const RingCursor& at, OutputTile tile, int k_stage,
+  __device__ void load_weights(const RingCursor& at, const Tile& tile, int k_stage,
                                ptx::CachePolicy policy) const {
     at.expect_bytes(kActivationBytes + arguments_.memory.weight_bytes);
-    const int3 corner{0, k_stage * arguments_.pieces_per_stage, tile.channel_tile * kPanels};
+    const int3 corner{0, k_stage * arguments_.pieces_per_stage,
+                      tile.earlier_panels + tile.channel_tile * kPanels};
     ptx::cp_async_bulk_tensor_3d(weights(at.stage()), arguments_.weights, corner, at.full_barrier(), policy);
   }
 
-  __device__ void load_activations(OutputTile tile, int k_stage) const {
+  __device__ void load_activations(const Tile& tile, int k_stage) const {
 #pragma unroll
     for (int half = 0; half < kStageHalves; ++half) {
-      const int2 corner{(k_stage * kStageHalves + half) * (kTileColumns / 2), tile.token_tile * kTokens};
+      const int2 corner{(k_stage * kStageHalves + half) * (kTileColumns / 2), tile.tokens.first};
       std::byte* to = activations(ring_.stage()) + half * kHalfBytes;
       if (paired(arguments_)) {
         const int first = blockIdx.x * (kTokens / 2);
@@ -277,19 +288,23 @@ inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const Ker
   const unsigned panels = config.tile.channels / kTileChannels;
   const unsigned stage_pieces =
       pieces * warps_along_k(config.tile) / stages_per_block(layout.bits, config.tile);
-  const int sharing = runs_in_pairs(layout.bits, config.tile) && config.splits == 1 ? 2 : 1;
+  const bool grouped = gemm.groups.row_starts != nullptr;
+  const int sharing = !grouped && runs_in_pairs(layout.bits, config.tile) && config.splits == 1 ? 2 : 1;
   return {swizzled_matrix_map(x, config.tile.tokens / sharing),
           word_array_map(device, gemm.tiles,
-                         {piece_words, pieces * layout.k_blocks, static_cast<unsigned>(layout.channel_tiles)},
+                         {piece_words, pieces * layout.k_blocks,
+                          static_cast<unsigned>(gemm.groups.matrices * layout.channel_tiles)},
                          {piece_words, stage_pieces, panels}),
           static_cast<int>(stage_pieces),
           layout,
           {static_cast<int>(ceil_div(layout.channel_tiles, panels * sharing)),
-           ceil_div(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
+           gemm.groups.token_tiles(input.tokens, config.tile.tokens),
+           grouped ? 1 : kBandTokens / config.tile.tokens,
            ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
           sharing == 2,
           WgmmaMemory(config, layout),
-          gemm.output};
+          gemm.output,
+          gemm.groups};
 }
 
 template <int kBits>
@@ -300,13 +315,17 @@ void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& conf
   const int resident = std::max(gpu_info(queue.device).multiprocessors * config.blocks_per_sm / cluster, 1);
   const dim3 blocks(cluster,
                     config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
-  with_type(gemm.dtype, [&]<class T>() {
-    with_tile<kWgmmaTiles>(config.tile, [&]<int kChannels, int kTokens>() {
-      using Block = WgmmaBlock<T, kBits, kChannels, kTokens>;
-      launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
-                                  arguments);
+  const auto launch_with = [&]<const auto & kTiles, bool kGrouped>() {
+    with_type(gemm.dtype, [&]<class T>() {
+      with_tile<kTiles>(config.tile, [&]<int kChannels, int kTokens>() {
+        using Block = WgmmaBlock<T, kBits, kChannels, kTokens, kGrouped>;
+        launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
+                                    arguments);
+      });
     });
-  });
+  };
+  if (gemm.groups.row_starts != nullptr) return launch_with.template operator()<kGroupedTiles, true>();
+  launch_with.template operator()<kWgmmaTiles, false>();
 }
 
 }  // namespace halfbyte::cuda

@@ -1,7 +1,10 @@
 // Random layers for benchmarks, made where they are used.
+#include "bench/native/random_weights.h"
 #include "device/cuda/numeric.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
+#include "ops/gemm/backends.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
+#include "ops/gemm/cuda/weight_only/pack.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -62,12 +65,31 @@ __global__ void randomize_weights_kernel(const __grid_constant__ Arguments argum
 
 }  // namespace
 
-void randomize_weights(const Queue& queue, std::byte* tiles, const TileLayout& layout, ChannelAffine* affine,
-                       DType dtype, float deviation, std::uint64_t seed) {
-  const Grid grid{dim3(layout.channel_tiles * layout.k_blocks), kThreads};
-  with_type(dtype, [&]<class T>() {
-    launch<randomize_weights_kernel<T>>(queue, grid, Arguments{tiles, layout, affine, deviation, seed});
+ops::LinearPtr random_weight_only(const WeightFormat& format, std::uint64_t seed,
+                                  const LinearOptions& options) {
+  const WeightStorage storage(LinearFormat{format});
+  const std::shared_ptr<void> memory = ops::allocate_weights(storage.bytes, options);
+  auto* start = static_cast<std::byte*>(memory.get());
+  const Arguments arguments{start, storage.layout,
+                            reinterpret_cast<ChannelAffine*>(start + storage.affine_offset),
+                            static_cast<float>(1 / std::sqrt(format.in_features)), seed};
+  const Grid grid{dim3(storage.layout.channel_tiles * storage.layout.k_blocks), kThreads};
+  with_type(format.dense_dtype(), [&]<class T>() {
+    launch<randomize_weights_kernel<T>>({options.device, {}}, grid, arguments);
   });
+  Runtime& runtime = Runtime::of(options.device);
+  runtime.synchronize({});
+
+  std::vector<std::int32_t> inputs(storage.format.ordered_columns);
+  for (std::int32_t i = 0; i < std::ssize(inputs); ++i) {
+    inputs[i] = i < format.in_features ? i : -1;
+    std::swap(inputs[i], inputs[random_bits(~seed, i) % (i + 1)]);
+  }
+  if (!inputs.empty()) {
+    runtime.copy_now(start + storage.order_offset, pack_order(storage.format, inputs).data(),
+                     storage.bytes - storage.order_offset);
+  }
+  return adopt_weight_only(memory, {format}, options);
 }
 
 }  // namespace halfbyte::cuda

@@ -1,9 +1,8 @@
 #include <cmath>
 
+#include "bench/native/random_weights.h"
 #include "core/arithmetic.h"
-#include "ops/gemm/reference.h"
 #include "weights/code_values.h"
-#include "weights/random_matrix.h"
 
 namespace halfbyte::reference {
 namespace {
@@ -24,18 +23,18 @@ LowRank random_low_rank(std::int64_t outputs, std::int64_t inputs, std::int64_t 
           uniform(outputs * rank, -up, up, random_bits(seed, 1))};
 }
 
-SvdqWeights random_svdq_weights(const ScaledFormat& format, std::uint64_t seed) {
+SvdqWeights random_svdq_weights(const LinearFormat& format, std::uint64_t seed) {
   const std::int64_t outputs = format.out_features;
   const std::int64_t inputs = format.in_features;
-  SvdqWeights weights{.residual = random_matrix(
-                          {outputs, inputs, bits_of(format.weights), group_size_of(format.weights, inputs)},
-                          random_bits(seed, 0)),
-                      .e2m1 = format.weights == CodeType::e2m1,
-                      .bias = uniform(outputs, -0.5F, 0.5F, random_bits(seed, 1)),
-                      .shifted = format.shifted,
-                      .low_rank = random_low_rank(outputs, inputs, format.rank, random_bits(seed, 2)),
-                      .dtype = format.dtype};
-  if (format.weights == CodeType::int8) {
+  SvdqWeights weights{
+      .residual = random_matrix({outputs, inputs, integer_element(format.bits()), format.group_size},
+                                random_bits(seed, 0)),
+      .e2m1 = format.weight_type() == CodeType::e2m1,
+      .bias = uniform(outputs, -0.5F, 0.5F, random_bits(seed, 1)),
+      .shifted = format.shifted,
+      .low_rank = random_low_rank(outputs, inputs, format.rank, random_bits(seed, 2)),
+      .dtype = format.dtype};
+  if (format.weight_type() == CodeType::int8) {
     weights.residual.int8_inputs = Int8Inputs{};
     return weights;
   }

@@ -1,4 +1,4 @@
-#include "weights/random_matrix.h"
+#include "bench/native/random_weights.h"
 
 #include <cmath>
 #include <cstring>
@@ -37,13 +37,13 @@ float weight_range(const WeightFormat& format) {
 }  // namespace
 
 QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
-  QuantizedMatrix matrix{format.out_features, format.in_features, format.bits, format.group_size};
+  QuantizedMatrix matrix{format.out_features, format.in_features, format.bits(), format.group_size};
   if (format.int8_inputs) matrix.int8_inputs = Int8Inputs{};
   if (format.ordered_columns > 0) matrix.input_order = random_order(format, random_bits(seed, 0));
-  matrix.codes = random_codes(matrix.out_features * matrix.columns(), format.bits, random_bits(seed, 1));
+  matrix.codes = random_codes(matrix.out_features * matrix.columns(), format.bits(), random_bits(seed, 1));
 
   const std::int64_t groups = matrix.out_features * matrix.groups();
-  const auto levels = static_cast<float>(1 << format.bits);
+  const auto levels = static_cast<float>(1 << format.bits());
   // A random zero doubles the variance.
   const float step = weight_range(format) / levels * (format.zero_kind == ZeroKind::integer ? 0.7F : 1.0F);
   for (std::int64_t i = 0; i < groups; ++i) {
@@ -55,7 +55,7 @@ QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
     }
   }
   if (format.zero_kind == ZeroKind::integer) {
-    matrix.zeros = random_codes(groups, format.bits, random_bits(seed, 3));
+    matrix.zeros = random_codes(groups, format.bits(), random_bits(seed, 3));
   }
   return matrix;
 }
@@ -63,11 +63,23 @@ QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
 std::vector<std::byte> random_dense_matrix(const WeightFormat& format, std::uint64_t seed) {
   const std::int64_t count = format.out_features * format.in_features;
   const float range = weight_range(format);
-  std::vector<std::byte> memory(count * size_of(format.dense_dtype));
+  std::vector<std::byte> memory(count * size_of(format.dense_dtype()));
   for (std::int64_t i = 0; i < count; ++i) {
-    store_float(memory.data(), format.dense_dtype, i, (random_unit(seed, i) - 0.5F) * range);
+    store_float(memory.data(), format.dense_dtype(), i, (random_unit(seed, i) - 0.5F) * range);
   }
   return memory;
+}
+
+ops::LinearPtr random_linear(const WeightFormat& format, std::uint64_t seed, const LinearOptions& options) {
+  ops::plan_linear(format, 1, options);  // Checks the format and the options.
+  const auto from_host = [&] {
+    if (!format.dense()) return ops::pack_linear(random_matrix(format, seed), {}, options);
+    const std::vector<std::byte> memory = random_dense_matrix(format, seed);
+    const TensorView weight(memory.data(), format.dense_dtype(), {format.out_features, format.in_features});
+    return ops::pack_dense_linear(weight, {}, format.dense_dtype(), options);
+  };
+  if (format.int8_inputs) return from_host();
+  return HALFBYTE_CPU_OR_CUDA(options.device, from_host(), cuda::random_weight_only(format, seed, options));
 }
 
 }  // namespace halfbyte::reference
