@@ -4,6 +4,8 @@ import torch
 
 from halfbyte.compat import awq as awq_v2_ext
 
+awq_v2_ext.freeze()  # Optional: these weights never change, so calls need not compare them.
+
 device = "cuda" if torch.cuda.is_available() else "cpu"
 n, k = 128, 1024
 

@@ -3,8 +3,8 @@
     from halfbyte.compat import awq as awq_v2_ext
 
 Their weights arrive on every call, in the `gemv_fast` layout. Each set is packed at its first call, again
-when it has changed, and dropped with its memory. To find a change, a call compares the tensors with copies.
-On a GPU that waits for the device, so there it relies on PyTorch's count of writes where there is one.
+when it has changed, and dropped with its memory. To find a change, a call compares the tensors with copies,
+which on a GPU waits for the device. `freeze` ends that.
 """
 
 import math
@@ -17,13 +17,13 @@ import torch
 from halfbyte import _core
 from halfbyte._arguments import whole_number
 from halfbyte._devices import resolve_device
-from halfbyte.errors import ArgumentError, CheckpointError
+from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats import read_layer
 from halfbyte.torch._library import define, needs_dispatcher
 from halfbyte.torch._linear import PackedLinear
 from halfbyte.torch._module import is_capturing
 
-__all__ = ["forget", "gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
+__all__ = ["forget", "freeze", "gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
 
 _NAMES = ("qweight", "scales", "offsets")
 
@@ -32,17 +32,19 @@ _NAMES = ("qweight", "scales", "offsets")
 class _Repacked:
     layer: PackedLinear
     versions: list[int]
-    copies: dict[int, torch.Tensor]
+    copies: list[torch.Tensor]
     watchers: list["weakref.ref[torch.UntypedStorage]"]
 
     def differs(self, weights: tuple[torch.Tensor, ...]) -> bool:
-        if not self.copies or is_capturing(weights[0]):
+        if not self.copies:
             return False
-        return not all(torch.equal(_words(weights[index]), copy) for index, copy in self.copies.items())
+        changes = [(_words(tensor) != copy).any() for tensor, copy in zip(weights, self.copies, strict=True)]
+        return bool(torch.stack(changes).any())  # One wait for all three.
 
 
 # By where the tensors lie, since callers also pass new views such as `self.qweight.data`.
 _repacked: dict[tuple[object, ...], _Repacked] = {}
+_frozen = False
 
 
 def gemm_forward_cuda_prefill(
@@ -80,6 +82,17 @@ def forget() -> None:
     _repacked.clear()
 
 
+def freeze() -> None:
+    """Promises that weights change only by writes that PyTorch counts, or else are followed by `forget`.
+
+    For the rest of the process, calls then keep no copies, never wait, and can be captured in a CUDA graph.
+    """
+    global _frozen
+    if not _frozen:
+        _frozen = True
+        forget()
+
+
 def _check_tensors(x: object, *weights: object) -> None:
     if not isinstance(x, torch.Tensor):
         raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
@@ -93,6 +106,11 @@ def _check_tensors(x: object, *weights: object) -> None:
 def _run(
     x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, group_size: int
 ) -> torch.Tensor:
+    if not _frozen and is_capturing(qweight):
+        raise UnsupportedError(
+            "a CUDA graph would not notice changed weights; call halfbyte.compat.awq.freeze() before the "
+            "first call, to promise that they stay as they are"
+        )
     weights = qweight, scales, offsets
     key = (
         group_size,
@@ -102,11 +120,7 @@ def _run(
     repacked = _repacked.get(key)
     if repacked is None or repacked.versions != versions or repacked.differs(weights):
         layer = _pack(qweight, scales, offsets, group_size)
-        copies = {
-            index: _words(tensor).clone()
-            for index, tensor in enumerate(weights)
-            if tensor.is_inference() or not tensor.is_cuda
-        }
+        copies = [] if _frozen else [_words(tensor).clone() for tensor in weights]
         watchers = [
             weakref.ref(tensor.untyped_storage(), lambda _: _repacked.pop(key, None)) for tensor in weights
         ]

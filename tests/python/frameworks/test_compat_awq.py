@@ -33,6 +33,14 @@ def packings(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def frozen(monkeypatch):
+    monkeypatch.setattr(awq, "_frozen", False)
+    awq.freeze()
+    yield
+    awq.forget()
+
+
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 @pytest.mark.parametrize("inputs", [384, 1152])
 def test_both_functions_are_right_at_any_shape(device, group_size, inputs):
@@ -86,8 +94,6 @@ def test_writes_that_pytorch_does_not_count(device, packings, inference):
             assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, dense)
         for tensor, other in zip(weights, others, strict=True):
             tensor.data.copy_(other)
-        if device == "cuda" and not inference:
-            awq.forget()
         assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, changed)
         weights[0].copy_(weights[0].roll(2, 0))  # Only the codes, and not their sum.
         expected = awq.gemm_forward_cuda_prefill(x, *[tensor.clone() for tensor in weights])
@@ -120,7 +126,7 @@ def test_the_functions_can_be_compiled(device, packings):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_cuda_graph_replays_on_new_inputs(device):
+def test_a_cuda_graph_replays_on_new_inputs(device, frozen):
     weights, dense = make_weights(device)
     x = torch.randn(2, 256).to(device, torch.float16)
     awq.gemm_forward_cuda_prefill(x, *weights)
@@ -130,6 +136,36 @@ def test_a_cuda_graph_replays_on_new_inputs(device):
     x.neg_()
     graph.replay()
     assert_product(y, x, dense)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_capture_is_refused_unless_the_weights_are_frozen(device):
+    weights, dense = make_weights(device)
+    x = torch.randn(2, 256).to(device, torch.float16)
+    awq.gemm_forward_cuda_prefill(x, *weights)
+    with (
+        pytest.raises(halfbyte.UnsupportedError, match=r"freeze\(\)"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        awq.gemm_forward_cuda_prefill(-x, *weights)
+    assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, dense)
+
+
+def test_frozen_weights_have_no_copies_and_follow_counted_writes(device, frozen, packings):
+    weights, dense = make_weights(device)
+    x = torch.randn(2, 256).to(device, torch.float16)
+    for _ in range(2):
+        assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, dense)
+        awq.freeze()  # A graph may hold what is packed, so a second call keeps it.
+    assert len(packings) == 1
+    assert [entry.copies for entry in awq._repacked.values()] == [[]]
+    for tensor in weights[1:]:
+        tensor.neg_()
+    assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, -dense)
+    for tensor in weights[1:]:
+        tensor.data.neg_()
+    awq.forget()
+    assert_product(awq.gemm_forward_cuda_prefill(x, *weights), x, dense)
 
 
 def test_wrong_arguments_are_named():
