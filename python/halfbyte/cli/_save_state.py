@@ -10,9 +10,8 @@ from halfbyte.cli._signals import unwinding_on_signals
 
 def continue_and_save(prompt: str, arguments: argparse.Namespace) -> None:
     """The state is that after the prompt and the text that was shown."""
-    # Of all that the command reads, only this can be a saved state, and nothing else is ever replaced.
-    inputs = [] if arguments.state is None else [rwkv_state.find_state(arguments.state)]
-    output = _output.new_file(arguments.save_state, rwkv_state.SAVED_STATE, arguments.force, inputs)
+    # Only a saved state is ever replaced. That may be the one of `--state`, which is then carried on.
+    output = _output.new_file(arguments.save_state, rwkv_state.SAVED_STATE, arguments.force)
     with unwinding_on_signals(), output as path:
         model = _common.load_model(arguments)
         options = _common.sampling_options(model, arguments)

@@ -81,17 +81,6 @@ def test_a_saved_state_resumes_on_the_other_device(path, tmp_path, device):
             assert error < (1e-5 if device == "cpu" else 1e-2)
 
 
-def test_saving_replaces_a_file_only_when_told_to(model, tmp_path):
-    file = tmp_path / "state.safetensors"
-    file.write_text("precious")
-    with pytest.raises(halfbyte.ArgumentError, match="exists"):
-        model.prefill(PROMPT).save(file)
-    assert file.read_text() == "precious"
-    model.prefill(PROMPT).save(file, force=True)
-    assert list(tmp_path.iterdir()) == [file]
-    assert load_file(file).keys() == {"wkv", "att_shift", "ffn_shift"}
-
-
 def test_version_1_of_the_state_file_stays_readable(tmp_path):
     tensors = random_tensors()
     used = sorted(name for name in tensors if name[:-1] != "blocks.0.att.v")

@@ -8,7 +8,7 @@ import signal
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tiny_models import relative_error
 from tiny_rwkv import random_tensors, reference, write_fla, write_pth, write_vocabulary
 
@@ -54,18 +54,27 @@ def transposed(tensors, *endings):
     }
 
 
-def test_force_replaces_only_a_saved_state_that_was_not_read(generate, model, tmp_path):
+def test_force_replaces_only_a_saved_state(generate, model, tmp_path):
     for _ in range(2):
         assert generate("--save-state fla/saved.state --force")[0] == 0
-    (tmp_path / "link").symlink_to("fla/saved.state")
     write_pth(tmp_path / "tuned.pth", TUNED)
     before = snapshot(tmp_path)
     for name in ("fla/model.safetensors", "fla/config.json", "fla/rwkv_vocab_v20230424.txt", "tuned.pth"):
         assert "is no saved state" in generate(f"--save-state {name} --force")[1]
         with pytest.raises(halfbyte.ArgumentError, match="is no saved state"):
             model.prefill(TOKENS).save(name, force=True)
-    assert "would replace the input" in generate("--state link --save-state fla/saved.state --force")[1]
+    assert "is no saved state" in generate("--state tuned.pth --save-state tuned.pth --force")[1]
     assert snapshot(tmp_path) == before
+
+
+def test_a_state_is_carried_on_in_its_own_file(generate, tmp_path):
+    assert generate("--save-state own")[0] == 0
+    first = load_file(tmp_path / "own")["wkv"].copy()
+    assert generate("--state own --save-state other")[0] == 0
+    assert generate("--state own --save-state own --force")[0] == 0
+    own, other = (load_file(tmp_path / name)["wkv"] for name in ("own", "other"))
+    assert np.array_equal(own, other)
+    assert not np.array_equal(own, first)
 
 
 def test_a_failed_write_is_said_once_and_leaves_nothing(generate, tmp_path):
