@@ -13,7 +13,8 @@ import torch
 from halfbyte import _arguments
 from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte.formats.files import naming, optional_json
-from halfbyte.formats.settings import Settings, compile_pattern
+from halfbyte.formats.patterns import Patterns
+from halfbyte.formats.settings import Settings
 from halfbyte.formats.tensors import open_file, read_metadata
 from halfbyte.torch._module import host_copy
 
@@ -103,11 +104,14 @@ def _refuse_variants(config: Settings) -> None:
 
 def _read(tensors: Mapping[Any, Any], config: Settings, shapes: Shapes) -> dict[str, Matrices]:
     found: dict[str, Matrices] = {}
+    alphas = {rf"(.*\.)?({pattern})": alpha for pattern, alpha in config.table("alpha_pattern").items()}
+    patterns = Patterns("alpha_pattern", alphas, "fullmatch")
     for name, parts in _group_keys(tensors, shapes).items():
         modules = _modules_of(name, shapes)
         heights = [shapes[module][0] for module in modules]
         down, up = _matrices(tensors, parts, (sum(heights), shapes[modules[0]][1]))
-        up = up * _scale(tensors, parts.get("alpha"), config, modules[0], len(down))
+        alpha = next((alphas[pattern] for pattern in patterns.matching(modules[0])), config.raw("lora_alpha"))
+        up = up * _scale(tensors, parts.get("alpha"), config, alpha, len(down))
         if name == _FINAL_MODULATION:  # The original has the shift first, and diffusers the scale.
             up = up.roll(len(up) // 2, 0)
         for module, rows in zip(modules, up.split(heights), strict=True):
@@ -174,17 +178,12 @@ def _floats(key: str, value: Any) -> torch.Tensor:
     return tensor
 
 
-def _scale(tensors: Mapping[Any, Any], key: str | None, config: Settings, module: str, rank: int) -> float:
-    """Alpha is a tensor, or is in the PEFT config, or else equals the rank."""
+def _scale(tensors: Mapping[Any, Any], key: str | None, config: Settings, value: object, rank: int) -> float:
+    """Alpha is a tensor, or is the PEFT config's `value`, or else equals the rank."""
     if key:
         if (alpha := _floats(key, tensors[key])).numel() != 1:
             raise CheckpointError(f"{key}: expected one number, found shape {list(alpha.shape)}")
         return float(alpha) / rank
-    value = config.raw("lora_alpha")
-    for pattern, own in config.table("alpha_pattern").items():
-        if compile_pattern("alpha_pattern", rf"(.*\.)?({pattern})").fullmatch(module):
-            value = own
-            break
     if value is None:
         return 1.0
     if not isinstance(value, int | float) or not math.isfinite(value):

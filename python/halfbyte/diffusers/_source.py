@@ -11,6 +11,8 @@ from halfbyte._models.hub import find_file
 from halfbyte.diffusers._layers import HEAD_SIZE
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte.formats.files import naming, read_json
+from halfbyte.formats.keys import refuse_features
+from halfbyte.formats.settings import Settings
 from halfbyte.formats.tensors import StoredTensor, open_file, read_metadata
 
 MODEL_CLASS = "NunchakuFluxTransformer2dModel"
@@ -30,6 +32,9 @@ _SIZES = {
     "patch_size": 1,
 }
 _LARGEST_SIZE = 1 << 14
+
+# The size of a group, for each of Nunchaku's names of a 4-bit type.
+_GROUP_SIZES = {"int4": 64, "fp4_e2m1_all": 16}
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,10 @@ def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor
     _check_class(metadata.get("model_class"))
     if "config" not in metadata:
         raise CheckpointError("not a Nunchaku checkpoint: its header has no config")
-    try:
-        config = json.loads(metadata["config"])
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"config: not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise CheckpointError(f"config: expected a JSON object, found {type(config).__name__}")
+    config = _header_object(metadata, "config")
+    quantization = _header_object(metadata, "quantization_config")
+    with naming("quantization_config"):
+        _check_quantization(quantization, tensors)
     _check_class(config.get("_class_name"))
     config = check_config(config)
     for key, prefix in (
@@ -99,6 +102,35 @@ def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor
             raise CheckpointError(f"config: {key} is {config[key]}, but the file has {found} {prefix}")
     dropped = ("_class_name", "_use_default_values", "quantization_config")
     return {key: value for key, value in config.items() if key not in dropped}
+
+
+def _header_object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    try:
+        values = json.loads(metadata.get(key, "{}"))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{key}: not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{key}: expected a JSON object, found {type(values).__name__}")
+    return values
+
+
+def _check_quantization(values: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+    """The layers are read as their tensors' types say, so the header must not say anything else."""
+    config = Settings({"the header": values})
+    if (method := config.word("method")) not in (None, "svdquant"):
+        raise UnsupportedError(f"the method {method} is not supported, only svdquant")
+    refuse_features(Settings({"the header": {**values, "activation": None}}))
+    fp4 = any(name.endswith(".wscales") and "8" in tensor.dtype for name, tensor in tensors.items())
+    stored = "fp4_e2m1_all" if fp4 else "int4"
+    for key in ("weight", "activation"):
+        part = config.section(key)
+        refuse_features(part)
+        found = part.word("dtype") or stored, part.integer("group_size") or _GROUP_SIZES[stored]
+        if found != (stored, _GROUP_SIZES[stored]):
+            raise UnsupportedError(
+                f"{key}: {found[0]} in groups of {found[1]} is not supported "
+                f"for tensors of {stored} in groups of {_GROUP_SIZES[stored]}"
+            )
 
 
 def _check_class(name: object) -> None:

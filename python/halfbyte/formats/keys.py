@@ -1,6 +1,7 @@
 """The keys of a quantization config that no reader acts on: those that are refused, and the harmless ones."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from halfbyte.errors import UnsupportedError
@@ -14,6 +15,13 @@ _FEATURES = {
     "quantized scales": re.compile(r"^super_bits$"),
     "pruned experts": re.compile(r"^moe_sparsity_config$"),
 }
+
+# A caller's mapping may hold anything else. These are what writers store for rotations, adapters and scales
+# that no layout here has.
+_UNAPPLIED = re.compile(
+    r"(lora_[AB]|had_(K|matrix))\b|hadamard_|spinquant_|rotation_matrix$"
+    r"|(act_scales|channel_scales|(weight|input)_global_scale|weight_codebook)$"
+)
 
 CACHE_KEYS = ("kv_cache_scheme", "static_kv_dtype")
 """They offer scales for an 8-bit cache. The weights mean the same without it."""
@@ -48,6 +56,15 @@ def refuse_features(settings: Settings, dense: bool = False) -> None:
         raise UnsupportedError(f"quantized activations (act_bits {bits}) are not supported")
     if not dense and (data_type := settings.word("data_type")) not in (None, "int", "int_sym", "int_asym"):
         raise UnsupportedError(f"the data_type {data_type} is not supported, only int")
+
+
+def refuse_tensors(tensors: Mapping[str, Any]) -> None:
+    """For a layer that a caller holds. None counts as absent."""
+    for name in tensors:
+        if isinstance(name, str) and _UNAPPLIED.match(name) and tensors[name] is not None:
+            raise UnsupportedError(
+                f"tensors: {name!r:.200} changes what the layer computes, and is not supported"
+            )
 
 
 def unknown_keys(settings: Settings) -> dict[str, Any]:

@@ -1,24 +1,17 @@
 """A single layer, from arrays and a config that the caller holds."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from halfbyte._arrays import to_numpy
-from halfbyte.errors import ArgumentError, UnsupportedError
+from halfbyte.errors import ArgumentError
 from halfbyte.formats.config import parse_method
 from halfbyte.formats.files import naming
+from halfbyte.formats.keys import refuse_tensors
 from halfbyte.formats.layers import StoredLayer, Weights
 from halfbyte.formats.method import Method
 from halfbyte.formats.settings import Settings
 from halfbyte.formats.tensors import StoredTensor
-
-# A caller's mapping may hold anything else. These are what writers store for rotations, adapters and scales
-# that no layout here has.
-_UNAPPLIED = re.compile(
-    r"(lora_[AB]|had_(K|matrix))\b|hadamard_|spinquant_|rotation_matrix$"
-    r"|(act_scales|channel_scales|(weight|input)_global_scale|weight_codebook)$"
-)
 
 
 def read_layer(tensors: Mapping[str, Any], config: Any, module: str | None) -> Weights:
@@ -37,13 +30,8 @@ def read_method(config: Any) -> Method:
 
 def loose_layer(tensors: Mapping[str, Any], method: Method | None, module: str | None) -> StoredLayer:
     _check_mapping("tensors", tensors)
-    converted = _Converted(tensors)
-    for name in converted:
-        if isinstance(name, str) and _UNAPPLIED.match(name):
-            raise UnsupportedError(
-                f"tensors: {name!r:.200} changes what the layer computes, and is not supported"
-            )
-    return StoredLayer(converted, "", module, method)
+    refuse_tensors(tensors)
+    return StoredLayer(_Converted(tensors), "", module, method)
 
 
 def _check_mapping(name: str, value: object) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from halfbyte import _core
 from halfbyte._arrays import to_numpy
 from halfbyte.errors import ArgumentError, CheckpointError
+from halfbyte.formats.keys import refuse_tensors
 from halfbyte.formats.method import Arrays, Method, Scheme, Unpacked
 from halfbyte.formats.settings import Settings
 
@@ -67,6 +68,7 @@ def read_svdq(
         raise ArgumentError(f"tensors: expected a mapping, found {type(tensors).__name__}")
     if tensors.get("wzeros") is not None:
         raise ArgumentError("tensors: found wzeros, so this is a W4A16 layer, for Linear.from_checkpoint")
+    refuse_tensors(tensors)
     arrays: dict[str, object] = {}
     for old, new in _NAMES.items():
         found = {name: value for name in (old, new) if name and (value := tensors.get(name)) is not None}

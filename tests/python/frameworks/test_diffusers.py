@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte.formats.tensors import read_metadata
 from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")
@@ -202,3 +203,21 @@ def test_the_benchmark_notices_a_wrong_model(monkeypatch):
     options = "--device cpu --heads 1 --blocks 1 1 --pixels 32 --text-tokens 3"
     with pytest.raises(SystemExit, match="the two models disagree"):
         main(options.split())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"method": "quarot"}, "the method quarot"),
+        ({"rotation": "hadamard"}, "rotations"),
+        ({"weight": {"dtype": "int4", "hadamard": True}}, "rotations"),
+        ({"weight": {"dtype": "nf4"}}, "weight: nf4"),
+        ({"weight": {"dtype": "fp4_e2m1_all", "group_size": 16}}, "weight: fp4_e2m1_all"),
+        ({"activation": {"dtype": "int4", "group_size": 128}}, "activation: int4 in groups of 128"),
+    ],
+)
+def test_a_header_that_gives_the_tensors_another_meaning(path, tmp_path, change, message):
+    header = read_metadata(path) | {"quantization_config": json.dumps(change)}
+    save_file(load_file(path), tmp_path / "changed", header)
+    with pytest.raises(UnsupportedError, match=f"quantization_config: {message}"):
+        load_transformer(tmp_path / "changed", "cpu")

@@ -118,6 +118,15 @@ def test_alpha_in_the_header(model, tmp_path):
     assert_merged(model, (2, {"x_embedder": changes.pop("x_embedder")}), (0.25, changes))
 
 
+def test_an_alpha_pattern_has_a_time_limit(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("halfbyte.formats.patterns.LIMIT_SECONDS", 0.1)
+    tensors, _ = diffusers_lora([SINGLE + "proj_mlp"])
+    config = {"alpha_pattern": {r"(.|.|\w)*\d\d": 1}}
+    save_file(tensors, tmp_path / "lora", {"lora_adapter_metadata": json.dumps(config)})
+    with pytest.raises(CheckpointError, match=r"alpha_pattern: .* time limit"):
+        model.load_lora(tmp_path / "lora")
+
+
 @pytest.mark.parametrize("rslora", [False, True])
 @pytest.mark.parametrize("writer", ["peft", "diffusers"])
 def test_alpha_as_peft_and_diffusers_save_it(model, tmp_path, writer, rslora):

@@ -169,3 +169,9 @@ def test_only_an_int4_layer_must_be_told_of_its_shift():
         layer = SvdqLinear.from_checkpoint(stored(plain), 128, 128)
         assert not layer.shifted
         assert relative_error(layer.dense_bias(), plain.dense_bias()) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["hadamard_matrix", "lora_A.weight", "weight_global_scale"])
+def test_a_tensor_that_would_change_the_layer_is_refused(name):
+    with pytest.raises(UnsupportedError, match=name):
+        load({**TENSORS, name: np.ones((2, 2), np.float32)})
