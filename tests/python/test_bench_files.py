@@ -30,9 +30,11 @@ def test_several_runs_save_to_one_name(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["chart.png", "chart.svg", "chart.pdf"])
-def test_an_earlier_chart_is_replaced(tmp_path, name):
+def test_only_an_earlier_chart_is_replaced(tmp_path, name):
     figure = pytest.importorskip("matplotlib.figure")
+    command = ["bench", "--load", str(SAVED), "--plot", str(tmp_path / name)]
+    assert [main(command), main(command)] == [0, 0]
     figure.Figure().savefig(tmp_path / name)
-    empty = (tmp_path / name).stat().st_size
-    assert main(["bench", "--load", str(SAVED), "--plot", str(tmp_path / name)]) == 0
-    assert (tmp_path / name).stat().st_size > 2 * empty
+    own = (tmp_path / name).read_bytes()
+    assert main(command) == 1
+    assert (tmp_path / name).read_bytes() == own

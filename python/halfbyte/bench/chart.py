@@ -11,6 +11,7 @@ from halfbyte.errors import ArgumentError, UnsupportedError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _LARGEST_BYTES = 10_000_000
+_TITLE = "A chart of halfbyte bench"  # In the metadata, which each of the formats stores as plain text.
 
 # Colours that stay apart for colour-blind readers, and markers that do in grey.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -23,8 +24,7 @@ _LIMIT_STYLE: dict[str, Any] = {"color": "#444444", "linestyle": "--", "linewidt
 
 
 def _is_chart(path: Path) -> bool:
-    """In each of the formats, Matplotlib names itself as the maker."""
-    return path.stat().st_size <= _LARGEST_BYTES and b"Matplotlib v" in path.read_bytes()
+    return path.stat().st_size <= _LARGEST_BYTES and _TITLE.encode() in path.read_bytes()
 
 
 _CHART = FileKind("chart", _is_chart)
@@ -86,7 +86,7 @@ def draw(report: Record, path: Path) -> None:
     figure.suptitle(f"{family}: one block's products with {bits}-bit weights on {report['device']}")
     figure.legend(loc="outside lower center", ncols=len(_STYLES) + 1, frameon=False)
     with replacing(path, _CHART) as draft:
-        figure.savefig(draft, format=path.suffix[1:].lower())
+        figure.savefig(draft, format=path.suffix[1:].lower(), metadata={"Title": _TITLE})
 
 
 def _label_axes(times: Any, shares: Any, sizes: list[int]) -> None:

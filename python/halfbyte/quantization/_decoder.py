@@ -43,7 +43,8 @@ class DecoderJob:
         self._checkpoint, self._config = source.checkpoint, source.config
         if key := self._checkpoint.cache_key:
             raise UnsupportedError(f"{self._checkpoint.folder}: converting would lose its {key}")
-        self._inputs: list[PathLike] = [self._checkpoint.folder]
+        shards = {tensor.file for tensor in self._checkpoint.tensors.values() if tensor.file}
+        self._inputs: list[PathLike] = [self._checkpoint.folder, *shards]  # Shards may lie in subfolders.
         if isinstance(choices.calibration, os.PathLike):
             self._inputs.append(choices.calibration)
 

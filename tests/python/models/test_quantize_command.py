@@ -6,6 +6,7 @@ import resource
 import signal
 
 import pytest
+from safetensors.numpy import load_file
 from tiny_models import tiny_config, write_model, write_tokenizer
 
 from halfbyte.cli import _terminal, main
@@ -63,6 +64,17 @@ def test_only_force_replaces_and_never_the_source(run, tmp_path):
     assert snapshot(tmp_path) == before
     assert run("quantize dense -o out --bits 8 --force")[0] == 0
     assert '"num_bits": 8' in (tmp_path / "out/config.json").read_text()
+
+
+def test_force_spares_shards_in_a_subfolder_of_the_source(run, tmp_path):
+    (tmp_path / "outer").mkdir()
+    assert run("quantize dense -o outer/inner")[0] == 0
+    (tmp_path / "outer/config.json").write_bytes((tmp_path / "outer/inner/config.json").read_bytes())
+    shards = dict.fromkeys(load_file(tmp_path / "outer/inner/model.safetensors"), "inner/model.safetensors")
+    (tmp_path / "outer/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    before = snapshot(tmp_path)
+    assert "replace the input" in run("quantize outer -o outer/inner --force")[2]
+    assert snapshot(tmp_path) == before
 
 
 def test_force_spares_the_calibration_text_and_a_dense_model(run, tmp_path):
