@@ -70,6 +70,8 @@ def load(
     # By its id, so that Transformers fetches what else it needs of a model on the Hub.
     on_hub = not Path(path_or_hub_id).exists() and not os.fspath(path_or_hub_id).startswith("~")
     source = path_or_hub_id if on_hub else checkpoint.folder
+    if on_hub:
+        revision = checkpoint.folder.name  # The snapshot's commit, which the branch may have left.
     if find_adapter_config_file(os.fspath(source), revision=revision):  # On the Hub it is not in the folder.
         raise UnsupportedError(f"{source}: adapter_config.json: an adapter is not applied; {_MERGE}")
     config = copy.deepcopy(options.pop("config", None)) or transformers.AutoConfig.from_pretrained(

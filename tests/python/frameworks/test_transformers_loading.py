@@ -164,6 +164,15 @@ def test_a_hub_id(tmp_path, monkeypatch):
     model = load("someone/tiny", revision="quantized", activations="float")
     assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
 
+    # An interrupted update has moved the branch to a snapshot without weights.
+    (newer := repository / "snapshots" / ("1" * 40)).mkdir()
+    shutil.copy(folder / "config.json", newer)
+    (repository / "refs/quantized").write_text(newer.name)
+    with pytest.warns(halfbyte.CheckpointWarning, match="using the cached commit 0000"):
+        model = load("someone/tiny", revision="quantized", activations="float")
+    assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
+    (repository / "refs/quantized").write_text(commit)
+
     for place in (folder, repository / "snapshots" / commit):
         (place / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/other"}')
     for source, revision in ((folder, None), ("someone/tiny", "quantized")):
