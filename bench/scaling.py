@@ -16,6 +16,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import halfbyte
+from halfbyte._text.library import config_class
 
 WIDTH, INNER, RANK, VOCABULARY = 256, 768, 32, 1024
 DECODE_STEPS = 32
@@ -92,6 +93,7 @@ def measure(path: Path, device: str, job: Job, rounds: int) -> list[float]:
     """The figures of `COLUMNS`. On the CPU, times are those of the process, which others cannot stretch."""
     clock = time.process_time if device == "cpu" else time.perf_counter
     halfbyte.KvCache(1, 1, 64, device=device).reserve(1)  # Starts the device.
+    config_class("llama")  # Imports Transformers, which is the same at every size.
     prompts = np.random.default_rng(0).integers(0, VOCABULARY, (job.batch, job.prompt))
     idle_bytes, start = peak_host_bytes(), clock()
     model = halfbyte.load(path, device, weights="int8", max_batch=job.batch)

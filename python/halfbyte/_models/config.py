@@ -15,14 +15,7 @@ _ARCHITECTURES = {
 }
 
 # Where one of these is absent, it has the value that Transformers gives the model type.
-_DEFAULTED = (
-    "head_dim",
-    "max_position_embeddings",
-    "num_key_value_heads",
-    "rms_norm_eps",
-    "sliding_window",
-    "tie_word_embeddings",
-)
+_DEFAULTED = ("head_dim", "max_position_embeddings", "num_key_value_heads", "tie_word_embeddings")
 
 # Keys with which relatives of these families change the arithmetic, and the values, beside null, that don't.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -110,8 +103,7 @@ class _Keys:
 def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     """Refuses by name whatever the decoder would compute differently from Transformers."""
     model_type = _model_type(_Keys(config))
-    defaults = config_class(model_type)
-    keys = _Keys({**{key: getattr(defaults, key, None) for key in _DEFAULTED}, **config})
+    keys = _Keys({key: _given_or_default(config, model_type, key) for key in _DEFAULTED} | dict(config))
     _refuse_other_arithmetic(keys)
 
     decoder = _core.DecoderConfig()
@@ -122,9 +114,11 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     decoder.query_heads = keys.size("num_attention_heads")
     decoder.kv_heads = keys.size("num_key_value_heads", decoder.query_heads)
     decoder.head_size = keys.size("head_dim", decoder.hidden_size // decoder.query_heads)
-    decoder.max_context = _context(model_type, keys)
-    decoder.norm_epsilon = keys.number("rms_norm_eps", defaults.rms_norm_eps)
-    decoder.rope = _rope(keys, defaults.default_theta)
+    decoder.max_context = _context(model_type, keys, config)
+    decoder.norm_epsilon = keys.number(
+        "rms_norm_eps", _given_or_default(keys.values, model_type, "rms_norm_eps")
+    )
+    decoder.rope = _rope(keys, model_type)
     decoder.tied_head = keys.flag("tie_word_embeddings")
     decoder.qk_norm = model_type == "qwen3"
     decoder.output_bias = model_type in ("llama", "qwen3") and keys.flag("attention_bias")
@@ -152,6 +146,11 @@ def end_token_ids(config: Mapping[str, Any]) -> list[int]:
     return [int(token) for token in ids]
 
 
+def _given_or_default(config: Mapping[str, Any], model_type: str, key: str) -> Any:
+    """Transformers is asked only for what is absent, as importing it takes seconds."""
+    return config[key] if key in config else getattr(config_class(model_type), key, None)
+
+
 def _model_type(keys: _Keys) -> str:
     model_type = keys.word("model_type")
     if model_type not in _ARCHITECTURES:
@@ -174,17 +173,18 @@ def _refuse_other_arithmetic(keys: _Keys) -> None:
             raise UnsupportedError(f"{key} = {value!r} is not supported")
 
 
-def _context(model_type: str, keys: _Keys) -> int:
+def _context(model_type: str, keys: _Keys, config: Mapping[str, Any]) -> int:
     """Within its window, sliding attention is full attention."""
     layer_types = {name.lower() for name in keys.names("layer_types")}
     for other in sorted(layer_types - {"full_attention", "sliding_attention"}):
         raise UnsupportedError(f"layer type {other!r} is not supported")
     context = min(keys.size("max_position_embeddings"), 2**24)
     sliding = model_type == "mistral" or keys.flag("use_sliding_window") or "sliding_attention" in layer_types
-    return min(context, keys.size("sliding_window", context)) if sliding else context
+    window = _given_or_default(config, model_type, "sliding_window") if sliding else None
+    return min(context, _Keys({"sliding_window": window}).size("sliding_window", context))
 
 
-def _rope(config: _Keys, default_theta: float) -> _core.RopeConfig:
+def _rope(config: _Keys, model_type: str) -> _core.RopeConfig:
     merged = {"rope_theta": config.values.get("rope_theta")}
     for key in ("rope_parameters", "rope_scaling"):
         values = config.table(key).values
@@ -200,6 +200,7 @@ def _rope(config: _Keys, default_theta: float) -> _core.RopeConfig:
     _refuse_other_arithmetic(keys)
 
     rope = _core.RopeConfig()
+    default_theta = None if "rope_theta" in keys.values else config_class(model_type).default_theta
     rope.theta = keys.number("rope_theta", default_theta)
     rope.scaling = _ROPE_SCALINGS[rope_type]
     if rope_type != "default":

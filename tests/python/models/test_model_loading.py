@@ -1,6 +1,8 @@
 """What `load` takes and what it refuses."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -288,3 +290,10 @@ def test_a_header_beyond_the_limit(tmp_path):
         file.truncate(10**8 + 9)
     with pytest.raises(halfbyte.CheckpointError, match=r"model\.safetensors: .*header too large"):
         halfbyte.load(tmp_path, "cpu")
+
+
+def test_a_whole_config_without_a_tokenizer_needs_no_transformers(tmp_path):
+    whole = {"head_dim": 64, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
+    write_model(tmp_path, tiny_config(**whole))
+    code = "import sys, halfbyte; halfbyte.load(sys.argv[1], 'cpu'); print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "False\n"
