@@ -190,6 +190,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ("config.json", lambda data: b"// mine\n" + data, ".*line 1"),
         ("config.json", lambda data: b'{"a": 1,}', ".*line 1"),
         ("config.json", lambda data: b"[" * 100_000, ".*(recursion|JSON)"),
+        ("config.json", lambda data: data.decode().encode("utf-32"), ".*save it as UTF-8"),
+        ("config.json", lambda data: data.decode().encode("utf-16-le"), ".*save it as UTF-8"),
         ("config.json", lambda data: b"[]", "expected a JSON object"),
         ("config.json", lambda data: b'{"a": "\xe9"}', ".*(utf|UTF)-8"),
         ("config.json", lambda data: b'{"quantization_config": "awq"}', ".*expected an object"),

@@ -57,7 +57,10 @@ def decode_text(name: object, file: io.BufferedIOBase, failure: type[Error]) -> 
                 raise failure(f"{name}: not a plain text file, as it holds zero bytes; save it as UTF-8")
             yield line_ends.decode(text)
     except UnicodeDecodeError as error:
-        raise failure(f"{name}: {_undecodable(error, size - len(error.object))}") from None
+        place = size - len(error.object) + error.start
+        raise failure(
+            f"{name}: byte {place} is not valid {error.encoding.upper()}; save it as UTF-8"
+        ) from None
     yield line_ends.decode("", final=True)
 
 
@@ -67,10 +70,9 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object that a JSON file holds."""
+    text = read_text(path)
     try:
-        value = json.loads(read_bytes(path))
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path}: {_undecodable(error)}") from None
+        value = json.loads(text)
     except (RecursionError, ValueError) as error:
         raise CheckpointError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -80,7 +82,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def _undecodable(error: UnicodeDecodeError, offset: int = 0) -> str:
-    return f"byte {offset + error.start} is not valid {error.encoding.upper()}; save it as UTF-8"
