@@ -26,7 +26,7 @@ OPERATORS = """
     sparse_ffn
 """
 PACKAGE = """
-    _core errors
+    _core _model_files errors
     _arguments _arrays _devices _output
     _calls _products formats
     _rwkv_call _text kv_cache linear svdq

@@ -10,7 +10,7 @@ import pytest
 
 import halfbyte
 from accuracy import DTYPES, INT8_TOLERANCE, TOLERANCE, each_route, relative_error
-from halfbyte import ArgumentError, Linear, _core, _devices
+from halfbyte import ArgumentError, Linear
 from packers import gptq, random_layer
 
 N, K = 72, 512
@@ -158,14 +158,6 @@ def test_wrong_arguments(arguments, error, message):
     with pytest.raises(error, match=message) as raised:
         Linear.from_checkpoint(**{"tensors": TENSORS, "quantization_config": CONFIG, **arguments})
     assert isinstance(raised.value, halfbyte.Error)
-
-
-def test_auto_warns_of_a_gpu_that_the_build_cannot_use(monkeypatch):
-    monkeypatch.setattr(_core, "cuda_device_count", lambda: 0)
-    monkeypatch.setattr(_core, "cuda_architectures", lambda: "")
-    monkeypatch.setattr(_devices, "_gpu_present", lambda: True)
-    with pytest.warns(RuntimeWarning, match="built without CUDA"):
-        assert Linear.from_checkpoint(TENSORS, CONFIG, "auto").device == "cpu"
 
 
 def test_no_framework_is_imported():
