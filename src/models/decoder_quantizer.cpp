@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include <array>
+#include <utility>
 #include "core/floats.h"
 #include "models/decoder_steps.h"
 #include "models/sequence_attention.h"

@@ -4,15 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._models.architectures import ARCHITECTURES
+from halfbyte._models.config_keys import Keys
 from halfbyte._text.library import config_class
 from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
 
 # Where one of these is absent, it has the value that Transformers gives the model type.
 _DEFAULTED = ("head_dim", "max_position_embeddings", "num_key_value_heads", "tie_word_embeddings")
@@ -62,48 +57,10 @@ _ROPE_KEYS = {
 }
 
 
-class _Keys:
-    """Typed access to a JSON object. Null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-
-    def _get(self, key: str, default: object, types: tuple[type, ...], expected: str) -> Any:
-        value = self.values.get(key, default)
-        if type(value) not in types:
-            found = "nothing" if value is None else repr(value)
-            raise CheckpointError(f"{key}: expected {expected}, found {found}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default, (int, float), "a number")
-        if not 0 < value < 1e38:
-            raise CheckpointError(f"{key}: expected a positive number, found {value}")
-        return float(value)
-
-    def size(self, key: str, default: int | None = None) -> int:
-        value = self._get(key, default, (int, float), "a whole number")
-        if not 0 < value < 2**31 or value != int(value):
-            raise CheckpointError(f"{key}: expected a whole number from 1 to {2**31 - 1}, found {value}")
-        return int(value)
-
-    def flag(self, key: str) -> bool:
-        return bool(self._get(key, False, (bool,), "true or false"))
-
-    def word(self, key: str, default: str | None = None) -> str:
-        return str(self._get(key, default, (str,), "a name")).lower()
-
-    def names(self, key: str) -> list[str]:
-        return [str(name) for name in self._get(key, [], (list,), "a list")]
-
-    def table(self, key: str) -> "_Keys":
-        return _Keys(self._get(key, {}, (dict,), "an object"))
-
-
 def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     """Refuses by name whatever the decoder would compute differently from Transformers."""
-    model_type = _model_type(_Keys(config))
-    keys = _Keys({key: _given_or_default(config, model_type, key) for key in _DEFAULTED} | dict(config))
+    model_type = _model_type(Keys(config))
+    keys = Keys({key: _given_or_default(config, model_type, key) for key in _DEFAULTED} | dict(config))
     _refuse_other_arithmetic(keys)
 
     decoder = _core.DecoderConfig()
@@ -120,11 +77,11 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     )
     decoder.rope = _rope(keys, model_type)
     decoder.tied_head = keys.flag("tie_word_embeddings")
-    decoder.qk_norm = model_type == "qwen3"
-    decoder.output_bias = model_type in ("llama", "qwen3") and keys.flag("attention_bias")
-    decoder.qkv_bias = decoder.output_bias or model_type == "qwen2"
-    decoder.mlp_bias = model_type == "llama" and keys.flag("mlp_bias")
     try:
+        decoder.validate()  # Before a spec is made for each of its layers.
+        decoder.layer_specs = [
+            ARCHITECTURES[model_type].layer_spec(keys, decoder, layer) for layer in range(decoder.layers)
+        ]
         decoder.validate()
     except ArgumentError as error:
         raise CheckpointError(str(error)) from None
@@ -151,20 +108,20 @@ def _given_or_default(config: Mapping[str, Any], model_type: str, key: str) -> A
     return config[key] if key in config else getattr(config_class(model_type), key, None)
 
 
-def _model_type(keys: _Keys) -> str:
+def _model_type(keys: Keys) -> str:
     model_type = keys.word("model_type")
-    if model_type not in _ARCHITECTURES:
+    if model_type not in ARCHITECTURES:
         raise UnsupportedError(
-            f"model type {model_type!r} is not supported, only {', '.join(_ARCHITECTURES)}, rwkv7"
+            f"model type {model_type!r} is not supported, only {', '.join(ARCHITECTURES)}, rwkv7"
         )
-    expected = _ARCHITECTURES[model_type]
+    expected = ARCHITECTURES[model_type].CLASS_NAME
     for architecture in keys.names("architectures"):
         if architecture.lower() != expected.lower():
             raise UnsupportedError(f"architecture {architecture!r} is not supported, only {expected}")
     return model_type
 
 
-def _refuse_other_arithmetic(keys: _Keys) -> None:
+def _refuse_other_arithmetic(keys: Keys) -> None:
     for key, value in keys.values.items():
         if (
             key in _NEUTRAL_VALUES
@@ -173,25 +130,29 @@ def _refuse_other_arithmetic(keys: _Keys) -> None:
             raise UnsupportedError(f"{key} = {value!r} is not supported")
 
 
-def _context(model_type: str, keys: _Keys, config: Mapping[str, Any]) -> int:
+def _context(model_type: str, keys: Keys, config: Mapping[str, Any]) -> int:
     """Within its window, sliding attention is full attention."""
     layer_types = {name.lower() for name in keys.names("layer_types")}
     for other in sorted(layer_types - {"full_attention", "sliding_attention"}):
         raise UnsupportedError(f"layer type {other!r} is not supported")
     context = min(keys.size("max_position_embeddings"), 2**24)
-    sliding = model_type == "mistral" or keys.flag("use_sliding_window") or "sliding_attention" in layer_types
+    sliding = (
+        ARCHITECTURES[model_type].ALWAYS_SLIDING
+        or keys.flag("use_sliding_window")
+        or "sliding_attention" in layer_types
+    )
     window = _given_or_default(config, model_type, "sliding_window") if sliding else None
-    return min(context, _Keys({"sliding_window": window}).size("sliding_window", context))
+    return min(context, Keys({"sliding_window": window}).size("sliding_window", context))
 
 
-def _rope(config: _Keys, model_type: str) -> _core.RopeConfig:
+def _rope(config: Keys, model_type: str) -> _core.RopeConfig:
     merged = {"rope_theta": config.values.get("rope_theta")}
     for key in ("rope_parameters", "rope_scaling"):
         values = config.table(key).values
         if "type" in values:
             values.setdefault("rope_type", values.pop("type"))
         merged.update(values)
-    keys = _Keys(merged)
+    keys = Keys(merged)
     rope_type = keys.word("rope_type", None if "factor" in merged else "default")
     if rope_type not in _ROPE_SCALINGS:
         raise UnsupportedError(f"rope type {rope_type!r} is not supported, only {', '.join(_ROPE_SCALINGS)}")

@@ -20,9 +20,6 @@ from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, U
 from halfbyte.formats import Checkpoint, read_json
 from halfbyte.formats.files import first_of, naming, optional_json
 
-_EMBEDDING = "model.embed_tokens"
-_HEAD = "lm_head"
-
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
 _IGNORED = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(scale|zero_point)$")
 
@@ -54,8 +51,9 @@ class DecoderSource:
         )
         options.dtype = self.dtype
 
+        embedding, head = self.config.embedding, self.config.head
         # A quantized head cannot be the embedding, whatever the config says.
-        if self.checkpoint.has_module(_HEAD) and not self.checkpoint.describe(_HEAD).format.dense:
+        if self.checkpoint.has_module(head) and not self.checkpoint.describe(head).format.dense:
             if options.head_bits:
                 raise ArgumentError(f"head: that of {folder} is already quantized; leave this option out")
             self.config.tied_head = False
@@ -66,13 +64,14 @@ class DecoderSource:
         tensors = self.checkpoint.tensors
         if (
             self.config.tied_head
-            and f"{_HEAD}.weight" in tensors
-            and not self.checkpoint.has_module(_EMBEDDING)
+            and f"{head}.weight" in tensors
+            and not self.checkpoint.has_module(embedding)
         ):
-            tensors[f"{_EMBEDDING}.weight"] = tensors.pop(f"{_HEAD}.weight")
-        names = _core.module_names(self.config)
-        self._matrices = names.matrices
-        self._check_tensor_names(names.norms)
+            tensors[f"{embedding}.weight"] = tensors.pop(f"{head}.weight")
+        modules = _core.decoder_modules(self.config)
+        self.projections = [part for group in modules.groups for part in group.parts]
+        self._matrices = [part.name for part in self.projections]
+        self._check_tensor_names(modules.norms)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
             raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
         self._end_tokens = self._read_end_tokens()
@@ -168,7 +167,7 @@ class DecoderSource:
                 found = f"{norm.dtype} {list(norm.shape)}"
                 raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
 
-        known = {*self._matrices, *vectors, f"{_HEAD}.weight"}
+        known = {*self._matrices, *vectors, f"{self.config.head}.weight"}
         unused = [
             name
             for name in sorted(tensors)
@@ -179,9 +178,10 @@ class DecoderSource:
 
     def _has_own_head(self) -> bool:
         """Some writers store a tied head once more, and a merged fine-tune may keep the flag of its base."""
-        if not all(f"{module}.weight" in self.checkpoint.tensors for module in (_HEAD, _EMBEDDING)):
+        names = [f"{module}.weight" for module in (self.config.head, self.config.embedding)]
+        if not all(name in self.checkpoint.tensors for name in names):
             return False
-        head, embedding = (self.checkpoint.tensor(f"{module}.weight") for module in (_HEAD, _EMBEDDING))
+        head, embedding = map(self.checkpoint.tensor, names)
         return not np.array_equal(head, embedding)
 
 

@@ -20,7 +20,7 @@ def _format(matrix: Matrix) -> _core.WeightFormat:
     return _core.WeightFormat(
         matrix.out_features,
         matrix.in_features,
-        matrix.bits,
+        _core.Element["float16" if matrix.bits == 16 else f"int{matrix.bits}"],
         matrix.group_size,
         _core.ZeroKind.integer if matrix.zero_points else _core.ZeroKind.symmetric,
         ordered_columns=matrix.in_features if matrix.act_order else 0,

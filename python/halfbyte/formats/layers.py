@@ -80,11 +80,8 @@ class StoredLayer:
                 matrix = self._unpack(scheme, codes=False)
                 return Description(scheme.layout, matrix.format, matrix.inputs_key)
             weight = self._dense()
-            bits = 32 if weight.dtype == "float32" else 16
             rows, columns = weight.shape
-            return Description(
-                "dense", _core.WeightFormat(rows, columns, bits, dense_dtype=_core.DType[weight.dtype])
-            )
+            return Description("dense", _core.WeightFormat(rows, columns, _core.Element[weight.dtype]))
 
     def _scheme(self) -> Scheme | None:
         """None if the layer is dense. The tensors decide that; a config that disagrees earns a warning."""

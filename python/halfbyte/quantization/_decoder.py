@@ -48,12 +48,13 @@ class DecoderJob:
         if isinstance(choices.calibration, os.PathLike):
             self._inputs.append(choices.calibration)
 
-        self._embedding, *linears = _core.module_names(self._config).matrices
+        self._embedding, *linears = (part.name for part in source.projections)
+        self._biases = {f"{part.name}.bias" for part in source.projections if part.has_bias}
         self._dtype = self._checkpoint.describe(self._embedding).format.dense_dtype
         formats = {module: self._checkpoint.describe(module).format for module in linears}
         self._recipe: Recipe | None = None
         if all(stored.dense for stored in formats.values()):
-            blocks = {module: stored for module, stored in formats.items() if module != "lm_head"}
+            blocks = {module: stored for module, stored in formats.items() if module != self._config.head}
             widths = {stored.in_features for stored in blocks.values()}
             self._recipe = Recipe(choices, format, widths, self._config.max_context)
             formats.update({module: self._recipe.applied_to(stored) for module, stored in blocks.items()})
@@ -174,14 +175,7 @@ class DecoderJob:
 
     def _is_stray_bias(self, name: str, tensor: NDArray[Any]) -> bool:
         """Older GPTQ writers give every layer a bias of zeros, which other readers may have no place for."""
-        if not name.endswith(".bias") or tensor.any():
-            return False
-        if ".mlp." in name:
-            return not self._config.mlp_bias
-        return not (
-            ".self_attn." in name
-            and (self._config.output_bias if ".o_proj." in name else self._config.qkv_bias)
-        )
+        return name.endswith(".bias") and name not in self._biases and not tensor.any()
 
     def _matrices(
         self, progress: Progress, changed: dict[str, list[float]]

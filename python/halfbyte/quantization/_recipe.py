@@ -69,7 +69,8 @@ class Recipe:
         group_size = inputs if self.group_size == -1 else self.group_size
         zeros = _core.ZeroKind.symmetric if self.symmetric else _core.ZeroKind.integer
         ordered = inputs if self.act_order and group_size < inputs else 0
-        return _core.WeightFormat(dense.out_features, inputs, self.bits, group_size, zeros, ordered)
+        element = _core.Element[f"int{self.bits}"]
+        return _core.WeightFormat(dense.out_features, inputs, element, group_size, zeros, ordered)
 
 
 def _method(choices: Choices, format: str) -> str:

@@ -166,7 +166,7 @@ def _plan(
             or inputs % rounded.group_size
             or any(_matches(name, pattern) for pattern in skip)
         )
-        formats[name] = _core.WeightFormat(outputs, inputs, 16) if stays_dense else rounded
+        formats[name] = _core.WeightFormat(outputs, inputs, _core.Element.float16) if stays_dense else rounded
     if all(stored.dense for stored in formats.values()):
         raise ArgumentError("model: expected linear layers to quantize, found none")
     if any(weight.ndim == 3 and name.endswith("down_proj") for name, weight in model.named_parameters()):
