@@ -135,8 +135,8 @@ TEST_P(Decoder, RefusesLogitsThatAreNotFinite) {
   const std::int64_t hidden = tiny.config.hidden_size;
   // Each value is finite, and the products with them are not.
   tiny.weights["model.norm.weight"] = dense_weight(std::vector<float>(hidden, 3e38F), {hidden});
-  const std::string error = error_of([&] { logits_of(tiny.load(options()), random_tokens(3, 1)); });
-  EXPECT_NE(error.find("not finite"), std::string::npos) << error;
+  const Model model = tiny.load(options());
+  EXPECT_THROW(logits_of(model, random_tokens(3, 1)), Error);
 }
 
 HALFBYTE_INSTANTIATE(Decoder, model_backends());

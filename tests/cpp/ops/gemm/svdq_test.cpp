@@ -235,7 +235,7 @@ TEST(SvdqErrors, NameWhatIsWrongWithACallAndLeaveTheLayerUsable) {
   EXPECT_EQ(error_of([&] { layer.run(wrong, y.view()); }),
             "ArgumentError: scales: expected shape [6, 1], found [5, 1]");
   EXPECT_EQ(error_of([&] { SvdqLinear(weights).run(codes.view(), y.view()); }),
-            "ArgumentError: x: expected floats on this layer's route, found codes");
+            "ArgumentError: x: expected floats for this layer's compute type, found codes");
   EXPECT_EQ(error_of([&] { quantize_activations(x.view(), {}, codes.view()); }),
             "ArgumentError: out.low_rank: expected no tensor at rank 0, found shape [6, 16]");
   EXPECT_EQ(error_of([&] { quantize_activations(x.view(), {.glu = true}, codes.view()); }),
