@@ -1,4 +1,4 @@
-// The operators of RWKV-7. Each checks its arguments and runs on their device; see docs/rwkv-operators.md.
+// The operators of RWKV-7. Each checks its arguments and runs on their device; see docs/rwkv.md.
 //
 // Unless a field says otherwise, a tensor may have any float type, whatever the others have. Matrices have
 // contiguous rows and any row stride, and vectors are contiguous. Arithmetic is float32, and each output is
