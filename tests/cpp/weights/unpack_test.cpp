@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "halfbyte/layouts.h"
+#include "halfbyte/nunchaku.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
 #include "support/expectations.h"
@@ -154,6 +155,20 @@ TEST_F(Gptq, TheLengthOfAnEmptyTensorDoesNotOverflow) {
   layer.qweight = {nullptr, DType::int32, {(std::int64_t{1} << 59) + 1, 0}};
   EXPECT_EQ(error_of([&] { unpack(layer); }),
             "CheckpointError: qweight: no layer has a tensor of shape [576460752303423489, 0]");
+}
+
+TEST(Nunchaku, AnInt4LayerMustSayWhetherItIsShifted) {
+  const Bytes codes(128 * 64);
+  const std::vector<std::uint16_t> ones(2 * 128, 0x3C00);
+  NunchakuTensors layer{.qweight = {codes.data(), DType::int8, {128, 64}},
+                        .wscales = {ones.data(), DType::float16, {2, 128}},
+                        .out_features = 128,
+                        .in_features = 128};
+  EXPECT_TRUE(error_of([&] { unpack(layer); }).starts_with("ArgumentError: shifted: "));
+  for (const bool shifted : {false, true}) {
+    layer.shifted = shifted;
+    EXPECT_EQ(unpack(layer).shifted, shifted);
+  }
 }
 
 }  // namespace
