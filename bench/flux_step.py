@@ -1,7 +1,7 @@
 """Times one denoising step of FLUX.1 with random weights: halfbyte against diffusers in bfloat16.
 
-Both models have the same weights, so the error is that of the activations' route. At full size it needs 32 GB
-on the device and 7 GB in the temporary folder.
+Both models have the same weights, so the error is that of the compute type. At full size it needs
+32 GB on the device and 7 GB in the temporary folder.
 """
 
 import argparse
@@ -29,7 +29,7 @@ RANK = 32
 LORA_RANK = 16
 PIXELS_PER_TOKEN = 16
 
-# By route: about twice the largest relative difference of the outputs that a correct model has shown.
+# By compute type: about twice the largest relative difference of the outputs that a correct model has shown.
 BOUNDS = {"float": 0.02, "int8": 0.02, "fp8": 0.04, "int4": 0.12}
 
 
@@ -150,17 +150,19 @@ def main(argv: list[str] | None = None) -> None:
     config |= {"num_attention_heads": arguments.heads, "guidance_embeds": True}
     model, dense = twins(config, device, arguments.activations)
     inputs = step_inputs(model.config, arguments.pixels, arguments.text_tokens, device)
-    route = model.transformer_blocks[0].qkv_proj.layer.activations
+    compute_type = model.transformer_blocks[0].qkv_proj.layer.activations
     steps = [partial(each, **inputs) for each in (model, dense)]
     with torch.no_grad():
         found, expected = (step().sample.float() for step in steps)
-        if not (error := float((found - expected).norm() / expected.norm())) < BOUNDS[route]:
-            raise SystemExit(f"the two models disagree by {error:.3f}, and {route} allows {BOUNDS[route]}")
+        if not (error := float((found - expected).norm() / expected.norm())) < BOUNDS[compute_type]:
+            raise SystemExit(
+                f"the two models disagree by {error:.3f}, and {compute_type} allows {BOUNDS[compute_type]}"
+            )
         # In turns, so that both see the same clocks.
         times = [[milliseconds(step, device) for step in steps] for _ in range(arguments.repeats)]
     own, stock = map(statistics.median, zip(*times, strict=True))
     print(f"diffusers, bfloat16: {stock:.1f} ms, {sum(p.nbytes for p in dense.parameters()) / 1e9:.3f} GB")
-    print(f"halfbyte, {route}: {own:.1f} ms, {model.nbytes / 1e9:.3f} GB")
+    print(f"halfbyte, {compute_type}: {own:.1f} ms, {model.nbytes / 1e9:.3f} GB")
     print(f"speed: {stock / own:.2f} times; relative difference of the outputs: {error:.3f}")
 
     loading = milliseconds(partial(model.load_lora, random_lora(dense)), device)

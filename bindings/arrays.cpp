@@ -6,23 +6,22 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "core/check.h"
-#include "core/runtime.h"
+#include "core/floats.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using Code = nb::dlpack::dtype_code;
 
-constexpr std::array<std::pair<Code, DType>, 8> kDTypes{{{Code::Float, DType::float32},
-                                                         {Code::Float, DType::float16},
-                                                         {Code::Bfloat, DType::bfloat16},
-                                                         {Code::Int, DType::int8},
-                                                         {Code::UInt, DType::uint8},
-                                                         {Code::Int, DType::int16},
-                                                         {Code::Int, DType::int32},
-                                                         {Code::Int, DType::int64}}};
+nb::dlpack::dtype dlpack_type(DType dtype) {
+  Code code = is_float(dtype) ? Code::Float : Code::Int;
+  if (dtype == DType::bfloat16) code = Code::Bfloat;
+  if (dtype == DType::uint8) code = Code::UInt;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
 
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
@@ -34,19 +33,23 @@ std::string describe(nb::handle object) {
 
 /// NumPy exports this type neither as a buffer nor through DLPack.
 bool is_numpy_bfloat16(nb::handle object) {
-  if (!nb::hasattr(object, "__array_struct__")) return false;
-  const nb::object dtype = object.attr("dtype");
-  return text_of(dtype.attr("type").attr("__name__")) == "bfloat16" && nb::cast<bool>(dtype.attr("isnative"));
+  if (PyCapsule_CheckExact(object.ptr())) return false;
+  const nb::object dtype = nb::getattr(object, "dtype", nb::none());
+  // NumPy's own types, which are the usual case, are told apart by one number.
+  constexpr int kFirstUserType = 256;
+  if (nb::cast<int>(nb::getattr(dtype, "num", nb::int_(0))) < kFirstUserType) return false;
+  return text_of(dtype.attr("type").attr("__name__")) == "bfloat16" &&
+         nb::hasattr(object, "__array_struct__") && nb::cast<bool>(dtype.attr("isnative"));
 }
 
-DType dtype_of(std::string_view name, nb::handle object, nb::dlpack::dtype found) {
-  for (const auto& [code, dtype] : kDTypes) {
-    if (static_cast<Code>(found.code) == code && found.bits == 8 * size_of(dtype) && found.lanes == 1) {
-      return dtype;
-    }
-  }
-  fail(name, ": expected float32, float16, bfloat16, uint8 or a signed integer type, found ",
-       describe(object));
+DType dtype_of(std::string_view name, nb::dlpack::dtype found, DTypes allowed) {
+  if (const auto dtype = std::ranges::find(allowed, found, dlpack_type); dtype != allowed.end())
+    return *dtype;
+  std::string names;
+  for (const DType dtype : allowed) names += concat(names.empty() ? "" : " or ", to_string(dtype));
+  constexpr std::array kCodeNames{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  fail(name, ": expected ", names, ", found ",
+       found.code < kCodeNames.size() ? kCodeNames[found.code] : "float", int{found.bits});
 }
 
 Device device_of(std::string_view name, const nb::ndarray<nb::ro>& array) {
@@ -71,7 +74,7 @@ nb::ndarray<nb::ro> import_array(nb::handle object) {
 
 }  // namespace
 
-Array::Array(std::string_view name, nb::handle object, Access access) {
+Array::Array(std::string_view name, nb::handle object, Access access, DTypes allowed) : name_(name) {
   if (object.is_none()) return;
   const bool bfloat16 = is_numpy_bfloat16(object);
   const nb::object source = bfloat16 ? object.attr("view")("int16") : nb::borrow(object);
@@ -80,50 +83,59 @@ Array::Array(std::string_view name, nb::handle object, Access access) {
     fail(name, ": expected a ", access == Access::write ? "writable " : "", "NumPy or DLPack array, found ",
          describe(object));
   }
+  dtype_ = dtype_of(name, bfloat16 ? dlpack_type(DType::bfloat16) : owner_.dtype(), allowed);
+  device_ = device_of(name, owner_);
+  if (reinterpret_cast<std::uintptr_t>(owner_.data()) % size_of(dtype_) != 0) {
+    fail(name, ": expected an address that is a multiple of ", size_of(dtype_), ", found ", owner_.data());
+  }
+}
+
+TensorView Array::view() const {
+  if (!owner_.is_valid()) return {};
   if (owner_.ndim() < 1 || owner_.ndim() > TensorView::kMaxRank) {
-    fail(name, ": expected 1 to ", TensorView::kMaxRank, " axes, found ", owner_.ndim());
+    fail(name_, ": expected 1 to ", TensorView::kMaxRank, " axes, found ", owner_.ndim());
   }
-  const DType dtype = bfloat16 ? DType::bfloat16 : dtype_of(name, object, owner_.dtype());
-  if (reinterpret_cast<std::uintptr_t>(owner_.data()) % size_of(dtype) != 0) {
-    fail(name, ": expected an address that is a multiple of ", size_of(dtype), ", found ", owner_.data());
-  }
-  view_ =
-      TensorView(owner_.data(), dtype, std::span(owner_.shape_ptr(), owner_.ndim()), device_of(name, owner_));
-
+  TensorView view(owner_.data(), dtype_, shape(), device_);
   // Frameworks put anything in the strides that address nothing, so those keep their row-major values.
-  for (int axis = 0; axis < view_.rank; ++axis) {
-    if (view_.shape[axis] > 1 && view_.elements() > 0) view_.strides[axis] = owner_.stride(axis);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] > 1 && view.elements() > 0) view.strides[axis] = owner_.stride(axis);
   }
+  return view;
 }
 
-TensorView as_rows(std::string_view name, const TensorView& view) {
-  if (!view || view.rank == 2) return view;
-  check_contiguous(name, view);
-  std::int64_t count = 1;
-  for (int axis = 0; axis < view.rank - 1; ++axis) count *= view.shape[axis];
-  return {view.data, view.dtype, {count, view.shape[view.rank - 1]}, view.device};
+TensorView Array::matrix(int row_axes) const {
+  const Shape sizes = shape();
+  const int axes = static_cast<int>(sizes.size());
+  std::int64_t rows = 1;
+  std::int64_t width = 1;
+  for (int axis = 0; axis < axes; ++axis) (axis < axes - row_axes ? rows : width) *= sizes[axis];
+  TensorView matrix(owner_.data(), dtype_, {rows, width}, device_);
+  if (matrix.elements() == 0) return matrix;
+
+  // Each stride follows from the one after it, except that from a row to the next, which may leave a gap.
+  std::int64_t stride = 1;
+  bool within_row = true;
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    if (sizes[axis] == 1) continue;
+    if (within_row && axis < axes - row_axes) {
+      within_row = false;
+      stride = matrix.strides[0] = std::max(owner_.stride(axis), width);
+    }
+    if (owner_.stride(axis) != stride) return {};
+    stride *= sizes[axis];
+  }
+  return matrix;
 }
 
-std::shared_ptr<void> allocate_for(TensorView& view) {
-  std::shared_ptr<void> memory =
-      Runtime::of(view.device).allocate(std::max<std::int64_t>(view.elements(), 1) * size_of(view.dtype));
-  view.data = memory.get();
-  return memory;
-}
-
-nb::object export_array(const TensorView& view, std::shared_ptr<void> memory) {
+nb::object export_array(std::shared_ptr<void> memory, DType dtype, Shape shape, Device device) {
   using Memory = std::shared_ptr<void>;
+  void* data = memory.get();
   const nb::capsule owner(new Memory(std::move(memory)),
                           [](void* held) noexcept { delete static_cast<Memory*>(held); });
-  const Code code = std::ranges::find(kDTypes, view.dtype, &std::pair<Code, DType>::second)->first;
-  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(code),
-                                static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
-  const int device_type =
-      view.device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::cpu::value;
-  std::array<std::size_t, TensorView::kMaxRank> shape{};
-  std::ranges::copy(view.shape, shape.begin());
-  return nb::cast(nb::ndarray<nb::array_api>(view.data, view.rank, shape.data(), owner, nullptr, dtype,
-                                             device_type, view.device.index));
+  const int device_type = device.kind == DeviceKind::cuda ? nb::device::cuda::value : nb::device::cpu::value;
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  return nb::cast(nb::ndarray<nb::array_api>(data, sizes.size(), sizes.data(), owner, nullptr,
+                                             dlpack_type(dtype), device_type, device.index));
 }
 
 }  // namespace halfbyte::bindings

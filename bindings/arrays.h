@@ -3,8 +3,11 @@
 
 #include <nanobind/ndarray.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <string>
 #include <string_view>
 
 #include "halfbyte/tensor.h"
@@ -17,7 +20,15 @@ inline Stream stream_of(std::uintptr_t handle) { return {reinterpret_cast<void*>
 
 enum class Access { read, write };
 
-/// A view of a Python array, which it keeps alive. Nothing is copied.
+using Shape = std::span<const std::int64_t>;
+using DTypes = std::span<const DType>;
+using NamedObjects = nb::typed<nb::dict, nb::str, nb::object>;
+
+inline constexpr std::array kAllDTypes{DType::float32, DType::float16, DType::bfloat16, DType::int8,
+                                       DType::uint8,   DType::int16,   DType::int32,    DType::int64};
+inline constexpr DTypes kFloats = DTypes(kAllDTypes).first(3);
+
+/// A Python array, which it keeps alive. Nothing is copied.
 ///
 /// Bind the parameter as `nb::handle` (with `"name"_a.none()` if it is optional), and make the Array before
 /// releasing the GIL.
@@ -25,22 +36,26 @@ class Array {
  public:
   /// Takes a NumPy array (bfloat16 from ml_dtypes and read-only maps too), an object with `__dlpack__` or a
   /// DLPack capsule. None gives no tensor. Anything else is an ArgumentError that starts with `name`.
-  Array(std::string_view name, nb::handle object, Access access = Access::read);
+  Array(std::string_view name, nb::handle object, Access access = Access::read, DTypes allowed = kAllDTypes);
 
-  const TensorView& view() const { return view_; }
+  Shape shape() const { return {owner_.shape_ptr(), owner_.ndim()}; }
+  Device device() const { return device_; }
+
+  /// Refuses an array of more axes than a view has, or of none.
+  TensorView view() const;
+
+  /// The array as a matrix whose rows are its last `row_axes` axes. It is no tensor unless those rows are
+  /// contiguous, evenly spaced and apart.
+  TensorView matrix(int row_axes) const;
 
  private:
+  std::string name_;
   nb::ndarray<nb::ro> owner_;
-  TensorView view_;
+  DType dtype_{};
+  Device device_;
 };
 
-/// [..., K] as [M, K], without a copy. Only a matrix may have gaps between its rows.
-TensorView as_rows(std::string_view name, const TensorView& view);
-
-/// Points a contiguous view at new memory on its device, and returns that memory.
-std::shared_ptr<void> allocate_for(TensorView& view);
-
-/// A DLPack array of a contiguous view, which keeps `memory` alive.
-nb::object export_array(const TensorView& view, std::shared_ptr<void> memory);
+/// A DLPack array of contiguous `memory`, which it keeps alive.
+nb::object export_array(std::shared_ptr<void> memory, DType dtype, Shape shape, Device device);
 
 }  // namespace halfbyte::bindings

@@ -1,4 +1,4 @@
-// Raises C++ errors as the classes of the same names in halfbyte/errors.py.
+// Raises C++ errors as the classes of the same names in halfbyte/_errors.py.
 #include <exception>
 #include <new>
 
@@ -9,7 +9,7 @@ namespace halfbyte::bindings {
 namespace {
 
 void raise(const char* class_name, const char* message) {
-  const nb::object type = nb::module_::import_("halfbyte.errors").attr(class_name);
+  const nb::object type = nb::module_::import_("halfbyte._errors").attr(class_name);
   PyErr_SetString(type.ptr(), message);
 }
 

@@ -65,11 +65,13 @@ auto with_gil(const Work& work) {
   return in_python(work);
 }
 
-/// With the GIL. The argument is converted first, as it must not be dropped by a thread that is unwound.
-template <class Argument>
-nb::object call_python(nb::handle function, const Argument& argument) {
-  const nb::object converted = nb::cast(argument);
-  return in_python([&] { return function(nb::handle(converted)); });
+/// With the GIL. The arguments are converted first, as they must not be dropped by a thread that is unwound.
+template <class... Arguments>
+nb::object call_python(nb::handle function, const Arguments&... arguments) {
+  const nb::tuple converted = nb::make_tuple(arguments...);
+  PyObject* result = in_python([&] { return PyObject_Call(function.ptr(), converted.ptr(), nullptr); });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
 }
 
 /// Throws what a pending Ctrl-C raises.

@@ -43,9 +43,7 @@ Unpacked unpack_layer(const Layer& layer, bool codes) {
   return {std::move(parsed.matrix), std::move(parsed.warnings)};
 }
 
-using Arrays = nb::typed<nb::dict, nb::str, nb::object>;
-
-Unpacked unpack_awq(Arrays tensors, bool codes, std::int64_t group_size, AwqPacking packing) {
+Unpacked unpack_awq(NamedObjects tensors, bool codes, std::int64_t group_size, AwqPacking packing) {
   const char* zeros =
       packing == AwqPacking::gemv_fast && tensors.contains("scaled_zeros") ? "scaled_zeros" : "qzeros";
   NamedArrays arrays(std::move(tensors));
@@ -53,7 +51,7 @@ Unpacked unpack_awq(Arrays tensors, bool codes, std::int64_t group_size, AwqPack
                       codes);
 }
 
-Unpacked unpack_gptq(Arrays tensors, bool codes, int bits, std::int64_t group_size, GptqVersion version,
+Unpacked unpack_gptq(NamedObjects tensors, bool codes, int bits, std::int64_t group_size, GptqVersion version,
                      bool symmetric) {
   NamedArrays arrays(std::move(tensors));
   return unpack_layer(GptqTensors{arrays["qweight"], arrays["qzeros"], arrays["scales"], arrays["g_idx"],
@@ -61,7 +59,8 @@ Unpacked unpack_gptq(Arrays tensors, bool codes, int bits, std::int64_t group_si
                       codes);
 }
 
-Unpacked unpack_compressed(Arrays tensors, bool codes, int bits, std::int64_t group_size, bool whole_fields) {
+Unpacked unpack_compressed(NamedObjects tensors, bool codes, int bits, std::int64_t group_size,
+                           bool whole_fields) {
   NamedArrays arrays(std::move(tensors));
   return unpack_layer(
       CompressedTensors{arrays["weight_packed"], arrays["weight_scale"], arrays["weight_shape"],
@@ -69,7 +68,7 @@ Unpacked unpack_compressed(Arrays tensors, bool codes, int bits, std::int64_t gr
       codes);
 }
 
-Unpacked unpack_compressed_int8(Arrays tensors, bool codes, std::int64_t group_size,
+Unpacked unpack_compressed_int8(NamedObjects tensors, bool codes, std::int64_t group_size,
                                 CompressedInt8Tensors::Inputs inputs) {
   NamedArrays arrays(std::move(tensors));
   return unpack_layer(
@@ -88,7 +87,7 @@ NunchakuW4A16Tensors w4a16_tensors(NamedArrays& arrays) {
   return {arrays["qweight"], arrays["wscales"], arrays["wzeros"]};
 }
 
-SvdqWeights unpack_nunchaku(Arrays tensors, std::int64_t out_features, std::int64_t in_features,
+SvdqWeights unpack_nunchaku(NamedObjects tensors, std::int64_t out_features, std::int64_t in_features,
                             bool shifted) {
   NamedArrays arrays(std::move(tensors));
   NunchakuTensors layer = nunchaku_tensors(arrays);
@@ -99,13 +98,13 @@ SvdqWeights unpack_nunchaku(Arrays tensors, std::int64_t out_features, std::int6
   return unpack(layer);
 }
 
-Unpacked unpack_nunchaku_w4a16(Arrays tensors, bool codes) {
+Unpacked unpack_nunchaku_w4a16(NamedObjects tensors, bool codes) {
   NamedArrays arrays(std::move(tensors));
   return unpack_layer(w4a16_tensors(arrays), codes);
 }
 
 template <class Weights, auto kTensorsOf>
-void pack_layer(const Weights& weights, Arrays tensors) {
+void pack_layer(const Weights& weights, NamedObjects tensors) {
   NamedArrays arrays(std::move(tensors), Access::write);
   const auto layer = kTensorsOf(arrays);
   const ReleasedGil released;
@@ -143,8 +142,7 @@ void bind_layouts(nb::module_& module) {
 
   const char* doc =
       "The matrix and its warnings. Without `codes` the packed tensor is not read, and the matrix is good "
-      "only "
-      "for its format.";
+      "only for its format.";
   module.def("unpack_awq", unpack_awq, "tensors"_a, "codes"_a, "group_size"_a, "packing"_a, doc);
   module.def("unpack_gptq", unpack_gptq, "tensors"_a, "codes"_a, "bits"_a, "group_size"_a, "version"_a,
              "symmetric"_a, doc);

@@ -24,7 +24,6 @@ void bind_all(nb::module_& module) {
   bind_kv_cache(module);
   bind_layouts(module);
   bind_linear(module);
-  bind_call_arrays(module);
   bind_svdq(module);
   bind_vecquant(module);
   bind_rwkv_ops(module);

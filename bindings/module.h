@@ -8,7 +8,6 @@ namespace halfbyte::bindings {
 namespace nb = nanobind;
 
 void bind_bench(nb::module_& module);
-void bind_call_arrays(nb::module_& module);
 void bind_errors(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_layouts(nb::module_& module);

@@ -22,15 +22,16 @@ namespace {
 using namespace nb::literals;
 using models::DecoderQuantizer;
 using quantize::GridRule;
-using Arrays = nb::typed<nb::dict, nb::str, nb::object>;
 
 /// NumPy takes no bfloat16 through DLPack, so the scales of that type go as int16.
 template <class Write>
-Arrays exported(const Write& write) {
-  Arrays arrays;
+NamedObjects exported(const Write& write) {
+  NamedObjects arrays;
   for (auto& [name, tensor] : without_gil(write)) {
-    if (tensor.view.dtype == DType::bfloat16) tensor.view.dtype = DType::int16;
-    arrays[name.c_str()] = export_array(tensor.view, tensor.memory);
+    const TensorView& view = tensor.view;
+    arrays[name.c_str()] =
+        export_array({tensor.memory, view.data}, view.dtype == DType::bfloat16 ? DType::int16 : view.dtype,
+                     Shape(view.shape).first(view.rank), view.device);
   }
   return arrays;
 }

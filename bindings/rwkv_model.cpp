@@ -1,4 +1,4 @@
-// The RWKV-7 model's configuration, state, tokenizer and benchmark.
+// The RWKV-7 model's configuration, state and tokenizer.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,13 +9,11 @@
 #include <vector>
 
 #include "arrays.h"
-#include "bench/native/rwkv_bench.h"
 #include "gil.h"
 #include "halfbyte/world_tokenizer.h"
 #include "models/rwkv.h"
 #include "models/rwkv_plan.h"
 #include "module.h"
-#include "weight_reader.h"
 
 namespace halfbyte::bindings {
 namespace {
@@ -64,24 +62,6 @@ void bind_state(nb::module_& module) {
       .def("ffn_shift", state_part<&RwkvState::ffn_shift>, nb::rv_policy::reference_internal);
 }
 
-void bind_rwkv_bench(nb::module_& module) {
-  using bench::RwkvBench;
-  nb::class_<RwkvBench>(module, "RwkvBench")
-      .def(
-          "__init__",
-          [](RwkvBench* self, const RwkvConfig& config, const Reader& read, const ModelOptions& options) {
-            new (self) RwkvBench(config, weight_reader(read), options);
-          },
-          "config"_a, "read"_a, "options"_a)
-      .def(
-          "measure",
-          [](const RwkvBench& self, int sequences, std::int64_t context, bool prefill) {
-            return self.measure({sequences, context, prefill});
-          },
-          "sequences"_a, "context"_a, "prefill"_a)
-      .def("nonzero_share", &RwkvBench::nonzero_share);
-}
-
 void bind_tokenizer(nb::module_& module) {
   nb::class_<WorldTokenizer>(module, "WorldTokenizer")
       .def(
@@ -117,7 +97,6 @@ void bind_rwkv_model(nb::module_& module) {
   bind_config(module);
   bind_state(module);
   bind_tokenizer(module);
-  bind_rwkv_bench(module);
 }
 
 }  // namespace halfbyte::bindings

@@ -1,16 +1,14 @@
-// The operators of halfbyte/rwkv_ops.h. Python makes the outputs, and passes the tensors of a call in a dict.
+// The operators of halfbyte/rwkv_ops.h. Python passes the arrays of a call in dicts, by their names.
 #include "halfbyte/rwkv_ops.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <cstdint>
 #include <new>
 
-#include "call_arrays.h"
-#include "core/check.h"
+#include "call.h"
 #include "core/runtime.h"
-#include "gil.h"
-#include "module.h"
 #include "ops/elementwise/elementwise.h"
 #include "quantize/rounding.h"
 
@@ -18,55 +16,56 @@ namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
-using Tensors = nb::typed<nb::dict, nb::str, nb::object>;
-using Items = nb::typed<nb::list, Tensors>;
+using Items = nb::typed<nb::list, NamedObjects>;
 
-/// The tensors in a dict, by name. A missing one is no tensor.
-class Fields {
- public:
-  Fields(CallArrays& arrays, nb::handle values) : arrays_(arrays), values_(nb::borrow<nb::dict>(values)) {}
+/// The arrays in a dict, as arguments of `call`. A missing one is no tensor.
+struct Fields {
+  Call& call;
+  nb::dict values;
 
-  nb::object operator[](const char* name) const {
-    return values_.contains(name) ? nb::object(values_[name]) : nb::none();
-  }
+  nb::object operator[](const char* name) const { return values.get(name, nb::none()); }
 
   TensorView tensor(const char* name, Access access = Access::read) const {
-    return arrays_.tensor(name, (*this)[name], access);
+    return call.tensor(name, (*this)[name], access);
   }
-  TensorView rows(const char* name, Access access = Access::read) const {
-    return arrays_.rows(name, (*this)[name], access);
+  TensorView input(const char* name, std::int64_t width = kAnySize) const {
+    return call.input(name, (*this)[name], width);
   }
 
   /// Checkpoints store vectors as [1, 1, C] or [heads, 64] too.
-  TensorView vector(const char* name) const { return flat(name, tensor(name)); }
-
-  static TensorView flat(const char* name, const TensorView& view) {
+  TensorView vector(const char* name) const {
+    const TensorView view = tensor(name);
     if (view.rank < 2) return view;
     check_contiguous(name, view);
     return {view.data, view.dtype, {view.elements()}, view.device};
   }
 
-  rwkv::Norm norm(float epsilon) const {
-    return {rows("x"),      rows("residual"), vector("weight"),
-            vector("bias"), epsilon,          rows("sum", Access::write)};
+  /// With `sum`, the call's first result is x + residual.
+  rwkv::Norm norm(float epsilon, bool sum) const {
+    const TensorView x = input("x");
+    return {x,
+            input("residual", x.shape[1]),
+            vector("weight"),
+            vector("bias"),
+            epsilon,
+            sum ? call.result_rows(x.dtype, x.shape[1]) : TensorView()};
   }
 
-  rwkv::Batch batch(int sequences) const {
+  /// Without `token_starts` an input [B, T, C] is B sequences, and any other is one.
+  rwkv::Batch batch() const {
     const TensorView starts = tensor("token_starts");
-    return {starts ? static_cast<int>(starts.shape[0] - 1) : sequences, starts, tensor("slots"),
+    const Shape leading = call.leading_axes();
+    const std::int64_t sequences = leading.size() == 2 ? leading[0] : 1;
+    return {static_cast<int>(starts ? starts.shape[0] - 1 : sequences), starts, tensor("slots"),
             tensor("lengths")};
   }
-
- private:
-  CallArrays& arrays_;
-  nb::dict values_;
 };
 
-template <class Call>
-void run(CallArrays& arrays, void (*operation)(const Call&), Call call) {
-  arrays.run(0, [&](Stream stream, Workspace /*workspace*/) {
-    call.stream = stream;
-    operation(call);
+template <class Arguments>
+Results run(Call& call, void (*operation)(const Arguments&), Arguments arguments) {
+  return call.run(0, [&](Stream stream, Workspace /*workspace*/) {
+    arguments.stream = stream;
+    operation(arguments);
   });
 }
 
@@ -77,85 +76,102 @@ int count_of(const char* name, const Items& items, int most) {
   return static_cast<int>(items.size());
 }
 
-void layer_norm(CallArrays& arrays, const Tensors& tensors, float epsilon) {
-  const Fields fields(arrays, tensors);
-  run(arrays, rwkv::layer_norm,
-      {fields.norm(epsilon), fields.tensor("indices"), fields.rows("out", Access::write)});
+Results layer_norm(nb::handle converter, const NamedObjects& arrays, float epsilon,
+                   std::optional<DType> dtype) {
+  Call call(converter);
+  const Fields fields{call, arrays};
+  const rwkv::Norm norm = fields.norm(epsilon, /*sum=*/arrays.contains("residual"));
+  const TensorView indices = fields.tensor("indices");
+  if (indices) check_shape("indices", indices, {kAnySize});
+  const DType type = dtype.value_or(norm.x.dtype);
+  const std::int64_t width = norm.x.shape[1];
+  const TensorView out =
+      indices ? call.result(type, std::array{indices.shape[0], width}) : call.result_rows(type, width);
+  return run(call, rwkv::layer_norm, {norm, indices, out});
 }
 
-void token_shift(CallArrays& arrays, const Tensors& tensors, const Items& mixes, int sequences,
-                 float epsilon) {
-  const Fields fields(arrays, tensors);
-  rwkv::TokenShiftCall call{fields.norm(epsilon), fields.batch(sequences),
-                            fields.tensor("shift", Access::write), count_of("mixes", mixes, rwkv::kMaxMixes)};
-  for (int i = 0; i < call.count; ++i) {
-    const Fields mix(arrays, mixes[i]);
-    call.mixes[i] = mix.vector("mixes");
-    call.outs[i] = mix.rows("out", Access::write);
+Results token_shift(nb::handle converter, const NamedObjects& arrays, const Items& mixes, float epsilon) {
+  Call call(converter);
+  const Fields fields{call, arrays};
+  rwkv::TokenShiftCall shift{fields.norm(epsilon, /*sum=*/!fields["residual"].is_none()), fields.batch(),
+                             fields.tensor("shift", Access::write),
+                             count_of("mixes", mixes, rwkv::kMaxMixes)};
+  for (int i = 0; i < shift.count; ++i) {
+    shift.mixes[i] = Fields{call, nb::cast<nb::dict>(mixes[i])}.vector("mixes");
+    shift.outs[i] = call.result_rows(shift.norm.x.dtype, shift.norm.x.shape[1]);
   }
-  run(arrays, rwkv::token_shift, call);
+  return run(call, rwkv::token_shift, shift);
 }
 
-void products(CallArrays& arrays, const Items& items, rwkv::WeightOrder order, bool batch_invariant) {
-  rwkv::ProductsCall call{.count = count_of("products", items, rwkv::kMaxProducts),
-                          .order = order,
-                          .batch_invariant = batch_invariant};
-  for (int i = 0; i < call.count; ++i) {
-    const Fields fields(arrays, items[i]);
-    call.products[i] = {fields.rows("x"),
-                        fields.tensor("weight"),
-                        fields.rows("y", Access::write),
-                        nb::cast<Nonlinearity>(fields["before"]),
-                        nb::cast<Nonlinearity>(fields["after"]),
-                        fields.rows("value"),
-                        fields.rows("first_value"),
-                        fields.vector("gate_bias")};
+Results products(nb::handle converter, const Items& items, rwkv::WeightOrder order, bool batch_invariant) {
+  Call call(converter);
+  rwkv::ProductsCall all{.count = count_of("products", items, rwkv::kMaxProducts),
+                         .order = order,
+                         .batch_invariant = batch_invariant};
+  const int output_axis = order == rwkv::WeightOrder::out_in ? 0 : 1;
+  for (int i = 0; i < all.count; ++i) {
+    const Fields fields{call, nb::cast<nb::dict>(items[i])};
+    const TensorView weight = fields.tensor("weight");
+    if (weight.rank != 2) fail("weight: expected a matrix, found shape ", shape_text(weight));
+    const TensorView x = fields.input("x", weight.shape[1 - output_axis]);
+    const std::int64_t outputs = weight.shape[output_axis];
+    all.products[i] = {x,
+                       weight,
+                       call.result_rows(i == 0 ? x.dtype : all.products[0].x.dtype, outputs),
+                       nb::cast<Nonlinearity>(fields["before"]),
+                       nb::cast<Nonlinearity>(fields["after"]),
+                       fields.input("value", outputs),
+                       fields.input("first_value", outputs),
+                       fields.vector("gate_bias")};
   }
-  run(arrays, rwkv::products, call);
+  return run(call, rwkv::products, all);
 }
 
-void update_state(CallArrays& arrays, const Tensors& tensors, int sequences, float epsilon) {
-  const Fields f(arrays, tensors);
-  rwkv::StateUpdateCall call{f.rows("receptance"),
-                             f.rows("decay"),
-                             f.rows("key"),
-                             f.rows("value"),
-                             f.rows("rate"),
-                             f.rows("gate"),
-                             f.vector("w0"),
-                             f.vector("a0"),
-                             f.vector("k_k"),
-                             f.vector("k_a"),
-                             f.vector("r_k"),
-                             f.vector("norm_weight"),
-                             f.vector("norm_bias"),
-                             epsilon,
-                             f.batch(sequences),
-                             f.tensor("state", Access::write),
-                             f.tensor("initial_state"),
-                             f.rows("out", Access::write)};
-  const TensorView& out = call.out;
-  const std::size_t bytes = out.shape[1] < rwkv::kHeadSize
-                                ? 0
-                                : rwkv::state_update_workspace_bytes(out.device, out.shape[0], out.shape[1]);
-  arrays.run(bytes, [&](Stream stream, Workspace workspace) {
-    call.stream = stream;
-    call.workspace = workspace;
-    rwkv::update_state(call);
+Results update_state(nb::handle converter, const NamedObjects& arrays, float epsilon) {
+  Call call(converter);
+  const Fields f{call, arrays};
+  const TensorView receptance = f.input("receptance");
+  const std::int64_t width = receptance.shape[1];
+  rwkv::StateUpdateCall update{receptance,
+                               f.input("decay", width),
+                               f.input("key", width),
+                               f.input("value", width),
+                               f.input("rate", width),
+                               f.input("gate", width),
+                               f.vector("w0"),
+                               f.vector("a0"),
+                               f.vector("k_k"),
+                               f.vector("k_a"),
+                               f.vector("r_k"),
+                               f.vector("norm_weight"),
+                               f.vector("norm_bias"),
+                               epsilon,
+                               f.batch(),
+                               f.tensor("state", Access::write),
+                               f.tensor("initial_state"),
+                               call.result_rows(receptance.dtype, width)};
+  const std::size_t bytes = width < rwkv::kHeadSize ? 0
+                                                    : rwkv::state_update_workspace_bytes(
+                                                          receptance.device, receptance.shape[0], width);
+  return call.run(bytes, [&](Stream stream, Workspace workspace) {
+    update.stream = stream;
+    update.workspace = workspace;
+    rwkv::update_state(update);
   });
 }
 
-void add(CallArrays& arrays, const Tensors& tensors) {
-  const Fields fields(arrays, tensors);
-  const TensorView x = fields.rows("x");
-  const TensorView y = fields.rows("y");
-  const TensorView out = fields.rows("out", Access::write);
-  arrays.run(0, [&](Stream stream, Workspace /*workspace*/) { rwkv::add(x, y, out, stream); });
+Results add(nb::handle converter, nb::handle x, nb::handle y) {
+  Call call(converter);
+  const TensorView left = call.input("x", x);
+  const TensorView right = call.input("y", y, left.shape[1]);
+  const TensorView out = call.result_rows(left.dtype, left.shape[1]);
+  return call.run(0, [&](Stream stream, Workspace /*workspace*/) { rwkv::add(left, right, out, stream); });
 }
 
-void advance(CallArrays& arrays, nb::handle x, std::int32_t amount) {
-  const TensorView counters = arrays.tensor("x", x, Access::write);
-  arrays.run(0, [&](Stream stream, Workspace /*workspace*/) { rwkv::advance(counters, amount, stream); });
+void advance(nb::handle converter, nb::handle x, std::int32_t amount) {
+  Call call(converter);
+  const TensorView counters = call.tensor("x", x, Access::write);
+  call.run(0, [&](Stream stream, Workspace /*workspace*/) { rwkv::advance(counters, amount, stream); });
 }
 
 void make_channel_mix(rwkv::ChannelMix* self, nb::handle weight, int bits, DType gpu_dtype,
@@ -169,15 +185,16 @@ void make_channel_mix(rwkv::ChannelMix* self, nb::handle weight, int bits, DType
   }
 }
 
-void mix_channels(const rwkv::ChannelMix& mix, CallArrays& arrays, const Tensors& tensors) {
-  const Fields fields(arrays, tensors);
-  rwkv::ChannelMixCall call{fields.rows("hidden"), fields.rows("residual"), fields.rows("y", Access::write)};
-  const TensorView hidden = call.hidden;
-  // A dense product would overwrite the caller's array.
+Results mix_channels(const rwkv::ChannelMix& mix, nb::handle converter, Device device, nb::handle input,
+                     nb::handle residual) {
+  Call call(converter, device);
+  const TensorView hidden = call.input("hidden", input, mix.in_features());
+  rwkv::ChannelMixCall arguments{hidden, call.input("residual", residual, mix.out_features()),
+                                 call.result_rows(hidden.dtype, mix.out_features())};
+  // A dense GEMM would overwrite the caller's array.
   const bool copied = hidden.device.kind == DeviceKind::cuda && hidden.elements() > 0 &&
                       mix.kernel(hidden.shape[0]) != "sparse";
-  if (copied && hidden.strides[0] < 0) check_contiguous("hidden", hidden);
-  arrays.run(mix.workspace_bytes(hidden.shape[0]), [&](Stream stream, Workspace workspace) {
+  return call.run(mix.workspace_bytes(hidden.shape[0]), [&](Stream stream, Workspace workspace) {
     std::shared_ptr<void> copy;
     if (copied) {
       const std::size_t bytes =
@@ -185,11 +202,11 @@ void mix_channels(const rwkv::ChannelMix& mix, CallArrays& arrays, const Tensors
       Runtime& runtime = Runtime::of(hidden.device);
       copy = runtime.allocate_on(stream, bytes);
       runtime.copy(copy.get(), hidden.data, bytes, stream);
-      call.hidden.data = copy.get();
+      arguments.hidden.data = copy.get();
     }
-    call.stream = stream;
-    call.workspace = workspace;
-    mix(call);
+    arguments.stream = stream;
+    arguments.workspace = workspace;
+    mix(arguments);
   });
 }
 
@@ -200,22 +217,17 @@ void bind_rwkv_ops(nb::module_& module) {
       .value("out_in", rwkv::WeightOrder::out_in)
       .value("in_out", rwkv::WeightOrder::in_out);
 
-  nb::class_<CallArrays>(module, "RwkvCall", "One call of an operator.")
-      .def(nb::init<Device, std::uintptr_t, nb::handle>(), "device"_a, "stream"_a, "allocate"_a.none(),
-           nb::keep_alive<1, 4>())
-      .def("layer_norm", layer_norm, "tensors"_a, "epsilon"_a)
-      .def("token_shift", token_shift, "tensors"_a, "mixes"_a, "sequences"_a, "epsilon"_a)
-      .def("products", products, "items"_a, "order"_a, "batch_invariant"_a)
-      .def("update_state", update_state, "tensors"_a, "sequences"_a, "epsilon"_a)
-      .def("add", add, "tensors"_a)
-      .def("advance", advance, "x"_a, "amount"_a);
+  module.def("rwkv_layer_norm", layer_norm, "call"_a, "arrays"_a, "epsilon"_a, "dtype"_a = nb::none());
+  module.def("rwkv_token_shift", token_shift, "call"_a, "arrays"_a, "mixes"_a, "epsilon"_a);
+  module.def("rwkv_products", products, "call"_a, "items"_a, "order"_a, "batch_invariant"_a);
+  module.def("rwkv_update_state", update_state, "call"_a, "arrays"_a, "epsilon"_a);
+  module.def("rwkv_add", add, "call"_a, "x"_a.none(), "y"_a.none());
+  module.def("rwkv_advance", advance, "call"_a, "x"_a.none(), "amount"_a);
 
   nb::class_<rwkv::ChannelMix>(module, "RwkvChannelMix")
       .def("__init__", make_channel_mix, "weight"_a, "bits"_a, "gpu_dtype"_a, "options"_a)
-      .def("run", mix_channels, "call"_a, "tensors"_a)
+      .def("run", mix_channels, "call"_a, "device"_a, "hidden"_a.none(), "residual"_a.none())
       .def("kernel", &rwkv::ChannelMix::kernel, "rows"_a)
-      .def_prop_ro("in_features", &rwkv::ChannelMix::in_features)
-      .def_prop_ro("out_features", &rwkv::ChannelMix::out_features)
       .def_prop_ro("bytes", &rwkv::ChannelMix::bytes);
 }
 

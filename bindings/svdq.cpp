@@ -1,22 +1,21 @@
-// halfbyte/svdq.h and halfbyte/activation_codes.h. `stream` and `allocate` are those of CallArrays.
+// halfbyte/svdq.h and halfbyte/activation_codes.h.
 #include "halfbyte/svdq.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <new>
 #include <optional>
 #include <string>
 #include <tuple>
+#include <variant>
 
-#include "call_arrays.h"
-#include "core/check.h"
+#include "call.h"
 #include "core/floats.h"
-#include "gil.h"
-#include "module.h"
 
 namespace halfbyte::bindings {
 namespace {
@@ -26,104 +25,113 @@ using namespace nb::literals;
 // The fields of each struct, in its order, with Python arrays for its tensors.
 using CodeFields = std::tuple<CodeType, nb::object, nb::object, nb::object>;
 using HeadFields = std::tuple<nb::object, nb::object, float, nb::object, nb::object>;
-using AttentionFields = std::tuple<std::int64_t, float, nb::object>;
-using NextLayer = std::tuple<const SvdqLinear*, CodeFields>;
+using AttentionFields = std::tuple<std::optional<std::int64_t>, float, nb::object>;
+using NextLayer = std::tuple<const SvdqLinear*, nb::object>;  // With the array for y, if there is one.
+using StageFields = std::variant<std::monostate, NextLayer, HeadFields, AttentionFields>;
 
-ActivationCodes codes_of(CallArrays& arrays, const CodeFields& fields, Access access) {
+ActivationCodes given_codes(Call& call, const CodeFields& fields) {
   const auto& [type, codes, scales, low_rank] = fields;
-  return {type, arrays.rows("codes", codes, access), arrays.rows("scales", scales, access),
-          arrays.rows("low_rank", low_rank, access)};
+  return {type, call.rows("codes", codes), call.rows("scales", scales), call.rows("low_rank", low_rank)};
+}
+
+/// The call's results are the codes, the scales, and any low-rank projection.
+ActivationCodes new_codes(Call& call, const ActivationQuantizer& quantizer, std::int64_t width) {
+  return {
+      quantizer.type, call.result_rows(DType::uint8, code_bytes_of(quantizer.type, width)),
+      call.result_rows(DType::float32, groups_of(quantizer.type, width)),
+      quantizer.down.shape[0] > 0 ? call.result_rows(DType::float32, quantizer.down.shape[0]) : TensorView()};
 }
 
 ActivationQuantizer quantizer_of(const SvdqLinear& layer) {
   const std::optional<ActivationQuantizer> quantizer = layer.quantizer();
-  if (!quantizer) fail("layer: expected one that takes codes, found one whose route has none");
+  if (!quantizer) fail("layer: expected one that takes codes, found one whose compute type has none");
   return *quantizer;
 }
 
-void run(const SvdqLinear& layer, nb::handle x, const std::optional<CodeFields>& codes, nb::handle y,
-         Nonlinearity nonlinearity, std::uintptr_t stream, nb::handle allocate,
-         const std::optional<NextLayer>& next, const std::optional<HeadFields>& heads,
-         const std::optional<AttentionFields>& attention) {
-  CallArrays arrays(layer.device(), stream, allocate);
-  const TensorView input = arrays.rows("x", x);
-  const ActivationCodes coded = codes ? codes_of(arrays, *codes, Access::read) : ActivationCodes{};
-  const TensorView output = arrays.rows("y", y, Access::write);
-
+Epilogue epilogue_of(Call& call, const SvdqLinear& layer, Nonlinearity nonlinearity,
+                     const StageFields& stage) {
   Epilogue epilogue{nonlinearity};
-  if (next) {
-    epilogue.stage = Requantization{quantizer_of(*std::get<0>(*next)),
-                                    codes_of(arrays, std::get<1>(*next), Access::write)};
-  } else if (heads) {
+  if (const auto* fields = std::get_if<NextLayer>(&stage)) {
+    const SvdqLinear& next = *std::get<0>(*fields);
+    if (next.in_features() != layer.out_features() || next.device() != layer.device()) {
+      fail("layer: expected an SvdqLinear with ", layer.out_features(), " inputs on ",
+           to_string(layer.device()), ", found one with ", next.in_features(), " on ",
+           to_string(next.device()));
+    }
+    const ActivationQuantizer quantizer = quantizer_of(next);
+    epilogue.stage = Requantization{quantizer, new_codes(call, quantizer, next.in_features())};
+  } else if (const auto* heads = std::get_if<HeadFields>(&stage)) {
     const auto& [query, key, epsilon, rotary, pool] = *heads;
     epilogue.stage =
-        RotatedHeads{arrays.tensor("query_norm_weight", query), arrays.tensor("key_norm_weight", key),
-                     epsilon, arrays.tensor("rotary", rotary), arrays.tensor("pool", pool, Access::write)};
-  } else if (attention) {
+        RotatedHeads{call.tensor("query_norm_weight", query), call.tensor("key_norm_weight", key), epsilon,
+                     call.tensor("rotary", rotary), call.tensor("pool", pool, Access::write)};
+  } else if (const auto* attention = std::get_if<AttentionFields>(&stage)) {
     const auto& [tokens, epsilon, sums] = *attention;
-    epilogue.stage = LinearAttention{tokens, epsilon, arrays.tensor("sums", sums, Access::write)};
+    const Shape leading = call.leading_axes();
+    epilogue.stage =
+        LinearAttention{tokens.value_or(leading.empty() ? 1 : std::max<std::int64_t>(leading.back(), 1)),
+                        epsilon, call.tensor("sums", sums, Access::write)};
   }
+  return epilogue;
+}
 
-  const std::int64_t rows = codes ? coded.codes.shape[0] : input.shape[0];
-  arrays.run(layer.workspace_bytes(rows, epilogue), [&](Stream queue, Workspace workspace) {
-    if (codes) {
-      layer.run(coded, output, epilogue, queue, workspace);
-    } else {
-      layer.run(input, output, epilogue, queue, workspace);
-    }
+/// `codes` take the place of `x`.
+Results run(const SvdqLinear& layer, nb::handle converter, nb::handle x,
+            const std::optional<CodeFields>& codes, Nonlinearity nonlinearity, const StageFields& stage,
+            std::optional<DType> dtype) {
+  Call call(converter, layer.device());
+  const ActivationCodes coded = codes ? given_codes(call, *codes) : ActivationCodes{};
+  const TensorView input = codes ? coded.codes : call.input("x", x, layer.in_features());
+  const Epilogue epilogue = epilogue_of(call, layer, nonlinearity, stage);
+  const auto* next = std::get_if<NextLayer>(&stage);
+  const TensorView y = next != nullptr ? call.rows("y", std::get<1>(*next), Access::write)
+                                       : call.result_rows(dtype.value_or(codes ? layer.dtype() : input.dtype),
+                                                          layer.output_width(epilogue));
+  return call.run(layer.workspace_bytes(input.shape[0], epilogue), [&](Stream stream, Workspace workspace) {
+    if (codes) return layer.run(coded, y, epilogue, stream, workspace);
+    layer.run(input, y, epilogue, stream, workspace);
   });
 }
 
-void run_mlp(const SvdqMlp& mlp, nb::handle x, nb::handle y, std::uintptr_t stream, nb::handle allocate) {
-  CallArrays arrays(mlp.fc1().device(), stream, allocate);
-  const TensorView input = arrays.rows("x", x);
-  const TensorView output = arrays.rows("y", y, Access::write);
-  arrays.run(mlp.workspace_bytes(input.shape[0]),
-             [&](Stream queue, Workspace workspace) { mlp.run(input, output, queue, workspace); });
+Results run_mlp(const SvdqMlp& mlp, nb::handle converter, nb::handle x) {
+  Call call(converter, mlp.fc1().device());
+  const TensorView input = call.input("x", x, mlp.fc1().in_features());
+  const TensorView y = call.result_rows(input.dtype, mlp.fc2().out_features());
+  return call.run(mlp.workspace_bytes(input.shape[0]),
+                  [&](Stream stream, Workspace workspace) { mlp.run(input, y, stream, workspace); });
 }
 
-void quantize_into(CallArrays& arrays, const TensorView& x, const ActivationQuantizer& quantizer,
-                   const CodeFields& fields) {
-  const ActivationCodes out = codes_of(arrays, fields, Access::write);
+Results quantize_input(Call& call, const TensorView& x, const ActivationQuantizer& quantizer) {
   const std::int64_t width = quantizer.glu ? x.shape[1] / 2 : x.shape[1];
-  arrays.run(
-      quantize_workspace_bytes(quantizer, x.shape[0], width, x.device),
-      [&](Stream queue, Workspace workspace) { quantize_activations(x, quantizer, out, queue, workspace); });
+  if (width == 0) fail("x: expected rows with something to quantize, found shape ", shape_text(x));
+  const ActivationCodes out = new_codes(call, quantizer, width);
+  return call.run(quantize_workspace_bytes(quantizer, x.shape[0], width, x.device),
+                  [&](Stream stream, Workspace workspace) {
+                    quantize_activations(x, quantizer, out, stream, workspace);
+                  });
 }
 
-void quantize_for(const SvdqLinear& layer, nb::handle x, const CodeFields& out, std::uintptr_t stream,
-                  nb::handle allocate) {
-  CallArrays arrays(layer.device(), stream, allocate);
-  const TensorView input = arrays.rows("x", x);
+Results quantize_for(const SvdqLinear& layer, nb::handle converter, nb::handle x) {
+  Call call(converter, layer.device());
+  const TensorView input = call.input("x", x, layer.in_features());
   check_device("x", input, layer.device());
-  quantize_into(arrays, input, quantizer_of(layer), out);
+  return quantize_input(call, input, quantizer_of(layer));
 }
 
-void quantize(nb::handle x, const CodeFields& out, DType dtype, float shift, nb::handle smooth,
-              nb::handle down, bool by_reciprocal, bool glu, Device device, std::uintptr_t stream,
-              nb::handle allocate) {
-  CallArrays arrays(device, stream, allocate);
-  const TensorView input = arrays.rows("x", x);
-  check_device("x", input, device);
-  quantize_into(arrays, input,
-                {.type = std::get<0>(out),
-                 .dtype = dtype,
-                 .shift = shift,
-                 .smooth = arrays.tensor("smooth", smooth),
-                 .down = arrays.tensor("down", down),
-                 .by_reciprocal = by_reciprocal,
-                 .glu = glu},
-                out);
-}
-
-/// The bytes and the groups of a row of codes.
-std::tuple<std::int64_t, std::int64_t> code_sizes(CodeType type, std::int64_t width) {
-  return {code_bytes_of(type, width), groups_of(type, width)};
-}
-
-std::optional<CodeType> input_type(const SvdqLinear& layer) {
-  const std::optional<ActivationQuantizer> quantizer = layer.quantizer();
-  return quantizer ? std::optional(quantizer->type) : std::nullopt;
+Results quantize(nb::handle converter, nb::handle x, CodeType type, std::optional<DType> dtype, float shift,
+                 nb::handle smooth, nb::handle down, bool by_reciprocal, bool glu,
+                 std::optional<Device> device) {
+  Call call(converter, device);
+  const TensorView input = call.input("x", x);
+  check_device("x", input, device.value_or(input.device));
+  return quantize_input(call, input,
+                        {.type = type,
+                         .dtype = dtype.value_or(input.dtype),
+                         .shift = shift,
+                         .smooth = call.tensor("smooth", smooth),
+                         .down = call.tensor("down", down),
+                         .by_reciprocal = by_reciprocal,
+                         .glu = glu});
 }
 
 std::vector<float> host_floats(const char* name, const TensorView& matrix, std::int64_t rows,
@@ -155,7 +163,7 @@ std::vector<std::tuple<std::string, float>> lora_strengths(const SvdqLinear& lay
   return strengths;
 }
 
-SvdqWeights scaled_weights(const SvdqLinear& layer) {
+SvdqWeights weights_with_rank_scales(const SvdqLinear& layer) {
   SvdqWeights weights = layer.weights();
   LowRank& branch = weights.low_rank;
   for (std::int64_t i = 0; i < std::ssize(branch.up); ++i) {
@@ -188,14 +196,15 @@ SvdqWeights svdquant(nb::handle weight, nb::handle bias, nb::handle samples, con
 void bind_layer(nb::module_& module) {
   nb::class_<SvdqLinear>(module, "SvdqLinear")
       .def(nb::init<const SvdqWeights&, const LinearOptions&>(), "weights"_a, "options"_a, WithoutGil())
-      .def("run", run, "x"_a.none(), "codes"_a.none(), "y"_a.none(), "nonlinearity"_a, "stream"_a,
-           "allocate"_a.none(), "next"_a = nb::none(), "heads"_a = nb::none(), "attention"_a = nb::none())
-      .def("quantize", quantize_for, "x"_a, "out"_a, "stream"_a, "allocate"_a.none())
+      .def("run", run, "call"_a, "x"_a.none(), "codes"_a.none(), "nonlinearity"_a, "stage"_a.none(),
+           "dtype"_a.none())
+      .def("quantize", quantize_for, "call"_a, "x"_a.none())
       .def("with_lora", with_lora, "name"_a, "down"_a, "up"_a, "strength"_a)
       .def("without_lora", &SvdqLinear::without_lora, "name"_a, WithoutGil())
       .def("with_lora_strength", &SvdqLinear::with_lora_strength, "name"_a, "strength"_a)
       .def("with_rank_scales", &SvdqLinear::with_rank_scales, "scales"_a)
-      .def("weights", scaled_weights, WithoutGil(), "With the rank scales multiplied into the up matrix.")
+      .def("weights", weights_with_rank_scales, WithoutGil(),
+           "With the rank scales multiplied into the up matrix.")
       .def("dequantize", dequantize, "weight"_a, "bias"_a)
       .def("kernel", &SvdqLinear::kernel, "rows"_a)
       .def_prop_ro("rank_scales", &SvdqLinear::rank_scales)
@@ -204,7 +213,7 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("out_features", &SvdqLinear::out_features)
       .def_prop_ro("rank", &SvdqLinear::rank)
       .def_prop_ro("weight_type", &SvdqLinear::weight_type)
-      .def_prop_ro("input_type", input_type)
+      .def_prop_ro("input_type", [](const SvdqLinear& self) { return quantizer_of(self).type; })
       .def_prop_ro("shifted", &SvdqLinear::shifted)
       .def_prop_ro("dtype", &SvdqLinear::dtype)
       .def_prop_ro("activations", &SvdqLinear::activations)
@@ -213,7 +222,7 @@ void bind_layer(nb::module_& module) {
 
   nb::class_<SvdqMlp>(module, "SvdqMlp")
       .def(nb::init<SvdqLinear, SvdqLinear>(), "fc1"_a, "fc2"_a)
-      .def("run", run_mlp, "x"_a, "y"_a, "stream"_a, "allocate"_a.none());
+      .def("run", run_mlp, "call"_a, "x"_a.none());
 }
 
 }  // namespace
@@ -234,9 +243,8 @@ void bind_svdq(nb::module_& module) {
       .value("sigmoid", Nonlinearity::sigmoid);
 
   bind_layer(module);
-  module.def("code_sizes", code_sizes, "type"_a, "width"_a);
-  module.def("quantize_activations", quantize, "x"_a, "out"_a, "dtype"_a, "shift"_a, "smooth"_a.none(),
-             "down"_a.none(), "by_reciprocal"_a, "glu"_a, "device"_a, "stream"_a, "allocate"_a.none());
+  module.def("quantize_activations", quantize, "call"_a, "x"_a.none(), "type"_a, "dtype"_a.none(), "shift"_a,
+             "smooth"_a.none(), "down"_a.none(), "by_reciprocal"_a, "glu"_a, "device"_a.none());
   module.def("quantize_weights", round_weights, "weight"_a, "type"_a, "dtype"_a);
 
   module.attr("MAX_RANK") = LowRank::kMaxRank;

@@ -88,11 +88,7 @@ void bind_options(nb::module_& module) {
 
   nb::class_<LinearOptions>(module, "LinearOptions")
       .def(nb::init<Device, Activations, bool, std::string>(), "device"_a,
-           "activations"_a = Activations::automatic, "batch_invariant"_a = false, "kernel"_a = "")
-      .def_ro("device", &LinearOptions::device)
-      .def_ro("activations", &LinearOptions::activations)
-      .def_ro("batch_invariant", &LinearOptions::batch_invariant)
-      .def_ro("kernel", &LinearOptions::kernel);
+           "activations"_a = Activations::automatic, "batch_invariant"_a = false, "kernel"_a = "");
 }
 
 }  // namespace

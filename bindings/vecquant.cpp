@@ -1,11 +1,7 @@
-// halfbyte::quantized_matmul. A stream is passed as the integer value of its handle.
+// halfbyte::quantized_matmul.
 #include "halfbyte/products.h"
 
-#include <cstdint>
-
-#include "arrays.h"
-#include "gil.h"
-#include "module.h"
+#include "call.h"
 
 namespace halfbyte::bindings {
 
@@ -19,23 +15,28 @@ void bind_vecquant(nb::module_& module) {
 
   module.def(
       "quantized_matmul",
-      [](nb::handle x, nb::handle codes, nb::handle scales, nb::handle zeros, nb::handle out,
-         nb::handle g_idx, ScalesPer scales_per, int bits, PackedAlong packed_along, bool packed_zeros,
-         int zero_offset, bool accumulate, std::uintptr_t stream) {
-        const Array input("x", x);
-        const Array code_array("codes", codes);
-        const Array scale_array("scales", scales);
-        const Array zero_array("zeros", zeros);
-        const Array output("out", out, Access::write);
-        const Array groups("g_idx", g_idx);
-        const ReleasedGil released;
-        quantized_matmul(input.view(),
-                         {code_array.view(), scale_array.view(), zero_array.view(), groups.view(), scales_per,
-                          bits, packed_along, packed_zeros, zero_offset},
-                         output.view(), {accumulate, stream_of(stream)});
+      [](nb::handle converter, nb::handle x, nb::handle codes, nb::handle scales, nb::handle zeros,
+         nb::handle g_idx, nb::handle out, ScalesPer scales_per, int bits, PackedAlong packed_along,
+         bool packed_zeros, int zero_offset, bool accumulate) {
+        Call call(converter);
+        const TensorView output = call.tensor("out", out, Access::write, kFloats);
+        const TensorView input = call.tensor("x", x, Access::read, kFloats);
+        const CodedMatrices weights{call.tensor("codes", codes),
+                                    call.tensor("scales", scales),
+                                    call.tensor("zeros", zeros),
+                                    call.tensor("g_idx", g_idx),
+                                    scales_per,
+                                    bits,
+                                    packed_along,
+                                    packed_zeros,
+                                    zero_offset};
+        call.run(0, [&](Stream stream, Workspace /*workspace*/) {
+          quantized_matmul(input, weights, output, {accumulate, stream});
+        });
       },
-      "x"_a, "codes"_a, "scales"_a, "zeros"_a, "out"_a, "g_idx"_a = nb::none(), nb::kw_only(), "scales_per"_a,
-      "bits"_a, "packed_along"_a, "packed_zeros"_a, "zero_offset"_a, "accumulate"_a, "stream"_a);
+      "call"_a, "x"_a.none(), "codes"_a.none(), "scales"_a.none(), "zeros"_a.none(), "g_idx"_a.none(),
+      "out"_a.none(), "scales_per"_a, "bits"_a, "packed_along"_a, "packed_zeros"_a, "zero_offset"_a,
+      "accumulate"_a);
 }
 
 }  // namespace halfbyte::bindings

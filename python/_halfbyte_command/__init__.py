@@ -16,9 +16,9 @@ def main() -> int:
     if sys.argv[1:2] != ["bench"]:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its advice is about its own Python interface.
-    from halfbyte import cli
+    from halfbyte import _cli
 
     signal.signal(signal.SIGINT, handler)
-    status = cli.main()
+    status = _cli.main()
     gc.freeze()  # Spares the search for garbage among Transformers' modules when Python exits.
     return status

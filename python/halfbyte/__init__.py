@@ -1,12 +1,7 @@
 """Fast CPU and GPU kernels for low-bit checkpoints."""
 
 from halfbyte import _core
-from halfbyte._generation import Stream
-from halfbyte._model import Model, load
-from halfbyte._models.rwkv_state import RwkvState
-from halfbyte._products import quantized_matmul
-from halfbyte._text.world import WorldTokenizer
-from halfbyte.errors import (
+from halfbyte._errors import (
     ArgumentError,
     CheckpointError,
     CheckpointWarning,
@@ -15,8 +10,13 @@ from halfbyte.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from halfbyte.kv_cache import KvCache
-from halfbyte.linear import Linear
+from halfbyte._generation import Stream
+from halfbyte._kv_cache import KvCache
+from halfbyte._linear import Linear
+from halfbyte._model import Model, load
+from halfbyte._models.rwkv_state import RwkvState
+from halfbyte._text.world import WorldTokenizer
+from halfbyte._vecquant import quantized_matmul
 from halfbyte.svdq import SvdqLinear
 
 __version__: str = _core.VERSION

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from halfbyte.errors import ArgumentError
+from halfbyte import _core
+from halfbyte._errors import ArgumentError
 
 _Value = TypeVar("_Value")
 
 INT32_MAX = 2**31 - 1
-FLOAT_NAMES = ("float32", "float16", "bfloat16")
+FLOAT_TYPES = dict(_core.DType.__members__)
+HALF_TYPES = {name: FLOAT_TYPES[name] for name in ("float16", "bfloat16")}
+BITS = {None: 0, "int8": 8, "int4": 4}
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int = INT32_MAX) -> int:
@@ -48,6 +51,17 @@ def dtype_name(dtype: object) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
+def float_type(
+    dtype: object, choices: Mapping[str, _core.DType] = FLOAT_TYPES, name: str = "dtype"
+) -> _core.DType:
+    return choice(name, dtype_name(dtype), choices)
+
+
+def check_mapping(name: str, value: object) -> None:
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{name}: expected a mapping, found {type(value).__name__}")
+
+
 def path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(os.fspath(value)):
         raise ArgumentError(f"{name}: expected a path, found {value!r}")
@@ -61,6 +75,10 @@ def as_list(name: str, values: object, expected: str) -> list[object]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise ArgumentError(f"{name}: expected {expected}, found {type(values).__name__}")
     return list(values)
+
+
+def real_numbers(name: str, values: object) -> list[float]:
+    return [real_number(name, value) for value in as_list(name, values, "a list of numbers")]
 
 
 def token_ids(name: str, values: object, vocabulary_size: int) -> list[int]:

@@ -5,7 +5,7 @@ None is imported here: whoever passes a PyTorch or CuPy array has imported its l
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,171 +13,140 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError
 
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_LEGACY_STREAM = 1
 
 
 class Library(ABC):
-    """A library whose allocator and streams halfbyte uses."""
+    """A library whose allocator and streams halfbyte uses. A `gpu` is the index of a CUDA device."""
 
     @abstractmethod
-    def dtype_name(self, x: Any) -> str: ...
-
-    @abstractmethod
-    def on_gpu(self, x: Any) -> bool: ...
-
-    @abstractmethod
-    def rows(self, x: Any, count: int) -> Any:
-        """`x` as a matrix whose rows are contiguous and do not overlap. A view, if `x` allows that."""
-
-    @abstractmethod
-    def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
-        """A new array on the device of `like`: of its type, or of bytes if `raw`."""
-
-    @abstractmethod
-    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         """A new array of the named type, on the device of `like`."""
 
     @abstractmethod
-    def export(self, x: Any) -> object:
+    def contiguous(self, x: Any) -> Any: ...
+
+    @abstractmethod
+    def export(self, name: str, x: Any) -> object:
         """What the compiled library can view, without any work being queued on a stream."""
 
     @abstractmethod
     def to_numpy(self, x: Any) -> NDArray[Any]: ...
 
-    def current_stream(self, x: Any) -> int:
+    def gpu(self, x: Any) -> int | None:
+        return None
+
+    def current_stream(self, gpu: int) -> int:
         return 0
 
-    def using_stream(self, x: Any, handle: int) -> AbstractContextManager[object]:
+    def using_stream(self, gpu: int, handle: int) -> AbstractContextManager[object]:
         """Makes a stream current, so that the allocator knows where its memory is in use."""
         return nullcontext()
 
 
 class _NumPy(Library):
-    def dtype_name(self, x: Any) -> str:
-        return str(x.dtype.type.__name__)
-
-    def on_gpu(self, x: Any) -> bool:
-        return False
-
-    def rows(self, x: Any, count: int) -> Any:
-        rows = np.asarray(x).reshape(count, x.shape[-1])
-        if _has_plain_rows(rows.shape, rows.strides, x.itemsize) and rows.flags.aligned and x.dtype.isnative:
-            return rows
-        return np.array(rows, dtype=x.dtype.type, order="C")
-
-    def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
-        return np.empty(shape, np.uint8 if raw else like.dtype.type)
-
-    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         return np.empty(shape, dtype)
 
-    def export(self, x: Any) -> object:
-        return x
+    def contiguous(self, x: Any) -> Any:
+        return np.ascontiguousarray(x)
+
+    def export(self, name: str, x: Any) -> object:
+        if x.flags.aligned and x.dtype.isnative:
+            return x
+        copy = np.array(x, x.dtype.newbyteorder("="), order="C")
+        copy.flags.writeable = False  # So that it is refused as an output.
+        return copy
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         return np.asarray(x)
 
 
 class _Torch(Library):
-    def dtype_name(self, x: Any) -> str:
-        return str(x.dtype).removeprefix("torch.")
-
-    def on_gpu(self, x: Any) -> bool:
-        if not (x.is_cuda or x.is_cpu):
-            raise ArgumentError(f"x: expected a tensor on the CPU or a CUDA device, found one on {x.device}")
-        return bool(x.is_cuda)
-
-    def rows(self, x: Any, count: int) -> Any:
-        rows = x if x.ndim == 2 else x.reshape(count, x.shape[-1])
-        return rows if _has_plain_rows(rows.shape, rows.stride(), 1) else rows.contiguous()
-
-    def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
-        return like.new_empty(shape, dtype=sys.modules["torch"].uint8 if raw else like.dtype)
-
-    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
-    def export(self, x: Any) -> object:
+    def contiguous(self, x: Any) -> Any:
+        return x.contiguous()
+
+    def export(self, name: str, x: Any) -> object:
+        if not (x.is_cuda or x.is_cpu):
+            raise ArgumentError(
+                f"{name}: expected a tensor on the CPU or a CUDA device, found one on {x.device}"
+            )
         # Unlike `__dlpack__`, this takes tensors that need gradients or are not on the current device.
         return sys.modules["torch"].utils.dlpack.to_dlpack(x)
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
-        host = x.detach().cpu()
-        if self.dtype_name(x) == "bfloat16":
-            host = np.asarray(host.view(sys.modules["torch"].int16)).view(ml_dtypes.bfloat16)
-        elif self.dtype_name(x) == "float8_e4m3fn":
-            host = np.asarray(host.view(sys.modules["torch"].uint8)).view(ml_dtypes.float8_e4m3fn)
+        torch, host = sys.modules["torch"], x.detach().cpu()
+        if x.dtype == torch.bfloat16:
+            host = np.asarray(host.view(torch.int16)).view(ml_dtypes.bfloat16)
+        elif x.dtype == torch.float8_e4m3fn:
+            host = np.asarray(host.view(torch.uint8)).view(ml_dtypes.float8_e4m3fn)
         return np.asarray(host)
 
-    def current_stream(self, x: Any) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(x.device).cuda_stream)
+    def gpu(self, x: Any) -> int | None:
+        return x.get_device() if x.is_cuda else None
 
-    def using_stream(self, x: Any, handle: int) -> AbstractContextManager[object]:
+    def current_stream(self, gpu: int) -> int:
+        # The first is what PyTorch's own generated code calls. The public way builds a Python object.
+        torch = sys.modules["torch"]
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        return int(raw(gpu) if raw else torch.cuda.current_stream(gpu).cuda_stream)
+
+    def using_stream(self, gpu: int, handle: int) -> AbstractContextManager[object]:
         cuda = sys.modules["torch"].cuda
         # Given 0, ExternalStream would take a stream from PyTorch's pool.
-        stream = cuda.ExternalStream(handle, x.device) if handle else cuda.default_stream(x.device)
+        stream = cuda.ExternalStream(handle, gpu) if handle else cuda.default_stream(gpu)
         context: AbstractContextManager[object] = cuda.stream(stream)
         return context
 
 
-class _CuPy(_NumPy):
-    def on_gpu(self, x: Any) -> bool:
-        return True
+class _CuPy(Library):
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(tuple(shape), dtype)
 
-    def rows(self, x: Any, count: int) -> Any:
+    def contiguous(self, x: Any) -> Any:
         with x.device:
-            rows = x.reshape(count, x.shape[-1])
-            return rows if _has_plain_rows(rows.shape, rows.strides, x.itemsize) else rows.copy(order="C")
+            return x.copy(order="C")
 
-    def empty(self, like: Any, shape: tuple[int, ...], raw: bool = False) -> Any:
-        with like.device:
-            return sys.modules["cupy"].empty(shape, np.uint8 if raw else like.dtype)
-
-    def empty_of(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        with like.device:
-            return sys.modules["cupy"].empty(shape, dtype)
-
-    def export(self, x: Any) -> object:
+    def export(self, name: str, x: Any) -> object:
         return x.__dlpack__(stream=-1)
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         return np.asarray(x.get())
 
-    def current_stream(self, x: Any) -> int:
-        with x.device:
-            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+    def gpu(self, x: Any) -> int | None:
+        return int(x.device.id)
+
+    def current_stream(self, gpu: int) -> int:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(gpu):
+            return int(cuda.get_current_stream().ptr)
 
     @contextmanager
-    def using_stream(self, x: Any, handle: int) -> Iterator[None]:
-        with x.device, sys.modules["cupy"].cuda.ExternalStream(handle, x.device.id):
+    def using_stream(self, gpu: int, handle: int) -> Iterator[None]:
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(gpu), cuda.ExternalStream(handle, gpu):
             yield
 
 
-_LIBRARIES = (("numpy", "ndarray", _NumPy()), ("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()))
+TORCH = _Torch()
+_LIBRARIES = (("numpy", "ndarray", _NumPy()), ("torch", "Tensor", TORCH), ("cupy", "ndarray", _CuPy()))
+_by_type: dict[type, Library] = {}
 
 
 def library_of(x: object) -> Library | None:
+    if known := _by_type.get(type(x)):
+        return known
     for module, class_name, library in _LIBRARIES:
         if isinstance(x, getattr(sys.modules.get(module), class_name, ())):
-            return library
+            return _by_type.setdefault(type(x), library)
     return None
-
-
-def known_library(name: str, array: Any) -> Library:
-    """The library of an array that lies on the CPU or a CUDA device."""
-    library = library_of(array)
-    if library is None:
-        raise ArgumentError(f"{name}: expected a NumPy, PyTorch or CuPy array, found {type(array).__name__}")
-    try:
-        library.on_gpu(array)
-    except ArgumentError:
-        raise ArgumentError(
-            f"{name}: expected an array on the CPU or a CUDA device, found one on {array.device}"
-        ) from None
-    return library
 
 
 def to_numpy(name: str, x: Any) -> NDArray[Any]:
@@ -201,12 +170,9 @@ def export_foreign(name: str, x: Any, stream: int) -> object:
     """The DLPack capsule of an array from any other library, ready for use on `stream`."""
     if not hasattr(x, "__dlpack__"):
         raise ArgumentError(f"{name}: expected a NumPy or DLPack array, found {type(x).__name__}")
-    try:
-        if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
-            return x.__dlpack__(stream=stream or _DLPACK_LEGACY_STREAM)
-        return x.__dlpack__()
-    except BufferError as error:
-        raise ArgumentError(f"{name}: cannot be exported through DLPack: {error}") from None
+    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
+        return x.__dlpack__(stream=stream or _DLPACK_LEGACY_STREAM)
+    return x.__dlpack__()
 
 
 def import_foreign(result: object, like: Any) -> Any:
@@ -227,8 +193,3 @@ def stream_handle(stream: Any) -> int:
     if not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise ArgumentError(f"stream: expected a CUDA stream or its handle, found {stream!r}")
     return handle
-
-
-def _has_plain_rows(shape: tuple[int, ...], strides: tuple[int, ...], unit: int) -> bool:
-    """`unit` is the stride of adjacent elements."""
-    return strides[1] == unit and (shape[0] <= 1 or strides[0] >= shape[1] * unit)

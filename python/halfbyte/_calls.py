@@ -1,44 +1,36 @@
-"""A call of an operator with several arrays, in the library and on the stream of its input."""
+"""The one way from Python to an operator. This half converts arrays, and bindings/call.h checks them."""
 
-import math
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
-from halfbyte import _arrays, _core
-from halfbyte.errors import ArgumentError
-
-_Call = TypeVar("_Call", bound="Call")
+from halfbyte import _arrays
+from halfbyte._errors import ArgumentError
 
 
 class Call:
-    """Makes and exports arrays while it is entered.
+    """A call in the library and on the stream of the array `like`. Enter it, and pass it to the operator.
 
-    On a GPU, a call on a PyTorch or CuPy array is queued. Any other has finished when it returns.
+    On a GPU, a call on a PyTorch or CuPy array is queued. Any other has finished when the operator returns.
+    The compiled library reads `stream` and `queued`, and calls the methods.
     """
 
-    def __init__(self, name: str, like: Any, stream: object) -> None:
-        handle = None if stream is None else _arrays.stream_handle(stream)
-        self.stream = handle or 0
-        self._like = like
-        self._library = _arrays.library_of(like)
-        self._context: AbstractContextManager[object] | None = None
-        self._queued = False
-        if self._library is None:
-            exported = _arrays.export_foreign(name, like, self.stream)
-            shape, self.dtype, self._device = _core.describe_array(name, exported)
-            self.shape = tuple(shape)
-            return
-        self.shape, self.dtype = tuple(like.shape), self._library.dtype_name(like)
-        if not self.shape:
-            raise ArgumentError(f"{name}: expected at least one axis, found none")
-        if self._library.on_gpu(like):
-            self._queued = True
-            current = self._library.current_stream(like)
-            self.stream = current if handle is None else handle
-            if self.stream != current:
-                self._context = self._library.using_stream(like, self.stream)
+    __slots__ = ("_context", "_like", "library", "queued", "stream")
 
-    def __enter__(self: _Call) -> _Call:
+    def __init__(self, like: Any, stream: object) -> None:
+        self._like = like
+        self._context: AbstractContextManager[object] | None = None
+        self.library = library = _arrays.library_of(like)
+        self.stream = 0 if stream is None else _arrays.stream_handle(stream)
+        self.queued = False
+        if library and (gpu := library.gpu(like)) is not None:
+            self.queued = True
+            current = library.current_stream(gpu)
+            if stream is None:
+                self.stream = current
+            elif self.stream != current:
+                self._context = library.using_stream(gpu, self.stream)
+
+    def __enter__(self) -> "Call":
         if self._context:
             self._context.__enter__()
         return self
@@ -47,45 +39,22 @@ class Call:
         if self._context:
             self._context.__exit__(*error)
 
-    @property
-    def device(self) -> _core.Device:
-        """Where the input lies."""
-        if self._library is None:
-            return self._device
-        if not self._queued:
-            return _core.Device("cpu")
-        place = self._like.device
-        return _core.Device(f"cuda:{place.id if hasattr(place, 'id') else place.index}")
+    def export(self, name: str, array: Any, copy: bool) -> object:
+        """What the compiled library can view. An array of an unknown library is never copied."""
+        try:
+            if library := _arrays.library_of(array):
+                return library.export(name, library.contiguous(array) if copy else array)
+            return _arrays.export_foreign(name, array, self.stream)
+        except BufferError as error:
+            raise ArgumentError(f"{name}: cannot be exported through DLPack: {error}") from None
 
-    @property
-    def allocate(self) -> object:
-        """For the compiled library, which allocates and waits by itself if this is None."""
-        return self._workspace if self._queued else None
-
-    def export(self, name: str, array: Any) -> object:
-        if array is None:
+    def empty(self, shape: list[int], dtype: str) -> tuple[Any, object] | None:
+        """A new array and its export. For an unknown library, the compiled one allocates."""
+        if self.library is None:
             return None
-        if library := _arrays.library_of(array):
-            library.on_gpu(array)  # Refuses other devices.
-            return library.export(array)
-        return _arrays.export_foreign(name, array, self.stream)
+        array = self.library.empty(self._like, shape, dtype)
+        return array, self.library.export("result", array)
 
-    def rows(self, name: str, array: Any) -> object:
-        """Exports [..., K] as a matrix with contiguous rows, by way of a copy if it must."""
-        if (library := _arrays.library_of(array)) and array.ndim:
-            array = library.rows(array, math.prod(array.shape[:-1]))
-        return self.export(name, array)
-
-    def new_rows(self, width: int, dtype: str) -> Any:
-        """An array with the input's leading axes. Pass it through `result` once it is filled."""
-        shape = (*self.shape[:-1], width)
-        if self._library is None:
-            return _core.new_array(shape, dtype, self._device)
-        return self._library.empty_of(self._like, shape, dtype)
-
-    def result(self, array: Any) -> Any:
-        return array if self._library or array is None else _arrays.import_foreign(array, self._like)
-
-    def _workspace(self, size: int) -> object:
-        assert self._library is not None
-        return self._library.export(self._library.empty(self._like, (size,), raw=True))
+    def adopt(self, results: list[object]) -> list[Any]:
+        """What the compiled library has allocated and filled, as arrays of the unknown library."""
+        return [_arrays.import_foreign(result, self._like) for result in results]

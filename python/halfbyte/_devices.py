@@ -5,12 +5,15 @@ import warnings
 from pathlib import Path
 
 from halfbyte import _core
-from halfbyte.errors import ArgumentError, DeviceError, UnsupportedError
+from halfbyte._arguments import choice, optional_string
+from halfbyte._errors import ArgumentError, DeviceError, UnsupportedError
 
-_ACTIVATIONS = {
+COMPUTE_TYPES = {
     "auto": _core.Activations.automatic,
     "float": _core.Activations.floating,
     "int8": _core.Activations.int8,
+    "fp8": _core.Activations.fp8,
+    "int4": _core.Activations.int4,
 }
 
 
@@ -35,11 +38,19 @@ def resolve_device(device: object) -> _core.Device:
 
 
 def resolve_activations(activations: str) -> _core.Activations:
+    """For weight-only layers."""
     if activations in ("fp8", "int4"):
-        raise UnsupportedError(f"activations: weight-only layers have no {activations} route")
-    if not isinstance(activations, str) or activations not in _ACTIVATIONS:
+        raise UnsupportedError(f"activations: weight-only layers have no {activations} compute type")
+    if not isinstance(activations, str) or activations not in COMPUTE_TYPES:
         raise ArgumentError(f"activations: expected auto, float or int8, found {activations!r}")
-    return _ACTIVATIONS[activations]
+    return COMPUTE_TYPES[activations]
+
+
+def svdq_layer_options(device: object, activations: str, kernel: str | None = None) -> _core.LinearOptions:
+    compute_type = choice("activations", activations, COMPUTE_TYPES)
+    return _core.LinearOptions(
+        resolve_device(device), compute_type, kernel=optional_string("kernel", kernel) or ""
+    )
 
 
 def _best_device() -> _core.Device:

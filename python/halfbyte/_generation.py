@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from halfbyte import _core
 from halfbyte._arguments import INT32_MAX, as_list, real_number, token_ids, whole_number
+from halfbyte._errors import ArgumentError
 from halfbyte._models.rwkv_state import RwkvState
 from halfbyte._text.streaming import Decoder, ReplyStart, StopFilter
-from halfbyte.errors import ArgumentError
 
 _Piece = TypeVar("_Piece", str, int)
 FinishReason = Literal["stop", "length"]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
+from halfbyte._errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
 from halfbyte._models import rwkv_state
 from halfbyte._models.chat_defaults import ChatDefaults
@@ -22,7 +23,6 @@ from halfbyte._models.rwkv_state import RwkvState
 from halfbyte._text.messages import Messages
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world_chat import WorldText
-from halfbyte.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

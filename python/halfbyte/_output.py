@@ -17,8 +17,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfbyte import _model_files
-from halfbyte.errors import ArgumentError
+from halfbyte import _arguments, _model_files
+from halfbyte._errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
 
@@ -69,9 +69,7 @@ class _Place:
     def __init__(
         self, output: PathLike, force: bool, inputs: Iterable[PathLike], kind: FileKind | None
     ) -> None:
-        if not isinstance(output, str | os.PathLike) or not os.fspath(output) or "\0" in os.fspath(output):
-            raise ArgumentError(f"output: expected a path, found {output!r}")
-        self.path = _real_path(output)
+        self.path = _real_path(_arguments.path("output", output))
         self.kind = kind
         self._force = force
         self._inputs = [_real_path(kept) for kept in inputs]

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from halfbyte import _arrays, _core
-from halfbyte._arguments import choice, real_number, whole_number
+from halfbyte._arguments import BITS, FLOAT_TYPES, HALF_TYPES, choice, real_number, whole_number
+from halfbyte._calls import Call
 from halfbyte._devices import resolve_device
-from halfbyte._rwkv_call import RwkvCall
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError
 
 __all__ = [
     "Batch",
@@ -31,7 +31,6 @@ _ACTIVATIONS = {
     "tanh": _core.Nonlinearity.tanh,
     "sigmoid": _core.Nonlinearity.sigmoid,
 }
-_BITS = {None: 0, "int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -81,25 +80,20 @@ def layer_norm(
 
     With int32 `indices` [M] it takes only those rows and returns [M, C]: an embedding and its norm.
     """
-    with RwkvCall("x", x, stream) as call:
-        tensors = call.matrices(call.shape[-1], x=x) | call.tensors(weight=weight, bias=bias, indices=indices)
-        if indices is not None:
-            call.shape = (*_shape("indices", indices, 1), call.shape[-1])
-        out = call.new(dtype=dtype)
-        call.compiled().layer_norm(tensors | call.tensors(out=out), real_number("epsilon", epsilon))
-        return call.result(out)
+    arrays = {"x": x, "weight": weight, "bias": bias, "indices": indices}
+    result_type = None if dtype is None else choice("dtype", dtype, FLOAT_TYPES)
+    with Call(x, stream) as call:
+        return _core.rwkv_layer_norm(call, arrays, real_number("epsilon", epsilon), result_type)[0]
 
 
 def add_layer_norm(
     x: Any, residual: Any, weight: Any, bias: Any, *, epsilon: float = 1e-5, stream: object = None
 ) -> tuple[Any, Any]:
     """`x + residual`, and the layer norm of that sum before it is rounded."""
-    with RwkvCall("x", x, stream) as call:
-        total, out = call.new(), call.new()
-        tensors = call.matrices(call.shape[-1], x=x, residual=residual)
-        tensors |= call.tensors(weight=weight, bias=bias, sum=total, out=out)
-        call.compiled().layer_norm(tensors, real_number("epsilon", epsilon))
-        return call.result(total), call.result(out)
+    arrays = {"x": x, "residual": residual, "weight": weight, "bias": bias}
+    with Call(x, stream) as call:
+        total, out = _core.rwkv_layer_norm(call, arrays, real_number("epsilon", epsilon))
+    return total, out
 
 
 def token_shift(
@@ -123,17 +117,11 @@ def token_shift(
     Returns:
         The sum, which without `residual` is `x` itself, and `u + (p - u) * mix` for each mix.
     """
-    with RwkvCall("x", x, stream) as call:
-        total = None if residual is None else call.new()
-        outs = [call.new() for _ in _items("mixes", mixes)]
-        tensors = call.matrices(call.shape[-1], x=x, residual=residual) | _batch_tensors(call, batch)
-        call.compiled().token_shift(
-            tensors | call.tensors(weight=weight, bias=bias, shift=shift, sum=total),
-            [call.tensors(mixes=mix, out=out) for mix, out in zip(mixes, outs, strict=True)],
-            _sequences(call),
-            real_number("epsilon", epsilon),
-        )
-        return x if total is None else call.result(total), [call.result(out) for out in outs]
+    arrays = {"x": x, "residual": residual, "weight": weight, "bias": bias, "shift": shift, **_fields(batch)}
+    items = [{"mixes": mix} for mix in _items("mixes", mixes)]
+    with Call(x, stream) as call:
+        results = _core.rwkv_token_shift(call, arrays, items, real_number("epsilon", epsilon))
+    return (x, results) if residual is None else (results[0], results[1:])
 
 
 def products(
@@ -152,19 +140,12 @@ def products(
     weight_order = choice("order", order, _core.RwkvWeightOrder.__members__)
     if not _items("products", items) or not all(isinstance(item, Product) for item in items):
         raise ArgumentError("products: expected 1 to 4 of Product")
-    with RwkvCall("x", items[0].x, stream) as call:
-        outs, fields = [], []
-        for item in items:
-            outputs, inputs = _shape("weight", item.weight, 2)[:: 1 if order == "out_in" else -1]
-            outs.append(call.new(outputs))
-            fields.append(
-                call.matrices(inputs, x=item.x)
-                | call.matrices(outputs, value=item.value, first_value=item.first_value)
-                | call.tensors(weight=item.weight, gate_bias=item.gate_bias, y=outs[-1])
-                | {name: choice(name, getattr(item, name), _ACTIVATIONS) for name in ("before", "after")}
-            )
-        call.compiled().products(fields, weight_order, bool(batch_invariant))
-        return [call.result(out) for out in outs]
+    fields = [
+        vars(item) | {name: choice(name, getattr(item, name), _ACTIVATIONS) for name in ("before", "after")}
+        for item in items
+    ]
+    with Call(items[0].x, stream) as call:
+        return _core.rwkv_products(call, fields, weight_order, bool(batch_invariant))
 
 
 def update_state(
@@ -197,19 +178,19 @@ def update_state(
         w0, a0, k_k, k_a, r_k, norm_weight, norm_bias: C values each, in float32.
         initial_state: float32 [heads, 64, 64], for sequences that `batch.lengths` shows to be fresh.
     """
-    with RwkvCall("receptance", receptance, stream) as call:
-        out = call.new()
-        tensors = call.matrices(
-            call.shape[-1], receptance=receptance, decay=decay, key=key, value=value, rate=rate, gate=gate
-        )
-        tensors |= call.tensors(
-            w0=w0, a0=a0, k_k=k_k, k_a=k_a, r_k=r_k, norm_weight=norm_weight, norm_bias=norm_bias
-        )
-        tensors |= call.tensors(state=state, initial_state=initial_state, out=out) | _batch_tensors(
-            call, batch
-        )
-        call.compiled().update_state(tensors, _sequences(call), real_number("epsilon", epsilon))
-        return call.result(out)
+    arrays = {
+        "receptance": receptance,
+        "decay": decay,
+        "key": key,
+        "value": value,
+        "rate": rate,
+        "gate": gate,
+    }
+    arrays |= {"w0": w0, "a0": a0, "k_k": k_k, "k_a": k_a, "r_k": r_k}
+    arrays |= {"norm_weight": norm_weight, "norm_bias": norm_bias}
+    arrays |= {"state": state, "initial_state": initial_state, **_fields(batch)}
+    with Call(receptance, stream) as call:
+        return _core.rwkv_update_state(call, arrays, real_number("epsilon", epsilon))[0]
 
 
 class ChannelMix:
@@ -233,19 +214,15 @@ class ChannelMix:
         self._device = resolve_device(device)
         self._packed = _core.RwkvChannelMix(
             _arrays.to_numpy("weight", weight),
-            choice("weights", weights, _BITS),
-            choice("dtype", dtype, {"float16": _core.DType.float16, "bfloat16": _core.DType.bfloat16}),
-            _core.LinearOptions(self._device, _core.Activations.automatic, False, ""),
+            choice("weights", weights, BITS),
+            choice("dtype", dtype, HALF_TYPES),
+            _core.LinearOptions(self._device),
         )
 
     def __call__(self, hidden: Any, residual: Any = None, *, stream: object = None) -> Any:
         """Maps [..., F] to [..., C]. `residual` has the type of `hidden`, and so has the result."""
-        with RwkvCall("hidden", hidden, stream) as call:
-            y = call.new(self._packed.out_features)
-            tensors = call.matrices(self._packed.in_features, hidden=hidden)
-            tensors |= call.matrices(self._packed.out_features, residual=residual) | call.tensors(y=y)
-            self._packed.run(call.compiled(self._device), tensors)
-            return call.result(y)
+        with Call(hidden, stream) as call:
+            return self._packed.run(call, self._device, hidden, residual)[0]
 
     def kernel(self, rows: int = 1) -> str:
         """The name of the kernel that a call with this many rows runs."""
@@ -257,25 +234,13 @@ class ChannelMix:
         return self._packed.bytes
 
 
-def _shape(name: str, array: Any, rank: int) -> tuple[int, ...]:
-    shape = getattr(array, "shape", None)
-    if shape is None or len(shape) != rank:
-        found = type(array).__name__ if shape is None else f"shape {list(shape)}"
-        raise ArgumentError(f"{name}: expected a {'vector' if rank == 1 else 'matrix'}, found {found}")
-    return tuple(shape)
-
-
 def _items(name: str, items: Sequence[Any]) -> Sequence[Any]:
     if not isinstance(items, list | tuple):
         raise ArgumentError(f"{name}: expected a list, found {type(items).__name__}")
     return items
 
 
-def _sequences(call: RwkvCall) -> int:
-    return call.shape[0] if len(call.shape) == 3 else 1
-
-
-def _batch_tensors(call: RwkvCall, batch: Batch | None) -> dict[str, object]:
+def _fields(batch: Batch | None) -> dict[str, Any]:
     if not isinstance(batch, Batch | None):
         raise ArgumentError(f"batch: expected a Batch, found {type(batch).__name__}")
-    return {} if batch is None else call.tensors(**vars(batch))
+    return {} if batch is None else vars(batch)

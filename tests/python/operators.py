@@ -275,7 +275,7 @@ def matmul(case):
     options["g_idx"] = case.put(groups) if per == "group" else None
 
     def run(x):
-        out = _arrays.library_of(x).empty(x, (len(x), n))
+        out = _arrays.library_of(x).empty(x, (len(x), n), case.dtype)
         return [halfbyte.quantized_matmul(x, *arrays, out=out, **options)]
 
     return Operator([k], run, lambda x: [x @ weight], case.tolerance)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from halfbyte import SvdqLinear
-from halfbyte.formats.tensors import open_file, read_metadata
+from halfbyte._formats.tensors import open_file, read_metadata
 
 BF16 = ml_dtypes.bfloat16
 SHIFT = 11 / 64

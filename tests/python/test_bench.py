@@ -10,12 +10,19 @@ import pytest
 from rich.console import Console
 
 from halfbyte import ArgumentError
-from halfbyte.bench import cases, chart, command, own, peers, report, runner, tables
-from halfbyte.bench.attention import AttentionCase, Step
-from halfbyte.bench.cases import Decoder, LinearCase, Matrix, ModelCase
-from halfbyte.bench.rwkv_model import Rwkv, Sizes
-from halfbyte.bench.worker import Worker, WorkerError
-from halfbyte.cli import main
+from halfbyte._cli import main
+from halfbyte.bench import _cases as cases
+from halfbyte.bench import _chart as chart
+from halfbyte.bench import _command as command
+from halfbyte.bench import _own as own
+from halfbyte.bench import _peers as peers
+from halfbyte.bench import _report as report
+from halfbyte.bench import _runner as runner
+from halfbyte.bench import _tables as tables
+from halfbyte.bench._attention import AttentionCase, Step
+from halfbyte.bench._cases import Decoder, LinearCase, Matrix, ModelCase
+from halfbyte.bench._rwkv_model import Rwkv, Sizes
+from halfbyte.bench._worker import Worker, WorkerError
 
 TINY = Decoder(512, 1024, query_heads=4, kv_heads=2, layers=2, vocabulary_size=1000)
 BLOCK = TINY.block()
@@ -187,16 +194,16 @@ def time_any_peer(name, target, matrix, rows, dtype):
     return 10.0
 
 
-class CaseWithPeers(AttentionCase):
-    def time_peer(self, name, device, rotation_bytes):
-        return len(name)
+def time_any_operator(name, target, case):
+    return len(name)
 
 
 def test_an_operator_case_times_its_peers(monkeypatch, capsys):
     monkeypatch.setattr(peers, "is_installed", lambda name: True)
     monkeypatch.setattr(peers, "load", load_any_peer)
     monkeypatch.setattr(peers, "prepare", prepare_any_peer)
-    results = measure([CaseWithPeers("a", Step(1, 64), 8, peers=("cudnn",))], peers=("cublas", "cudnn"))
+    monkeypatch.setattr(peers, "time_operator", time_any_operator)
+    results = measure([AttentionCase("a", Step(1, 64), 8, peers=("cudnn",))], peers=("cublas", "cudnn"))
     assert results["cases"]["a"]["baselines"]["cudnn"] == 5
     tables.show(results, Console(width=160))
     assert re.search(r"cuDNN fp16 +size over fp16\n.*\n *a .* 5\.0 +0\.520", capsys.readouterr().out)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from halfbyte.bench import report
-from halfbyte.cli import main
+from halfbyte._cli import main
+from halfbyte.bench import _report as report
 
 SAVED = Path(__file__).parents[2] / "bench/results/h100.json"
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte import CheckpointError, CheckpointWarning, Linear, UnsupportedError, _core
-from halfbyte.formats import Checkpoint
+from halfbyte._formats import Checkpoint
 from packers import awq, compressed, flatten, gptq, random_layer, write_folder
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -282,7 +282,7 @@ def test_tensors_that_cannot_be_used(tmp_path, modules, config, error, message):
 MEASURE_PEAK = """
 import json, re, sys
 from halfbyte import _core
-from halfbyte.formats import Checkpoint
+from halfbyte._formats import Checkpoint
 
 def kibibytes(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -147,7 +147,7 @@ X = normal(0, 2, 3, 2, 64)
         (lambda c: c.append(X.reshape(2, 3, 4, 32), X), r"keys: expected shape .* found \[2, 3, 4, 32\]"),
         (lambda c: c.append(X[0, 0], X[0, 0]), r"keys: expected shape .* found \[2, 64\]"),
         (lambda c: c.append(X, X.astype(np.float64)), "values: expected float16, found float64"),
-        (lambda c: c.append(X, None), "values: expected ndarray like the others, found NoneType"),
+        (lambda c: c.append(X, None), "values: expected a NumPy or DLPack array, found NoneType"),
         (lambda c: c.append(None, None), "keys: expected a NumPy or DLPack array"),
         (lambda c: c.append(X[0], X[0]), "counts: .* 3 tokens do not divide among 2"),
         (lambda c: c.append(X[0], X[0], []), "counts: expected one for each"),

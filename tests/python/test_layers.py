@@ -1,6 +1,7 @@
 """Includes and imports point one way, as docs/architecture.md lays them out."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -26,16 +27,17 @@ OPERATORS = """
     sparse_ffn
 """
 PACKAGE = """
-    _core _model_files errors
-    _arguments _arrays _devices _output
-    _calls _products formats
-    _rwkv_call _text kv_cache linear svdq
-    _models rwkv_ops torch
-    _generation compat diffusers transformers
-    _model
+    _errors _model_files
+    _arrays _core
+    _arguments _calls
+    _devices _formats _output _vecquant
+    _kv_cache _linear _text
+    _models rwkv_ops svdq
+    _generation torch
+    _model compat diffusers transformers
     __init__
     bench quantization
-    cli
+    _cli
     __main__
 """
 
@@ -53,17 +55,20 @@ def includes(folder, prefix=""):
 
 
 def imports(package):
-    """Each module with each file of the package that it imports."""
+    """Each module's file with each file of the package that it imports, in a function or for typing too."""
+    files = {path.relative_to(package) for path in package.rglob("*.py")} | {Path("_core.py")}
+    modules = {
+        ".".join(("halfbyte", *file.with_suffix("").parts)).removesuffix(".__init__"): file for file in files
+    }
     for path in package.rglob("*.py"):
-        names = []
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                names += [f"{node.module}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Import):
-                names += [f"{alias.name}.__init__" for alias in node.names]
-        for name in names:
-            if name.startswith("halfbyte."):
-                yield path.relative_to(package), name.split(".")[1]
+            assert not getattr(node, "level", 0), f"{path}: a relative import"
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                parent = getattr(node, "module", None)
+                for alias in node.names:
+                    name = f"{parent}.{alias.name}" if parent else alias.name
+                    if used := modules.get(name) or modules.get(parent):
+                        yield path.relative_to(package), used
 
 
 @pytest.mark.parametrize(
@@ -82,6 +87,16 @@ def test_dependencies_point_one_way(layers, find_uses):
     unplaced = {part(path) for use in uses for path in use} - rows.keys()
     assert not unplaced, "give each new part a row above"
     assert not {(user, used) for user, used in uses if rows[part(used)] >= rows[part(user)]}
+
+
+def test_no_modules_import_each_other():
+    order = graphlib.TopologicalSorter()
+    for user, used in imports(ROOT / "python/halfbyte"):
+        # Importing a module also runs the packages around it, unless the importer lies in them.
+        order.add(
+            user, used, *(folder / "__init__.py" for folder in used.parents if folder not in user.parents)
+        )
+    assert len(list(order.static_order())) > 100  # It raises a CycleError that names the modules.
 
 
 def test_public_headers_need_only_the_standard_library():

@@ -78,9 +78,10 @@ def test_views_equal_copies(layer, view):
     np.testing.assert_array_equal(layer(x), layer(np.array(x, x.dtype.type, order="C")), strict=True)
 
 
-def test_row_strided_inputs_are_not_copied():
+def test_row_strided_inputs_are_not_copied(layer, monkeypatch):
     x = inputs(2, 2, K + 64)[..., :K]
-    assert np.shares_memory(halfbyte._arrays.library_of(x).rows(x, 4), x)
+    monkeypatch.setattr(type(halfbyte._arrays.library_of(x)), "contiguous", lambda *_: pytest.fail("copied"))
+    assert_product(layer(x), x)
 
 
 @pytest.mark.parametrize(("scales", "dtype"), [("bfloat16", "float16"), ("float16", "bfloat16")])
@@ -127,7 +128,7 @@ def test_what_a_layer_tells(layer, device):
     [
         (inputs(2, K - 1), r"x: expected shape \[..., 512\], found \[2, 511\]"),
         (np.array(1, np.float16), r"found \[\]"),
-        (inputs(2, K, dtype=np.float64), "x: expected .*bfloat16 on .*, found float64"),
+        (inputs(2, K, dtype=np.float64), "x: expected float32 or float16 or bfloat16, found float64"),
         (inputs(2, K, dtype=np.int32), "found int32"),
         ([1.0] * K, "x: expected a NumPy or DLPack array, found list"),
         (None, "found NoneType"),
@@ -145,7 +146,7 @@ def test_a_wrong_input_leaves_the_layer_usable(layer, x, message):
         ({"device": "gpu"}, ValueError, "device: expected auto, cpu, cuda or cuda:N, found 'gpu'"),
         ({"device": "cuda:99"}, halfbyte.DeviceError, "cuda:99 is not available"),
         ({"activations": "half"}, ArgumentError, "activations: expected auto, float or int8"),
-        ({"activations": "fp8"}, halfbyte.UnsupportedError, "no fp8 route"),
+        ({"activations": "fp8"}, halfbyte.UnsupportedError, "no fp8 compute type"),
         ({"kernel": "fastest"}, ArgumentError, "kernel: .*fastest"),
         ({"name": 3}, ArgumentError, "name: expected a string"),
         ({"tensors": []}, ArgumentError, "tensors: expected a mapping"),

@@ -76,16 +76,12 @@ def test_the_bits_repeat_whatever_new_memory_holds_and_none_beside_it_is_written
         guards.extend((memory[:GUARD_BYTES], memory[-GUARD_BYTES:]))
         return memory[GUARD_BYTES:-GUARD_BYTES].view(getattr(case.torch, dtype, dtype)).reshape(shape)
 
-    def filled_like(self, like, shape, raw=False):
-        return filled(self, like, shape, "uint8" if raw else self.dtype_name(like))
-
     for case, operator, inputs in cases(device, build):
         placed = [case.put(x) for x in inputs]
         expected = result_bytes(operator.run(*placed))
         with monkeypatch.context() as patch:
             library = type(_arrays.library_of(placed[0]))
-            patch.setattr(library, "empty", filled_like)
-            patch.setattr(library, "empty_of", filled)
+            patch.setattr(library, "empty", filled)
             for byte in (0xFF, 0x7B, 0) * 3:
                 assert result_bytes(operator.run(*placed)) == expected
                 assert set(b"".join(result_bytes(guards))) == {byte}

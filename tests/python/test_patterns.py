@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from halfbyte import CheckpointError, Linear
-from halfbyte.formats import patterns
-from halfbyte.formats.patterns import Patterns
+from halfbyte._formats import patterns
+from halfbyte._formats.patterns import Patterns
 from packers import assert_reads, awq, compressed, gptq, random_layer
 
 LAYER = random_layer()

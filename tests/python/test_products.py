@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import halfbyte
 from accuracy import TOLERANCE, relative_error
 from halfbyte import ArgumentError
-from halfbyte.bench.vecquant import VecquantCase
+from halfbyte.bench._vecquant import VecquantCase
 from halfbyte.compat import qwen
 
 only_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -222,7 +222,7 @@ def test_bfloat16():
         ({"packed_along": 0}, "packed_along: expected n or k, found 0"),
         ({"packed_zeros": True}, "zeros: expected int32, found float32"),
         ({"g_idx": np.zeros(10, np.int32)}, "g_idx: expected none without groups"),
-        ({"out": np.zeros((2, 3, 2, 12))}, "out: expected float32, .* found an array of float64"),
+        ({"out": np.zeros((2, 3, 2, 12))}, "out: expected float32 or float16 or bfloat16, found float64"),
         ({"stream": "main"}, "stream: expected a CUDA stream"),
     ],
 )

@@ -11,8 +11,8 @@ from safetensors import safe_open
 
 import halfbyte
 from halfbyte import _core
-from halfbyte.formats import read_layer
-from halfbyte.formats.writers import WRITERS
+from halfbyte._formats import read_layer
+from halfbyte._formats.writers import WRITERS
 from packers import compressed, random_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*zero point of 0")

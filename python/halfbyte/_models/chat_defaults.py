@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from halfbyte.errors import CheckpointError, CheckpointWarning
-from halfbyte.formats.files import naming, optional_json
+from halfbyte._errors import CheckpointError, CheckpointWarning
+from halfbyte._formats.files import naming, optional_json
 
 # Those of Albatross's chat. Without penalties an RWKV model repeats itself.
 _RWKV = {"presence_penalty": 2.0, "frequency_penalty": 0.2, "penalty_decay": 0.99}

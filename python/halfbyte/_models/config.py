@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfbyte import _core
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte._models.architectures import ARCHITECTURES
 from halfbyte._models.config_keys import Keys
 from halfbyte._text.library import config_class
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
 
 # Where one of these is absent, it has the value that Transformers gives the model type.
 _DEFAULTED = ("head_dim", "max_position_embeddings", "num_key_value_heads", "tie_word_embeddings")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from halfbyte.errors import CheckpointError
+from halfbyte._errors import CheckpointError
 
 
 class Keys:

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from halfbyte import _core
+from halfbyte._errors import ArgumentError
+from halfbyte._formats import read_json
+from halfbyte._formats.files import naming
 from halfbyte._models import rwkv_layouts
 from halfbyte._models.hub import find_file, find_folder
 from halfbyte._models.rwkv_source import RwkvSource
 from halfbyte._models.source import DecoderSource, read_config
-from halfbyte.errors import ArgumentError
-from halfbyte.formats import read_json
-from halfbyte.formats.files import naming
 
 Source = DecoderSource | RwkvSource
 

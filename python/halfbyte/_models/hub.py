@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from halfbyte._arguments import optional_string
+from halfbyte._errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte._model_files import is_side_file
 from halfbyte._models.hub_cache import holds_model, shard_names, whole_snapshot
-from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from halfbyte.errors import CheckpointError
-from halfbyte.formats import read_json
+from halfbyte._errors import CheckpointError
+from halfbyte._formats import read_json
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHARD = re.compile(r"-of-\d+\.")

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from halfbyte._errors import UnsupportedError
+from halfbyte._formats.pth import is_pth
+from halfbyte._formats.tensors import StoredTensor, read_metadata
 from halfbyte._models.rwkv_layouts import LOW_RANK, TUNED_STATE, Place
-from halfbyte.errors import UnsupportedError
-from halfbyte.formats.pth import is_pth
-from halfbyte.formats.saving import saved_metadata
-from halfbyte.formats.tensors import StoredTensor
 
 _SUFFIXES = (".st", ".state")
 
@@ -50,4 +49,4 @@ def _could_be_converted(path: Path, tensors: _Tensors) -> bool:
 
 
 def _is_marked(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES or "rwkv_version" in saved_metadata(path)
+    return path.suffix.lower() in _SUFFIXES or "rwkv_version" in read_metadata(path)

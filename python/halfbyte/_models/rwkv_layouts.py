@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte.errors import CheckpointError, UnsupportedError
-from halfbyte.formats.files import first_of
+from halfbyte._errors import CheckpointError, UnsupportedError
+from halfbyte._formats.files import first_of
 
 HEAD_SIZE = 64
 END_TOKEN = 0

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats import Checkpoint, Description
+from halfbyte._formats.files import naming
+from halfbyte._formats.layers import StoredLayer
+from halfbyte._formats.pth import open_tensor_file
 from halfbyte._models import rwkv_converted, rwkv_layouts
 from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_state import Owner, States
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world import VOCABULARY_FILE, WorldTokenizer, packaged_vocabulary
 from halfbyte._text.world_chat import WorldText
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats import Checkpoint, Description
-from halfbyte.formats.files import naming
-from halfbyte.formats.layers import StoredLayer
-from halfbyte.formats.pth import open_tensor_file
 
 # In the config of a quantized copy, so that it takes the states of the model that it was made from.
 FINGERPRINT_KEY = "halfbyte_fingerprint"
@@ -182,7 +182,7 @@ class RwkvSource:
             return weights.matrix
         with naming(f"{self.path}: {place.name}"):
             values = self._tensors[place.name].read()
-            if values.dtype.name not in _arguments.FLOAT_NAMES or not 1 <= values.ndim <= 3:
+            if values.dtype.name not in _arguments.FLOAT_TYPES or not 1 <= values.ndim <= 3:
                 raise CheckpointError(
                     f"expected floats with 1 to 3 axes, found {values.dtype}{list(values.shape)}"
                 )

@@ -10,20 +10,19 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core, _output
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats.files import first_of, naming
+from halfbyte._formats.pth import open_tensor_file
+from halfbyte._formats.tensors import StoredTensor, read_metadata
 from halfbyte._models.hub import find_file
 from halfbyte._models.rwkv_converted import is_state_transposed
 from halfbyte._models.rwkv_layouts import HEAD_SIZE, TUNED_STATE
-from halfbyte.errors import ArgumentError, CheckpointError, Error, UnsupportedError
-from halfbyte.formats.files import first_of, naming
-from halfbyte.formats.pth import open_tensor_file
-from halfbyte.formats.saving import saved_metadata
-from halfbyte.formats.tensors import StoredTensor
 
 _FORMAT = "halfbyte.rwkv7.state"
 _VERSION = "1"
 _TENSORS = ("wkv", "att_shift", "ffn_shift")
 
-SAVED_STATE = _output.FileKind("saved state", lambda path: saved_metadata(path).get("format") == _FORMAT)
+SAVED_STATE = _output.FileKind("saved state", lambda path: read_metadata(path).get("format") == _FORMAT)
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,6 @@ class RwkvState:
     def __init__(self, values: _core.RwkvState, owner: Owner) -> None:
         self._values = values
         self._owner = owner
-        if not all(np.isfinite(array).all() for array in _arrays(self).values()):
-            raise Error(
-                f"{owner.name}: the state has an infinity or a NaN; the weights hold one, or they overflow "
-                "the dtype or the state_dtype"
-            )
 
     def __repr__(self) -> str:
         return f"<halfbyte.RwkvState of {self._owner.name!r}>"
@@ -135,7 +129,7 @@ class States:
                 if is_state_transposed(path, tensors):
                     heads = np.ascontiguousarray(heads.swapaxes(-2, -1))
                 return RwkvState(_core.RwkvState(heads, None, None), self.owner)
-            self._check_metadata(saved_metadata(path))
+            self._check_metadata(read_metadata(path))
             wkv = (self._layers, *self._heads)
             arrays = _read(tensors, dict(zip(_TENSORS, [wkv, self._shift, self._shift], strict=True)))
             return RwkvState(_core.RwkvState(*arrays), self.owner)

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte._arguments import FLOAT_NAMES, whole_number
+from halfbyte._arguments import FLOAT_TYPES, whole_number
+from halfbyte._errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte._formats import Checkpoint, read_json
+from halfbyte._formats.files import first_of, naming, optional_json
 from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
 from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
 from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
-from halfbyte.errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte.formats import Checkpoint, read_json
-from halfbyte.formats.files import first_of, naming, optional_json
 
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
 _IGNORED = re.compile(r"\.rotary_emb\.|\.self_attn\.[kv]_(scale|zero_point)$")
@@ -163,7 +163,7 @@ class DecoderSource:
             raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
         for name in vectors:
             norm = tensors[name]
-            if norm.dtype not in FLOAT_NAMES or len(norm.shape) != 1:
+            if norm.dtype not in FLOAT_TYPES or len(norm.shape) != 1:
                 found = f"{norm.dtype} {list(norm.shape)}"
                 raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
 

@@ -11,9 +11,9 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
+from halfbyte._errors import ArgumentError, CheckpointError, Error
 from halfbyte._text.messages import Messages, check_messages, has_parts, with_parts_joined
 from halfbyte._text.pieces import encode_text
-from halfbyte.errors import ArgumentError, CheckpointError, Error
 
 # The parameters of `apply_chat_template` that a template sees. The others would change how it is called.
 _TEMPLATE_PARAMETERS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from halfbyte.errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, UnsupportedError
 
 Messages = Sequence[Mapping[str, Any]]
 

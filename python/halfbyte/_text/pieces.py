@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError
 
 Encode = Callable[[str], list[int]]
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers.decoders import DecodeStream
 
+from halfbyte._errors import CheckpointError, UnsupportedError
+from halfbyte._formats.files import optional_json, read_bytes, read_json, read_text
 from halfbyte._text.library import config_class, transformers
 from halfbyte._text.messages import Messages
 from halfbyte._text.pieces import encode_text
 from halfbyte._text.streaming import Decoder, ReplyStart
-from halfbyte.errors import CheckpointError, UnsupportedError
-from halfbyte.formats.files import optional_json, read_bytes, read_json, read_text
 
 if TYPE_CHECKING:
     from halfbyte._text.chat import ChatTemplate

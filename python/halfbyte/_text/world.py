@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfbyte import _arguments, _core
-from halfbyte.errors import ArgumentError, CheckpointError
-from halfbyte.formats import read_text
+from halfbyte._errors import ArgumentError, CheckpointError
+from halfbyte._formats import read_text
 
 VOCABULARY_FILE = "rwkv_vocab_v20230424.txt"
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from halfbyte._errors import ArgumentError
 from halfbyte._text.messages import Messages, check_messages, with_parts_joined
 from halfbyte._text.pieces import encode_text
 from halfbyte._text.streaming import Decoder, ReplyStart
 from halfbyte._text.world import WorldTokenizer
-from halfbyte.errors import ArgumentError
 
 _ROLES = ("system", "user", "assistant")
 

@@ -12,23 +12,19 @@ from typing import Any, Literal
 from halfbyte import _core, rwkv_ops
 from halfbyte._arguments import INT32_MAX, whole_number
 from halfbyte._calls import Call
-from halfbyte._rwkv_call import RwkvCall
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError
 from halfbyte.rwkv_ops import Product, products
 
 
 def add_f16(x: Any, y: Any) -> Any:
-    with RwkvCall("x", x, None) as call:
-        out = call.new()
-        call.compiled().add(call.matrices(call.shape[-1], x=x, y=y) | call.tensors(out=out))
-        return call.result(out)
+    with Call(x, None) as call:
+        return _core.rwkv_add(call, x, y)[0]
 
 
 def advance_i32(x: Any, amount: int) -> None:
     """Adds `amount` to the int32 counters `x`, in place."""
-    with Call("x", x, None) as call:
-        compiled = _core.RwkvCall(call.device, call.stream, call.allocate)
-        compiled.advance(call.export("x", x), whole_number("amount", amount, -INT32_MAX - 1))
+    with Call(x, None) as call:
+        _core.rwkv_advance(call, x, whole_number("amount", amount, -INT32_MAX - 1))
 
 
 def emb_ln0_bf16_to_f16(emb: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:

@@ -17,8 +17,8 @@ import torch
 from halfbyte import _core
 from halfbyte._arguments import whole_number
 from halfbyte._devices import resolve_device
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats import read_layer
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats import read_layer
 from halfbyte.torch._library import define, needs_dispatcher
 from halfbyte.torch._linear import PackedLinear
 from halfbyte.torch._module import is_capturing

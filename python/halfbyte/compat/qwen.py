@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from halfbyte._arrays import known_library
-from halfbyte._products import quantized_matmul
-from halfbyte.errors import ArgumentError
+from halfbyte._arguments import dtype_name
+from halfbyte._arrays import library_of
+from halfbyte._errors import ArgumentError
+from halfbyte._vecquant import quantized_matmul
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _NAMES = {"x": "vec", "codes": "mat", "out": "mul"}
@@ -59,8 +60,9 @@ class _Layout:
 
 def _operand(name: str, array: Any, dtypes: tuple[str, ...], rank: int) -> Any:
     """`array` itself, unless it is float64 or is a table of three axes with a fourth of size 1."""
-    dtype = known_library(name, array).dtype_name(array)
-    if dtype not in dtypes:
+    if library_of(array) is None:
+        raise ArgumentError(f"{name}: expected a NumPy, PyTorch or CuPy array, found {type(array).__name__}")
+    if (dtype := dtype_name(getattr(array.dtype, "type", array.dtype))) not in dtypes:
         raise ArgumentError(f"{name}: expected {' or '.join(dtypes)}, found {dtype}")
     if rank == 3 and array.shape[3:] == (1,):
         array = array[..., 0]

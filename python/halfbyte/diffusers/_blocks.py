@@ -9,8 +9,8 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn import functional
 
+from halfbyte._errors import UnsupportedError
 from halfbyte.diffusers._layers import HEAD_SIZE
-from halfbyte.errors import UnsupportedError
 
 _EPSILON = 1e-6
 

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from halfbyte._arguments import FLOAT_TYPES, choice, float_type
+from halfbyte._devices import COMPUTE_TYPES
+from halfbyte._errors import ArgumentError, CheckpointError
+from halfbyte._formats.files import first_of, naming
+from halfbyte._formats.nunchaku import LAYER_NAMES, MODULATION_NAMES
+from halfbyte._formats.tensors import StoredTensor
 from halfbyte.diffusers._blocks import DoubleBlock, RotaryTable, SingleBlock
 from halfbyte.diffusers._layers import Layer, quantized_layers
 from halfbyte.diffusers._side_loras import SideLoras
 from halfbyte.diffusers._source import Source, open_source
 from halfbyte.diffusers._transformer import SvdqFluxTransformer
-from halfbyte.errors import ArgumentError, CheckpointError
-from halfbyte.formats.files import naming
-from halfbyte.formats.nunchaku import LAYER_NAMES, MODULATION_NAMES
-from halfbyte.formats.tensors import StoredTensor
-from halfbyte.svdq._options import FLOAT_TYPES, ROUTES, choice, float_type
 from halfbyte.torch import Linear, SvdqLinear
 from halfbyte.torch._module import host_copy, torch_device
 
@@ -40,7 +41,7 @@ def load_transformer(
         revision: The branch, tag or commit of a file on the Hub.
     """
     target = torch_device(device)
-    choice("activations", activations, ROUTES)
+    choice("activations", activations, COMPUTE_TYPES)
     type_name = None if dtype is None else float_type(dtype).name
     if type_name == "float32" and target.type == "cuda":
         raise ArgumentError("dtype: expected float16 or bfloat16 on a GPU, found float32")
@@ -105,18 +106,14 @@ def _check_names(
         if not layer.chunks and f"{layer.name}.smooth_factor" not in tensors
     ]
     if missing := [name for name in needed if name not in tensors]:
-        raise CheckpointError(f"no tensor {_first_of(missing)}")
+        raise CheckpointError(f"no tensor {first_of(missing)}")
     known = {
         f"{layer.name}.{name}"
         for layer in layers
         for name in (MODULATION_NAMES if layer.chunks else LAYER_NAMES)
     }
     if unused := sorted(tensors.keys() - known - dense.keys()):
-        raise CheckpointError(f"the model in its config has no place for {_first_of(unused)}")
-
-
-def _first_of(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        raise CheckpointError(f"the model in its config has no place for {first_of(unused)}")
 
 
 def _dense_tensor(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> torch.Tensor:

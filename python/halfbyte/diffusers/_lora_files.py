@@ -1,6 +1,5 @@
 """A LoRA in any of its namings, as matrices for diffusers' modules."""
 
-import json
 import math
 import re
 import warnings
@@ -11,11 +10,11 @@ from typing import Any
 import torch
 
 from halfbyte import _arguments
-from halfbyte.errors import CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte.formats.files import naming, optional_json
-from halfbyte.formats.patterns import Patterns
-from halfbyte.formats.settings import Settings
-from halfbyte.formats.tensors import open_file, read_metadata
+from halfbyte._errors import CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte._formats.files import first_of, naming, optional_json, parse_json
+from halfbyte._formats.patterns import Patterns
+from halfbyte._formats.settings import Settings
+from halfbyte._formats.tensors import open_file, read_metadata
 from halfbyte.torch._module import host_copy
 
 Shapes = Mapping[str, tuple[int, int]]
@@ -79,13 +78,14 @@ def read_lora(source: object, shapes: Shapes) -> dict[str, Matrices]:
 def _peft_config(path: Path, keys: list[str]) -> Settings:
     """diffusers puts it into the header, where a pipeline adds a prefix. PEFT puts it beside the file."""
     if (header := read_metadata(path).get("lora_adapter_metadata")) is not None:
-        try:
-            config = json.loads(header)
-        except ValueError as error:
-            raise CheckpointError(f"lora_adapter_metadata: not valid JSON: {error}") from None
-        if isinstance(config, dict):
-            config = {key.removeprefix("transformer."): value for key, value in config.items()}
-        return Settings({"lora_adapter_metadata": config})
+        config = parse_json("lora_adapter_metadata", header)
+        return Settings(
+            {
+                "lora_adapter_metadata": {
+                    key.removeprefix("transformer."): value for key, value in config.items()
+                }
+            }
+        )
     # In a folder of many LoRAs, the config is not that of another trainer's file.
     if path.stem == "adapter_model" or any(key.startswith("base_model.model.") for key in keys):
         return Settings({"adapter_config.json": optional_json(path.with_name("adapter_config.json"))})
@@ -137,9 +137,9 @@ def _group_keys(tensors: Mapping[Any, Any], shapes: Shapes) -> dict[str, dict[st
         else:
             unknown.append(key)
     if unknown:
-        raise UnsupportedError(f"this model has no place for {_listed(unknown)}")
+        raise UnsupportedError(f"this model has no place for {first_of(unknown, 8)}")
     if for_encoders:
-        message = f"the LoRA's keys for the text encoders are not applied: {_listed(for_encoders)}"
+        message = f"the LoRA's keys for the text encoders are not applied: {first_of(for_encoders, 8)}"
         warnings.warn(message, CheckpointWarning, stacklevel=5)
     return groups
 
@@ -189,10 +189,3 @@ def _scale(tensors: Mapping[Any, Any], key: str | None, config: Settings, value:
     if not isinstance(value, int | float) or not math.isfinite(value):
         raise CheckpointError(f"lora_alpha: expected a number, found {value!r}")
     return value / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-
-
-def _listed(keys: list[str]) -> str:
-    shown = 8
-    return ", ".join(map(repr, keys[:shown])) + (
-        f" and {len(keys) - shown} more" if len(keys) > shown else ""
-    )

@@ -11,14 +11,15 @@ from diffusers import FluxTransformer2DModel
 from halfbyte import _core
 from halfbyte._arguments import whole_number
 from halfbyte._arrays import to_numpy
+from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._formats.method import Arrays
+from halfbyte._formats.nunchaku import write_modulation, write_svdq
+from halfbyte._formats.saving import save_tensors
+from halfbyte._formats.tensors import read_metadata
 from halfbyte._output import FileKind, PathLike, new_file
 from halfbyte.diffusers._layers import Layer, bias_offset, interleaved, norm_names, quantized_layers
 from halfbyte.diffusers._samples import collect_inputs
 from halfbyte.diffusers._source import MODEL_CLASS, check_config
-from halfbyte.errors import ArgumentError, UnsupportedError
-from halfbyte.formats.method import Arrays
-from halfbyte.formats.nunchaku import write_modulation, write_svdq
-from halfbyte.formats.saving import save_tensors, saved_metadata
 from halfbyte.svdq._weights import svdq_options, svdquant
 
 State = Mapping[str, torch.Tensor]
@@ -82,7 +83,7 @@ def quantize_transformer(
 
 def _is_result(path: Path) -> bool:
     """Nunchaku's own converter writes no `format`."""
-    header = saved_metadata(path)
+    header = read_metadata(path)
     return (header.get("model_class"), header.get("format")) == (MODEL_CLASS, "pt")
 
 

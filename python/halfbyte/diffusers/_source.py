@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte import _arguments
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats.files import naming, parse_json, read_json
+from halfbyte._formats.keys import refuse_features
+from halfbyte._formats.settings import Settings
+from halfbyte._formats.tensors import StoredTensor, open_file, read_metadata
 from halfbyte._models.hub import find_file
 from halfbyte.diffusers._layers import HEAD_SIZE
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.files import naming, read_json
-from halfbyte.formats.keys import refuse_features
-from halfbyte.formats.settings import Settings
-from halfbyte.formats.tensors import StoredTensor, open_file, read_metadata
 
 MODEL_CLASS = "NunchakuFluxTransformer2dModel"
 
@@ -87,8 +87,8 @@ def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor
     _check_class(metadata.get("model_class"))
     if "config" not in metadata:
         raise CheckpointError("not a Nunchaku checkpoint: its header has no config")
-    config = _header_object(metadata, "config")
-    quantization = _header_object(metadata, "quantization_config")
+    config = parse_json("config", metadata.get("config", "{}"))
+    quantization = parse_json("quantization_config", metadata.get("quantization_config", "{}"))
     with naming("quantization_config"):
         _check_quantization(quantization, tensors)
     _check_class(config.get("_class_name"))
@@ -102,16 +102,6 @@ def _flux_config(metadata: Mapping[str, str], tensors: Mapping[str, StoredTensor
             raise CheckpointError(f"config: {key} is {config[key]}, but the file has {found} {prefix}")
     dropped = ("_class_name", "_use_default_values", "quantization_config")
     return {key: value for key, value in config.items() if key not in dropped}
-
-
-def _header_object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
-    try:
-        values = json.loads(metadata.get(key, "{}"))
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{key}: not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise CheckpointError(f"{key}: expected a JSON object, found {type(values).__name__}")
-    return values
 
 
 def _check_quantization(values: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> None:

@@ -10,10 +10,10 @@ import torch
 from diffusers import FluxTransformer2DModel
 
 from halfbyte._arguments import real_number
+from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte.diffusers._layers import Layer, bias_offset, chunked, interleaved, norm_names, quantized_layers
 from halfbyte.diffusers._lora_files import Matrices, read_lora
 from halfbyte.diffusers._side_loras import SideLoras, with_side_loras
-from halfbyte.errors import ArgumentError, UnsupportedError
 from halfbyte.torch import Linear, SvdqLinear
 
 _BLOCK_PREFIXES = ("transformer_blocks.", "single_transformer_blocks.")
@@ -93,7 +93,7 @@ class SvdqFluxTransformer(FluxTransformer2DModel):
         return int(packed + sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers())))
 
     def dequantize(self) -> dict[str, torch.Tensor]:
-        """The float32 state dict of the stock model that this is on the "float" route, LoRAs included."""
+        """The float32 state dict of the stock model that this is with "float" activations, LoRAs included."""
         state = {
             source: self.get_parameter(name).detach().to("cpu", torch.float32, copy=True)
             for name, source in norm_names(self.config).items()

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
+from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._formats.files import naming
+from halfbyte._formats.saving import copy_side_files, save_json, save_weights
+from halfbyte._formats.writers import WRITERS, GptqWriter
 from halfbyte._models.options import Progress
 from halfbyte._models.source import DecoderSource
 from halfbyte._output import PathLike, new_folder
 from halfbyte._text.pieces import Encode
 from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.files import naming
-from halfbyte.formats.saving import copy_side_files, save_json, save_weights
-from halfbyte.formats.writers import WRITERS, GptqWriter
 from halfbyte.quantization._recipe import FEWEST_CALIBRATION_TOKENS, Choices, Recipe
 from halfbyte.quantization._samples import Text, spread_windows, tokenize
 
@@ -61,7 +60,7 @@ class DecoderJob:
         else:
             self._check_conversion(choices)
         self._quantized = {module: stored for module, stored in formats.items() if not stored.dense}
-        with self._writing():
+        with naming(f"cannot write {format}"):
             self._writer = WRITERS[format](formats, self._dtype)
         if isinstance(self._writer, GptqWriter) and not self._recipe and self._has_zero_of_0():
             self._writer.version = _core.GptqVersion.v2
@@ -85,11 +84,6 @@ class DecoderJob:
             copy_side_files(self._checkpoint.folder, folder)
             self._save_configs(folder)
             save_weights(folder, self._tensors(progress or (lambda done, total: None)))
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with naming(f"cannot write {self._format}"):
-            yield
 
     def _check_conversion(self, choices: Choices) -> None:
         folder = self._checkpoint.folder
@@ -163,7 +157,7 @@ class DecoderJob:
     def _tensors(self, progress: Progress) -> _Tensors:
         changed: dict[str, list[float]] = {}
         for module, matrix in self._matrices(progress, changed):
-            with self._writing(), naming(module):
+            with naming(f"cannot write {self._format}: {module}"):
                 arrays = self._writer.tensors(module, matrix)
             yield from ((f"{module}.{name}", array) for name, array in arrays.items())
         for name in self._copied_names():
@@ -212,10 +206,8 @@ class DecoderJob:
             return tensor.read() if tensor else None
 
     def _rounded(self, module: str, recipe: Recipe) -> _core.QuantizedMatrix:
-        try:
-            return _core.round_to_nearest(self._checkpoint.weights(module).matrix, recipe.rule(self._dtype))
-        except ArgumentError as error:
-            raise CheckpointError(f"{self._checkpoint.folder}: {module}.{error}") from None
+        weight = self._checkpoint.weights(module).matrix
+        return recipe.rounded(f"{self._checkpoint.folder}: {module}", weight, self._dtype)
 
     def _quantizer(self, recipe: Recipe) -> _core.DecoderQuantizer:
         rows = self._checkpoint.tensor(f"{self._embedding}.weight")[np.array(self._windows)]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from halfbyte import _arguments, _core
+from halfbyte._errors import ArgumentError, Error
 from halfbyte._model import Model
-from halfbyte.errors import ArgumentError, Error
 from halfbyte.quantization._samples import Sample, consecutive_windows, read_sample, tokenize
 
 CONTEXT = 2048

@@ -1,12 +1,12 @@
 """`quantize`, which hands a model to the job of its family."""
 
 from halfbyte._devices import resolve_device
+from halfbyte._errors import ArgumentError
+from halfbyte._formats.writers import WRITERS
 from halfbyte._models.families import open_source
 from halfbyte._models.options import Progress, model_options
 from halfbyte._models.source import DecoderSource
 from halfbyte._output import PathLike
-from halfbyte.errors import ArgumentError
-from halfbyte.formats.writers import WRITERS
 from halfbyte.quantization._decoder import DecoderJob
 from halfbyte.quantization._recipe import Choices
 from halfbyte.quantization._rwkv import RwkvJob

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 
 from halfbyte import _arguments, _core
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError, CheckpointError
 from halfbyte.quantization._samples import Sample
 
 METHODS = ("rtn", "gptq", "awq")
@@ -63,6 +63,13 @@ class Recipe:
         """`dtype` is the model's."""
         bfloat16 = dtype == _core.DType.bfloat16
         return _core.GridRule(self.bits, self.group_size, self.symmetric, self._nonzero_zeros, bfloat16)
+
+    def rounded(self, place: str, weight: object, dtype: _core.DType) -> _core.QuantizedMatrix:
+        """`place` names the weight's file and module in an error."""
+        try:
+            return _core.round_to_nearest(weight, self.rule(dtype))
+        except ArgumentError as error:
+            raise CheckpointError(f"{place}.{error}") from None
 
     def applied_to(self, dense: _core.WeightFormat) -> _core.WeightFormat:
         inputs = dense.in_features

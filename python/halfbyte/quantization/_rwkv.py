@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte import _core, _model_files
+from halfbyte import _model_files
+from halfbyte._errors import UnsupportedError
+from halfbyte._formats.files import naming
+from halfbyte._formats.saving import copy_side_files, save_json, save_weights
+from halfbyte._formats.writers import WRITERS
 from halfbyte._models import rwkv_layouts
 from halfbyte._models.options import Progress
 from halfbyte._models.rwkv_source import FINGERPRINT_KEY, RwkvSource
 from halfbyte._output import PathLike, new_folder
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.files import naming
-from halfbyte.formats.saving import copy_side_files, save_json, save_weights
-from halfbyte.formats.writers import WRITERS
 from halfbyte.quantization._recipe import Choices, Recipe
 
 
@@ -89,12 +89,8 @@ class RwkvJob:
             if name not in self._rounded:
                 yield place.name, rwkv_layouts.as_in_fla(name, values)
                 continue
-            try:
-                matrix = _core.round_to_nearest(values, self._recipe.rule(self._dtype))
-            except ArgumentError as error:
-                raise CheckpointError(
-                    f"{self._source.path}: {self._source.places[name].module}.{error}"
-                ) from None
+            stored = f"{self._source.path}: {self._source.places[name].module}"
+            matrix = self._recipe.rounded(stored, values, self._dtype)
             with naming(f"cannot write {self._format}: {place.module}"):
                 arrays = self._writer.tensors(place.module, matrix)
             yield from ((f"{place.module}.{part}", array) for part, array in arrays.items())

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments
+from halfbyte._errors import ArgumentError
+from halfbyte._formats.files import decode_text
 from halfbyte._text.pieces import Encode, encode_pieces, slices
-from halfbyte.errors import ArgumentError
-from halfbyte.formats.files import decode_text
 
 Sample = str | os.PathLike[str] | Sequence[int] | NDArray[np.integer[Any]]
 """A string is the text itself, and a path names a text file."""

@@ -1,4 +1,4 @@
-"""What goes with `halfbyte.SvdqLinear`: its endings, the quantizers, and the fused MLP."""
+"""What goes with `halfbyte.SvdqLinear`: its epilogue stages, the quantizers, and the fused MLP."""
 
 from halfbyte.svdq._codes import ActivationCodes, quantize_activations
 from halfbyte.svdq._linear import Requantization, SvdqLinear

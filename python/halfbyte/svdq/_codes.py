@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._arguments import choice, real_number
+from halfbyte._arguments import choice, float_type, real_number
 from halfbyte._calls import Call
 from halfbyte._devices import resolve_device
-from halfbyte.errors import ArgumentError
-from halfbyte.svdq._options import check_input, float_type
 
-CodeFields = tuple[_core.CodeType, object, object, object]
+CODE_TYPES = dict(_core.CodeType.__members__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,47 +53,17 @@ def quantize_activations(
         glu: For "int8": quantizes `x[..., 0::2] * gelu(x[..., 1::2])`.
         device: Where it runs; by default where `x` lies. A GPU copies host arrays there and back.
     """
-    code_type = choice("type", type, _core.CodeType.__members__)
-    with Call("x", x, stream) as call:
-        check_input(call)
-        if (width := call.shape[-1] // (2 if glu else 1)) == 0:
-            raise ArgumentError(
-                f"x: expected rows with something to quantize, found shape {list(call.shape)}"
-            )
-        rank = 0 if down is None else Call("down", down, None).shape[0]
-        out = new_codes(call, code_type, width, rank)
-        _core.quantize_activations(
-            call.rows("x", x),
-            export_codes(call, out),
-            float_type(call.dtype if dtype is None else dtype),
+    with Call(x, stream) as call:
+        arrays = _core.quantize_activations(
+            call,
+            x,
+            choice("type", type, CODE_TYPES),
+            None if dtype is None else float_type(dtype),
             real_number("shift", shift),
-            call.export("smooth", smooth),
-            call.export("down", down),
+            smooth,
+            down,
             bool(by_reciprocal),
             bool(glu),
-            call.device if device is None else resolve_device(device),
-            call.stream,
-            call.allocate,
+            None if device is None else resolve_device(device),
         )
-        return finished_codes(call, out)
-
-
-def new_codes(call: Call, code_type: _core.CodeType, width: int, rank: int) -> ActivationCodes:
-    size, groups = _core.code_sizes(code_type, width)
-    low_rank = call.new_rows(rank, "float32") if rank else None
-    return ActivationCodes(
-        code_type.name, call.new_rows(size, "uint8"), call.new_rows(groups, "float32"), low_rank
-    )
-
-
-def export_codes(call: Call, codes: ActivationCodes) -> CodeFields:
-    return (
-        choice("type", codes.type, _core.CodeType.__members__),
-        call.rows("codes", codes.codes),
-        call.rows("scales", codes.scales),
-        call.rows("low_rank", codes.low_rank),
-    )
-
-
-def finished_codes(call: Call, codes: ActivationCodes) -> ActivationCodes:
-    return ActivationCodes(codes.type, *map(call.result, (codes.codes, codes.scales, codes.low_rank)))
+    return ActivationCodes(type, *arrays)

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _core
-from halfbyte._arguments import as_list, choice, real_number, whole_number
+from halfbyte._arguments import HALF_TYPES, choice, float_type, real_number, real_numbers, whole_number
 from halfbyte._arrays import to_numpy
 from halfbyte._calls import Call
-from halfbyte.errors import ArgumentError
-from halfbyte.formats.nunchaku import read_svdq, write_svdq
-from halfbyte.svdq._codes import ActivationCodes, CodeFields, export_codes, finished_codes, new_codes
-from halfbyte.svdq._options import LAYER_TYPES, ROUTES, check_input, float_type, layer_options
-from halfbyte.svdq._stages import LinearAttention, RotatedHeads, export_attention, export_heads
+from halfbyte._devices import COMPUTE_TYPES, svdq_layer_options
+from halfbyte._errors import ArgumentError
+from halfbyte._formats.nunchaku import read_svdq, write_svdq
+from halfbyte._linear import Layer
+from halfbyte.svdq._codes import CODE_TYPES, ActivationCodes
+from halfbyte.svdq._stages import LinearAttention, RotatedHeads
 
-_Inputs = tuple[object, CodeFields | None]
 _NONLINEARITIES = {name: _core.Nonlinearity[name] for name in ("gelu", "silu", "glu")}
 
 
@@ -34,7 +34,7 @@ class Requantization:
     y: Any = None
 
 
-class SvdqLinear:
+class SvdqLinear(Layer[_core.SvdqLinear]):
     """An SVDQuant (INT4 or NVFP4, with a low-rank branch) or W8A8 layer. Make one with `from_checkpoint`.
 
     A layer never changes, and may be called from several threads and streams at once. The methods named
@@ -44,9 +44,7 @@ class SvdqLinear:
     def __init__(self, packed: _core.SvdqLinear) -> None:
         if not isinstance(packed, _core.SvdqLinear):
             raise ArgumentError("an SvdqLinear is made by SvdqLinear.from_checkpoint")
-        self._packed = packed
-        self._inputs = packed.in_features
-        self._outputs = packed.out_features
+        super().__init__(packed)
 
     @classmethod
     def from_checkpoint(
@@ -74,13 +72,13 @@ class SvdqLinear:
             dtype: float16 or bfloat16, in place of the file's type. A GPU takes inputs of this type.
             kernel: A name as `kernel` returns it, to use instead of the automatic choice.
         """
-        options = layer_options(device, activations, kernel)
+        options = svdq_layer_options(device, activations, kernel)
         sizes = whole_number("out_features", out_features, 1), whole_number("in_features", in_features, 1)
         if not isinstance(shifted, bool | np.bool_ | None):
             raise ArgumentError(f"shifted: expected True or False, found {shifted!r}")
         weights = read_svdq(tensors, *sizes, shifted is None or bool(shifted))
         if dtype is not None:
-            weights.dtype = float_type(dtype, LAYER_TYPES)
+            weights.dtype = float_type(dtype, HALF_TYPES)
         packed = _core.SvdqLinear(weights, options)
         if shifted is None and packed.shifted:  # Only INT4 layers take the shift.
             raise ArgumentError(
@@ -108,38 +106,22 @@ class SvdqLinear:
         function = _core.Nonlinearity.none
         if nonlinearity is not None:
             function = choice("nonlinearity", nonlinearity, _NONLINEARITIES)
-        coded = isinstance(x, ActivationCodes)
-        with Call("codes", x.codes, stream) if coded else Call("x", x, stream) as call:
-            if not coded:
-                check_input(call, self._inputs)
-            inputs: _Inputs = (None, export_codes(call, x)) if coded else (call.rows("x", x), None)
-            if isinstance(stage, Requantization):
-                if dtype is not None:
-                    raise ArgumentError(f"dtype: expected None, as the result is codes, found {dtype!r}")
-                return self._requantize(call, inputs, function, stage)
-
-            width = self._outputs // 2 if nonlinearity == "glu" else self._outputs
-            heads = attention = None
-            if isinstance(stage, RotatedHeads):
-                heads = export_heads(call, stage)
-            elif isinstance(stage, LinearAttention):
-                attention, width = export_attention(call, stage), width // 3
-            elif stage is not None:
-                raise ArgumentError(f"stage: expected a stage of halfbyte.svdq, found {type(stage).__name__}")
-            usual_type = self.dtype if coded else call.dtype
-            y = call.new_rows(width, usual_type if dtype is None else float_type(dtype).name)
-            self._packed.run(
-                *inputs, call.rows("y", y), function, call.stream, call.allocate, None, heads, attention
+        fields = None if stage is None else _stage_fields(stage)
+        if dtype is not None and isinstance(stage, Requantization):
+            raise ArgumentError(f"dtype: expected None, as the result is codes, found {dtype!r}")
+        codes = None
+        if isinstance(x, ActivationCodes):
+            x, codes = x.codes, (choice("type", x.type, CODE_TYPES), x.codes, x.scales, x.low_rank)
+        with Call(x, stream) as call:
+            results = self._packed.run(
+                call, x, codes, function, fields, None if dtype is None else float_type(dtype)
             )
-            return call.result(y)
+        return stage.layer._codes(results) if isinstance(stage, Requantization) else results[0]
 
     def quantize(self, x: Any, *, stream: object = None) -> ActivationCodes:
         """The first half of a call: smooths, quantizes and projects `x` as this layer does."""
-        with Call("x", x, stream) as call:
-            check_input(call, self._inputs)
-            codes = self._new_codes(call)
-            self._packed.quantize(call.rows("x", x), export_codes(call, codes), call.stream, call.allocate)
-            return finished_codes(call, codes)
+        with Call(x, stream) as call:
+            return self._codes(self._packed.quantize(call, x))
 
     def with_lora(self, name: str, down: Any, up: Any, strength: float = 1.0) -> "SvdqLinear":
         """Adds `strength * up @ down`, from `down` [rank, in_features] and `up` [out_features, rank]."""
@@ -155,11 +137,10 @@ class SvdqLinear:
 
     def with_rank_scales(self, scales: Iterable[float]) -> "SvdqLinear":
         """Replaces `rank_scales`."""
-        values = [real_number("scales", value) for value in as_list("scales", scales, "a list of numbers")]
-        return SvdqLinear(self._packed.with_rank_scales(values))
+        return SvdqLinear(self._packed.with_rank_scales(real_numbers("scales", scales)))
 
     def dequantize(self) -> NDArray[np.float32]:
-        """The weights [out_features, in_features] of the dense layer that this is on the "float" route."""
+        """The weights [out_features, in_features] of the dense layer that "float" activations give."""
         return self._dense()[0]
 
     def dense_bias(self) -> NDArray[np.float32]:
@@ -169,18 +150,6 @@ class SvdqLinear:
     def to_checkpoint(self) -> dict[str, NDArray[Any]]:
         """An INT4 layer's tensors as Nunchaku stores them, with any LoRAs as further ranks."""
         return write_svdq(self._packed.weights())
-
-    def kernel(self, rows: int = 1) -> str:
-        """The name of the kernel that a call with this many rows runs."""
-        return self._packed.kernel(whole_number("rows", rows, 0, 2**63 - 1))
-
-    @property
-    def in_features(self) -> int:
-        return self._inputs
-
-    @property
-    def out_features(self) -> int:
-        return self._outputs
 
     @property
     def rank(self) -> int:
@@ -212,48 +181,36 @@ class SvdqLinear:
 
     @property
     def activations(self) -> str:
-        """The route in use; never "auto"."""
-        return next(name for name, route in ROUTES.items() if route == self._packed.activations)
-
-    @property
-    def device(self) -> str:
-        """Either "cpu" or "cuda:N"."""
-        return str(self._packed.device)
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the packed layer takes on its device."""
-        return self._packed.bytes
+        """The compute type in use; never "auto"."""
+        return next(name for name, known in COMPUTE_TYPES.items() if known == self._packed.activations)
 
     def __repr__(self) -> str:
         names = ("in_features", "out_features", "rank", "weight_type", "activations", "device")
         return f"SvdqLinear({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
-    def _requantize(
-        self, call: Call, inputs: _Inputs, function: _core.Nonlinearity, stage: Requantization
-    ) -> ActivationCodes:
-        after = stage.layer
-        if not isinstance(after, SvdqLinear) or (after._inputs, after.device) != (self._outputs, self.device):
-            raise ArgumentError(
-                f"layer: expected an SvdqLinear with {self._outputs} inputs on {self.device}, found {after!r}"
-            )
-        codes = after._new_codes(call)
-        target = after._packed, export_codes(call, codes)
-        self._packed.run(*inputs, call.export("y", stage.y), function, call.stream, call.allocate, target)
-        return finished_codes(call, codes)
-
-    def _new_codes(self, call: Call) -> ActivationCodes:
-        if (code_type := self._packed.input_type) is None:
-            raise ArgumentError(f"layer: expected one that takes codes, found the {self.activations} route")
-        return new_codes(call, code_type, self._inputs, self.rank)
+    def _codes(self, arrays: list[Any]) -> ActivationCodes:
+        return ActivationCodes(self._packed.input_type.name, *arrays)
 
     def _dense(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        weight, bias = (
-            np.empty((self._outputs, self._inputs), np.float32),
-            np.empty(self._outputs, np.float32),
-        )
+        weight = np.empty((self.out_features, self.in_features), np.float32)
+        bias = np.empty(self.out_features, np.float32)
         self._packed.dequantize(weight, bias)
         return weight, bias
+
+
+def _stage_fields(stage: object) -> Any:
+    """In the order of the compiled library's structs."""
+    if isinstance(stage, RotatedHeads):
+        epsilon = real_number("epsilon", stage.epsilon)
+        return stage.query_norm_weight, stage.key_norm_weight, epsilon, stage.rotary, stage.pool
+    if isinstance(stage, LinearAttention):
+        tokens = None if stage.tokens is None else whole_number("tokens", stage.tokens, 1)
+        return tokens, real_number("epsilon", stage.epsilon), stage.sums
+    if not isinstance(stage, Requantization):
+        raise ArgumentError(f"stage: expected a stage of halfbyte.svdq, found {type(stage).__name__}")
+    if not isinstance(stage.layer, SvdqLinear):
+        raise ArgumentError(f"layer: expected an SvdqLinear, found {type(stage.layer).__name__}")
+    return stage.layer._packed, stage.y
 
 
 def _name(name: object) -> str:

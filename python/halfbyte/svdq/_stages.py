@@ -3,9 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from halfbyte._arguments import real_number, whole_number
-from halfbyte._calls import Call
-
 
 @dataclass(frozen=True, eq=False)
 class RotatedHeads:
@@ -43,18 +40,3 @@ class LinearAttention:
     tokens: int | None = None
     epsilon: float = 1e-6
     sums: Any = None
-
-
-def export_heads(call: Call, stage: RotatedHeads) -> tuple[object, object, float, object, object]:
-    return (
-        call.export("query_norm_weight", stage.query_norm_weight),
-        call.export("key_norm_weight", stage.key_norm_weight),
-        real_number("epsilon", stage.epsilon),
-        call.export("rotary", stage.rotary),
-        call.export("pool", stage.pool),
-    )
-
-
-def export_attention(call: Call, stage: LinearAttention) -> tuple[int, float, object]:
-    tokens = max((1, *call.shape)[-2], 1) if stage.tokens is None else whole_number("tokens", stage.tokens, 1)
-    return tokens, real_number("epsilon", stage.epsilon), call.export("sums", stage.sums)

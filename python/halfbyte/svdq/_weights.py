@@ -3,10 +3,10 @@
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._arguments import choice, real_number, whole_number
+from halfbyte._arguments import HALF_TYPES, choice, float_type, real_number, whole_number
 from halfbyte._arrays import to_numpy
+from halfbyte._devices import svdq_layer_options
 from halfbyte.svdq._linear import SvdqLinear
-from halfbyte.svdq._options import LAYER_TYPES, float_type, layer_options
 
 _WEIGHT_TYPES = {name: _core.CodeType[name] for name in ("int4", "e2m1", "int8")}
 
@@ -24,9 +24,9 @@ def quantize_weights(
     `type` is "int4" in groups of 64, "e2m1" (NVFP4) in groups of 16, or "int8" in whole rows (W8A8). The
     other arguments are those of `SvdqLinear.from_checkpoint`.
     """
-    options = layer_options(device, activations)
+    options = svdq_layer_options(device, activations)
     weights = _core.quantize_weights(
-        to_numpy("weight", weight), choice("type", type, _WEIGHT_TYPES), float_type(dtype, LAYER_TYPES)
+        to_numpy("weight", weight), choice("type", type, _WEIGHT_TYPES), float_type(dtype, HALF_TYPES)
     )
     return SvdqLinear(_core.SvdqLinear(weights, options))
 
@@ -53,7 +53,7 @@ def quantize_layer(
         smoothing: From 0 to 1, how much of the inputs' range moves into the weights. By default the best of a
             few values on the samples.
     """
-    options = layer_options(device, activations)
+    options = svdq_layer_options(device, activations)
     weights = svdquant(weight, bias, samples, svdq_options(type, rank, shifted, smoothing, dtype))
     return SvdqLinear(_core.SvdqLinear(weights, options))
 
@@ -65,7 +65,7 @@ def svdq_options(
         choice("type", type, {name: _WEIGHT_TYPES[name] for name in ("int4", "e2m1")}),
         whole_number("rank", rank, 0, _core.MAX_RANK),
         bool(shifted),
-        float_type(dtype, LAYER_TYPES),
+        float_type(dtype, HALF_TYPES),
         None if smoothing is None else real_number("smoothing", smoothing),
     )
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from halfbyte import _core
-from halfbyte.errors import UnsupportedError
+from halfbyte._arguments import FLOAT_TYPES
+from halfbyte._arrays import TORCH
+from halfbyte._errors import UnsupportedError
 
 Sizes = tuple[int, ...]
 
-DTYPES = {getattr(torch, name): _core.DType[name] for name in ("float32", "float16", "bfloat16")}
+DTYPES = {getattr(torch, name): dtype for name, dtype in FLOAT_TYPES.items()}
 
 _LIBRARY = torch.library.Library("halfbyte", "FRAGMENT")
 
@@ -47,13 +48,8 @@ def needs_dispatcher(x: torch.Tensor) -> bool:
     )
 
 
-def _public_stream(device_index: int) -> int:
-    return int(torch.cuda.current_stream(device_index).cuda_stream)
-
-
-# What PyTorch's own generated code calls. The public way builds a Python object each time.
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-
+# What PyTorch's own generated code calls. Bound here, it saves the look-up in each call.
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", TORCH.current_stream)
 
 # Likewise. It takes a third of the time of `new_empty`, and allocates on the current GPU.
 _empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)

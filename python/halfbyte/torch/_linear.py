@@ -5,23 +5,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from halfbyte import _core
-from halfbyte._arguments import dtype_name, optional_string, whole_number
-from halfbyte._arrays import known_library
+from halfbyte import _core, _linear
+from halfbyte._arguments import dtype_name, optional_string
 from halfbyte._devices import resolve_activations, resolve_device
-from halfbyte.errors import ArgumentError, DeviceError
-from halfbyte.formats.layers import StoredLayer
-from halfbyte.formats.loose import loose_layer, read_method
-from halfbyte.formats.method import Method
+from halfbyte._errors import ArgumentError
+from halfbyte._formats.layers import StoredLayer
+from halfbyte._formats.loose import loose_layer, read_method
+from halfbyte._formats.method import Method
 from halfbyte.torch._library import DTYPES, Sizes, current_stream, define, needs_dispatcher, new_empty
-from halfbyte.torch._module import PackedModule, Tensors, host_copy, packed_of, torch_device
+from halfbyte.torch._module import (
+    PackedModule,
+    Tensors,
+    check_tensor,
+    fake_output,
+    host_copy,
+    packed_of,
+    torch_device,
+)
 
 
 class PackedLinear:
-    """Runs a layer on tensors, with as little work on the host as it can."""
+    """The fast path: it checks tensors itself and passes their addresses, without a `Call`."""
 
     __slots__ = (
         "_device",
@@ -57,7 +63,9 @@ class PackedLinear:
             raise self._error(x)
         stride = self._inputs
         if not x.is_contiguous():
-            x = known_library("x", x).rows(x, rows)
+            x = x if x.ndim == 2 else x.reshape(rows, self._inputs)
+            if x.stride(1) != 1 or (rows > 1 and x.stride(0) < self._inputs):
+                x = x.contiguous()
             stride = x.stride(0) if rows > 1 else stride
         y = new_empty(x, self._gpu, shape, strides)
         if self._gpu is None:
@@ -95,13 +103,7 @@ def _run(x: torch.Tensor, handle: torch.Tensor, out_features: int) -> torch.Tens
     return packed.run(x)
 
 
-def _fake(x: torch.Tensor, handle: torch.Tensor, out_features: int) -> torch.Tensor:
-    if x.device != handle.device:
-        raise ArgumentError(f"x: expected a tensor on {handle.device}, found one on {x.device}")
-    return x.new_empty((*x.shape[:-1], out_features))
-
-
-_OPERATOR = define("linear(Tensor x, Tensor handle, int out_features) -> Tensor", _run, _fake)
+_OPERATOR = define("linear(Tensor x, Tensor handle, int out_features) -> Tensor", _run, fake_output)
 
 
 @dataclass(frozen=True)
@@ -172,34 +174,28 @@ class Linear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if needs_dispatcher(x) or self._packed is None:
-            if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
-                raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+            check_tensor(x)
             return _OPERATOR(x, self.handle, self.out_features)
         return self._packed.run(x)
 
     def dequantize(self) -> torch.Tensor:
         """The exact weights, as float32 [out_features, in_features] on the CPU."""
-        weight = np.empty((self.out_features, self.in_features), np.float32)
-        self._core_layer().dequantize(weight)
-        return torch.from_numpy(weight)
+        return torch.from_numpy(self._layer().dequantize())
 
     def kernel(self, rows: int = 1) -> str:
         """The name of the kernel that a call with this many rows runs."""
-        return self._core_layer().kernel(whole_number("rows", rows, 0, 2**63 - 1))
+        return self._layer().kernel(rows)
 
     @property
     def nbytes(self) -> int:
         """The memory that the packed layer takes on its device."""
-        return 0 if self._packed is None else self._core_layer().bytes
+        return 0 if self._packed is None else self._layer().nbytes
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._layout}"
 
-    def _core_layer(self) -> _core.Linear:
-        if self._packed is None:
-            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
-        layer: _core.Linear = self._packed.layer
-        return layer
+    def _layer(self) -> _linear.Linear:
+        return _linear.Linear(self._placed().layer)
 
     def _sharded(self, shard: Shard) -> "Linear":
         """A part of this layer, on the meta device."""

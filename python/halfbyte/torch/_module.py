@@ -19,7 +19,7 @@ import torch
 
 from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_device
-from halfbyte.errors import ArgumentError, Error
+from halfbyte._errors import ArgumentError, DeviceError, Error
 
 Tensors = dict[str, torch.Tensor]
 
@@ -59,6 +59,22 @@ def packed_of(handle: torch.Tensor) -> Any:
         entry.captured = True
         _captured.append(entry.handle)
     return entry.packed
+
+
+def check_tensor(x: object) -> None:
+    if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
+        raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+
+
+def check_device(x: torch.Tensor, handle: torch.Tensor) -> None:
+    if x.device != handle.device:
+        raise ArgumentError(f"x: expected a tensor on {handle.device}, found one on {x.device}")
+
+
+def fake_output(x: torch.Tensor, handle: torch.Tensor, out_features: int, *others: Any) -> torch.Tensor:
+    """What a layer's operator gives while it is traced."""
+    check_device(x, handle)
+    return x.new_empty((*x.shape[:-1], out_features))
 
 
 def torch_device(device: object) -> torch.device:
@@ -105,6 +121,11 @@ class PackedModule(torch.nn.Module):
     def _pack(self, tensors: Tensors, device: torch.device) -> Any:
         """Whatever the module's operator needs to run these tensors on the CPU or a GPU."""
         raise NotImplementedError
+
+    def _placed(self) -> Any:
+        if self._packed is None:
+            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
+        return self._packed
 
     def _place(self, device: torch.device, tensors: Tensors | None = None) -> None:
         """Packs anew. If that fails, the module stays as it was."""

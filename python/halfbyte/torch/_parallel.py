@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import distributed
 
-from halfbyte.errors import ArgumentError
+from halfbyte._errors import ArgumentError
 from halfbyte.torch._linear import Linear, Shard
 
 

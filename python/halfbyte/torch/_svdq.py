@@ -6,11 +6,20 @@ from typing import Any
 import torch
 
 from halfbyte import svdq
-from halfbyte._arguments import whole_number
-from halfbyte.errors import ArgumentError, DeviceError
-from halfbyte.formats.nunchaku import LAYER_NAMES
+from halfbyte._arguments import check_mapping, whole_number
+from halfbyte._errors import ArgumentError
+from halfbyte._formats.nunchaku import LAYER_NAMES
 from halfbyte.torch._library import define, needs_dispatcher
-from halfbyte.torch._module import PackedModule, Tensors, host_copy, packed_of, torch_device
+from halfbyte.torch._module import (
+    PackedModule,
+    Tensors,
+    check_device,
+    check_tensor,
+    fake_output,
+    host_copy,
+    packed_of,
+    torch_device,
+)
 
 
 def _layer_of(handle: torch.Tensor, x: torch.Tensor, out_features: int | None = None) -> svdq.SvdqLinear:
@@ -19,13 +28,8 @@ def _layer_of(handle: torch.Tensor, x: torch.Tensor, out_features: int | None = 
         raise ArgumentError(
             f"handle: expected that of an SvdqLinear with {out_features} outputs, found another"
         )
-    _check_device(x, handle)
+    check_device(x, handle)
     return layer
-
-
-def _check_device(x: torch.Tensor, handle: torch.Tensor) -> None:
-    if x.device != handle.device:
-        raise ArgumentError(f"x: expected a tensor on {handle.device}, found one on {x.device}")
 
 
 def _linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlinearity: str | None) -> Any:
@@ -42,20 +46,15 @@ def _mlp(x: torch.Tensor, handle: torch.Tensor, out_features: int, first: torch.
     return svdq.SvdqMlp(_layer_of(first, x), _layer_of(handle, x, out_features))(x)
 
 
-def _fake(x: torch.Tensor, handle: torch.Tensor, out_features: int, *others: Any) -> torch.Tensor:
-    _check_device(x, handle)
-    return x.new_empty((*x.shape[:-1], out_features))
-
-
 def _fake_linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlinearity: str | None) -> Any:
-    return _fake(x, handle, out_features // 2 if nonlinearity == "glu" else out_features)
+    return fake_output(x, handle, out_features // 2 if nonlinearity == "glu" else out_features)
 
 
 _LAYER = "Tensor x, Tensor handle, int out_features"
 _HEADS = "Tensor query_norm_weight, Tensor key_norm_weight, Tensor rotary, float epsilon"
 _LINEAR = define(f"svdq_linear({_LAYER}, str? nonlinearity) -> Tensor", _linear, _fake_linear)
-_QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}) -> Tensor", _qkv, _fake)
-_MLP = define(f"svdq_mlp({_LAYER}, Tensor first_handle) -> Tensor", _mlp, _fake)
+_QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}) -> Tensor", _qkv, fake_output)
+_MLP = define(f"svdq_mlp({_LAYER}, Tensor first_handle) -> Tensor", _mlp, fake_output)
 
 
 class SvdqLinear(PackedModule):
@@ -88,8 +87,7 @@ class SvdqLinear(PackedModule):
         dtype: object = None,
     ) -> "SvdqLinear":
         """As `halfbyte.SvdqLinear.from_checkpoint`, but the layer keeps its tensors on the host."""
-        if not isinstance(tensors, Mapping):
-            raise ArgumentError(f"tensors: expected a mapping, found {type(tensors).__name__}")
+        check_mapping("tensors", tensors)
         target = torch_device(device)
         kept = {
             name: host_copy(name, torch.tensor([value]) if isinstance(value, float) else value)
@@ -113,7 +111,7 @@ class SvdqLinear(PackedModule):
         rotary: torch.Tensor,
         epsilon: float = 1e-6,
     ) -> torch.Tensor:
-        """The layer with the ending `halfbyte.svdq.RotatedHeads`."""
+        """The layer with the stage `halfbyte.svdq.RotatedHeads`."""
         run = _QKV if self._needs_operator(x) else _qkv
         norms = query_norm_weight.float(), key_norm_weight.float()
         return run(x, self.handle, self.out_features, *norms, rotary, epsilon)
@@ -141,17 +139,15 @@ class SvdqLinear(PackedModule):
 
     @property
     def layer(self) -> svdq.SvdqLinear:
-        """The packed layer as it is now, with its other endings, `dequantize`, `kernel` and `nbytes`."""
-        if not isinstance(self._packed, svdq.SvdqLinear):
-            raise DeviceError("the layer is on the meta device: move it to the CPU or a GPU first")
-        return self._packed
+        """The packed layer as it is now, with its other epilogues, `dequantize`, `kernel` and `nbytes`."""
+        layer: svdq.SvdqLinear = self._placed()
+        return layer
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
     def _needs_operator(self, x: object) -> bool:
-        if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
-            raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+        check_tensor(x)
         return needs_dispatcher(x) or self._packed is None
 
     def _pack(self, tensors: Tensors, device: torch.device) -> svdq.SvdqLinear:

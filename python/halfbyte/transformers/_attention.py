@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from halfbyte.errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, UnsupportedError
 
 NAME = "halfbyte"
 

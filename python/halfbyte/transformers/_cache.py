@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from halfbyte._arguments import whole_number
-from halfbyte.errors import ArgumentError, UnsupportedError
-from halfbyte.kv_cache import KvCache
+from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._kv_cache import KvCache
 from halfbyte.transformers._attention import Step, running_step
 from halfbyte.transformers._probe import prepare, warn_of_rotated_keys
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from halfbyte.errors import CheckpointError, UnsupportedError
+from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte.torch import Linear
 
 

@@ -11,11 +11,11 @@ import transformers
 from transformers.utils import find_adapter_config_file
 
 from halfbyte._devices import resolve_activations
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats import Checkpoint
+from halfbyte._formats.config import find_sources
+from halfbyte._formats.files import first_of, naming
 from halfbyte._models.hub import find_folder
-from halfbyte.errors import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats import Checkpoint
-from halfbyte.formats.config import find_sources
-from halfbyte.formats.files import naming
 from halfbyte.torch import Linear
 from halfbyte.torch._module import META, torch_device
 from halfbyte.torch._parallel import rank_count
@@ -89,8 +89,7 @@ def load(
         **options,
     )
     if missing := sorted(report["missing_keys"]):
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise CheckpointError(f"{checkpoint.folder}: no weights for {missing[0]!r}{more}")
+        raise CheckpointError(f"{checkpoint.folder}: no weights for {first_of(missing)}")
     vars(model.config).pop("transformers_weights", None)
     model.config.quantization_config = _stored_config(checkpoint)
 

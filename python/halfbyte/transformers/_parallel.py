@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from halfbyte.errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte.torch import ColumnParallelLinear, Linear, RowParallelLinear
 from halfbyte.torch._parallel import rank_count
 from halfbyte.transformers._layers import Experts

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from halfbyte.errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte.transformers._attention import NAME, Step, install_hooks, running_step
 
 _TOKENS = 16

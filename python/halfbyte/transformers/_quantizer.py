@@ -17,9 +17,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from halfbyte.errors import UnsupportedError
-from halfbyte.formats import Checkpoint
-from halfbyte.formats.files import naming
+from halfbyte._errors import UnsupportedError
+from halfbyte._formats import Checkpoint
+from halfbyte._formats.files import naming
 from halfbyte.torch import Linear
 from halfbyte.torch._linear import tensor_names
 from halfbyte.transformers._layers import Experts, replace_linear

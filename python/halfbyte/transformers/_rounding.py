@@ -16,9 +16,9 @@ from halfbyte import _core
 from halfbyte._arguments import as_list
 from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_activations
-from halfbyte.errors import ArgumentError, UnsupportedError
-from halfbyte.formats.loose import read_method
-from halfbyte.formats.writers import CompressedWriter
+from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._formats.loose import read_method
+from halfbyte._formats.writers import CompressedWriter
 from halfbyte.torch import Linear
 from halfbyte.torch._library import DTYPES
 from halfbyte.torch._module import host_copy, torch_device

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, UnsupportedError
-from halfbyte.formats.tensors import read_metadata
+from halfbyte._formats.tensors import read_metadata
 from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")

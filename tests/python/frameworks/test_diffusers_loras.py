@@ -119,7 +119,7 @@ def test_alpha_in_the_header(model, tmp_path):
 
 
 def test_an_alpha_pattern_has_a_time_limit(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("halfbyte.formats.patterns.LIMIT_SECONDS", 0.1)
+    monkeypatch.setattr("halfbyte._formats.patterns.LIMIT_SECONDS", 0.1)
     tensors, _ = diffusers_lora([SINGLE + "proj_mlp"])
     config = {"alpha_pattern": {r"(.|.|\w)*\d\d": 1}}
     save_file(tensors, tmp_path / "lora", {"lora_adapter_metadata": json.dumps(config)})

@@ -235,5 +235,5 @@ def test_quantized_matmul_is_an_operator(device):
 
 
 def test_importing_halfbyte_imports_no_framework():
-    program = "import sys, halfbyte, halfbyte.cli; assert not {'torch', 'transformers'} & set(sys.modules)"
+    program = "import sys, halfbyte, halfbyte._cli; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -10,7 +10,7 @@ from tiny_models import tiny_config, write_model
 
 import halfbyte
 from halfbyte import CheckpointError, CheckpointWarning, Linear, UnsupportedError
-from halfbyte.cli import main
+from halfbyte._cli import main
 from halfbyte.quantization import quantize
 from packers import assert_reads, awq, compressed, gptq, random_layer
 
@@ -145,7 +145,7 @@ def test_an_unknown_tensor_in_a_layer(folder, assert_refused, name):
 def test_an_unknown_tensor_deeper_in_a_layer(folder):
     add_tensor(folder, f"{LAYER}.lora_A.weight")
     with pytest.raises(UnsupportedError, match=r"unknown tensor 'lora_A\.weight'"):
-        halfbyte.formats.Checkpoint(folder).describe(LAYER)
+        halfbyte._formats.Checkpoint(folder).describe(LAYER)
 
 
 @pytest.mark.parametrize("name", ["lora_A", "lora_B.weight", "hadamard_matrix", "weight_global_scale"])

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import random_tensors, tiny_config, write_model, write_reciting_model
 
 import halfbyte
-from halfbyte.cli import main
+from halfbyte._cli import main
 
 COMMAND = [sys.executable, "-m", "halfbyte"]
 SCRIPT = [sys.executable, "-c", "import sys, _halfbyte_command; sys.exit(_halfbyte_command.main())"]

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import tiny_config, write_model, write_tokenizer
 
 import halfbyte
-from halfbyte.cli import main
+from halfbyte._cli import main
 
 LAYER = "model.layers.0.self_attn.q_proj"
 

@@ -15,9 +15,9 @@ from tiny_models import (
 )
 
 import halfbyte
+from halfbyte._cli import main
 from halfbyte._models.options import model_options
 from halfbyte._models.source import DecoderSource
-from halfbyte.cli import main
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -75,5 +75,5 @@ def test_a_quantized_head_is_not_rounded_again(tmp_path):
     write_model(tmp_path, config, tensors)
     with pytest.raises(halfbyte.ArgumentError, match=r"head: .* is already quantized"):
         halfbyte.load(tmp_path, "cpu", head="int4")
-    with pytest.raises(halfbyte.ArgumentError, match="head: expected None, int8 or int4, found 'q6'"):
+    with pytest.raises(halfbyte.ArgumentError, match="head: expected None or int8 or int4, found 'q6'"):
         halfbyte.load(tmp_path, "cpu", head="q6")

@@ -136,7 +136,7 @@ def test_a_prompt_far_beyond_the_context_is_not_read_to_its_end(tmp_path):
 
 
 def test_importing_halfbyte_leaves_transformers_alone():
-    code = "import sys, halfbyte.cli, halfbyte.rwkv_ops; sys.exit('transformers' in sys.modules)"
+    code = "import sys, halfbyte._cli, halfbyte.rwkv_ops; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

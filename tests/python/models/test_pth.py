@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_rwkv import pickled, pickled_tensor, write_pth
 
 import halfbyte
-from halfbyte.formats.pth import open_tensor_file
+from halfbyte._formats.pth import open_tensor_file
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from tiny_models import expected_logits, random_ids, random_tensors, tiny_config, write_model, write_tokenizer
 
 import halfbyte
-from halfbyte.formats import Checkpoint, saving
+from halfbyte._formats import Checkpoint, saving
 from halfbyte.quantization import perplexity, quantize
 
 FORMATS = ["awq", "gptq", "compressed-tensors"]

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 from tiny_models import tiny_config, write_model, write_tokenizer
 
-from halfbyte.cli import _terminal, main
+from halfbyte._cli import main, terminal
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def snapshot(folder):
 
 
 def test_quantize_convert_and_score(run, monkeypatch):
-    monkeypatch.setattr(_terminal, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(terminal, "_LOG_SECONDS", 0)
     status, out, err = run("quantize dense -o awq --format awq --calibration text --device cpu")
     assert (status, out) == (0, "")
     assert "awq, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
@@ -111,7 +111,7 @@ def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatc
         if done > 0.6 * total:
             os.kill(os.getpid(), number)
 
-    monkeypatch.setattr(_terminal, "_progress_lines", lambda label: interrupt)
+    monkeypatch.setattr(terminal, "_progress_lines", lambda label: interrupt)
     assert run("quantize dense -o out --force --calibration text --device cpu")[0] == 128 + number
     assert snapshot(tmp_path) == before
 

@@ -8,9 +8,9 @@ from tiny_models import write_tokenizer
 from tiny_rwkv import random_tensors, write_fla, write_pth, write_reciting_model, write_vocabulary
 
 import halfbyte
+from halfbyte._cli import main
 from halfbyte._models.families import open_source
 from halfbyte._models.options import model_options
-from halfbyte.cli import main
 
 TENSORS = random_tensors()
 VECTOR = np.ones(128, np.float32)

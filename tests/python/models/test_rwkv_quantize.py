@@ -9,9 +9,9 @@ from tiny_models import relative_error
 from tiny_rwkv import random_tensors, reference, write_pth, write_vocabulary
 
 import halfbyte
+from halfbyte._cli import main
 from halfbyte._models.families import open_source
 from halfbyte._models.options import model_options
-from halfbyte.cli import main
 from halfbyte.quantization import quantize
 
 TENSORS = random_tensors(inner=256)

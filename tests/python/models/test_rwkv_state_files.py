@@ -13,7 +13,7 @@ from tiny_models import relative_error
 from tiny_rwkv import random_tensors, reference, write_fla, write_pth, write_vocabulary
 
 import halfbyte
-from halfbyte.cli import _terminal, main
+from halfbyte._cli import main, terminal
 from halfbyte.quantization import quantize
 
 TENSORS = {name: values.astype(np.float16) for name, values in random_tensors(inner=128).items()}
@@ -90,7 +90,7 @@ def test_a_failed_write_is_said_once_and_leaves_nothing(generate, tmp_path):
 
 def test_kill_leaves_nothing(generate, tmp_path, monkeypatch):
     before = snapshot(tmp_path)
-    monkeypatch.setattr(_terminal, "write", lambda text: os.kill(os.getpid(), signal.SIGTERM))
+    monkeypatch.setattr(terminal, "write", lambda text: os.kill(os.getpid(), signal.SIGTERM))
     assert generate("--save-state state")[0] == 128 + signal.SIGTERM
     assert snapshot(tmp_path) == before
 
@@ -99,7 +99,7 @@ def test_a_state_that_is_not_finite_is_never_returned(tmp_path):
     embedding = TENSORS["emb.weight"].copy()
     embedding[9] = np.nan
     model = halfbyte.load(write_pth(tmp_path / "model.pth", TENSORS | {"emb.weight": embedding}), "cpu")
-    with pytest.raises(halfbyte.Error, match="the state has an infinity or a NaN"):
+    with pytest.raises(halfbyte.Error, match="state is not finite"):
         model.prefill([1, 9])
     assert np.isfinite(model.prefill([1, 2]).wkv).all()
 

@@ -5,8 +5,8 @@ import pytest
 
 from accuracy import TOLERANCE, relative_error
 from halfbyte import ArgumentError, CheckpointError, Linear
-from halfbyte.formats import read_layer
-from halfbyte.formats.nunchaku import write_modulation
+from halfbyte._formats import read_layer
+from halfbyte._formats.nunchaku import write_modulation
 from svdq_layers import (
     SVDQUANT,
     Golden,

@@ -6,8 +6,11 @@ from rich.console import Console
 
 from accuracy import relative_error
 from halfbyte import svdq
-from halfbyte.bench import cases, report, scaled, tables
-from halfbyte.bench.scaled import Product
+from halfbyte.bench import _cases as cases
+from halfbyte.bench import _report as report
+from halfbyte.bench import _svdq
+from halfbyte.bench import _tables as tables
+from halfbyte.bench._svdq import Gemm
 
 
 def has_fp8(device):
@@ -15,33 +18,33 @@ def has_fp8(device):
 
 
 def small(case):
-    products = tuple(Product(product.name, 384, 128, product.shifted) for product in case.products[-2:])
-    return replace(case, products=products, rows=12)
+    gemms = tuple(Gemm(gemm.name, 384, 128, gemm.shifted) for gemm in case.gemms[-2:])
+    return replace(case, gemms=gemms, rows=12)
 
 
-@pytest.mark.parametrize("case", [*scaled.gpu_cases(), *scaled.cpu_cases()], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*_svdq.gpu_cases(), *_svdq.cpu_cases()], ids=lambda case: case.name)
 def test_every_case_checks_and_times_itself(case, device):
     if device == "cuda" and case.name.startswith("cpu."):
         pytest.skip("a case of the CPU")
-    if device == "cuda" and case.route.activations == "fp8" and not has_fp8(device):
-        pytest.skip("the GPU has no FP8 route")
+    if device == "cuda" and case.scheme.activations == "fp8" and not has_fp8(device):
+        pytest.skip("the GPU has no FP8 compute type")
     record = small(case).measure(device, 100_000)
     assert 0 < record["error"] < 2e-2
     assert record["value"] == pytest.approx(sum(layer["us"] for layer in record["layers"].values()))
     assert all(
         layer["us"] > 0 and (layer["copies"] > 1) == case.rotate for layer in record["layers"].values()
     )
-    wanted = {"none": [], "requantization": ["plain", "unfused"]}.get(case.ending, ["plain"])
+    wanted = {"none": [], "requantization": ["plain", "unfused"]}.get(case.epilogue, ["plain"])
     assert [name for name, us in record["baselines"].items() if us > 0] == wanted
 
 
 def test_the_cases_have_the_shapes_of_flux():
     for case in cases.select("cuda", ["svdq.fp8.flux", "svdq.int4.flux", "w8a8.flux"]):
-        shapes = [(product.out_features, product.in_features) for product in case.products]
+        shapes = [(gemm.out_features, gemm.in_features) for gemm in case.gemms]
         assert (case.rows, shapes) == (4608, [(9216, 3072), (3072, 3072), (12288, 3072), (3072, 12288)])
 
 
-def test_an_ending_is_shown_beside_the_unfused_work(capsys):
+def test_an_epilogue_is_shown_beside_the_unfused_work(capsys):
     results = report.new_report("cpu", 1, "abc")
     results["cases"] = {
         "ours": {"unit": "us", "value": 10.0, "baselines": {"plain": 9.0, "unfused": 15.0}},
@@ -54,10 +57,10 @@ def test_an_ending_is_shown_beside_the_unfused_work(capsys):
     ]
 
 
-@pytest.mark.parametrize("ending", ["gelu", "silu", "glu", "rotated_heads", "linear_attention"])
-def test_the_endings_in_pytorch_do_the_same_work(ending):
+@pytest.mark.parametrize("epilogue", ["gelu", "silu", "glu", "rotated_heads", "linear_attention"])
+def test_the_epilogues_in_pytorch_do_the_same_work(epilogue):
     torch = pytest.importorskip("torch")
-    from halfbyte.bench.peer_scaled import ENDINGS
+    from halfbyte.bench._peer_svdq import EPILOGUES
 
     random = np.random.default_rng(0)
     weight, x, norms, rotary = (
@@ -65,11 +68,11 @@ def test_the_endings_in_pytorch_do_the_same_work(ending):
     )
     layer = svdq.quantize_weights(weight / 8)
     arguments = [layer(x)]
-    if ending == "rotated_heads":
+    if epilogue == "rotated_heads":
         ours = layer(x, stage=svdq.RotatedHeads(*norms, rotary))[..., :512]
         arguments += [norms, rotary]
-    elif ending == "linear_attention":
+    elif epilogue == "linear_attention":
         ours = layer(x, stage=svdq.LinearAttention())
     else:
-        ours = layer(x, nonlinearity=ending)
-    assert relative_error(ours, ENDINGS[ending](*map(torch.from_numpy, arguments)).numpy()) < 1e-5
+        ours = layer(x, nonlinearity=epilogue)
+    assert relative_error(ours, EPILOGUES[epilogue](*map(torch.from_numpy, arguments)).numpy()) < 1e-5

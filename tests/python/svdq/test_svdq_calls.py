@@ -182,7 +182,7 @@ HEADS = random_heads(5)
         (lambda layer: layer.without_lora("a"), "name: expected"),
         (lambda layer: layer.with_rank_scales([1, 1]), "scales: expected"),
         (lambda layer: svdq.SvdqMlp(layer, layer), "fc2"),
-        (lambda layer: QKV.layer(layer.device, "float").quantize(X), "found the float route"),
+        (lambda layer: QKV.layer(layer.device, "float").quantize(X), "whose compute type has none"),
     ],
 )
 def test_a_wrong_call_is_an_error_and_the_next_works(device, call, message):

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, SvdqLinear, UnsupportedError
-from halfbyte.formats.tensors import open_file
+from halfbyte._formats.tensors import open_file
 from svdq_layers import BF16, assert_same_bytes, normal, random_modulation, random_plain, stored, vector, wide
 
 PLAIN = random_plain(200, 150, 24)

@@ -25,9 +25,7 @@ each_route = pytest.mark.parametrize("route", ROUTES)
 
 def load(file, device, route, tensors=None):
     sizes = file.sizes["K"], file.sizes["N"]
-    return SvdqLinear.from_checkpoint(
-        tensors or file.under("layer"), *sizes, device=device, activations=route
-    )
+    return SvdqLinear.from_checkpoint(tensors or file.under("layer"), *sizes, False, device, route)
 
 
 def load_mlp(file, device, route):

@@ -6,7 +6,7 @@ import pytest
 import halfbyte
 from accuracy import TOLERANCE, relative_error
 from halfbyte import CheckpointError, Linear, UnsupportedError
-from halfbyte.cli import main
+from halfbyte._cli import main
 from models.tiny_models import random_tensors, tiny_config, write_model
 from svdq_layers import normal, wide
 

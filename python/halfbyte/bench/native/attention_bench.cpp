@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -13,7 +14,6 @@
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
-#include "device/cpu/threads.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/reference.h"
 #include "ops/reference.h"
@@ -36,15 +36,8 @@ TensorView random_heads(Tensors& tensors, Device device, const AttentionProblem&
   const int size = problem.head_size;
   std::vector<float> biases(size);
   for (const int channel : {1, size / 4, size / 2 + size / 8, size - 1}) biases[channel] = bias;
-
-  Tensors temporary;
-  const TensorView host = temporary.empty(Device::cpu(), problem.dtype, {rows, heads * size});
-  cpu::parallel_for(rows * heads, 16 * std::int64_t{size}, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin * size; i < end * size; ++i) {
-      store_float(host.data, host.dtype, i, random_bell(seed, i) + biases[i % size]);
-    }
-  });
-  return tensors.copy_to(device, host);
+  return tensors.generate(device, problem.dtype, {rows, heads * size},
+                          [&](std::int64_t i) { return random_bell(seed, i) + biases[i % size]; });
 }
 
 /// A decode step on a cache that holds all earlier tokens. The pages lie in random order.
@@ -102,9 +95,8 @@ AttentionCall prepare_step(Tensors& tensors, Device device, const AttentionProbl
   call.keys = keys.slice(0, earlier, sequences);
   call.values = values.slice(0, earlier, sequences);
   call.out = tensors.empty(device, problem.dtype, {sequences, call.queries.shape[1]});
-  const std::size_t bytes =
-      ops::attention_workspace_bytes(device, problem.query_heads, size, problem.sequences);
-  call.workspace = {tensors.empty(device, DType::uint8, {static_cast<std::int64_t>(bytes)}).data, bytes};
+  call.workspace = tensors.workspace(
+      device, ops::attention_workspace_bytes(device, problem.query_heads, size, problem.sequences));
   runtime.synchronize(stream);
   return call;
 }
@@ -181,8 +173,7 @@ AttentionMeasurement measure_attention(Device device, const AttentionProblem& pr
     fail("problem: expected at least one sequence, token and head");
   }
   ops::check_head_size(device, problem.head_size);
-  Runtime& runtime = Runtime::of(device);
-  const auto owned_stream = runtime.create_stream();
+  const auto owned_stream = Runtime::of(device).create_stream();
   const Stream stream{owned_stream.get()};
   Tensors tensors;
   const AttentionCall step = prepare_step(tensors, device, problem, stream);
@@ -195,22 +186,15 @@ AttentionMeasurement measure_attention(Device device, const AttentionProblem& pr
     steps[copy].value_pages.memory = tensors.copy_to(device, step.value_pages.memory);
   }
 
-  const auto spoil_output = [&] { runtime.fill(step.out.data, 0xFF, Tensors::bytes(step.out), stream); };
-  spoil_output();
-  ops::attention(step);
-  runtime.synchronize(stream);
-  const StepCheck check(step, problem.context);
-  const auto checked_error = [&](const char* when) {
-    runtime.synchronize(stream);
-    return checked(check.error(step.out), attention_tolerance(problem.dtype), when);
-  };
-  checked_error("from a single call");
-
   // The lengths stay as they are, so every replay writes the same token to the same slot.
-  spoil_output();
-  const double seconds =
-      seconds_per_copy(device, stream, steps.size(), [&](std::size_t copy) { ops::attention(steps[copy]); });
-  return {seconds, checked_error("after the replays"), bytes, steps.size()};
+  std::optional<StepCheck> check;
+  const auto error = [&] {
+    if (!check) check.emplace(steps.back(), problem.context);
+    return check->error(step.out);
+  };
+  const auto run = [&](std::size_t copy) { ops::attention(steps[copy]); };
+  return {check_and_time(step.out, stream, steps.size(), run, error, attention_tolerance(problem.dtype)),
+          bytes, steps.size()};
 }
 
 }  // namespace halfbyte::bench

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "halfbyte/tensor.h"
+#include "bench/native/timing.h"
 
 namespace halfbyte::bench {
 
@@ -19,9 +19,8 @@ struct AttentionProblem {
   float key_bias = 0;  ///< Added to four channels of every key head, from fast-turning to slow ones.
 };
 
-struct AttentionMeasurement {
-  double seconds = 0;           ///< Per step.
-  double error = 0;             ///< Relative L2, against the reference on the same stored bytes.
+/// The error is against the reference on the same stored bytes.
+struct AttentionMeasurement : Measurement {
   std::size_t cache_bytes = 0;  ///< Of one copy.
   std::size_t copies = 0;
 };

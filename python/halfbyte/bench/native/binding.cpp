@@ -1,30 +1,34 @@
 // What halfbyte/bench measures with.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
-#include <utility>
 
 #include "bench/native/attention_bench.h"
 #include "bench/native/environment.h"
 #include "bench/native/linear_bench.h"
 #include "bench/native/model_bench.h"
-#include "bench/native/scaled_bench.h"
+#include "bench/native/rwkv_bench.h"
+#include "bench/native/svdq_bench.h"
 #include "bench/native/timing.h"
 #include "bench/native/vecquant_bench.h"
 #include "core/runtime.h"
 #include "module.h"
+#include "weight_reader.h"
 
 namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
 using bench::LinearBench;
+using bench::Measurement;
 
 void bind_timing(nb::module_& module) {
+  nb::class_<Measurement>(module, "Measurement")
+      .def_ro("seconds", &Measurement::seconds)
+      .def_ro("error", &Measurement::error);
   module.attr("REPLAYS") = bench::kReplays;
   module.def("bench_environment", bench::environment);
   module.def("copies_to_pass", bench::copies_to_pass, "size"_a, "rotation_bytes"_a);
@@ -52,78 +56,59 @@ void bind_linear_bench(nb::module_& module) {
       .def(
           "kernels", [](const LinearBench& self, std::int64_t rows) { return self.layer().kernels(rows); },
           "rows"_a)
-      .def(
-          "measure",
-          [](LinearBench& self, std::int64_t rows, DType dtype, const std::string& kernel) {
-            const auto [seconds, error] = self.measure(rows, dtype, kernel);
-            return std::pair(seconds, error);
-          },
-          "rows"_a, "dtype"_a, "kernel"_a, "The seconds per call and the relative error.");
+      .def("measure", &LinearBench::measure, "rows"_a, "dtype"_a, "kernel"_a);
 }
 
 void bind_attention_bench(nb::module_& module) {
   using bench::AttentionMeasurement;
-  nb::class_<AttentionMeasurement>(module, "AttentionMeasurement")
-      .def_ro("seconds", &AttentionMeasurement::seconds)
-      .def_ro("error", &AttentionMeasurement::error)
+  nb::class_<AttentionMeasurement, Measurement>(module, "AttentionMeasurement")
       .def_ro("cache_bytes", &AttentionMeasurement::cache_bytes)
       .def_ro("copies", &AttentionMeasurement::copies);
-  module.def(
-      "measure_attention",
-      [](Device device, std::size_t rotation_bytes, int sequences, int context, int query_heads, int kv_heads,
-         int head_size, int bits, DType dtype, float key_bias) {
-        return bench::measure_attention(
-            device, {sequences, context, query_heads, kv_heads, head_size, bits, dtype, key_bias},
-            rotation_bytes);
-      },
-      "device"_a, "rotation_bytes"_a, "sequences"_a, "context"_a, "query_heads"_a, "kv_heads"_a,
-      "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a);
+  nb::class_<bench::AttentionProblem>(module, "AttentionProblem")
+      .def(nb::init<int, int, int, int, int, int, DType, float>(), "sequences"_a, "context"_a,
+           "query_heads"_a, "kv_heads"_a, "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a);
+  module.def("measure_attention", bench::measure_attention, "device"_a, "problem"_a, "rotation_bytes"_a);
 }
 
 void bind_vecquant_bench(nb::module_& module) {
-  module.def(
-      "measure_vecquant",
-      [](Device device, std::size_t rotation_bytes, int batch, int rows, int inputs, int columns,
-         bool scales_per_row) {
-        const auto [seconds, error] =
-            bench::measure_vecquant(device, {batch, rows, inputs, columns, scales_per_row}, rotation_bytes);
-        return std::pair(seconds, error);
-      },
-      "device"_a, "rotation_bytes"_a, "batch"_a, "rows"_a, "inputs"_a, "columns"_a, "scales_per_row"_a,
-      "The seconds per call and the relative error.");
+  using Size = std::int64_t;
+  nb::class_<bench::VecquantProblem>(module, "VecquantProblem")
+      .def(nb::init<Size, Size, Size, Size, bool>(), "batch"_a, "rows"_a, "inputs"_a, "columns"_a,
+           "scales_per_row"_a);
+  module.def("measure_vecquant", bench::measure_vecquant, "device"_a, "problem"_a, "rotation_bytes"_a);
 }
 
-void bind_scaled_bench(nb::module_& module) {
-  using bench::ScaledEnding;
-  using bench::ScaledMeasurement;
-  nb::enum_<ScaledEnding>(module, "ScaledEnding")
-      .value("none", ScaledEnding::none)
-      .value("gelu", ScaledEnding::gelu)
-      .value("silu", ScaledEnding::silu)
-      .value("glu", ScaledEnding::glu)
-      .value("requantization", ScaledEnding::requantization)
-      .value("rotated_heads", ScaledEnding::rotated_heads)
-      .value("linear_attention", ScaledEnding::linear_attention);
-  nb::class_<ScaledMeasurement>(module, "ScaledMeasurement")
-      .def_ro("seconds", &ScaledMeasurement::seconds)
-      .def_ro("plain_seconds", &ScaledMeasurement::plain_seconds)
-      .def_ro("unfused_seconds", &ScaledMeasurement::unfused_seconds)
-      .def_ro("error", &ScaledMeasurement::error)
-      .def_ro("kernel", &ScaledMeasurement::kernel)
-      .def_ro("bytes", &ScaledMeasurement::bytes)
-      .def_ro("workspace_bytes", &ScaledMeasurement::workspace_bytes)
-      .def_ro("copies", &ScaledMeasurement::copies);
+void bind_svdq_bench(nb::module_& module) {
+  using bench::SvdqEpilogue;
+  using bench::SvdqMeasurement;
+  nb::enum_<SvdqEpilogue>(module, "SvdqEpilogue")
+      .value("none", SvdqEpilogue::none)
+      .value("gelu", SvdqEpilogue::gelu)
+      .value("silu", SvdqEpilogue::silu)
+      .value("glu", SvdqEpilogue::glu)
+      .value("requantization", SvdqEpilogue::requantization)
+      .value("rotated_heads", SvdqEpilogue::rotated_heads)
+      .value("linear_attention", SvdqEpilogue::linear_attention);
+  nb::class_<SvdqMeasurement>(module, "SvdqMeasurement")
+      .def_ro("seconds", &SvdqMeasurement::seconds)
+      .def_ro("plain_seconds", &SvdqMeasurement::plain_seconds)
+      .def_ro("unfused_seconds", &SvdqMeasurement::unfused_seconds)
+      .def_ro("error", &SvdqMeasurement::error)
+      .def_ro("kernel", &SvdqMeasurement::kernel)
+      .def_ro("bytes", &SvdqMeasurement::bytes)
+      .def_ro("workspace_bytes", &SvdqMeasurement::workspace_bytes)
+      .def_ro("copies", &SvdqMeasurement::copies);
   module.def(
-      "measure_scaled",
+      "measure_svdq",
       [](Device device, std::size_t rotation_bytes, std::int64_t out_features, std::int64_t in_features,
          CodeType weights, std::int64_t rank, bool shifted, Activations activations, std::int64_t rows,
-         std::int64_t batch, ScaledEnding ending) {
+         std::int64_t batch, SvdqEpilogue epilogue) {
         const LinearFormat format =
             svdq_format(out_features, in_features, weights, rank, shifted, DType::bfloat16, activations);
-        return bench::measure_scaled(device, {format, rows, batch, ending}, rotation_bytes);
+        return bench::measure_svdq(device, {format, rows, batch, epilogue}, rotation_bytes);
       },
       "device"_a, "rotation_bytes"_a, "out_features"_a, "in_features"_a, "weights"_a, "rank"_a, "shifted"_a,
-      "activations"_a, "rows"_a, "batch"_a, "ending"_a);
+      "activations"_a, "rows"_a, "batch"_a, "epilogue"_a);
 }
 
 void bind_model_bench(nb::module_& module) {
@@ -134,13 +119,21 @@ void bind_model_bench(nb::module_& module) {
       .def_prop_ro("weight_bytes", [](const ModelMeasurement& self) { return self.memory.weight_bytes; })
       .def_prop_ro("buffer_bytes", [](const ModelMeasurement& self) { return self.memory.buffer_bytes; })
       .def_prop_ro("cache_bytes", [](const ModelMeasurement& self) { return self.memory.cache_bytes; });
-  module.def(
-      "measure_decoder",
-      [](const DecoderConfig& config, const ModelOptions& options, const WeightFormat& block_format,
-         int sequences, std::int64_t context, bool prefill) {
-        return bench::measure_decoder(config, options, block_format, {sequences, context, prefill});
-      },
-      "config"_a, "options"_a, "block_format"_a, "sequences"_a, "context"_a, "prefill"_a);
+  nb::class_<bench::ModelProblem>(module, "ModelProblem")
+      .def(nb::init<int, std::int64_t, bool>(), "sequences"_a, "context"_a, "prefill"_a);
+  module.def("measure_decoder", bench::measure_decoder, "config"_a, "options"_a, "block_format"_a,
+             "problem"_a);
+
+  using bench::RwkvBench;
+  nb::class_<RwkvBench>(module, "RwkvBench")
+      .def(
+          "__init__",
+          [](RwkvBench* self, const RwkvConfig& config, const Reader& read, const ModelOptions& options) {
+            new (self) RwkvBench(config, weight_reader(read), options);
+          },
+          "config"_a, "read"_a, "options"_a)
+      .def("measure", &RwkvBench::measure, "problem"_a)
+      .def("nonzero_share", &RwkvBench::nonzero_share);
 }
 
 }  // namespace
@@ -150,7 +143,7 @@ void bind_bench(nb::module_& module) {
   bind_linear_bench(module);
   bind_attention_bench(module);
   bind_vecquant_bench(module);
-  bind_scaled_bench(module);
+  bind_svdq_bench(module);
   bind_model_bench(module);
 }
 

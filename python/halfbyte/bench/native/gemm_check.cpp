@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "ops/gemm/call.h"
@@ -62,11 +61,6 @@ double relative_error(std::span<const float> sample, std::span<const double> exp
     squared_norm += expected[i] * expected[i];
   }
   return std::sqrt(squared_error / squared_norm);
-}
-
-double checked(double error, double allowed, const char* when) {
-  if (error <= allowed) return error;
-  fail<Error>("wrong result ", when, ": expected a relative error of at most ", allowed, ", found ", error);
 }
 
 std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count) {

@@ -18,9 +18,6 @@ float random_bell(std::uint64_t seed, std::uint64_t index);
 double relative_error(std::span<const float> sample, std::span<const double> expected,
                       std::span<const float> all);
 
-/// Returns `error` if it is at most `allowed`, and throws an Error that says "wrong result `when`" if not.
-double checked(double error, double allowed, const char* when);
-
 /// Up to `count` (at least 2) rising indices below `size`: the first, the last, and one at a random place in
 /// each equal stretch between them, so that they do not share a position within a kernel's tiles.
 std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count);
@@ -39,7 +36,7 @@ struct ChannelSample {
 /// What x * W^T must be, at some of its rows and channels.
 class GemmCheck {
  public:
-  /// `x` is a contiguous float host tensor [M, K].
+  /// `x` is a contiguous float tensor [M, K] on any device.
   GemmCheck(const ChannelSample& sample, const TensorView& x);
 
   /// The relative L2 error of the sample of `y`, which is contiguous and on any device. It is infinite if a

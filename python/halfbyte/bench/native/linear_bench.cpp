@@ -1,14 +1,11 @@
 #include "bench/native/linear_bench.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "bench/native/random_weights.h"
-#include "bench/native/timing.h"
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
-#include "device/cpu/threads.h"
 
 namespace halfbyte::bench {
 
@@ -34,26 +31,12 @@ LinearBench::Problem LinearBench::make_problem(std::int64_t rows, DType dtype) c
   if (!is_float(dtype)) fail("dtype: expected a float type, found ", to_string(dtype));
   const WeightFormat& format = layer().format();
   const Device device = layer().options().device;
-  Runtime& runtime = Runtime::of(device);
-
-  const std::int64_t elements = rows * format.in_features;
-  const std::size_t x_bytes = elements * size_of(dtype);
-  const auto host_x = Runtime::of(Device::cpu()).allocate(x_bytes);
-  cpu::parallel_for(elements, 16, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) store_float(host_x.get(), dtype, i, random_bell(1, i));
-  });
-
-  const std::size_t workspace_bytes = layer().workspace_bytes(rows);
-  const auto x = runtime.allocate(x_bytes);
-  const auto y = runtime.allocate(rows * format.out_features * size_of(dtype));
-  const auto workspace = runtime.allocate(std::max<std::size_t>(workspace_bytes, 1));
-  runtime.copy_now(x.get(), host_x.get(), x_bytes);
-  return {.memory = {x, y, workspace},
-          .call = {.x = TensorView(x.get(), dtype, {rows, format.in_features}, device),
-                   .y = TensorView(y.get(), dtype, {rows, format.out_features}, device),
-                   .stream = {stream_.get()},
-                   .workspace = {workspace.get(), workspace_bytes}},
-          .check = {sample_, TensorView(host_x.get(), dtype, {rows, format.in_features})}};
+  Tensors tensors;
+  const GemmCall call{.x = tensors.random(device, dtype, {rows, format.in_features}),
+                      .y = tensors.empty(device, dtype, {rows, format.out_features}),
+                      .stream = {stream_.get()},
+                      .workspace = tensors.workspace(device, layer().workspace_bytes(rows))};
+  return {std::move(tensors), call, {sample_, call.x}};
 }
 
 Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::string& kernel) {
@@ -62,22 +45,10 @@ Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::stri
     problem_ = make_problem(rows, dtype);
   }
   const GemmCall& call = problem_->call;
-  const Device device = call.y.device;
-  Runtime& runtime = Runtime::of(device);
-
-  const auto checked_error = [&](const char* when) {
-    runtime.synchronize(call.stream);
-    return checked(problem_->check.error(call.y), tolerance(dtype, layer().options()), when);
-  };
-
-  runtime.fill(call.y.data, 0xFF, call.y.elements() * size_of(dtype), call.stream);  // NaN in every type
-  layer().run(call, kernel);
-  checked_error("from a single call");
-
   // A replay ends with the known weights, so the second check sees what overlapping calls do to each other.
-  const double seconds = seconds_per_copy(device, call.stream, copies_.size(),
-                                          [&](std::size_t copy) { copies_[copy]->run(call, kernel); });
-  return {seconds, checked_error("after the replays")};
+  return check_and_time(
+      call.y, call.stream, copies_.size(), [&](std::size_t copy) { copies_[copy]->run(call, kernel); },
+      [&] { return problem_->check.error(call.y); }, tolerance(dtype, layer().options()));
 }
 
 }  // namespace halfbyte::bench

@@ -9,14 +9,11 @@
 #include <vector>
 
 #include "bench/native/gemm_check.h"
+#include "bench/native/tensors.h"
+#include "bench/native/timing.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte::bench {
-
-struct Measurement {
-  double seconds = 0;  ///< Per call.
-  double error = 0;    ///< See `GemmCheck::error`.
-};
 
 class LinearBench {
  public:
@@ -35,7 +32,7 @@ class LinearBench {
 
  private:
   struct Problem {
-    std::vector<std::shared_ptr<void>> memory;
+    Tensors tensors;
     GemmCall call;
     GemmCheck check;
   };

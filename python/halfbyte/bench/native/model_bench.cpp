@@ -1,11 +1,11 @@
 #include "bench/native/model_bench.h"
 
 #include <algorithm>
-#include <cmath>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "bench/native/gemm_check.h"
 #include "bench/native/random_weights.h"
 #include "bench/native/timing.h"
 #include "core/arithmetic.h"
@@ -148,13 +148,8 @@ void check_logits(const NetworkPtr& network, const NetworkPtr& independent, cons
   const auto wanted = std::make_shared<TappedNetwork>(independent);
   finish(std::make_shared<engine::Engine>(wanted, ModelOptions{})->start({whole}));
 
-  double errors = 0;
-  double squares = 0;
-  for (std::size_t i = 0; i < wanted->row().size(); ++i) {
-    errors += std::pow(found->row()[i] - wanted->row()[i], 2);
-    squares += std::pow(wanted->row()[i], 2);
-  }
-  const double error = std::sqrt(errors / squares);
+  const std::vector<double> expected(wanted->row().begin(), wanted->row().end());
+  const double error = relative_error(found->row(), expected, found->row());
   if (!(error <= kLogitTolerance)) {
     fail<Error>("wrong result: expected logits within ", kLogitTolerance,
                 " of the float32 CPU model's after ", whole.prompt.size(), " tokens, found an error of ",

@@ -6,7 +6,10 @@
 #include <memory>
 #include <vector>
 
+#include "bench/native/gemm_check.h"
+#include "core/floats.h"
 #include "core/runtime.h"
+#include "device/cpu/threads.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::bench {
@@ -30,6 +33,30 @@ class Tensors {
     return copy;
   }
 
+  /// Floats whose element i is `value(i)`.
+  template <class Value>
+  TensorView generate(Device device, DType dtype, std::initializer_list<std::int64_t> shape,
+                      const Value& value) {
+    Tensors temporary;
+    const TensorView host = temporary.empty(Device::cpu(), dtype, shape);
+    cpu::parallel_for(host.elements(), 16, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) store_float(host.data, dtype, i, value(i));
+    });
+    return copy_to(device, host);
+  }
+
+  /// Bell-shaped numbers, from a new seed at each call.
+  TensorView random(Device device, DType dtype, std::initializer_list<std::int64_t> shape, float mean = 0,
+                    float deviation = 1) {
+    const std::uint64_t seed = ++seed_;
+    return generate(device, dtype, shape,
+                    [&](std::int64_t i) { return mean + deviation * random_bell(seed, i); });
+  }
+
+  Workspace workspace(Device device, std::size_t size) {
+    return {empty(device, DType::uint8, {static_cast<std::int64_t>(size)}).data, size};
+  }
+
   TensorView integers(Device device, const std::vector<std::int32_t>& values) {
     return copy_to(device, TensorView(values.data(), DType::int32, {std::ssize(values)}));
   }
@@ -39,6 +66,7 @@ class Tensors {
  private:
   static constexpr std::size_t kLeast = 1;
   std::vector<std::shared_ptr<void>> memory_;
+  std::uint64_t seed_ = 0;
 };
 
 }  // namespace halfbyte::bench

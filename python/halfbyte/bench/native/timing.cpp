@@ -62,6 +62,26 @@ double seconds_per_copy(Device device, Stream stream, std::size_t copies,
   return median_seconds(device, stream, replay) / static_cast<double>(copies);
 }
 
+Measurement check_and_time(const TensorView& output, Stream stream, std::size_t copies,
+                           const std::function<void(std::size_t)>& call, const std::function<double()>& error,
+                           double tolerance) {
+  Runtime& runtime = Runtime::of(output.device);
+  const auto checked_error = [&](const char* when, const std::function<void()>& work) {
+    runtime.fill(output.data, 0xFF, output.elements() * size_of(output.dtype), stream);  // NaN in every type
+    work();
+    runtime.synchronize(stream);
+    const double found = error();
+    if (found <= tolerance) return found;
+    fail<Error>("wrong result ", when, ": expected a relative error of at most ", tolerance, ", found ",
+                found);
+  };
+  checked_error("from a single call", [&] { call(copies - 1); });
+  double seconds = 0;
+  const double found = checked_error(
+      "after the replays", [&] { seconds = seconds_per_copy(output.device, stream, copies, call); });
+  return {seconds, found};
+}
+
 double streaming_read_seconds(Device device, std::size_t bytes, std::size_t rotation_bytes) {
   Runtime& runtime = Runtime::of(device);
   const std::size_t copy_bytes = round_up(bytes, 256);

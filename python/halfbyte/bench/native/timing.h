@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "halfbyte/device.h"
+#include "halfbyte/tensor.h"
 
 namespace halfbyte::bench {
 
@@ -22,6 +22,17 @@ std::size_t copies_to_pass(std::size_t bytes, std::size_t rotation_bytes);
 /// Captures `call(copy)` for each copy in turn as one graph, and returns the median time per call.
 double seconds_per_copy(Device device, Stream stream, std::size_t copies,
                         const std::function<void(std::size_t)>& call);
+
+struct Measurement {
+  double seconds = 0;  ///< Per call.
+  double error = 0;    ///< Relative L2, after the replays.
+};
+
+/// `seconds_per_copy`, or an Error if `error()` exceeds `tolerance` after a single call or after the replays.
+/// Both end with the last copy, whose contiguous `output` is NaN before them.
+Measurement check_and_time(const TensorView& output, Stream stream, std::size_t copies,
+                           const std::function<void(std::size_t)>& call, const std::function<double()>& error,
+                           double tolerance);
 
 /// The time to read `bytes` that are in no cache, and to do nothing else.
 double streaming_read_seconds(Device device, std::size_t bytes, std::size_t rotation_bytes);

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "bench/native/tensors.h"
-#include "bench/native/timing.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
@@ -25,24 +24,16 @@ struct Operands {
 
 Operands random_operands(Tensors& tensors, const VecquantProblem& problem) {
   const auto [batch, rows, inputs, columns, per_row] = problem;
-  const auto halves = [&](std::initializer_list<std::int64_t> shape, std::uint64_t seed, float mean,
-                          float deviation) {
-    const TensorView tensor = tensors.empty(Device::cpu(), DType::float16, shape);
-    for (std::int64_t i = 0; i < tensor.elements(); ++i) {
-      store_float(tensor.data, tensor.dtype, i, mean + deviation * random_bell(seed, i));
-    }
-    return tensor;
-  };
   const TensorView codes = tensors.empty(Device::cpu(), DType::uint8, {batch, inputs, columns});
   auto* bytes = static_cast<std::uint8_t*>(codes.data);
   cpu::parallel_for(codes.elements(), 4, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) bytes[i] = static_cast<std::uint8_t>(random_bits(1, i));
   });
   const std::int64_t tokens = per_row ? inputs : columns;
-  return {halves({batch, rows, inputs}, 2, 0, 1),
+  return {tensors.random(Device::cpu(), DType::float16, {batch, rows, inputs}),
           {.codes = codes,
-           .scales = halves({batch, tokens}, 3, 0.02F, 0.004F),
-           .zeros = halves({batch, tokens}, 4, 128, 16),
+           .scales = tensors.random(Device::cpu(), DType::float16, {batch, tokens}, 0.02F, 0.004F),
+           .zeros = tensors.random(Device::cpu(), DType::float16, {batch, tokens}, 128, 16),
            .scales_per = per_row ? ScalesPer::row : ScalesPer::column},
           tensors.empty(Device::cpu(), DType::float16, {batch, rows, columns})};
 }
@@ -92,15 +83,9 @@ Measurement measure_vecquant(Device device, const VecquantProblem& problem, std:
     runtime.fill(out.data, 0, Tensors::bytes(out), stream);
     quantized_matmul(x, weights, out, {.accumulate = true, .stream = stream});
   };
-  const auto checked_error = [&](const TensorView& out, const char* when) {
-    runtime.synchronize(stream);
-    return checked(sampled_error(host, out), 1e-3, when);
-  };
-  call(0);
-  checked_error(copies.front().out, "from a single call");
-  runtime.fill(copies.back().out.data, 0xFF, Tensors::bytes(host.out), stream);  // NaN
-  const double seconds = seconds_per_copy(device, stream, copies.size(), call);
-  return {seconds, checked_error(copies.back().out, "after the replays")};
+  const TensorView& last = copies.back().out;
+  return check_and_time(
+      last, stream, copies.size(), call, [&] { return sampled_error(host, last); }, 1e-3);
 }
 
 }  // namespace halfbyte::bench

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "bench/native/linear_bench.h"
+#include "bench/native/timing.h"
 #include "halfbyte/products.h"
 
 namespace halfbyte::bench {

@@ -1,0 +1,78 @@
+"""Finds a checkpoint's quantization config and the method that it belongs to."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from halfbyte._errors import CheckpointError, UnsupportedError
+from halfbyte._formats.autoround import AutoRound
+from halfbyte._formats.awq import Awq
+from halfbyte._formats.compressed import CompressedTensors
+from halfbyte._formats.files import naming, optional_json, read_json
+from halfbyte._formats.gptq import Gptq
+from halfbyte._formats.keys import refuse_features
+from halfbyte._formats.method import Method
+from halfbyte._formats.nunchaku import Svdquant
+from halfbyte._formats.settings import Settings
+
+_METHODS: dict[str, Callable[[Settings], Method]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "auto-round": AutoRound,
+    "compressed-tensors": CompressedTensors,
+    "svdquant": Svdquant,
+}
+
+# Old configs have no `quant_method`. The first entry with a key that is present names theirs.
+_TELLING_KEYS = (
+    ("compressed-tensors", ("config_groups", "sparsity_config")),
+    ("bitsandbytes", ("load_in_4bit", "load_in_8bit")),
+    ("gptq", ("desc_act", "sym", "damp_percent", "checkpoint_format", "wbits")),
+    ("awq", ("zero_point", "version", "w_bit", "q_group_size", "modules_to_not_convert")),
+    ("gptq", ("bits",)),
+)
+
+_SIDE_FILES = ("quantize_config.json", "quant_config.json")
+
+
+def find_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, object]:
+    """The quantization configs of a folder by file name, the most trusted first. A dense one has none."""
+    sources: dict[str, object] = {}
+    if inline := config.get("quantization_config") or config.get("compression_config"):
+        sources["config.json"] = inline
+        # Only AWQ and GPTQ have side files. Beside another method's config they are leftovers.
+        if isinstance(inline, Mapping) and str(inline.get("quant_method", "gptq")).lower() not in (
+            "awq",
+            "gptq",
+        ):
+            return sources
+    sources.update({name: read_json(folder / name) for name in _SIDE_FILES if (folder / name).exists()})
+    return sources
+
+
+def parse_method(settings: Settings) -> Method:
+    name = settings.word("quant_method", "method")
+    if name is None:
+        name = next((method for method, keys in _TELLING_KEYS if any(key in settings for key in keys)), None)
+    if name is None:
+        raise CheckpointError("quant_method is missing")
+    method = _METHODS.get(name.replace("_", "-").removeprefix("intel/"))
+    if method is None:
+        raise UnsupportedError(f"the quantization method {name} is not supported, only {', '.join(_METHODS)}")
+    if method is not Svdquant:  # Its config is about the W4A4 layers, which `SvdqLinear` runs.
+        refuse_features(settings)
+    return method(settings)
+
+
+def refuse_features_elsewhere(folder: Path, config: Mapping[str, Any]) -> None:
+    """Looks in the places that `find_sources` does not read."""
+    with naming(folder / "config.json"):
+        # AutoRound puts its rotations at the top level of a model that has no quantization_config.
+        own = {key: config.get(key) for key in ("rotation_config", "spinquant_config")}
+        text_config = config.get("text_config")
+        nested = text_config.get("quantization_config") if isinstance(text_config, Mapping) else None
+        refuse_features(Settings({"config.json": own, "text_config.quantization_config": nested or {}}))
+    copy = folder / "quantization_config.json"  # AutoRound's, which can outlive the one in config.json.
+    settings = Settings({copy.name: optional_json(copy)})
+    with naming(copy):
+        refuse_features(settings)

@@ -1,0 +1,89 @@
+"""Measures halfbyte itself. These functions run in a worker, which keeps what they have built."""
+
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+from halfbyte import _core
+from halfbyte._devices import resolve_activations
+from halfbyte._formats.method import checked_bits
+from halfbyte.bench import _rwkv_model
+from halfbyte.bench._cases import Decoder, Matrix, ModelCase
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    rotation_bytes: int = 260_000_000  # Timed calls run through copies of the weights that pass this.
+
+
+def _format(matrix: Matrix) -> _core.WeightFormat:
+    return _core.WeightFormat(
+        matrix.out_features,
+        matrix.in_features,
+        _core.Element["float16" if matrix.bits == 16 else f"int{checked_bits(matrix.bits)}"],
+        matrix.group_size,
+        _core.ZeroKind.integer if matrix.zero_points else _core.ZeroKind.symmetric,
+        ordered_columns=matrix.in_features if matrix.act_order else 0,
+    )
+
+
+@lru_cache(maxsize=4)  # One block.
+def _bench(target: Target, matrix: Matrix) -> _core.LinearBench:
+    options = _core.LinearOptions(_core.Device(target.device), resolve_activations(matrix.activations))
+    return _core.LinearBench(_format(matrix), options, target.rotation_bytes)
+
+
+@lru_cache(maxsize=4)
+def _read_us(target: Target, matrix: Matrix) -> float:
+    device = _core.Device(target.device)
+    return 1e6 * _core.streaming_read_seconds(device, matrix.bytes, target.rotation_bytes)
+
+
+def prepare(target: Target, matrix: Matrix, rows: int) -> tuple[dict[str, Any], list[str]]:
+    """Builds a matrix. Returns what is known before it is timed, and the kernels that can run `rows` rows."""
+    bench = _bench(target, matrix)
+    facts = {
+        "packed_bytes": bench.bytes,
+        "copies": bench.copies,
+        "kernel": bench.kernel(rows),
+        "baselines": {"read": _read_us(target, matrix)},
+    }
+    return facts, bench.kernels(rows)
+
+
+def time_product(target: Target, matrix: Matrix, rows: int, dtype: str, kernel: str) -> dict[str, float]:
+    result = _bench(target, matrix).measure(rows, _core.DType[dtype], kernel)
+    return {"us": 1e6 * result.seconds, "error": result.error}
+
+
+def _measure_decoder(target: Target, decoder: Decoder, problem: _core.ModelProblem) -> _core.ModelMeasurement:
+    config, options = _core.DecoderConfig(), _core.ModelOptions()
+    for name, size in asdict(decoder).items():
+        setattr(config, name, size)
+    options.device = _core.Device(target.device)
+    block_format = _format(decoder.block()[0])
+    return _core.measure_decoder(config, options, block_format, problem)
+
+
+def time_model(target: Target, case: ModelCase) -> dict[str, float]:
+    problem, sparsity = _core.ModelProblem(case.sequences, case.context, case.prefill), {}
+    if isinstance(case.model, Decoder):
+        result = _measure_decoder(target, case.model, problem)
+    else:
+        bench = _rwkv_model.build(target.device, case.model)
+        result = bench.measure(problem)
+        sparsity["nonzero_share"] = bench.nonzero_share()
+
+    counted = result.weight_bytes + result.buffer_bytes
+    # The host's free memory moves with the file cache and with other programs, so it says nothing.
+    taken = result.taken_bytes - result.cache_bytes if _core.Device(target.device).is_cuda else 0
+    return {
+        "value": case.sequences * (case.context if case.prefill else 1) / result.seconds,
+        "step_ms": 1e3 * result.seconds,
+        "model_bytes": max(counted, taken),
+        "weight_bytes": result.weight_bytes,
+        "buffer_bytes": result.buffer_bytes,
+        "cache_bytes": result.cache_bytes,
+        **sparsity,
+    }
