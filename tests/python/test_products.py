@@ -223,6 +223,7 @@ def test_bfloat16():
         ({"packed_zeros": True}, "zeros: expected int32, found float32"),
         ({"g_idx": np.zeros(10, np.int32)}, "g_idx: expected none without groups"),
         ({"out": np.zeros((2, 3, 2, 12))}, "out: expected float32 or float16 or bfloat16, found float64"),
+        ({"out": np.zeros((2, 3, 2, 12), ">f4")}, "out: expected a writable"),
         ({"stream": "main"}, "stream: expected a CUDA stream"),
     ],
 )
