@@ -61,6 +61,16 @@ class Svdquant(Method):
         return None
 
 
+class SvdqTensors(dict[str, NDArray[Any]]):
+    """The tensors of a layer that is at hand, with the one thing about it that no file records."""
+
+    shifted: bool
+
+
+def known_shift(tensors: object, shifted: bool | None) -> bool | None:
+    return tensors.shifted if shifted is None and isinstance(tensors, SvdqTensors) else shifted
+
+
 def read_svdq(
     tensors: Mapping[str, Any], out_features: int, in_features: int, shifted: bool
 ) -> _core.SvdqWeights:

@@ -13,7 +13,7 @@ from halfbyte._arrays import to_numpy
 from halfbyte._calls import Call
 from halfbyte._devices import COMPUTE_TYPES, svdq_layer_options
 from halfbyte._errors import ArgumentError
-from halfbyte._formats.nunchaku import read_svdq, write_svdq
+from halfbyte._formats.nunchaku import SvdqTensors, known_shift, read_svdq, write_svdq
 from halfbyte._linear import Layer
 from halfbyte.svdq._codes import CODE_TYPES, ActivationCodes
 from halfbyte.svdq._stages import LinearAttention, RotatedHeads
@@ -66,7 +66,8 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
                 module's prefix. Other entries are ignored, and none is kept.
             in_features: The true size, which the file pads.
             out_features: The same.
-            shifted: Whether the layer follows a GELU. No file says so, and an INT4 layer requires it.
+            shifted: Whether the layer follows a GELU. No file records it, so an INT4 layer requires it,
+                unless `tensors` is what `to_checkpoint` returned.
             device: "cpu", "cuda", "cuda:N" or "auto".
             activations: "fp8", "int4", "int8", "float", or "auto" for the fastest of them on the device.
             dtype: float16 or bfloat16, in place of the file's type. A GPU takes inputs of this type.
@@ -76,6 +77,7 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
         sizes = whole_number("out_features", out_features, 1), whole_number("in_features", in_features, 1)
         if not isinstance(shifted, bool | np.bool_ | None):
             raise ArgumentError(f"shifted: expected True or False, found {shifted!r}")
+        shifted = known_shift(tensors, shifted)
         weights = read_svdq(tensors, *sizes, shifted is None or bool(shifted))
         if dtype is not None:
             weights.dtype = float_type(dtype, HALF_TYPES)
@@ -149,7 +151,9 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
 
     def to_checkpoint(self) -> dict[str, NDArray[Any]]:
         """An INT4 layer's tensors as Nunchaku stores them, with any LoRAs as further ranks."""
-        return write_svdq(self._packed.weights())
+        tensors = SvdqTensors(write_svdq(self._packed.weights()))
+        tensors.shifted = self.shifted
+        return tensors
 
     @property
     def rank(self) -> int:

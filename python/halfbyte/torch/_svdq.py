@@ -8,7 +8,7 @@ import torch
 from halfbyte import svdq
 from halfbyte._arguments import check_mapping, whole_number
 from halfbyte._errors import ArgumentError
-from halfbyte._formats.nunchaku import LAYER_NAMES
+from halfbyte._formats.nunchaku import LAYER_NAMES, known_shift
 from halfbyte.torch._library import define, needs_dispatcher
 from halfbyte.torch._module import (
     PackedModule,
@@ -94,7 +94,7 @@ class SvdqLinear(PackedModule):
             for name, value in tensors.items()
             if name in (*LAYER_NAMES, "wzeros") and value is not None
         }
-        options = {"shifted": shifted, "activations": activations, "dtype": dtype}
+        options = {"shifted": known_shift(tensors, shifted), "activations": activations, "dtype": dtype}
         layer = cls(kept, in_features, out_features, options)
         layer._place(target)
         return layer

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, SvdqLinear, UnsupportedError
 from halfbyte._formats.tensors import open_file
+from halfbyte.svdq import quantize_layer
 from svdq_layers import BF16, assert_same_bytes, normal, random_modulation, random_plain, stored, vector, wide
 
 PLAIN = random_plain(200, 150, 24)
@@ -160,6 +161,14 @@ def test_wrong_arguments(options, message):
 def test_a_modulation_layer_is_sent_to_its_class():
     with pytest.raises(ArgumentError, match=r"W4A16 layer, for Linear\.from_checkpoint"):
         load(random_modulation(200, 128)[0])
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_tensors_of_a_layer_remember_its_shift_until_they_are_copied(shifted):
+    tensors = quantize_layer(np.eye(128, dtype=np.float32), rank=0, shifted=shifted).to_checkpoint()
+    assert SvdqLinear.from_checkpoint(tensors, 128, 128).shifted is shifted
+    with pytest.raises(ArgumentError, match="shifted: an INT4 layer needs"):
+        SvdqLinear.from_checkpoint(dict(tensors), 128, 128)
 
 
 def test_only_an_int4_layer_must_be_told_of_its_shift():
