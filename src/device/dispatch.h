@@ -17,7 +17,7 @@
 #define HALFBYTE_CPU_OR_CUDA(device, on_cpu, on_cuda) (uses_gpu(device) ? (on_cuda) : (on_cpu))
 #else
 #define HALFBYTE_CPU_OR_CUDA(device, on_cpu, on_cuda) \
-  (uses_gpu(device), static_cast<void>(sizeof((on_cuda), 0)), (on_cpu))
+  (uses_gpu(device), static_cast<void>(noexcept(on_cuda)), (on_cpu))
 #endif
 
 /// Makes a call such as `attention(call)` with the device's kernels, and on the CPU with the best.

@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(kThreads, 4) square_positive_kernel(const __gr
     largest = values.largest(largest);
   }
   largest = warp_max(largest);
-  if (lane_index() == 0) warp_largest[warp_index()] = largest;
+  const int warp = warp_index();
+  if (lane_index() == 0) warp_largest[warp] = largest;
   __syncthreads();
 #pragma unroll
   for (const float part : warp_largest) largest = fmaxf(largest, part);
