@@ -19,7 +19,7 @@ import torch
 
 from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_device
-from halfbyte._errors import ArgumentError, DeviceError, Error
+from halfbyte._errors import ArgumentError, DeviceError, Error, UnsupportedError
 
 Tensors = dict[str, torch.Tensor]
 
@@ -52,6 +52,8 @@ def packed_of(handle: torch.Tensor) -> Any:
     """What `_pack` returned. Only a copy of a handle has to be read, which waits for its device."""
     entry = _by_address.get(handle.data_ptr())
     if entry is None and handle.dtype == torch.int64 and handle.shape == (1,):
+        if is_capturing(handle):
+            raise UnsupportedError('a CUDA graph cannot take a copy of a handle; use mode="reduce-overhead"')
         entry = _by_number.get(handle.item())
     if entry is None:
         raise ArgumentError("handle: expected that of a layer, found none that is alive and has not moved")

@@ -80,6 +80,8 @@ def load(
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
     config.transformers_weights = _weights_file(checkpoint)
+    # Unasked, Transformers would fetch kernels from the Hub for a model on a GPU, and fail without a network.
+    options.setdefault("use_kernels", options.get("kernel_config") is not None)
     model, report = (model_class or _named_class(config, checkpoint.folder)).from_pretrained(
         source,
         config=config,

@@ -172,8 +172,9 @@ def test_a_config_beside_the_file_is_for_pefts_files_alone(model, tmp_path):
 def test_compiled_code_follows_loras_on_every_kind_of_layer(path, device):
     model = load_transformer(path, device)
     torch.compiler.reset()
-    # On the GPU in CUDA graphs, whose backend also computes as the plain model does.
-    compiled = torch.compile(model, backend="cudagraphs" if device == "cuda" else "eager")
+    compiled = torch.compile(
+        model, **{"mode": "reduce-overhead"} if device == "cuda" else {"backend": "eager"}
+    )
     last = np.zeros(())
     for change, options in [
         (lambda: None, {}),

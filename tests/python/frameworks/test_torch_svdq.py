@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from accuracy import relative_error
-from halfbyte import ArgumentError, DeviceError
+from halfbyte import ArgumentError, DeviceError, UnsupportedError
 from svdq_layers import gelu, normal, random_heads, random_plain, rotated, stored, wide
 
 torch = pytest.importorskip("torch")
@@ -94,6 +94,14 @@ def test_compiled_cuda_graphs_follow_loras_and_new_weights(device):
                 torch.compiler.cudagraph_mark_step_begin()
                 assert_equal(compiled(x), expected)
             assert model.first._entry.captured
+
+
+def test_a_copy_of_a_handle_is_not_captured(monkeypatch):
+    handle = (model := Endings("cpu", "auto")).second.handle.clone()
+    assert _module.packed_of(handle) is _module.packed_of(model.second.handle)
+    monkeypatch.setattr(_module, "is_capturing", lambda tensor: True)
+    with pytest.raises(UnsupportedError, match="reduce-overhead"):
+        _module.packed_of(handle)
 
 
 def test_the_address_of_a_captured_handle_never_stands_for_other_weights(monkeypatch):

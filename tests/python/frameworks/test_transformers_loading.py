@@ -187,6 +187,7 @@ def test_a_device_map_places_the_layers_and_knows_their_size(tmp_path, device):
     folder, dense = write_twins(tmp_path, dense_model())
     model = load(folder, device_map=device, dtype="float16", activations="float")
     assert {layer.device.type for layer in model.modules() if isinstance(layer, Linear)} == {device}
+    assert not model.use_kernels
     assert error(logits(model, IDS), logits(dense, IDS)) < TOLERANCES["float16"]
     sizes, _ = compute_module_sizes(model, model.hf_quantizer)
     assert 192 * 128 / 2 < sizes["model.layers.0.mlp.up_proj"] < 192 * 128

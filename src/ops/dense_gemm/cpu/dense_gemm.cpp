@@ -1,4 +1,5 @@
-// Products with dense weights that are read where they lie, in either order.
+// GEMMs with dense weights that are read where they lie, in either order. Packing them into panels at each
+// call would move them three times.
 #include "ops/dense_gemm/dense_gemm.h"
 #include <array>
 #include "core/arithmetic.h"

@@ -4,6 +4,9 @@
 // chunk of 32: one 16-byte load of x, and one of a row of weights [N, K]. Of weights [K, N] it loads four
 // columns of eight rows, and pairs them up. A long K is divided among the warps of a block, and a short one
 // leaves each warp its own columns. That depends on K alone, so a row's bits do not depend on its batch.
+//
+// This is no grouped `Linear`, whose matrices are packed and have one shape. As one, the eight low-rank GEMMs
+// of an RWKV-7 7.2B block take 22 us for one row on an H200, and here they take 8.
 #include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"

@@ -1,6 +1,8 @@
 // Dense GEMMs of many rows: tiles of 128 by 128, cp.async stages and mma.sync. The accumulators leave through
 // shared memory, so that a warp finishes and stores whole runs of a row. Low-rank GEMMs spend most of
 // their time there.
+//
+// It stays beside the weight-only loop because it reads the caller's weights where they lie, also as [K, N].
 #include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"

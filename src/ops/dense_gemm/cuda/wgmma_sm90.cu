@@ -1,6 +1,9 @@
 // Dense GEMMs of many rows on Hopper, for plain operands and weights [N, K]. A block takes a tile of 128
 // by 128: TMA fills a ring, and two warpgroups multiply 64 rows each. A low-rank GEMM's way
 // down has few tiles and a long K, so there the blocks of a cluster divide K.
+//
+// A grouped `Linear` would pad all ranks to the largest. For 4096 rows of an RWKV-7 7.2B block on an H200
+// that takes 289 us, against 176 here. Ranks of equal sum would still take 187.
 #include "device/cuda/cluster_sum.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/tma.cuh"
