@@ -3,7 +3,7 @@
 #   HOST       is in every build. Packing for a GPU and choosing its kernels belong here: they are tested everywhere.
 #   SIMD       is compiled once for each instruction set of the CPU, which HALFBYTE_ISA names.
 #   CUDA_HOST  is host code that needs the CUDA runtime.
-#   CUDA       is compiled for every GPU target.
+#   CUDA       is compiled for every GPU target, with any HALFBYTE_CUDA_OPTIONS.
 #   HOPPER     is compiled for sm_90a alone, and only if that is a target.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(HALFBYTE_ISAS portable avx2 avx512)
@@ -62,7 +62,7 @@ function(halfbyte_sources target)
   endif()
   target_sources(${target} PRIVATE ${listed_CUDA} ${listed_HOPPER})
   set_source_files_properties(${listed_CUDA} TARGET_DIRECTORY ${target} PROPERTIES
-    COMPILE_OPTIONS "${HALFBYTE_GENCODE}")
+    COMPILE_OPTIONS "${HALFBYTE_GENCODE};${HALFBYTE_CUDA_OPTIONS}")
   set_source_files_properties(${listed_HOPPER} TARGET_DIRECTORY ${target} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 endfunction()
