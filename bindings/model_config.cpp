@@ -6,7 +6,7 @@
 #include "engine/engine.h"
 #include "gil.h"
 #include "models/decoder.h"
-#include "models/decoder_plan.h"
+#include "models/plan.h"
 #include "module.h"
 
 namespace halfbyte::bindings {

@@ -11,8 +11,8 @@
 #include "arrays.h"
 #include "gil.h"
 #include "halfbyte/world_tokenizer.h"
+#include "models/plan.h"
 #include "models/rwkv.h"
-#include "models/rwkv_plan.h"
 #include "module.h"
 
 namespace halfbyte::bindings {

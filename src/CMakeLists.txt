@@ -3,8 +3,8 @@ halfbyte_sources(halfbyte
   HOST cache/checks.cpp cache/device_tables.cpp cache/kv_cache.cpp cache/page_book.cpp cache/page_pool.cpp
     cache/page_store.cpp core/check.cpp core/free_memory.cpp core/runtime.cpp core/tensor.cpp core/tensor_checks.cpp
     engine/engine.cpp engine/model.cpp engine/repetitions.cpp engine/runner.cpp models/decoder.cpp
-    models/decoder_config.cpp models/decoder_plan.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
-    models/decoder_weights.cpp models/options.cpp models/rwkv.cpp models/rwkv_plan.cpp models/rwkv_state.cpp
+    models/decoder_config.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
+    models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rwkv.cpp models/rwkv_state.cpp
     models/rwkv_weights.cpp models/sequence_attention.cpp models/weight_checks.cpp models/world_tokenizer.cpp
     ops/reference.cpp ops/sequences.cpp quantize/awq.cpp quantize/float_matrix.cpp quantize/gptq.cpp
     quantize/grid.cpp quantize/rounding.cpp quantize/scores.cpp quantize/svd.cpp quantize/svdq_rounding.cpp

@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "models/decoder.h"
-#include "models/decoder_plan.h"
+#include "models/plan.h"
 #include "models/weight_checks.h"
 #include "quantize/rounding.h"
 #include "weights/join.h"

@@ -4,7 +4,6 @@
 #include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
-#include "quantize/rounding.h"
 
 namespace halfbyte::models {
 
@@ -33,14 +32,6 @@ DType activation_dtype(const ModelOptions& options) {
 
 LinearOptions linear_options(const ModelOptions& options) {
   return {options.device, options.activations, options.batch_invariant};
-}
-
-WeightFormat loaded_format(WeightFormat format, int rounded_bits, const ModelOptions& options) {
-  if (!format.dense()) return format;
-  if (rounded_bits != 0)
-    return quantize::rounded_format(format.out_features, format.in_features, rounded_bits);
-  if (options.device.kind == DeviceKind::cuda) format.element = dense_element(activation_dtype(options));
-  return format;
 }
 
 }  // namespace halfbyte::models

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "halfbyte/model.h"
-#include "weights/format.h"
 
 namespace halfbyte::models {
 
@@ -16,8 +15,5 @@ void check_size(const char* name, std::int64_t size, std::int64_t largest);
 
 DType activation_dtype(const ModelOptions& options);
 LinearOptions linear_options(const ModelOptions& options);
-
-/// What a matrix becomes on the device. A dense one is rounded, unless `rounded_bits` is 0.
-WeightFormat loaded_format(WeightFormat format, int rounded_bits, const ModelOptions& options);
 
 }  // namespace halfbyte::models

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/engine.h"
-#include "models/decoder_plan.h"
+#include "models/plan.h"
 #include "models/tiny_decoder.h"
 #include "quantize/rounding.h"
 #include "support/expectations.h"

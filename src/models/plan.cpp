@@ -1,13 +1,24 @@
-#include "models/decoder_plan.h"
+#include "models/plan.h"
 
 #include <algorithm>
 
 #include "core/check.h"
+#include "ops/sparse_ffn/channel_mix.h"
 #include "quantize/rounding.h"
 
 namespace halfbyte::models {
+namespace {
 
 using Role = ProjectionGroup::Role;
+
+/// A GPU converts dense weights to the type of the activations.
+WeightFormat device_format(WeightFormat format, const ModelOptions& options) {
+  if (format.dense() && options.device.kind == DeviceKind::cuda)
+    format.element = dense_element(activation_dtype(options));
+  return format;
+}
+
+}  // namespace
 
 void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format) {
   if (format.out_features != part.out_features || format.in_features != part.in_features) {
@@ -53,7 +64,7 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
 
   const auto add_layer = [&](const ProjectionGroup& group, std::vector<std::string> names,
                              WeightFormat format) {
-    format = loaded_format(format, 0, options);
+    format = device_format(format, options);
     const auto plan = [&](std::int64_t rows) {
       return ops::plan_linear(format, rows, linear_options(options));
     };
@@ -86,6 +97,18 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
 
   for (const ProjectionGroup& group : decoder_modules(config).groups) add_group(group);
   return layers;
+}
+
+PlannedLayer plan_rwkv_matrix(const std::string& module, WeightFormat format, const ModelOptions& options,
+                              std::int64_t prefill_rows) {
+  const bool head = module == "head";
+  const int bits = head ? options.head_bits : options.weight_bits;
+  if (format.dense() && bits != 0)
+    format = quantize::rounded_format(format.out_features, format.in_features, bits);
+  format = device_format(format, options);
+  const auto plan = module.ends_with("ffn.value") ? ops::plan_channel_mix : ops::plan_linear;
+  const LinearOptions linear = linear_options(options);
+  return {{module}, format, plan(format, 1, linear), head ? "" : plan(format, prefill_rows, linear).kernel};
 }
 
 }  // namespace halfbyte::models

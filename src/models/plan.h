@@ -44,4 +44,8 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
                                        const std::function<StoredFormat(const std::string&)>& formats,
                                        std::int64_t prefill_rows);
 
+/// `module` is the name of a linear layer without ".weight", such as "blocks.0.ffn.value" or "head".
+PlannedLayer plan_rwkv_matrix(const std::string& module, WeightFormat format, const ModelOptions& options,
+                              std::int64_t prefill_rows);
+
 }  // namespace halfbyte::models
