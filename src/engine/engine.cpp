@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/check_number.h"
+#include "core/tensor_checks.h"
 
 namespace halfbyte {
 namespace engine {
@@ -120,10 +121,8 @@ Generation Engine::start_logits(std::span<const std::int32_t> tokens, const Tens
                                 const std::optional<RwkvState>& state) {
   Request request{.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 1, .state = state};
   check(request);
-  check_shape("logits", logits, {std::ssize(tokens), info().vocabulary_size});
-  check_dtype("logits", logits, {DType::float32});
-  check_device("logits", logits, Device::cpu());
-  check_contiguous("logits", logits);
+  ops::check_tensor("logits", logits, {std::ssize(tokens), info().vocabulary_size}, DType::float32,
+                    Device::cpu());
   return enqueue({{.request = std::move(request), .logits = static_cast<float*>(logits.data)}});
 }
 

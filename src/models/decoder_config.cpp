@@ -25,15 +25,12 @@ void validate(const RopeConfig& rope) {
                  rope.high_frequency_factor - rope.low_frequency_factor);
 }
 
-constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
-constexpr std::int64_t kMaxCount = 4096;
-
 void validate(const LayerSpec& layer) {
   const AttentionSpec& attention = layer.attention;
-  check_size("intermediate_size", layer.mlp.intermediate_size, kMaxWidth);
-  check_size("query_heads", attention.query_heads, kMaxCount);
-  check_size("kv_heads", attention.kv_heads, kMaxCount);
-  check_size("head_size", attention.head_size, kMaxCount);
+  check_range("intermediate_size", layer.mlp.intermediate_size, 1, kMaxWidth);
+  check_range("query_heads", attention.query_heads, 1, kMaxCount);
+  check_range("kv_heads", attention.kv_heads, 1, kMaxCount);
+  check_range("head_size", attention.head_size, 1, kMaxCount);
   if (attention.query_heads % attention.kv_heads != 0) {
     fail("query_heads: expected a multiple of the ", attention.kv_heads, " KV heads, found ",
          attention.query_heads);
@@ -56,10 +53,10 @@ void validate(const LayerSpec& layer) {
 }  // namespace
 
 void validate(const DecoderConfig& config) {
-  check_size("vocabulary_size", config.vocabulary_size, kMaxWidth);
-  check_size("hidden_size", config.hidden_size, kMaxWidth);
-  check_size("max_context", config.max_context, kMaxWidth);  // Positions must be exact in float32.
-  check_size("layers", config.layers, kMaxCount);
+  check_range("vocabulary_size", config.vocabulary_size, 1, kMaxWidth);
+  check_range("hidden_size", config.hidden_size, 1, kMaxWidth);
+  check_range("max_context", config.max_context, 1, kMaxWidth);  // Positions must be exact in float32.
+  check_range("layers", config.layers, 1, kMaxCount);
   check_positive("norm_epsilon", config.norm_epsilon);
   if (!config.layer_specs.empty() && std::ssize(config.layer_specs) != config.layers) {
     fail("layer_specs: expected none, or one for each of the ", config.layers, " layers, found ",

@@ -1,7 +1,6 @@
 #include "models/options.h"
 
 #include "core/check.h"
-#include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 
@@ -20,10 +19,6 @@ void validate(const ModelOptions& options) {
   check_bits("weight_bits", options.weight_bits);
   check_bits("kv_cache_bits", options.kv_cache_bits);
   check_bits("head_bits", options.head_bits);
-}
-
-void check_size(const char* name, std::int64_t size, std::int64_t largest) {
-  check_range(name, size, 1, largest);
 }
 
 DType activation_dtype(const ModelOptions& options) {

@@ -10,8 +10,9 @@ namespace halfbyte::models {
 /// Throws unless the device can be used, and the types and the numbers of bits are among those that it takes.
 void validate(const ModelOptions& options);
 
-/// Throws unless a size in a configuration is from 1 to `largest`.
-void check_size(const char* name, std::int64_t size, std::int64_t largest);
+/// The largest width, and the largest number of layers, heads or ranks, in a configuration.
+inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
+inline constexpr std::int64_t kMaxCount = 4096;
 
 DType activation_dtype(const ModelOptions& options);
 LinearOptions linear_options(const ModelOptions& options);

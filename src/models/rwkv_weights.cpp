@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "models/options.h"
@@ -214,17 +215,15 @@ class Loader {
 }  // namespace
 
 void validate(const RwkvConfig& config) {
-  constexpr std::int64_t kMaxWidth = std::int64_t{1} << 24;
-  constexpr std::int64_t kMaxCount = 4096;
-  check_size("vocabulary_size", config.vocabulary_size, kMaxWidth);
-  check_size("hidden_size", config.hidden_size, kMaxWidth);
-  check_size("intermediate_size", config.intermediate_size, kMaxWidth);
-  check_size("layers", config.layers, kMaxCount);
-  check_size("decay_rank", config.decay_rank, kMaxCount);
-  check_size("rate_rank", config.rate_rank, kMaxCount);
-  check_size("gate_rank", config.gate_rank, kMaxCount);
-  if (config.layers > 1) check_size("value_rank", config.value_rank, kMaxCount);
-  check_size("max_context", config.max_context, RwkvConfig{}.max_context);
+  check_range("vocabulary_size", config.vocabulary_size, 1, kMaxWidth);
+  check_range("hidden_size", config.hidden_size, 1, kMaxWidth);
+  check_range("intermediate_size", config.intermediate_size, 1, kMaxWidth);
+  check_range("layers", config.layers, 1, kMaxCount);
+  check_range("decay_rank", config.decay_rank, 1, kMaxCount);
+  check_range("rate_rank", config.rate_rank, 1, kMaxCount);
+  check_range("gate_rank", config.gate_rank, 1, kMaxCount);
+  if (config.layers > 1) check_range("value_rank", config.value_rank, 1, kMaxCount);
+  check_range("max_context", config.max_context, 1, RwkvConfig{}.max_context);
   if (config.hidden_size % kHeadSize != 0) {
     fail("hidden_size: expected a multiple of ", kHeadSize, ", found ", config.hidden_size);
   }

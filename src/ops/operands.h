@@ -73,10 +73,6 @@ inline void check_extent(std::string_view name, const TensorView& matrix) {
   }
 }
 
-inline void check_count(int count, int most) {
-  if (count < 1 || count > most) fail("count: expected 1 to ", most, ", found ", count);
-}
-
 inline void check_epsilon(float epsilon) {
   if (!std::isfinite(epsilon) || epsilon < 0)
     fail("epsilon: expected a number of at least 0, found ", epsilon);

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/arithmetic.h"
+#include "core/check_number.h"
 #include "core/tensor_checks.h"
 #include "halfbyte/svdq.h"
 #include "quantize/svd.h"
@@ -40,8 +41,7 @@ void check_options(const SvdqOptions& options, bool has_samples) {
     fail("shifted: expected int4 weights, found ", name_of(options.type));
   if (options.dtype != DType::float16 && options.dtype != DType::bfloat16)
     fail("dtype: expected float16 or bfloat16, found ", to_string(options.dtype));
-  if (options.rank < 0 || options.rank > LowRank::kMaxRank)
-    fail("rank: expected 0 to ", LowRank::kMaxRank, ", found ", options.rank);
+  check_range("rank", options.rank, 0, LowRank::kMaxRank);
   if (!options.smoothing) return;
   if (!(*options.smoothing >= 0 && *options.smoothing <= 1))
     fail("smoothing: expected 0 to 1, found ", *options.smoothing);

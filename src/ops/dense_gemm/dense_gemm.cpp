@@ -1,4 +1,5 @@
 #include "ops/dense_gemm/dense_gemm.h"
+#include "core/check_number.h"
 #include "ops/operands.h"
 
 namespace halfbyte::rwkv {
@@ -36,7 +37,7 @@ void check_product(const Product& product, const ProductsCall& call, Operands& o
 }  // namespace
 
 void products(const ProductsCall& call) {
-  check_count(call.count, kMaxProducts);
+  check_range("count", call.count, 1, kMaxProducts);
   Operands operands(call.products[0].x.device);
   for (int i = 0; i < call.count; ++i) check_product(call.products[i], call, operands);
   operands.check_apart();

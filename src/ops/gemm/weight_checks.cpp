@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "core/arithmetic.h"
-#include "core/check.h"
+#include "core/check_number.h"
 #include "ops/gemm/checks.h"
 #include "weights/code_values.h"
 #include "weights/matrix.h"
@@ -67,9 +67,7 @@ void check_weights(const SvdqWeights& weights) {
 }
 
 void check_low_rank(const LowRank& low_rank, const LinearFormat& format) {
-  if (low_rank.rank < 0 || low_rank.rank > LowRank::kMaxRank) {
-    fail("rank: expected 0 to ", LowRank::kMaxRank, ", found ", low_rank.rank);
-  }
+  check_range("rank", low_rank.rank, 0, LowRank::kMaxRank);
   check_values("down", low_rank.down, low_rank.rank * format.in_features, format.dtype);
   check_values("up", low_rank.up, format.out_features * low_rank.rank, format.dtype);
 }

@@ -1,4 +1,5 @@
 #include "ops/norm/norm.h"
+#include "core/check_number.h"
 #include "ops/operands.h"
 
 namespace halfbyte::rwkv {
@@ -34,7 +35,7 @@ void layer_norm(const LayerNormCall& call) {
 void token_shift(const TokenShiftCall& call) {
   const TensorView& x = call.norm.x;
   check_extent("x", x);
-  check_count(call.count, kMaxMixes);
+  check_range("count", call.count, 1, kMaxMixes);
   Operands operands(x.device);
   check_norm(call.norm, x.shape[0], operands);
   operands.output("shift", call.shift, {kAnySize, x.shape[1]});

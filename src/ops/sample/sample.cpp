@@ -1,15 +1,14 @@
 #include "ops/sample/sample.h"
 #include <algorithm>
 #include <cmath>
+#include "core/check_number.h"
 #include "core/tensor_checks.h"
 
 namespace halfbyte::ops {
 namespace {
 
 void check_sampling(const SamplingRow& row) {
-  if (!std::isfinite(row.temperature) || row.temperature < 0) {
-    fail("temperature: expected a finite value of at least 0, found ", row.temperature);
-  }
+  check_not_negative("temperature", row.temperature);
   if (std::isnan(row.top_p) || row.top_p < 0 || row.top_p > 1) {
     fail("top_p: expected 0 to 1, found ", row.top_p);
   }

@@ -123,7 +123,7 @@ void ChannelMix::operator()(const ChannelMixCall& call) const {
 }
 
 std::size_t ChannelMix::workspace_bytes(std::int64_t rows) const {
-  if (rows < 0) fail("rows: expected at least 0, found ", rows);
+  checked_rows(rows);
   if (!weights_->dense) return 0;
   const std::int64_t few = std::min(rows, sparse_rows(weights_->options));
   return std::max(weights_->dense_workspace_bytes(rows), few > 0 ? weights_->sparse_workspace_bytes(few) : 0);
