@@ -1,7 +1,7 @@
 // The workspace of a call holds what fc1 hands to fc2, and after that the layers' own workspace.
 #include <algorithm>
 
-#include "core/arithmetic.h"
+#include "core/arena.h"
 #include "core/tensor_checks.h"
 #include "core/workspace.h"
 #include "halfbyte/svdq.h"
@@ -10,13 +10,8 @@ namespace halfbyte {
 namespace {
 
 struct HandOver {
-  /// With a null `memory` the tensors have only their shapes.
-  HandOver(const SvdqLinear& fc2, std::int64_t rows, DType dtype, void* memory) {
-    const auto take = [&](DType type, std::int64_t columns) {
-      void* data = memory == nullptr ? nullptr : static_cast<std::byte*>(memory) + bytes;
-      bytes += round_up(rows * columns * size_of(type), 256);
-      return TensorView(data, type, {rows, columns}, fc2.device());
-    };
+  HandOver(const SvdqLinear& fc2, std::int64_t rows, DType dtype, Arena& arena) {
+    const auto take = [&](DType type, std::int64_t columns) { return arena.take(type, {rows, columns}); };
     const std::int64_t width = fc2.in_features();
     const std::optional<ActivationQuantizer> quantizer = fc2.quantizer();
     if (!quantizer || fc2.activations() != Activations::int4) {
@@ -33,7 +28,6 @@ struct HandOver {
   Epilogue epilogue{Nonlinearity::gelu};
   TensorView hidden;
   ActivationCodes codes;
-  std::size_t bytes = 0;
 };
 
 }  // namespace
@@ -50,8 +44,9 @@ SvdqMlp::SvdqMlp(SvdqLinear fc1, SvdqLinear fc2) : fc1_(std::move(fc1)), fc2_(st
 
 std::size_t SvdqMlp::workspace_bytes(std::int64_t rows) const {
   const DType widest = fc1_.device().kind == DeviceKind::cpu ? DType::float32 : fc1_.dtype();
-  const HandOver hand_over(fc2_, ops::checked_rows(rows), widest, nullptr);
-  return hand_over.bytes +
+  Arena counter(nullptr, fc2_.device());
+  const HandOver hand_over(fc2_, ops::checked_rows(rows), widest, counter);
+  return counter.used_bytes() +
          std::max(fc1_.workspace_bytes(rows, hand_over.epilogue), fc2_.workspace_bytes(rows));
 }
 
@@ -67,8 +62,9 @@ void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Works
 
   const std::size_t needed = workspace_bytes(rows);
   const std::shared_ptr<void> memory = ops::borrow_workspace(workspace, needed, device, stream);
-  const HandOver hand_over(fc2_, rows, x.dtype, memory.get());
-  const Workspace rest{static_cast<std::byte*>(memory.get()) + hand_over.bytes, needed - hand_over.bytes};
+  Arena arena(memory.get(), device);
+  const HandOver hand_over(fc2_, rows, x.dtype, arena);
+  const Workspace rest{arena.take(0), needed - arena.used_bytes()};
   fc1_.run(x, hand_over.hidden, hand_over.epilogue, stream, rest);
   if (hand_over.hidden) {
     fc2_.run(hand_over.hidden, y, {}, stream, rest);
