@@ -12,6 +12,8 @@
 
 namespace halfbyte::quantize {
 
+using cpu::for_each_row;
+
 /// Long work calls this often, on the thread that began it. It may throw, to end the work.
 using Poll = std::function<void()>;
 
@@ -45,14 +47,6 @@ class FloatMatrix {
   std::int64_t columns_ = 0;
   std::vector<float> values_;
 };
-
-/// Calls `body(row)` for each row, from all threads. `row_cycles` is a rough cost of one.
-template <class Body>
-void for_each_row(std::int64_t rows, std::int64_t row_cycles, const Body& body) {
-  cpu::parallel_for(rows, row_cycles, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin; row < end; ++row) body(row);
-  });
-}
 
 float dot(const float* a, const float* b, std::int64_t count);
 

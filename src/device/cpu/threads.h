@@ -23,6 +23,15 @@ void parallel_for(std::int64_t count, std::int64_t item_cycles, const Body& body
   run_ranges(count, item_cycles, function, &body);
 }
 
+/// Calls `body(row)` for each row, from all threads. `row_cycles` is a rough cost of one.
+/// It is compiled for the baseline, so it cannot inline a body that is compiled for an instruction set.
+template <class Body>
+void for_each_row(std::int64_t rows, std::int64_t row_cycles, const Body& body) {
+  parallel_for(rows, row_cycles, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) body(row);
+  });
+}
+
 /// Uninitialized memory that grows as needed. Kept `thread_local`, it spares each call an allocation.
 class Scratch {
  public:

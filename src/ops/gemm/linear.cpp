@@ -103,13 +103,10 @@ void Linear::dequantize(const TensorView& weight) const {
 void SvdqLayer::dequantize_with(std::span<const float> rank_scales, float* weight, float* bias) const {
   const SvdqWeights plain = weights();
   const std::int64_t inputs = format().in_features;
-  cpu::parallel_for(
-      format().out_features, inputs * (8 + format().rank / 4), [&](std::int64_t begin, std::int64_t end) {
-        for (std::int64_t n = begin; n < end; ++n) {
-          const float sum = dequantize_row(plain, format(), rank_scales, n, weight + n * inputs);
-          if (bias != nullptr) bias[n] = sum;
-        }
-      });
+  cpu::for_each_row(format().out_features, inputs * (8 + format().rank / 4), [&](std::int64_t n) {
+    const float sum = dequantize_row(plain, format(), rank_scales, n, weight + n * inputs);
+    if (bias != nullptr) bias[n] = sum;
+  });
 }
 
 }  // namespace halfbyte::ops

@@ -179,16 +179,14 @@ void unpack_codes(const PackedWeights& weights, QuantizedMatrix& matrix) {
   const std::int64_t inputs = matrix.in_features;
   matrix.codes.resize(matrix.out_features * inputs);
   matrix.scales.resize(matrix.out_features * matrix.groups());
-  parallel_for(matrix.out_features, 2 * inputs, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t n = begin; n < end; ++n) {
-      for (std::int64_t group = 0; group * weights.layout.format.group_size < inputs; ++group) {
-        const GroupSlot slot(weights, n, group);
-        matrix.scales[n * matrix.groups() + slot.first_column / matrix.group_size] =
-            load_float(slot.header, weights.layout.scale_dtype, 0);
-        for (std::int64_t c = 0; c < std::min(slot.columns, inputs - slot.first_column); ++c) {
-          matrix.codes[n * inputs + slot.first_column + c] =
-              static_cast<std::uint8_t>(code_at(slot.words, c, matrix.bits));
-        }
+  for_each_row(matrix.out_features, 2 * inputs, [&](std::int64_t n) {
+    for (std::int64_t group = 0; group * weights.layout.format.group_size < inputs; ++group) {
+      const GroupSlot slot(weights, n, group);
+      matrix.scales[n * matrix.groups() + slot.first_column / matrix.group_size] =
+          load_float(slot.header, weights.layout.scale_dtype, 0);
+      for (std::int64_t c = 0; c < std::min(slot.columns, inputs - slot.first_column); ++c) {
+        matrix.codes[n * inputs + slot.first_column + c] =
+            static_cast<std::uint8_t>(code_at(slot.words, c, matrix.bits));
       }
     }
   });
@@ -196,19 +194,15 @@ void unpack_codes(const PackedWeights& weights, QuantizedMatrix& matrix) {
 
 void dequantize(const PackedWeights& weights, float* out) {
   const WeightFormat& format = weights.layout.format;
-  parallel_for(format.out_features, format.in_features, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t n = begin; n < end; ++n) {
-      read_channel(weights, n, out + n * format.in_features, DType::float32);
-    }
+  for_each_row(format.out_features, format.in_features, [&](std::int64_t n) {
+    read_channel(weights, n, out + n * format.in_features, DType::float32);
   });
 }
 
 void gather_rows(const PackedWeights& weights, const GatherCall& call) {
-  parallel_for(call.out.shape[0], 4 * call.out.shape[1], [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      read_channel(weights, static_cast<const std::int32_t*>(call.indices.data)[i],
-                   call.out.slice(0, i, 1).data, call.out.dtype);
-    }
+  for_each_row(call.out.shape[0], 4 * call.out.shape[1], [&](std::int64_t i) {
+    read_channel(weights, static_cast<const std::int32_t*>(call.indices.data)[i],
+                 call.out.slice(0, i, 1).data, call.out.dtype);
   });
 }
 

@@ -86,9 +86,7 @@ ResidualPanels::ResidualPanels(const SvdqWeights& weights, const LinearFormat& f
       columns > matrix.in_features ? padded_matrix(matrix, stored) : QuantizedMatrix{};
   const ops::HostMatrix source{columns > matrix.in_features ? &padded : &matrix};
   packed = pack_panels({&source, 1}, stored, options, kLargestGroup).front();
-  parallel_for(matrix.out_features, columns, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t n = begin; n < end; ++n) describe_channel(*this, weights, n);
-  });
+  for_each_row(matrix.out_features, columns, [&](std::int64_t n) { describe_channel(*this, weights, n); });
 }
 
 SvdqWeights ResidualPanels::unpack() const {
