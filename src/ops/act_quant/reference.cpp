@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <span>
 
 #include "ops/act_quant/reference.h"
@@ -82,11 +81,9 @@ ActivationCodes Codes::view() const {
 Codes quantize(const TensorView& x, const ActivationQuantizer& quantizer) {
   Codes result{quantizer.type, x.shape[0]};
   for (std::int64_t m = 0; m < result.rows; ++m) {
-    const std::vector<double> row = read(x, m * x.strides[0], x.shape[1]);
+    const std::vector<double> row = row_of(x, m);
     for (std::int64_t r = 0; r < quantizer.down.shape[0]; ++r) {
-      const std::vector<double> down = read(quantizer.down, r * quantizer.down.strides[0], x.shape[1]);
-      result.low_rank.push_back(
-          static_cast<float>(std::inner_product(row.begin(), row.end(), down.begin(), 0.0)));
+      result.low_rank.push_back(static_cast<float>(dot(row, row_of(quantizer.down, r))));
     }
 
     const std::vector<float> u = smoothed(row, quantizer);

@@ -168,10 +168,8 @@ Head attend(const Head& query, const StoredHead& stored, int length) {
 StoredHead stored_head(const AttentionCall& call, DType dtype, std::int64_t sequence, int kv_head) {
   StoredHead stored;
   for (int t = 0; t < static_cast<const std::int32_t*>(call.lengths.data)[sequence]; ++t) {
-    const Head key = read_key({call, true, sequence, kv_head, t}, dtype, t);
-    const Head value = read_row({call, false, sequence, kv_head, t}, dtype);
-    stored.keys.insert(stored.keys.end(), key.begin(), key.end());
-    stored.values.insert(stored.values.end(), value.begin(), value.end());
+    append(stored.keys, read_key({call, true, sequence, kv_head, t}, dtype, t));
+    append(stored.values, read_row({call, false, sequence, kv_head, t}, dtype));
   }
   return stored;
 }

@@ -31,7 +31,7 @@ std::vector<double> linear(const GemmCall& call, std::span<const float> weight, 
   const std::int64_t outputs = std::ssize(weight) / inputs;
   std::vector<double> y;
   for (std::int64_t m = 0; m < call.x.shape[0]; ++m) {
-    std::vector<double> x = read(call.x, m * call.x.strides[0], inputs);
+    std::vector<double> x = row_of(call.x, m);
     rms_norm(x, call.norm_weight, call.norm_epsilon);
     for (double& value : x)
       value *= call.epilogue.row_scales ? static_cast<const float*>(call.epilogue.row_scales.data)[m] : 1;

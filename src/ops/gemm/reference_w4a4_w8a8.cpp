@@ -17,8 +17,8 @@ struct Operand {
 
 Operand decode(const ActivationCodes& codes, std::int64_t row, std::int64_t width, int zero) {
   const auto* bytes = static_cast<const std::uint8_t*>(codes.codes.data) + row * codes.codes.strides[0];
-  const std::vector<double> scales = read(codes.scales, row * codes.scales.strides[0], codes.scales.shape[1]);
-  Operand operand{{}, read(codes.low_rank, row * codes.low_rank.strides[0], codes.low_rank.shape[1])};
+  const std::vector<double> scales = row_of(codes.scales, row);
+  Operand operand{{}, row_of(codes.low_rank, row)};
   for (std::int64_t k = 0; k < width; ++k) {
     const double value = activation_value(codes.type, activation_code(codes.type, bytes, k));
     operand.residual.push_back((value - zero) * scales[k / group_size_of(codes.type, width)]);
