@@ -1,7 +1,6 @@
 #include "ops/attention/attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <span>
 
 #include "core/arithmetic.h"

@@ -1,14 +1,10 @@
-#include <array>
-#include <cmath>
-#include <string_view>
-
 #include <algorithm>
+
 #include "core/arithmetic.h"
 #include "core/check_number.h"
+#include "core/floats.h"
 #include "core/tensor_checks.h"
 #include "ops/gemm/checks.h"
-#include "weights/code_values.h"
-#include "weights/matrix.h"
 
 namespace halfbyte::ops {
 namespace {

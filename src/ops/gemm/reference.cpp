@@ -1,7 +1,5 @@
-#include <cmath>
 #include <numeric>
 
-#include "core/floats.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
 

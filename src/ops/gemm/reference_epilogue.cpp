@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
-#include <numeric>
 
 #include "core/arithmetic.h"
 #include "core/floats.h"

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"

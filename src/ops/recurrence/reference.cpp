@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "core/floats.h"
 #include "ops/recurrence/recurrence.h"
 #include "ops/reference.h"
 

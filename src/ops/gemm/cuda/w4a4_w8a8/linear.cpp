@@ -1,6 +1,4 @@
 // SVDQuant and W8A8 layers on a GPU: their memory.
-#include <algorithm>
-
 #include "ops/act_quant/cuda/launch.h"
 #include "ops/gemm/backends.h"
 #include "ops/gemm/cuda/w4a4_w8a8/launch.h"
