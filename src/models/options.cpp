@@ -1,10 +1,8 @@
 #include "models/options.h"
 
 #include "core/check.h"
-#include "core/check_number.h"
 #include "core/floats.h"
 #include "core/runtime.h"
-#include "quantize/rounding.h"
 
 namespace halfbyte::models {
 
@@ -23,24 +21,12 @@ void validate(const ModelOptions& options) {
   check_bits("head_bits", options.head_bits);
 }
 
-void check_size(const char* name, std::int64_t size, std::int64_t largest) {
-  check_range(name, size, 1, largest);
-}
-
 DType activation_dtype(const ModelOptions& options) {
   return options.dtype.value_or(options.device.kind == DeviceKind::cpu ? DType::float32 : DType::float16);
 }
 
 LinearOptions linear_options(const ModelOptions& options) {
   return {options.device, options.activations, options.batch_invariant};
-}
-
-WeightFormat loaded_format(WeightFormat format, int rounded_bits, const ModelOptions& options) {
-  if (!format.dense()) return format;
-  if (rounded_bits != 0)
-    return quantize::rounded_format(format.out_features, format.in_features, rounded_bits);
-  if (options.device.kind == DeviceKind::cuda) format.element = dense_element(activation_dtype(options));
-  return format;
 }
 
 }  // namespace halfbyte::models
