@@ -1,6 +1,6 @@
 """halfbyte's layers as PyTorch modules. Importing this also registers the operators `torch.ops.halfbyte`."""
 
-from halfbyte.torch import _vecquant  # noqa: F401
+from halfbyte.torch import _first_pickles, _vecquant  # noqa: F401
 from halfbyte.torch._linear import Linear
 from halfbyte.torch._parallel import ColumnParallelLinear, RowParallelLinear
 from halfbyte.torch._svdq import SvdqLinear
