@@ -58,6 +58,7 @@ void validate(const DecoderConfig& config) {
   check_range("max_context", config.max_context, 1, kMaxWidth);  // Positions must be exact in float32.
   check_range("layers", config.layers, 1, kMaxCount);
   check_positive("norm_epsilon", config.norm_epsilon);
+  if (config.final_norm.empty()) fail("final_norm: expected a name, found none");
   if (!config.layer_specs.empty() && std::ssize(config.layer_specs) != config.layers) {
     fail("layer_specs: expected none, or one for each of the ", config.layers, " layers, found ",
          config.layer_specs.size());

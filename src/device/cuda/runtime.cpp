@@ -252,6 +252,7 @@ DeviceScope::DeviceScope(Device device) : current_(checked_runtime(device.index)
   if (previous_ != current_) check_driver(set_context(current_), "selecting a device");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only the first lookup throws, and the constructor made it.
 DeviceScope::~DeviceScope() {
   if (previous_ != current_) set_context(previous_);
 }

@@ -154,6 +154,9 @@ void check_call(const GemmCall& call, const LinearFormat& format, Device device)
   }
   if (operand.data != call.y.data || operand.strides[0] != call.y.strides[0])
     memory.read(operand_name, operand);
+  memory.read("norm_weight", call.norm_weight);
+  memory.read("row_scales", call.epilogue.row_scales);
+  memory.read("row_starts", call.row_starts);
   const CodeShape z{.rows = call.rows(), .width = format.out_features};
   if (requantization != nullptr) check_stage(*requantization, z, dtype, device, memory);
   if (const auto* stage = std::get_if<RotatedHeads>(&call.epilogue.stage))

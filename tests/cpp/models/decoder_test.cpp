@@ -130,6 +130,31 @@ TEST_P(Decoder, RunsLayersThatDifferAndHaveOtherNames) {
   EXPECT_THROW(wider.load(options()), ArgumentError);
 }
 
+TEST_P(Decoder, SmallLayersMayDifferInTheirHeads) {
+  // The first layer gets a KV head for each query head, by repeating the shared ones.
+  const TinyDecoder plain;
+  TinyDecoder repeated;
+  repeated.config.layer_specs = {plain.config.layer_spec(0), plain.config.layer_spec(1)};
+  AttentionSpec& attention = repeated.config.layer_specs[0].attention;
+  const int shared = std::exchange(attention.kv_heads, attention.query_heads);
+  for (const std::string& module : {attention.key.name, attention.value.name}) {
+    for (const std::string& name : {module + ".weight", module + ".bias"}) {
+      const TensorView& old = std::get<DenseWeight>(plain.weights.at(name)).tensor;
+      const std::int64_t size = old.elements() / shared;
+      std::vector<float> values;
+      for (int head = 0; head < attention.query_heads; ++head) {
+        const float* first =
+            static_cast<const float*>(old.data) + head * shared / attention.query_heads * size;
+        values.insert(values.end(), first, first + size);
+      }
+      std::vector<std::int64_t> shape{std::int64_t{attention.query_heads} * attention.head_size};
+      if (old.rank == 2) shape.push_back(old.shape[1]);
+      repeated.weights[name] = dense_weight(values, shape);
+    }
+  }
+  expect_logits(repeated, plain);
+}
+
 TEST_P(Decoder, RefusesLogitsThatAreNotFinite) {
   TinyDecoder tiny;
   const std::int64_t hidden = tiny.config.hidden_size;
@@ -172,6 +197,9 @@ TEST(DecoderErrors, NameTheOption) {
             "ArgumentError: max_batch: expected at least 1, found 0");
   EXPECT_THROW(Model(DecoderConfig{}, tiny.reader()), ArgumentError);
   EXPECT_THROW(Model(tiny.config, nullptr), ArgumentError);
+  DecoderConfig unnamed = tiny.config;
+  unnamed.final_norm.clear();
+  EXPECT_THROW(Model(unnamed, tiny.reader()), ArgumentError);
 }
 
 TEST(DecoderPlan, JoinsOnlyEqualInputOrdersAndStatesWidening) {

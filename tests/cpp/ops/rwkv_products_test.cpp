@@ -68,7 +68,7 @@ class RwkvProductsTest : public RwkvTest {
       if (is_public()) {
         runtime().capture(call.stream, [&] { mix(call); })();
       } else {
-        HALFBYTE_ON_ISA(*GetParam().isa, sparse_channel_mix(packed.view, call));
+        HALFBYTE_ON_ISA(GetParam().isa.value_or(cpu::Isa::portable), sparse_channel_mix(packed.view, call));
       }
       host(call.hidden, call.residual);
       // A dense product rounds the squares and the weights to 16 bits.

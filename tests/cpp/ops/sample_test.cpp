@@ -39,7 +39,7 @@ class SampleTest : public BackendTest {
       if (on_gpu() || GetParam().isa == cpu::best_isa()) {
         ops::sample(call);
       } else {
-        HALFBYTE_ON_ISA(*GetParam().isa, sample(call));
+        HALFBYTE_ON_ISA(GetParam().isa.value_or(cpu::Isa::portable), sample(call));
       }
     })();
 

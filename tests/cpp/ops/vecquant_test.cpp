@@ -88,7 +88,8 @@ class Problem {
       quantized_matmul(x.view(), weights(), out.view(), {spec_.accumulate, place_.stream});
     } else {
       HALFBYTE_ON_ISA(
-          *isa, vecquant(ops::checked_vecquant(x.view(), weights(), out.view(), spec_.accumulate), {}, {}));
+          isa.value_or(cpu::Isa::portable),
+          vecquant(ops::checked_vecquant(x.view(), weights(), out.view(), spec_.accumulate), {}, {}));
     }
   }
 

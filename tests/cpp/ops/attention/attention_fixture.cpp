@@ -201,7 +201,7 @@ void AttentionTest::run(const AttentionCall& call) {
   if (on_gpu() || isa == cpu::best_isa()) {
     ops::attention(call);
   } else {
-    HALFBYTE_ON_ISA(*isa, attention(call));
+    HALFBYTE_ON_ISA(isa.value_or(cpu::Isa::portable), attention(call));
   }
 }
 

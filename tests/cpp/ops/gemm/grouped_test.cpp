@@ -125,6 +125,10 @@ TEST_P(GroupedTest, SmallBadRowStartsStayInsideTheTensors) {
   EXPECT_THROW(grouped_.packed->run(call), ArgumentError);
   call.row_starts = starts.view();
   EXPECT_THROW(singles_.front().packed->run(call), ArgumentError);
+  GemmCall overlapping = call;
+  overlapping.epilogue.row_scales = {call.y.data, DType::float32, {5}, place().device};
+  set(starts, {0, 2, 5});
+  EXPECT_NE(error_of([&] { grouped_.packed->run(overlapping); }).find("overlap"), std::string::npos);
   for (const Starts& bad : {Starts{0, 4, 2}, Starts{0, 2, 900}, Starts{-70, 2, 5}}) {
     set(starts, bad);
     if (!on_gpu()) {

@@ -199,7 +199,8 @@ LinearOptions LinearTest::options(bool dense) {
   const Backend& backend = GetParam();
   LinearOptions options{.device = backend.device};
   if (on_gpu()) return options;
-  options.kernel = concat(name_of(*backend.isa), backend.int8 && !dense ? "_int8" : "_float");
+  options.kernel =
+      concat(name_of(backend.isa.value_or(cpu::Isa::portable)), backend.int8 && !dense ? "_int8" : "_float");
   return options;
 }
 

@@ -301,7 +301,7 @@ std::vector<LayerKind> SvdqGemmTest::kinds(bool all) {
 LinearOptions SvdqGemmTest::options(const LayerKind& kind) {
   LinearOptions options{GetParam().device, kind.compute};
   if (!on_gpu())
-    options.kernel = concat(name_of(*GetParam().isa), '_',
+    options.kernel = concat(name_of(GetParam().isa.value_or(cpu::Isa::portable)), '_',
                             kind.weights == CodeType::int8 && kind.compute == Activations::int8
                                 ? "w8a8"
                                 : compute_name(kind.compute));
