@@ -175,11 +175,11 @@ def test_compiled_code_follows_loras_on_every_kind_of_layer(path, device):
     compiled = torch.compile(
         model, **{"mode": "reduce-overhead"} if device == "cuda" else {"backend": "eager"}
     )
-    last = np.zeros(())
+    last = np.zeros(())  # The LoRAs are strong, since Inductor rounds otherwise than the plain model.
     for change, options in [
         (lambda: None, {}),
-        (lambda: model.load_lora(diffusers_lora(["x_embedder", DOUBLE + "norm1.linear"])[0], "side"), {}),
-        (lambda: model.load_lora(diffusers_lora([DOUBLE + "attn.to_v"])[0]), {}),
+        (lambda: model.load_lora(diffusers_lora(["x_embedder", DOUBLE + "norm1.linear"])[0], "side", 8), {}),
+        (lambda: model.load_lora(diffusers_lora([DOUBLE + "attn.to_v"])[0], strength=8), {}),
         (lambda: model.unload_lora("side"), {}),
         (lambda: None, {"joint_attention_kwargs": {"scale": -1.0}}),
     ]:
