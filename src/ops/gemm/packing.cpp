@@ -135,16 +135,16 @@ SvdqPtr pack_svdq(const SvdqWeights& weights, const LinearOptions& options) {
                                                 cuda::pack_svdq(weights, format, options)));
 }
 
-LinearPlan plan_linear(const WeightFormat& weights, std::int64_t rows, const LinearOptions& options) {
-  check_format(weights, options.device);
+LinearPlan plan_linear(const WeightFormat& format, std::int64_t rows, const LinearOptions& options) {
+  check_format(format, options.device);
   checked_rows(rows);
-  if (quantizes_inputs(weights, options)) {
-    const LinearFormat format{weights, 1, Activations::int8};
-    return HALFBYTE_CPU_OR_CUDA(options.device, cpu::plan_w8a8(format, rows, options),
-                                cuda::plan_w8a8(format, rows, options));
+  if (quantizes_inputs(format, options)) {
+    const LinearFormat planned{format, 1, Activations::int8};
+    return HALFBYTE_CPU_OR_CUDA(options.device, cpu::plan_w8a8(planned, rows, options),
+                                cuda::plan_w8a8(planned, rows, options));
   }
-  return HALFBYTE_CPU_OR_CUDA(options.device, cpu::plan_weight_only({weights}, rows, options),
-                              cuda::plan_weight_only({weights}, rows, options));
+  return HALFBYTE_CPU_OR_CUDA(options.device, cpu::plan_weight_only({format}, rows, options),
+                              cuda::plan_weight_only({format}, rows, options));
 }
 
 }  // namespace halfbyte::ops

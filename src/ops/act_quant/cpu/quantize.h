@@ -125,7 +125,8 @@ inline BatchRows read_batch(const RowBatch& batch, float* scratch) {
       store(row + k, rounded_to(quantizer.dtype, pairs.even * rounded_to(quantizer.dtype, gelu(pairs.odd))));
     }
   }
-  if (quantizer.down) project_down(rows, quantizer.down, static_cast<float*>(batch.out.low_rank.data));
+  if (quantizer.down && batch.out.low_rank)
+    project_down(rows, quantizer.down, static_cast<float*>(batch.out.low_rank.data));
   for (std::int64_t m = 0; m < rows.count; ++m) smooth_row(rows[m], rows, quantizer);
   return rows;
 }

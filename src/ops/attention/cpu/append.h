@@ -16,7 +16,7 @@ struct TokenRun {
 
 inline void choose_offsets(const AttentionCall& call, const float* key, KeyOffset* offsets) {
   const int half = call.head_size / 2;
-  float sizes[kMaxHeadSize / 2];
+  float sizes[kMaxHeadSize / 2] = {};
   float sorted[kMaxHeadSize / 2];
   for (int i = 0; i < half; ++i) {
     sorted[i] = sizes[i] = std::max(0.0F, key[i] * key[i] + key[i + half] * key[i + half]);  // Never NaN.
@@ -50,7 +50,7 @@ inline float quantize_row(const float* head, int size, int bits, std::uint8_t* r
   const auto limit = static_cast<float>(middle);
   const float scale = (high >= depth ? -high : depth) / limit + sum_of_lanes(zeros);
 
-  std::int8_t steps[kMaxHeadSize];
+  std::int8_t steps[kMaxHeadSize] = {};
   for (int i = 0; i < size; i += kLanes) {
     const Floats exact = std::abs(scale) > 0 ? load<Floats>(head + i) / scale : Floats{};
     store_bytes(steps + i, round_to_ints(-larger(-larger(exact, broadcast(-limit)), broadcast(1 - limit))));

@@ -56,6 +56,7 @@ class GroupedTest : public LinearTest {
   void check_groups(const CallSpec& spec, const std::vector<Starts>& cases) {
     Problem problem(singles_.front(), spec, place(), dtype());
     std::vector<Expected> by_matrix;
+    by_matrix.reserve(singles_.size());
     for (const Layer& single : singles_)
       by_matrix.push_back(Problem(single, spec, place(), dtype()).expected());
     const DeviceTensor starts(place(), DType::int32, {std::ssize(singles_) + 1});

@@ -10,9 +10,7 @@
 namespace halfbyte::cuda::act_quant {
 namespace {
 
-using ops::SvdqKernel;
-
-TEST(ScaledLayout, GivesAThreadEightNeighbouringChannels) {
+TEST(SvdqLayout, GivesAThreadEightNeighbouringChannels) {
   for (int column = 0; column < 96; ++column) {
     const int lane = column % 8 / 2;
     const int index = column % 32 / 8 * 2 + column % 2;
@@ -21,7 +19,7 @@ TEST(ScaledLayout, GivesAThreadEightNeighbouringChannels) {
   }
 }
 
-TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
+TEST(SvdqLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
   const Tiling tiling{.tokens = 390, .item_tokens = 130, .channels = 864, .seam = 288};
   // Whole tiles alone, a last round that is halved, and nothing but halves.
   for (const auto [blocks, clusters, task_count] :
@@ -42,7 +40,7 @@ TEST(ScaledLayout, TilesCoverEachOutputOnceAndKeepToTheirItemAndSide) {
   }
 }
 
-TEST(ScaledLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
+TEST(SvdqLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
   const Tiling tiling{.tokens = 128, .item_tokens = 128, .channels = 3900};
   const int first = tiling.first_fine_tile();
   EXPECT_EQ(TileTasks::of(tiling, 1, 1, 12, first).count(), 16 + 4);
@@ -54,7 +52,7 @@ TEST(ScaledLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
   }
 }
 
-TEST(ScaledLayout, PackedWeightsComeBackExactly) {
+TEST(SvdqLayout, PackedWeightsComeBackExactly) {
   for (const CodeType type : {CodeType::int4, CodeType::e2m1, CodeType::int8}) {
     const LinearFormat format = svdq_format(45, 200, type, 24);
     SvdqWeights weights = reference::random_svdq_weights(format, 7);

@@ -45,6 +45,7 @@ inline void unpack_nibbles(CodeType type, const std::uint8_t* codes, int columns
 
 inline void load_low_rank(const LinearFormat& format, const GemmCall& call, const TensorView& low_rank,
                           const Slab& slab, int first) {
+  if (!low_rank) return;
   RowChunk* chunks = slab.chunks + ChunkLayout(format).residual_chunks * slab.rows + first;
   for (std::int64_t m = 0; m < low_rank.shape[0]; ++m) {
     const float* values = static_cast<const float*>(low_rank.data) + m * format.rank;

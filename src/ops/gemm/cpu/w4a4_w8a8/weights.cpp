@@ -16,7 +16,8 @@ std::int64_t lane_index(std::int64_t channel, std::int64_t index, std::int64_t c
   return (channel / kPanelChannels * count + index) * kPanelChannels + channel % kPanelChannels;
 }
 
-WeightFormat padded_format(WeightFormat format) {
+WeightFormat padded_format(const WeightFormat& source) {
+  WeightFormat format = source;
   format.in_features = round_up(format.in_features, ResidualPanels::kColumnMultiple);
   if (format.int8_inputs) format.group_size = format.in_features;
   return format;
