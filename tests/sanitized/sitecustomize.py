@@ -3,16 +3,15 @@
 import importlib.util
 import os
 import sys
+from importlib.machinery import PathFinder
 
 
-class Finder:
-    @staticmethod
-    def find_spec(name, _path, _target=None):
-        if name == "torch":
-            raise ModuleNotFoundError("the sanitized tests run without torch", name=name)
+class Finder(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
         if name == "halfbyte._core":
             return importlib.util.spec_from_file_location(name, os.environ["HALFBYTE_SANITIZED_CORE"])
-        return None
+        return None if name == "torch" else super().find_spec(name, path, target)
 
 
-sys.meta_path.insert(0, Finder)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
