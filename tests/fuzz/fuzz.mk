@@ -1,9 +1,9 @@
 # Builds the libFuzzer targets with ASan and UBSan, and runs each for FUZZ_SECONDS. `make fuzz` runs this file.
 # The inputs that reach new code are kept in build/fuzz for the next run, and so is one that fails.
 #
-# On Debian it needs clang and libclang-rt-dev.
+# On Debian it needs clang-22, libclang-rt-22-dev and libomp-22-dev.
 
-CLANG ?= clang++
+CLANG ?= clang++-22
 FUZZ_SECONDS ?= 60
 OUT := build/fuzz
 
