@@ -6,11 +6,15 @@
 // that no thread runs among destroyed statics and no child inherits a held lock.
 #pragma once
 
+#include <chrono>
 #include <exception>
 
 #include "module.h"
 
 namespace halfbyte::bindings {
+
+/// The longest that a thread waits in C++ at a time, which is how long Ctrl-C, a fork and the exit may take.
+inline constexpr std::chrono::milliseconds kPatience(50);
 
 void guard_exit_and_fork();
 

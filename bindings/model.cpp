@@ -1,4 +1,4 @@
-// Building a model and generating from it. Whatever may take the engine's lock runs without the GIL.
+// Building a model and starting its requests. Whatever may wait runs without the GIL.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -25,13 +25,17 @@ using State = std::optional<RwkvState>;
 template <class Config>
 std::shared_ptr<Engine> load(const Config& config, const Reader& read, const ModelOptions& options) {
   const ReleasedGil released;
-  return engine::load(config, weight_reader(read), options);
+  // Whichever object is the last to hold the engine, it then waits for a step and for the device.
+  return {engine::load(config, weight_reader(read), options).release(), [](const Engine* engine) {
+            std::optional<ReleasedGil> dropping;
+            if (!ReleasedGil::active()) dropping.emplace();
+            delete engine;
+          }};
 }
 
-/// Python sees Ctrl-C between two steps.
 void finish(Generation generation) {
   while (!generation.done()) {
-    generation.step();
+    generation.step(kPatience);
     check_signals();
   }
 }
@@ -46,30 +50,6 @@ RwkvState prefill(Engine& engine, const Tokens& tokens, const State& state) {
   State result;
   finish(engine.start_prefill(tokens, state, result));
   return result.value();  // NOLINT(bugprone-unchecked-optional-access): the last step sets it, or throws.
-}
-
-void bind_generation(nb::module_& module) {
-  nb::class_<Request>(module, "Request")
-      .def(nb::init<Tokens, std::int64_t, float, std::int32_t, float, std::uint64_t, Tokens, float, float,
-                    float, State>(),
-           "prompt"_a, "max_tokens"_a, "temperature"_a, "top_k"_a, "top_p"_a, "seed"_a, "stop_tokens"_a,
-           "presence_penalty"_a, "frequency_penalty"_a, "penalty_decay"_a, "state"_a.none());
-
-  nb::enum_<Finish>(module, "Finish")
-      .value("none", Finish::none)
-      .value("stop", Finish::stop)
-      .value("length", Finish::length);
-
-  nb::class_<TokenEvent>(module, "TokenEvent")
-      .def_ro("request", &TokenEvent::request)
-      .def_ro("token", &TokenEvent::token)
-      .def_ro("finish", &TokenEvent::finish);
-
-  nb::class_<Generation>(module, "Generation")
-      .def("step", &Generation::step, WithoutGil())
-      .def("cancel", &Generation::cancel, "request"_a, WithoutGil())
-      .def("cancel_all", &Generation::cancel_all, WithoutGil())
-      .def("done", &Generation::done, WithoutGil());
 }
 
 }  // namespace
@@ -88,7 +68,17 @@ WeightReader weight_reader(const Reader& read) {
 }
 
 void bind_model(nb::module_& module) {
-  bind_generation(module);
+  nb::class_<ModelStats>(module, "ModelStats")
+      .def_ro("running", &ModelStats::running)
+      .def_ro("waiting", &ModelStats::waiting)
+      .def_ro("pages", &ModelStats::pages)
+      .def_ro("held_pages", &ModelStats::held_pages)
+      .def_ro("idle_pages", &ModelStats::idle_pages)
+      .def_ro("steps", &ModelStats::steps)
+      .def_ro("prompt_tokens", &ModelStats::prompt_tokens)
+      .def_ro("cached_tokens", &ModelStats::cached_tokens)
+      .def_ro("generated_tokens", &ModelStats::generated_tokens)
+      .def_ro("preemptions", &ModelStats::preemptions);
 
   nb::class_<engine::MemoryUse>(module, "MemoryUse")
       .def_ro("weight_bytes", &engine::MemoryUse::weight_bytes)
@@ -99,7 +89,8 @@ void bind_model(nb::module_& module) {
       .def("start", &Engine::start, "requests"_a, WithoutGil())
       .def("logits", fill_logits, "tokens"_a, "out"_a, "state"_a.none() = nb::none())
       .def("prefill", prefill, "tokens"_a, "state"_a.none(), WithoutGil())
-      .def("memory_use", &Engine::memory_use, WithoutGil());
+      .def("memory_use", &Engine::memory_use)
+      .def("stats", &Engine::stats);
 
   module.def("load_decoder", load<DecoderConfig>, "config"_a, "read"_a, "options"_a);
   module.def("load_rwkv", load<RwkvConfig>, "config"_a, "read"_a, "options"_a);

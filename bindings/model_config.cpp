@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/engine.h"
+#include "engine/requests.h"
 #include "gil.h"
 #include "models/decoder.h"
 #include "models/plan.h"
@@ -89,7 +89,8 @@ void bind_config(nb::module_& module) {
       .def_rw("max_cache_tokens", &ModelOptions::max_cache_tokens)
       .def_rw("kv_cache_bits", &ModelOptions::kv_cache_bits)
       .def_rw("state_dtype", &ModelOptions::state_dtype)
-      .def_rw("head_bits", &ModelOptions::head_bits);
+      .def_rw("head_bits", &ModelOptions::head_bits)
+      .def_rw("reuse_prefixes", &ModelOptions::reuse_prefixes);
 }
 
 void bind_plan(nb::module_& module) {
@@ -131,7 +132,7 @@ void bind_plan(nb::module_& module) {
       "cache_bytes_per_token",
       [](const DecoderConfig& config, const ModelOptions& options) {
         const models::PageFormat page = models::page_format(config, options);
-        return page.bytes() / page.tokens;
+        return page.bytes / page.tokens;
       },
       "config"_a, "options"_a);
 }

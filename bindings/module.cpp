@@ -20,6 +20,7 @@ void bind_all(nb::module_& module) {
   bind_types(module);
   bind_model_config(module);
   bind_rwkv_model(module);
+  bind_generation(module);
   bind_model(module);
   bind_kv_cache(module);
   bind_layouts(module);

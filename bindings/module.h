@@ -12,6 +12,7 @@ void bind_errors(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_generation(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_model_config(nb::module_& module);
 void bind_vecquant(nb::module_& module);

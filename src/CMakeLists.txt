@@ -1,8 +1,10 @@
 # cmake/sources.cmake says what each kind of file is compiled for.
 halfbyte_sources(halfbyte
   HOST cache/checks.cpp cache/device_tables.cpp cache/kv_cache.cpp cache/page_book.cpp cache/page_pool.cpp
-    cache/page_store.cpp core/check.cpp core/free_memory.cpp core/runtime.cpp core/tensor.cpp core/tensor_checks.cpp
-    engine/engine.cpp engine/model.cpp engine/repetitions.cpp engine/runner.cpp models/decoder.cpp
+    cache/prefix_cache.cpp cache/prefix_index.cpp core/check.cpp core/free_memory.cpp core/region.cpp core/runtime.cpp
+    core/tensor.cpp core/tensor_checks.cpp engine/adjustments.cpp engine/engine.cpp engine/generation.cpp
+    engine/job.cpp engine/limits.cpp engine/loop.cpp engine/model.cpp engine/requests.cpp engine/runner.cpp
+    engine/sampler.cpp engine/scheduler.cpp engine/worker.cpp models/decoder.cpp
     models/decoder_config.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
     models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rwkv.cpp models/rwkv_state.cpp
     models/rwkv_weights.cpp models/sequence_attention.cpp models/weight_checks.cpp models/world_tokenizer.cpp
@@ -12,7 +14,8 @@ halfbyte_sources(halfbyte
     weights/join.cpp weights/matrix.cpp weights/nunchaku.cpp weights/nunchaku_writer.cpp weights/parsed.cpp
     weights/slice.cpp weights/stored.cpp weights/writers.cpp device/cpu/isa.cpp device/cpu/threads.cpp
     device/cpu/weight_memory.cpp
-  CUDA_HOST device/cuda/launch.cpp device/cuda/runtime.cpp device/cuda/tensor_map.cpp)
+  CUDA_HOST device/cuda/graph.cpp device/cuda/launch.cpp device/cuda/memory.cpp device/cuda/runtime.cpp
+    device/cuda/tensor_map.cpp)
 set_source_files_properties(device/cuda/runtime.cpp TARGET_DIRECTORY halfbyte PROPERTIES
   COMPILE_DEFINITIONS HALFBYTE_CUDA_ARCHITECTURES="${HALFBYTE_CUDA_TARGET_TEXT}")
 

@@ -12,17 +12,13 @@
 
 #include "halfbyte/device.h"
 #include "halfbyte/error.h"
+#include "halfbyte/generation.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte {
-
-namespace engine {
-class Engine;
-struct Job;
-}  // namespace engine
 
 enum class RopeScaling {
   none,
@@ -147,83 +143,53 @@ struct ModelOptions {
 
   Activations activations = Activations::automatic;
 
-  /// Makes a request's logits independent of the other requests and of `prefill_chunk`, to the last bit.
+  /// Makes a request's logits independent of the other requests, of `prefill_chunk`, of reused prefixes and
+  /// of preemption, to the last bit.
   bool batch_invariant = false;
 
   /// The most requests that run at once. The others wait.
   int max_batch = 256;
 
-  /// The most prompt tokens in one step. 0 means 2048 on a GPU and 256 on the CPU.
+  /// The tokens of one step that reads prompts. 0 means 2048 on a GPU and 256 on the CPU.
   int prefill_chunk = 0;
 
-  /// A limit on the KV cache, in tokens of all running requests. 0 leaves it to the free memory.
+  /// A limit on the KV cache, in tokens of all requests and kept prefixes. 0 leaves it to the free memory.
   std::int64_t max_cache_tokens = 0;
 
   /// 4 or 8 stores keys and values in that many bits. 0 keeps them in `dtype`.
   int kv_cache_bits = 0;
 
-  /// Of an RWKV-7 model's state matrices: float32, the default, or float16.
+  /// Of an RWKV-7 model's state matrices: float32, the default, or float16. `batch_invariant` keeps float32.
   std::optional<DType> state_dtype;
 
   /// 4 or 8 rounds a dense head to that many bits. On the CPU a tied embedding is then the rounded head; a
   /// GPU keeps the dense embedding beside it.
   int head_bits = 0;
+
+  /// Keeps what earlier requests have read while there is room, so that later ones need not read it again.
+  bool reuse_prefixes = true;
 };
 
-struct Request {
-  std::vector<std::int32_t> prompt;
-  std::int64_t max_tokens = 64;  ///< A request also ends when the context is full.
-  float temperature = 0;         ///< 0 is greedy.
-  std::int32_t top_k = 0;        ///< 0 keeps all.
-  float top_p = 1;
-  std::uint64_t seed = 0;
-  std::vector<std::int32_t> stop_tokens;
+/// What a model is doing, as of its last step.
+struct ModelStats {
+  std::int64_t running = 0;  ///< Requests that have their pages.
+  std::int64_t waiting = 0;
 
-  /// Each token generated so far has its logit lowered by presence_penalty + count * frequency_penalty. After
-  /// every step the counts are multiplied by `penalty_decay`, and then the new token's rises by 1.
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  float penalty_decay = 1;
+  // A page of a decoder holds 64 tokens, and one of RWKV-7 a state.
+  std::int64_t pages = 0;
+  std::int64_t held_pages = 0;  ///< By requests.
+  std::int64_t idle_pages = 0;  ///< Prefixes that no request holds. The others are free.
 
-  /// For RWKV-7: what the model has read before the prompt.
-  std::optional<RwkvState> state;
+  // Since it was loaded.
+  std::int64_t steps = 0;
+  std::int64_t prompt_tokens = 0;
+  std::int64_t cached_tokens = 0;  ///< Prompt tokens that were not read again.
+  std::int64_t generated_tokens = 0;
+  std::int64_t preemptions = 0;
 };
 
-enum class Finish {
-  none,    ///< More tokens follow.
-  stop,    ///< This is a stop token, and no part of the continuation.
-  length,  ///< This is the last token that `max_tokens` or the context allows.
-};
-
-struct TokenEvent {
-  std::size_t request = 0;  ///< An index into the requests that the generation began with.
-  std::int32_t token = 0;
-  Finish finish = Finish::none;
-};
-
-/// Requests in progress. Dropping it cancels them.
-class Generation {
- public:
-  /// Returns the tokens made since the last call, first running one step of the model if there are none.
-  /// A step that only reads prompts makes none.
-  std::vector<TokenEvent> step();
-
-  /// Ends one request and frees its cache. `step` returns no more of its tokens.
-  void cancel(std::size_t request);
-  void cancel_all();
-
-  /// Whether `step` has nothing more to return.
-  bool done() const;
-
- private:
-  friend class engine::Engine;
-  explicit Generation(std::shared_ptr<engine::Job> job) : job_(std::move(job)) {}
-
-  std::shared_ptr<engine::Job> job_;
-};
-
-/// A language model on one device. Copies share it. Calls may come from several threads, whose requests are
-/// then batched together. It stays usable after a wrong argument and after running out of memory.
+/// A language model on one device. Copies share it. Calls may come from any threads: a thread of its own
+/// batches their requests. It stays usable after a wrong argument and after running out of memory.
 class Model {
  public:
   Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options = {});
@@ -251,6 +217,8 @@ class Model {
 
   /// The memory that the weights, the cache and the buffers take now.
   std::size_t bytes() const;
+
+  ModelStats stats() const;
 
  private:
   std::shared_ptr<engine::Engine> engine_;

@@ -10,7 +10,8 @@ from halfbyte._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from halfbyte._generation import Stream
+from halfbyte._generation.continuations import TokenLogprobs
+from halfbyte._generation.stream import Stream
 from halfbyte._kv_cache import KvCache
 from halfbyte._linear import Linear
 from halfbyte._model import Model, load
@@ -34,6 +35,7 @@ __all__ = [
     "RwkvState",
     "Stream",
     "SvdqLinear",
+    "TokenLogprobs",
     "UnsupportedError",
     "WorldTokenizer",
     "load",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,10 @@ from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
 from halfbyte._errors import ArgumentError, OutOfMemoryError, UnsupportedError
-from halfbyte._generation import Continuation, Sampling, SamplingOptions, Stream, TextContinuation, run
+from halfbyte._generation.continuations import Continuation, TextContinuation
+from halfbyte._generation.reader import Reader
+from halfbyte._generation.sampling import Sampling, SamplingOptions
+from halfbyte._generation.stream import Stream
 from halfbyte._models import rwkv_state
 from halfbyte._models.chat_defaults import ChatDefaults
 from halfbyte._models.families import Source, open_source
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+# RWKV-7 has no context that would end a reply which goes round in circles.
+_LONGEST_RWKV_REPLY = 32768
 
 
 def load(
@@ -47,6 +54,7 @@ def load(
     max_batch: int = 256,
     prefill_chunk: int | None = None,
     max_cache_tokens: int | None = None,
+    reuse_prefixes: bool = True,
     progress: Progress | None = None,
 ) -> Model:
     """Loads a Llama, Mistral, Qwen2, Qwen3 or RWKV-7 checkpoint, dense or quantized.
@@ -68,12 +76,14 @@ def load(
             `rwkv` package.
         batch_invariant: Makes each request's bits independent of the others, at some cost in speed.
         max_batch: The most requests that run at once.
-        prefill_chunk: The most prompt tokens in one step. By default 2048 on a GPU and 256 on the CPU.
-        max_cache_tokens: Limits the cache of all running requests. By default the free memory does.
+        prefill_chunk: The tokens of a step that reads prompts. By default 2048 on a GPU and 256 on the CPU.
+        max_cache_tokens: Limits the cache of all requests and kept prefixes. By default the free memory does.
+        reuse_prefixes: Keeps what earlier requests have read, so that later ones need not read it again.
         progress: Is called with the number of weights loaded so far, and their total.
     """
     options = model_options(device, dtype, weights, kv_cache, activations, head, state_dtype)
     options.batch_invariant = bool(batch_invariant)
+    options.reuse_prefixes = bool(reuse_prefixes)
     options.max_batch = _arguments.whole_number("max_batch", max_batch, 1)
     if prefill_chunk is not None:
         options.prefill_chunk = _arguments.whole_number("prefill_chunk", prefill_chunk, 1)
@@ -129,6 +139,10 @@ class Model:
         use = self._engine.memory_use()
         return use.weight_bytes + use.cache_bytes + use.buffer_bytes
 
+    def stats(self) -> _core.ModelStats:
+        """The requests and the cache's pages as of the last step, and counts since loading."""
+        return self._engine.stats()
+
     def encode(self, text: str) -> list[int]:
         """The token ids of a prompt."""
         if not isinstance(text, str):
@@ -165,7 +179,7 @@ class Model:
     def generate(  # type: ignore[overload-overlap]  # A string is also a sequence of strings.
         self,
         prompts: str,
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> str: ...
@@ -173,7 +187,7 @@ class Model:
     def generate(
         self,
         prompts: Sequence[str],
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[str]: ...
@@ -181,7 +195,7 @@ class Model:
     def generate(
         self,
         prompts: Sequence[int],
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[int]: ...
@@ -189,7 +203,7 @@ class Model:
     def generate(
         self,
         prompts: Sequence[str | _TokenIds] | _TokenIds,
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> list[Any]: ...
@@ -197,7 +211,7 @@ class Model:
     def generate(
         self,
         prompts: object,
-        max_tokens: int = 64,
+        max_tokens: int | None = 64,
         temperature: float | None = None,
         **options: Unpack[SamplingOptions],
     ) -> Any:
@@ -205,10 +219,11 @@ class Model:
 
         Args:
             prompts: A string or a list of token ids, or a list of those.
-            max_tokens: The most new tokens. A continuation also ends when the context is full.
-            temperature: 0 is greedy. That is the default, but with `top_k` or `top_p` it is 1.
+            max_tokens: The most new tokens, or None. A continuation also ends when the context is full.
+            temperature: 0 is greedy. That is the default, but with `top_k`, `top_p` or `min_p` it is 1.
             top_k: Samples from this many likeliest tokens. 0, the default, keeps all.
             top_p: Samples from the fewest likeliest tokens that have this much probability.
+            min_p: Samples from the tokens that are at least this many times as likely as the likeliest.
             seed: Prompt i draws with `seed + i`. By default it is random.
             stop: Text that ends a continuation, and is left out of it.
             stop_tokens: Token ids that do so, beside the checkpoint's end-of-sequence tokens.
@@ -216,8 +231,14 @@ class Model:
             presence_penalty: Lowers the logit of each token that has been generated.
             frequency_penalty: Lowers it by this much more for each time.
             penalty_decay: Multiplies those counts after every step.
+            repetition_penalty: Divides the positive logits of the prompt's and the generated tokens, and
+                multiplies their negative ones.
+            logit_bias: From token ids to what is added to their logits.
+            token_mask: Is called before each token with those generated so far. It returns a boolean for each
+                token of the vocabulary, or those as the bits of 32-bit words, or None to allow all.
             state: For RWKV-7: what the model has read before each prompt.
         """
+        _refuse_logprobs(options)
         sampling = Sampling.of(max_tokens, temperature, options, {})
         if isinstance(prompts, str):
             return self._complete([self._continuation(prompts, sampling)], sampling)[0]
@@ -230,7 +251,7 @@ class Model:
     def stream(
         self,
         prompt: str,
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> Stream[str]: ...
@@ -238,7 +259,7 @@ class Model:
     def stream(
         self,
         prompt: _TokenIds,
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         temperature: float | None = ...,
         **options: Unpack[SamplingOptions],
     ) -> Stream[int]: ...
@@ -246,19 +267,23 @@ class Model:
     def stream(
         self,
         prompt: object,
-        max_tokens: int = 64,
+        max_tokens: int | None = 64,
         temperature: float | None = None,
         **options: Unpack[SamplingOptions],
     ) -> Stream[Any]:
-        """`generate` for one prompt, piece by piece. No piece splits a character or shows a stop string."""
+        """`generate` for one prompt, piece by piece. No piece splits a character or shows a stop string.
+
+        With `logprobs=k` or `prompt_logprobs=k`, the stream's members of those names have the log-probability of
+        each token, and of the k likeliest in its place.
+        """
         sampling = Sampling.of(max_tokens, temperature, options, {})
         continuation = self._continuation(prompt, sampling)
-        return Stream(self._start([continuation], sampling), continuation)
+        return Stream(self._start([continuation], sampling))
 
     def chat(
         self,
         messages: Messages,
-        max_tokens: int = 512,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         *,
         template_variables: Mapping[str, Any] | None = None,
@@ -269,6 +294,7 @@ class Model:
         Those left out come from the checkpoint's `generation_config.json`, so a reply may be sampled.
         `template_variables` go to the checkpoint's chat template, such as `{"enable_thinking": False}`.
         """
+        _refuse_logprobs(options)
         return "".join(
             self.stream_chat(
                 messages, max_tokens, temperature, template_variables=template_variables, **options
@@ -278,7 +304,7 @@ class Model:
     def stream_chat(
         self,
         messages: Messages,
-        max_tokens: int = 512,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         *,
         template_variables: Mapping[str, Any] | None = None,
@@ -293,7 +319,7 @@ class Model:
         stops = [*sampling.stop_strings(), *tokenizer.reply_stops]
         start = tokenizer.reply_start(template_variables)
         continuation = TextContinuation(prompt, tokenizer.decoder(None, stops), stops, start)
-        return Stream(self._start([continuation], sampling), continuation)
+        return Stream(self._start([continuation], sampling))
 
     def _require_tokenizer(self) -> Tokenizer | WorldText:
         if self._tokenizer is None:
@@ -325,14 +351,23 @@ class Model:
             raise ArgumentError("stop: stop strings need text prompts; with token ids use stop_tokens")
         return Continuation(self._ids("prompt", prompt))
 
-    def _start(self, continuations: list[Continuation], sampling: Sampling) -> _core.Generation:
+    def _start(self, continuations: list[Continuation], sampling: Sampling) -> Reader:
+        if sampling.max_tokens is None and self._states is not None:
+            sampling = dataclasses.replace(sampling, max_tokens=_LONGEST_RWKV_REPLY)
         prompts = [continuation.prompt for continuation in continuations]
         state = self._state_values(sampling.state)
-        return self._engine.start(sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state))
+        requests = sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state)
+        return Reader(self._engine.start(requests), continuations, sampling.token_mask, self.vocabulary_size)
 
     def _complete(self, continuations: list[Continuation], sampling: Sampling) -> list[Any]:
         pieces: list[list[Any]] = [[] for _ in continuations]
-        with closing(run(self._start(continuations, sampling), continuations)) as results:
-            for index, piece in results:
-                pieces[index].append(piece)
+        with closing(self._start(continuations, sampling)) as reader:
+            while found := reader.read(wait=True):
+                pieces[found[0]].append(found[1])
         return [continuation.join(made) for continuation, made in zip(continuations, pieces, strict=True)]
+
+
+def _refuse_logprobs(options: Mapping[str, Any]) -> None:
+    for name in ("logprobs", "prompt_logprobs"):
+        if options.get(name) is not None:
+            raise ArgumentError(f"{name}: only a Stream has them; use stream or stream_chat")

@@ -1,14 +1,12 @@
 #include "halfbyte/kv_cache.h"
 
 #include <algorithm>
-#include <limits>
 #include <mutex>
 #include <numeric>
 
 #include "cache/checks.h"
 #include "cache/device_tables.h"
 #include "cache/page_book.h"
-#include "cache/page_store.h"
 #include "core/check_number.h"
 #include "core/runtime.h"
 #include "core/tensor_checks.h"
@@ -19,15 +17,36 @@ namespace halfbyte {
 namespace {
 
 /// A cache that grows by itself takes one spare page for this many. More would eat into what quantizing
-/// saves. With fewer, the copies would show next to attention, which reads every page at every step.
+/// saves. With fewer, growing would show next to attention, which reads every page at every step.
 constexpr std::int64_t kPagesPerSpare = 64;
+
+LayerPages layout_of(const KvCacheOptions& options) {
+  return {options.kv_heads, options.head_size, options.key_bits, options.value_bits};
+}
+
+cache::PagePool pool_of(const KvCacheOptions& options) {
+  const std::size_t bytes = layout_of(options).bytes();
+  const std::size_t most = std::min<std::size_t>(options.max_bytes / bytes, cache::PagePool::kMostPages);
+  return {options.device, bytes,
+          options.max_bytes > 0 ? static_cast<std::int64_t>(most) : cache::PagePool::kMostPages};
+}
+
+/// Sets the call's KV heads, head size and pages.
+void describe(const KvCacheOptions& options, const cache::PagePool& pool, AttentionCall& call) {
+  call.kv_heads = options.kv_heads;
+  call.head_size = options.head_size;
+  for (const bool keys : {true, false}) {
+    (keys ? call.key_pages : call.value_pages) =
+        layout_of(options).view(keys, pool.data(), pool.pages(), pool.page_bytes(), pool.device());
+  }
+}
 
 }  // namespace
 
 class KvCache::State {
  public:
   explicit State(const KvCacheOptions& given)
-      : options(ops::checked(given)), book(options.sequences), store(options) {
+      : options(ops::checked(given)), pool(pool_of(options)), book(pool, options.sequences) {
     if (options.rope_frequencies.empty()) return;
     Runtime& runtime = Runtime::of(options.device);
     frequencies_ = runtime.allocate(frequency_bytes());
@@ -70,7 +89,8 @@ class KvCache::State {
     const std::vector<std::int32_t> counts(options.sequences, tokens);
     for (const auto& [page, source] : extend(counts, stream)) {
       // Key offsets hold indices, so a page must be safe to read even if no replay follows.
-      if (source == ops::PageBook::NewPage::kNone) store.clear_page(page, stream);
+      if (source == cache::kNoPage)
+        Runtime::of(options.device).fill(pool.address(page), 0, pool.page_bytes(), stream);
     }
     AttentionCall call{.stream = stream};
     tables_.describe(book, counts, call);
@@ -81,12 +101,12 @@ class KvCache::State {
       fail<UnsupportedError>(name, " cannot be captured in a graph");
   }
 
-  std::size_t bytes() const { return store.bytes() + tables_.bytes() + frequency_bytes(); }
+  std::size_t bytes() const { return pool.bytes() + tables_.bytes() + frequency_bytes(); }
 
   std::mutex mutex;
   KvCacheOptions options;
+  cache::PagePool pool;
   ops::PageBook book;
-  ops::PageStore store;
   bool captured = false;  ///< A graph holds the addresses of the pages and the tables.
 
  private:
@@ -99,7 +119,7 @@ class KvCache::State {
   }
 
   void launch(AttentionCall& call) const {
-    store.describe(call);
+    describe(options, pool, call);
     if (frequencies_) {
       call.rope_frequencies =
           TensorView(frequencies_.get(), DType::float32, {options.head_size / 2}, options.device);
@@ -112,7 +132,7 @@ class KvCache::State {
     if (std::ranges::min(counts) != call.max_new_tokens) {
       fail<UnsupportedError>("counts: a captured call needs the same number for every sequence");
     }
-    if (book.pages() == 0 || tables_.width() == 0 || tables_.sequences() != options.sequences) {
+    if (pool.pages() == 0 || tables_.width() == 0 || tables_.sequences() != options.sequences) {
       fail("a call can be captured only after reserve");
     }
     captured = true;
@@ -120,7 +140,7 @@ class KvCache::State {
     launch(call);
   }
 
-  std::vector<ops::PageBook::NewPage> extend(Integers counts, Stream stream) {
+  std::vector<cache::PageCopy> extend(Integers counts, Stream stream) {
     std::int64_t longest = 0;
     for (std::size_t s = 0; s < counts.size(); ++s) {
       longest = std::max(longest, std::int64_t{book.lengths()[s]} + counts[s]);
@@ -129,29 +149,23 @@ class KvCache::State {
     const std::int64_t pages = book.pages_after(counts);
     fit_pages(pages, pages / kPagesPerSpare, stream);
     fit_tables(longest);
-    std::vector<ops::PageBook::NewPage> taken = book.extend(counts);
-    for (const auto& [page, source] : taken) {
-      if (source != ops::PageBook::NewPage::kNone) store.copy_page(page, source, stream);
+    std::vector<cache::PageCopy> taken = book.extend(counts);
+    for (const cache::PageCopy& copy : taken) {
+      if (copy.from != cache::kNoPage) pool.copy(copy, stream);
     }
     return taken;
   }
 
   void fit_pages(std::int64_t pages, std::int64_t spare, Stream stream) {
-    if (pages <= book.pages()) return;
-    if (captured) full("it needs ", pages, " pages, and cannot grow from ", book.pages(), " after a capture");
-    const std::size_t limit =
-        options.max_bytes > 0 ? options.max_bytes : std::numeric_limits<std::size_t>::max();
-    const auto most = static_cast<std::int64_t>(
-        std::min<std::size_t>(limit / store.page_bytes(), std::numeric_limits<std::int32_t>::max()));
-    if (pages > most)
-      full("it needs ", pages, " pages of ", store.page_bytes(), " bytes, and may have ", most);
-    pages = std::min(pages + spare, most);
+    if (pages <= pool.pages()) return;
+    if (captured) full("it needs ", pages, " pages, and cannot grow from ", pool.pages(), " after a capture");
+    if (pages > pool.max_pages())
+      full("it needs ", pages, " pages of ", pool.page_bytes(), " bytes, and may have ", pool.max_pages());
     try {
-      store.grow(pages, stream);
+      pool.grow(std::min(pages + spare, pool.max_pages()), stream);
     } catch (const OutOfMemoryError& error) {
       full(error.what());
     }
-    book.grow(pages);
   }
 
   /// For the present sequences, and for any of `length` tokens.
@@ -259,12 +273,18 @@ void KvCache::dequantize(int sequence, const TensorView& keys, const TensorView&
   state_->check_not_capturing("dequantize", stream);
   if (length == 0) return;
 
-  const ops::PageStore host = state_->store.download(state_->book.pages_of(sequence), stream);
+  const std::vector<std::int32_t>& pages = state_->book.pages_of(sequence);
+  cache::PagePool host(Device::cpu(), state_->pool.page_bytes());
+  host.grow(std::ssize(pages), {});
+  Runtime& runtime = Runtime::of(options.device);
+  for (std::int64_t i = 0; i < std::ssize(pages); ++i)
+    runtime.copy(host.address(i), state_->pool.address(pages[i]), host.page_bytes(), stream);
+  runtime.synchronize(stream);
   std::vector<std::int32_t> table(ceil_div(length, kPageTokens));
   std::iota(table.begin(), table.end(), 0);
   AttentionCall call{.page_table = TensorView(table.data(), DType::int32, {1, std::ssize(table)}),
                      .lengths = TensorView(&length, DType::int32, {1})};
-  host.describe(call);
+  describe(options, host, call);
   for (int head = 0; head < options.kv_heads; ++head) {
     const reference::StoredHead stored = reference::stored_head(call, options.dtype, 0, head);
     for (std::int64_t i = 0; i < length * size; ++i) {

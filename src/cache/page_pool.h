@@ -1,56 +1,70 @@
-// The cache: pages that sequences take and give back, in one allocation that grows on demand.
+// Pages of one size with reference counts, in one piece of memory that grows on demand.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <limits>
+#include <span>
 #include <vector>
 
-#include "halfbyte/device.h"
+#include "core/region.h"
 
 namespace halfbyte::cache {
 
-/// A sequence's state lies in pages. The cache is an array [planes, pages, plane_bytes], and a page is one
-/// index along the middle axis. A model whose state has a fixed size has pages longer than any sequence.
-struct PageFormat {
-  std::int64_t tokens = 0;
-  std::int64_t planes = 0;
-  std::size_t plane_bytes = 0;
+inline constexpr std::int32_t kNoPage = -1;
 
-  std::size_t bytes() const { return planes * plane_bytes; }
+/// The contents that one page must be given.
+struct PageCopy {
+  std::int32_t to = 0;
+  std::int32_t from = 0;
+
+  friend bool operator==(const PageCopy&, const PageCopy&) = default;
 };
 
+/// It never shrinks. Pages keep their numbers and contents when it grows, but `data()` may change.
 class PagePool {
  public:
-  /// `max_tokens` is a limit on the whole pool; 0 means none.
-  PagePool(Device device, const PageFormat& format, std::int64_t max_tokens);
+  static constexpr std::int64_t kMostPages = std::numeric_limits<std::int32_t>::max();
 
-  std::int64_t pages_for(std::int64_t tokens) const;
+  PagePool(Device device, std::size_t page_bytes, std::int64_t max_pages = kMostPages);
 
-  /// Grows until `wanted` pages are free, or as far as the limit and the memory allow. Unless `needed` pages
-  /// would then be free, it does not grow at all. Pages keep their numbers and contents, but may move.
-  void make_room(std::int64_t needed, std::int64_t wanted);
+  /// To at least `pages` in all, which is at most `max_pages()`. Throws OutOfMemoryError, and has then not
+  /// changed. See `Region::grow` for the stream.
+  void grow(std::int64_t pages, Stream stream);
 
-  /// `count` must be at most `free_pages()`.
-  std::vector<std::int32_t> take(std::int64_t count);
-  void give_back(std::vector<std::int32_t>& pages);
+  /// A free page, which then has one owner. There must be one.
+  std::int32_t take();
+  void share(std::int32_t page) { ++owners_[page]; }
 
-  /// Frees the memory, if no page is in use.
-  void release_if_idle();
+  /// The page is free once its last owner has released it.
+  void release(std::int32_t page);
+  std::int32_t owners(std::int32_t page) const { return owners_[page]; }
 
-  void* data() const { return memory_.get(); }
-  std::int64_t pages() const { return pages_; }
+  /// `take` hands them out from the end.
+  std::span<const std::int32_t> free() const { return free_; }
+
+  void copy(const PageCopy& pages, Stream stream) const;
+  std::byte* address(std::int64_t page) const { return static_cast<std::byte*>(data()) + page * page_bytes_; }
+
+  Device device() const { return device_; }
+  void* data() const { return memory_.data(); }
+  std::size_t bytes() const { return memory_.bytes(); }
+  std::size_t page_bytes() const { return page_bytes_; }
+  std::int64_t pages() const { return std::ssize(owners_); }
   std::int64_t free_pages() const { return std::ssize(free_); }
-  std::size_t bytes() const { return pages_ * format_.bytes(); }
+  std::int64_t max_pages() const { return max_pages_; }
+
+  /// A bound on the page numbers for as long as `data()` stays, which a graph can keep.
+  std::int64_t addressable_pages() const;
 
  private:
-  void grow(std::int64_t pages);
+  std::int64_t pages_in(std::size_t bytes) const;
 
   Device device_;
-  PageFormat format_;
+  std::size_t page_bytes_;
   std::int64_t max_pages_;
-  std::shared_ptr<void> memory_;
-  std::int64_t pages_ = 0;
+  Region memory_;
+  std::vector<std::int32_t> owners_;
   std::vector<std::int32_t> free_;
 };
 

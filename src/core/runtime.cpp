@@ -3,6 +3,7 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <charconv>
 #include <chrono>
@@ -12,10 +13,6 @@
 
 #include "core/check.h"
 #include "core/free_memory.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace halfbyte {
 namespace {
@@ -39,13 +36,12 @@ std::string proc_value(const char* path, std::string_view key) {
   fail<OutOfMemoryError>("out of memory while allocating ", bytes, " bytes");
 }
 
-#ifdef __linux__
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
 /// Weights are streamed once per token, so TLB misses would cost a good part of the bandwidth. They get a
 /// mapping of their own: aligned within the heap, each would strand the resident pages of earlier
 /// temporaries.
-std::shared_ptr<void> map_huge_pages(std::size_t bytes) {
+[[maybe_unused]] std::shared_ptr<void> map_huge_pages(std::size_t bytes) {
   const std::size_t mapped = bytes + kHugePageBytes;
   if (mapped < bytes) out_of_memory(bytes);
   void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -56,12 +52,49 @@ std::shared_ptr<void> map_huge_pages(std::size_t bytes) {
   madvise(data, bytes - bytes % kHugePageBytes, MADV_HUGEPAGE);
   return {data, [start, mapped](void* /*data*/) { munmap(start, mapped); }};
 }
-#endif
+
+/// Pages that were never written take no memory, also after the kernel has moved the mapping.
+class CpuMapping final : public Mapping {
+ public:
+  CpuMapping() = default;
+  CpuMapping(const CpuMapping&) = delete;
+  CpuMapping& operator=(const CpuMapping&) = delete;
+  ~CpuMapping() override {
+    if (bytes_ > 0) munmap(data_, bytes_);
+  }
+
+  void grow(std::size_t bytes) override {
+    if (bytes <= bytes_) return;
+    void* data = bytes_ == 0
+                     ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : mremap(data_, bytes_, bytes, MREMAP_MAYMOVE);
+    if (data == MAP_FAILED) out_of_memory(bytes - bytes_);
+    madvise(data, bytes, MADV_HUGEPAGE);
+    data_ = data;
+    bytes_ = bytes;
+  }
+
+  void* data() const override { return data_; }
+  std::size_t bytes() const override { return bytes_; }
+  std::size_t reserved_bytes() const override { return bytes_; }
+
+ private:
+  void* data_ = nullptr;
+  std::size_t bytes_ = 0;
+};
+
+/// The CPU has done its work when a call returns.
+class CpuEvent final : public Event {
+ public:
+  void record(Stream /*stream*/) override {}
+  bool reached() override { return true; }
+  void wait() override {}
+};
 
 class CpuRuntime final : public Runtime {
  public:
   std::shared_ptr<void> allocate(std::size_t bytes) override {
-#if defined(__linux__) && !defined(HALFBYTE_SANITIZED)  // ASan guards heap blocks, but not mappings.
+#ifndef HALFBYTE_SANITIZED  // ASan guards heap blocks, but not mappings.
     if (bytes >= kHugePageBytes) return map_huge_pages(bytes);
 #endif
     void* data = nullptr;
@@ -69,6 +102,7 @@ class CpuRuntime final : public Runtime {
     return {data, [](void* memory) { std::free(memory); }};
   }
 
+  std::unique_ptr<Mapping> create_mapping() override { return std::make_unique<CpuMapping>(); }
   std::shared_ptr<void> allocate_staging(std::size_t bytes) override { return allocate(bytes); }
   std::shared_ptr<void> allocate_on(Stream /*stream*/, std::size_t bytes) override { return allocate(bytes); }
 
@@ -82,8 +116,10 @@ class CpuRuntime final : public Runtime {
 
   std::shared_ptr<void> create_stream() override { return nullptr; }
   void synchronize(Stream /*stream*/) override {}
+  std::unique_ptr<Event> create_event() override { return std::make_unique<CpuEvent>(); }
   bool is_capturing(Stream /*stream*/) override { return false; }
   std::function<void()> capture(Stream /*stream*/, std::function<void()> work) override { return work; }
+  std::function<void()> record(Stream /*stream*/, std::function<void()> work) override { return work; }
 
   double time(Stream /*stream*/, const std::function<void()>& work) override {
     const auto start = std::chrono::steady_clock::now();

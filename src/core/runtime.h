@@ -20,7 +20,34 @@ struct GpuInfo {
   double memory_bytes_per_second = 0;
 };
 
+/// A point in a stream, for the host to wait for.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record(Stream stream) = 0;
+  virtual bool reached() = 0;
+  virtual void wait() = 0;
+};
+
+/// Memory that grows at its end, by mapping more. Nothing is copied, and nothing is waited for.
+class Mapping {
+ public:
+  virtual ~Mapping() = default;
+
+  /// To at least `bytes`. Throws OutOfMemoryError, and has then not changed.
+  virtual void grow(std::size_t bytes) = 0;
+
+  /// On a GPU it never changes.
+  virtual void* data() const = 0;
+  virtual std::size_t bytes() const = 0;
+
+  /// The addresses from `data()` on that no other memory has.
+  virtual std::size_t reserved_bytes() const = 0;
+};
+
 /// One device. Its methods leave the thread's current CUDA device as they found it.
+///
+/// Dropping its memory waits for the work on all streams. That breaks no capture, on any thread.
 class Runtime {
  public:
   /// Throws a DeviceError that says why, if the device cannot be used.
@@ -31,7 +58,10 @@ class Runtime {
   /// Uninitialized memory, aligned to 256 bytes. Throws OutOfMemoryError.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
 
-  /// Host memory that `copy` can read and write without blocking.
+  /// As yet of no bytes.
+  virtual std::unique_ptr<Mapping> create_mapping() = 0;
+
+  /// Host memory that `copy` can read and write without blocking, and that kernels can use in place.
   virtual std::shared_ptr<void> allocate_staging(std::size_t bytes) = 0;
 
   /// Memory whose allocation and release are ordered on `stream`, so that it may be dropped while work that
@@ -45,6 +75,7 @@ class Runtime {
   /// A new stream that does not synchronize with the default one. The pointer is the `Stream::handle`.
   virtual std::shared_ptr<void> create_stream() = 0;
   virtual void synchronize(Stream stream) = 0;
+  virtual std::unique_ptr<Event> create_event() = 0;
 
   /// Whether work on `stream` is now being recorded as a graph.
   virtual bool is_capturing(Stream stream) = 0;
@@ -52,6 +83,10 @@ class Runtime {
   /// Returns a function that queues on `stream` what `work` queues there. On a GPU `work` runs once, now, and
   /// is recorded as a graph; on the CPU it runs at every call, so it must own or outlive what it refers to.
   virtual std::function<void()> capture(Stream stream, std::function<void()> work) = 0;
+
+  /// `capture` for work that only launches this library's kernels and copies. It builds the graph node by
+  /// node, so CUDA is never in a capture, which another thread's wait for the device would break.
+  virtual std::function<void()> record(Stream stream, std::function<void()> work) = 0;
 
   /// The seconds that the device takes for what `work` queues on `stream`.
   virtual double time(Stream stream, const std::function<void()>& work) = 0;

@@ -1,21 +1,22 @@
 #include "halfbyte/model.h"
 
 #include "engine/engine.h"
+#include "engine/requests.h"
 #include "models/decoder.h"
 #include "models/rwkv.h"
 
 namespace halfbyte {
 
-std::shared_ptr<engine::Engine> engine::load(const DecoderConfig& config, const WeightReader& weights,
+std::unique_ptr<engine::Engine> engine::load(const DecoderConfig& config, const WeightReader& weights,
                                              const ModelOptions& options) {
   engine::validate(options);  // Before the weights are read, which may take minutes.
-  return std::make_shared<Engine>(models::load_decoder(config, options, weights), options);
+  return std::make_unique<Engine>(models::load_decoder(config, options, weights), options);
 }
 
-std::shared_ptr<engine::Engine> engine::load(const RwkvConfig& config, const WeightReader& weights,
+std::unique_ptr<engine::Engine> engine::load(const RwkvConfig& config, const WeightReader& weights,
                                              const ModelOptions& options) {
   engine::validate(options);
-  return std::make_shared<Engine>(std::make_shared<models::Rwkv>(config, options, weights), options);
+  return std::make_unique<Engine>(std::make_shared<models::Rwkv>(config, options, weights), options);
 }
 
 Model::Model(const DecoderConfig& config, const WeightReader& weights, const ModelOptions& options)
@@ -53,6 +54,8 @@ Generation Model::start(std::vector<Request> requests) const { return engine_->s
 std::int64_t Model::vocabulary_size() const { return engine_->info().vocabulary_size; }
 std::int64_t Model::max_context() const { return engine_->info().max_context; }
 Device Model::device() const { return engine_->info().device; }
+
+ModelStats Model::stats() const { return engine_->stats(); }
 
 std::size_t Model::bytes() const {
   const engine::MemoryUse use = engine_->memory_use();

@@ -1,81 +1,73 @@
-// Runs steps on the device: one upload, the network and the sampler, one download.
+// Queues steps on the device: the page copies, one upload and the network. It never waits, unless a buffer
+// grows.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
-#include <span>
-#include <tuple>
 #include <utility>
+#include <vector>
 
-#include "cache/page_pool.h"
-#include "core/arena.h"
-#include "core/runtime.h"
+#include "engine/buffer.h"
+#include "engine/scheduler.h"
 #include "models/network.h"
-#include "ops/sample/sample.h"
 
 namespace halfbyte::engine {
 
-using cache::PagePool;
-
-/// One sequence's part of a step.
-struct Chunk {
-  std::span<const std::int32_t> tokens;  ///< At least one.
-  std::int64_t length = 0;               ///< Of the sequence, these tokens included.
-  std::span<const std::int32_t> pages;
-  std::optional<SamplingRow> sampling;  ///< Given if a token is to follow the last of these.
-  std::span<const Penalty> penalties;   ///< For that token. The runner fills in their row.
-};
-
-/// Its buffers grow to the largest step so far. Each call has finished on the device when it returns.
 class Runner {
  public:
-  explicit Runner(std::shared_ptr<const models::Network> network);
+  /// `drawn` is where the device finds the tokens of sequences that are `drawing`.
+  Runner(std::shared_ptr<const models::Network> network, const std::int32_t* drawn, Stream stream);
 
-  /// Returns a token for each chunk with `sampling`, valid until the next call. A step of one token from
-  /// each sequence is captured as a graph, and replayed whenever its shape comes again.
-  std::span<const std::int32_t> sample(std::span<const Chunk> chunks, const PagePool& cache);
+  /// Makes the batch's copies, and readies its step with room for `spare_rows` more logits. An
+  /// OutOfMemoryError comes after the copies, and leaves all else as it was.
+  void prepare(const Batch& batch, const cache::PagePool& pool, std::int64_t spare_rows);
 
-  /// Writes the logits of every token of the chunk to host memory.
-  void logits(const Chunk& chunk, const PagePool& cache, float* logits);
+  /// Queues that step. The step before the last must have ended, since this one takes its staging memory. A
+  /// replayable batch is recorded as a graph when its shape first comes.
+  void forward(const Batch& batch, const cache::PagePool& pool);
 
-  /// Frees the buffers and the graphs.
-  void release();
+  /// float32 [rows, vocabulary]: each chunk's rows in turn, and then the spare ones.
+  TensorView logits(std::int64_t rows) const;
 
-  std::size_t bytes() const { return device_bytes_; }
+  std::int64_t logit_capacity() const {
+    return static_cast<std::int64_t>(logits_.bytes() / sizeof(float)) / network_->info().vocabulary_size;
+  }
+
+  std::size_t bytes() const { return inputs_.bytes() + logits_.bytes() + scratch_.bytes(); }
 
  private:
-  struct Shape {
-    models::StepSize size;
-    std::int64_t table_width = 0;
-    std::int64_t penalties = 0;  ///< With their padding.
-  };
-  struct Layout;
+  struct Inputs;
 
-  Shape shape_of(std::span<const Chunk> chunks, bool every_token) const;
-  void reserve(const Shape& shape);
-  static Layout lay_out_transfers(const Shape& shape, Arena& arena);
-  Layout staging_layout(const Shape& shape) const;
-  Layout device_layout(const Shape& shape) const;
-  Layout upload(std::span<const Chunk> chunks, const Shape& shape, const PagePool& cache);
-  void replay(const Shape& shape, const PagePool& cache, const std::function<void()>& work);
+  Inputs lay_out(void* memory, Device device) const;
+  void fill(const Batch& batch, const Inputs& host) const;
+  void replay(const std::function<void()>& work);
 
   std::shared_ptr<const models::Network> network_;
   Runtime* runtime_;
-  std::shared_ptr<void> stream_;
+  const std::int32_t* drawn_;
+  Stream stream_;
 
-  Shape capacity_;
-  std::shared_ptr<void> staging_;
-  std::shared_ptr<void> device_memory_;
-  std::size_t device_bytes_ = 0;
+  // The prepared step.
+  models::StepSize size_;
+  std::int64_t table_width_ = 0;
+  std::vector<std::int32_t> token_starts_;
+  std::vector<std::int32_t> lengths_;
+  models::StepPlan plan_;
 
-  /// By sequences, table width and penalties. They hold the addresses of the buffers and of
-  /// `captured_cache_`.
-  std::map<std::tuple<std::int64_t, std::int64_t, std::int64_t>, std::function<void()>> graphs_;
-  std::pair<void*, std::int64_t> captured_cache_;
+  std::array<Buffer, 2> staging_;  ///< They take turns.
+  Buffer inputs_;
+  Buffer logits_;
+  Buffer scratch_;
+  models::StepSize scratch_capacity_;
+
+  /// By the sequences, the table's width and the plan's counts. One that could not be made is empty. They
+  /// hold the addresses of the buffers and of the pool.
+  std::map<std::vector<std::int32_t>, std::function<void()>> graphs_;
+  std::pair<void*, std::int64_t> recorded_pool_;
 };
 
 }  // namespace halfbyte::engine

@@ -3,10 +3,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <map>
+#include <tuple>
+#include <utility>
 
 #include "core/arena.h"
 #include "core/runtime.h"
+#include "ops/attention/plan.h"
 
 namespace halfbyte::models {
 namespace {
@@ -21,7 +25,8 @@ struct LoadedGemm {
 
 struct LoadedAttention {
   AttentionStep step;
-  int plane;  ///< Of the cache.
+  std::size_t page_offset;  ///< Where its part of each cache page begins.
+  std::size_t plan;         ///< Layers of one shape share theirs.
   TensorView rope_frequencies;
   TensorView query_norm;
   TensorView key_norm;
@@ -33,6 +38,7 @@ struct Pass {
   std::array<TensorView, kBuffers> buffers;  ///< Each as wide as the widest step that writes it.
   TensorView picked;                         ///< The rows of `kHidden` that go through the head.
   Workspace workspace;
+  std::vector<std::pair<AttentionPlan, const AttentionTask*>> plans;
 
   TensorView rows(Buffer buffer, std::int64_t columns) const {
     return {buffers[buffer].data,
@@ -46,8 +52,16 @@ int cache_bits(const ModelOptions& options) {
   return options.kv_cache_bits != 0 ? options.kv_cache_bits : 8 * size_of(activation_dtype(options));
 }
 
-std::int64_t page_bytes(const AttentionSpec& spec, int bits, bool keys) {
-  return std::int64_t{spec.kv_heads} * PageLayout{spec.head_size, bits, keys}.bytes();
+LayerPages layer_pages(const AttentionSpec& spec, int bits) {
+  return {spec.kv_heads, spec.head_size, bits, bits};
+}
+
+/// Appends the bytes of plain structs of 32-bit integers.
+template <class T>
+void append_integers(std::vector<std::int32_t>& integers, const std::vector<T>& values) {
+  const std::size_t size = integers.size();
+  integers.resize(size + values.size() * sizeof(T) / sizeof(std::int32_t));
+  std::memcpy(integers.data() + size, values.data(), values.size() * sizeof(T));
 }
 
 class Decoder final : public Network {
@@ -65,7 +79,7 @@ class Decoder final : public Network {
         std::visit(
             [&](const auto& kind) {
               columns_[kind.y] = std::max(columns_[kind.y], kind.y_columns());
-              steps_.emplace_back(load(source, kind, layer));
+              steps_.emplace_back(load(source, kind));
             },
             step);
       }
@@ -91,12 +105,33 @@ class Decoder final : public Network {
     return arena.used_bytes();
   }
 
+  StepPlan plan(std::span<const std::int32_t> token_starts, std::span<const std::int32_t> lengths,
+                int graph_pages) const override {
+    if (info_.device.kind == DeviceKind::cpu) return {};
+    std::vector<AttentionPlan> plans;
+    std::vector<AttentionTask> tasks;
+    plans.reserve(shapes_.size());
+    for (const ops::AttentionShape& shape : shapes_) {
+      plans.push_back(ops::plan_attention(shape, token_starts, lengths, graph_pages,
+                                          gpu_info(info_.device).multiprocessors, tasks));
+    }
+    StepPlan plan;
+    append_integers(plan.counts, plans);
+    append_integers(plan.lists, tasks);
+    return plan;
+  }
+
   void forward(const Step& step) const override {
     const std::int64_t tokens = step.tokens.shape[0];
     const std::int64_t logit_rows = step.logits.shape[0];
     Arena arena(step.scratch.data, info_.device);
     Pass pass = lay_out(arena, tokens, logit_rows, step);
     pass.workspace = {arena.take(0), step.scratch.bytes - arena.used_bytes()};
+    const auto* tasks = reinterpret_cast<const AttentionTask*>(step.plan_lists);
+    for (auto counts = step.plan_counts; !counts.empty(); counts = counts.subspan(4)) {
+      const AttentionPlan plan{counts[0], counts[1], counts[2], counts[3]};
+      pass.plans.emplace_back(plan, std::exchange(tasks, tasks + plan.size()));
+    }
 
     TensorView hidden = pass.buffers[kHidden];
     embedding_->gather_rows({.indices = step.tokens, .out = hidden, .stream = step.stream});
@@ -129,16 +164,26 @@ class Decoder final : public Network {
     return name.empty() ? TensorView{} : upload(source.norm_weight(name, size));
   }
 
-  LoadedGemm load(LayerSource& source, const GemmStep& step, int /*layer*/) {
+  LoadedGemm load(LayerSource& source, const GemmStep& step) {
     return {step, load_norm(source, step.norm, step.group.parts[0].in_features),
             load_linears(source, step.group)};
   }
 
-  LoadedAttention load(LayerSource& source, const AttentionStep& step, int layer) {
+  LoadedAttention load(LayerSource& source, const AttentionStep& step) {
     const AttentionSpec& spec = step.spec;
     const auto [table, is_new] = frequencies_.try_emplace(rope_frequencies(spec.rope, spec.head_size));
     if (is_new) table->second = upload(table->first);
-    return {step, layer, table->second, load_norm(source, spec.query_norm, spec.head_size),
+    const ops::AttentionShape shape{spec.query_heads, spec.kv_heads, spec.head_size, cache_bits_,
+                                    batch_invariant_};
+    const std::size_t plan = std::ranges::find(shapes_, shape) - shapes_.begin();
+    if (plan == shapes_.size()) shapes_.push_back(shape);
+    const std::size_t offset = page_bytes_;
+    page_bytes_ += layer_pages(spec, cache_bits_).bytes();
+    return {step,
+            offset,
+            plan,
+            table->second,
+            load_norm(source, spec.query_norm, spec.head_size),
             load_norm(source, spec.key_norm, spec.head_size)};
   }
 
@@ -194,18 +239,10 @@ class Decoder final : public Network {
     }
   }
 
-  /// A layer has one plane, in which a page holds the keys of all heads and then their values.
   CachePages cache_pages(const LoadedAttention& attention, const Step& step, bool keys) const {
-    const AttentionSpec& spec = attention.step.spec;
-    const auto plane_bytes = static_cast<std::int64_t>(info_.page.plane_bytes);
-    const std::int64_t skipped = keys ? 0 : page_bytes(spec, cache_bits_, true);
-    TensorView memory(
-        static_cast<char*>(step.cache) + attention.plane * step.cache_pages * plane_bytes + skipped,
-        DType::uint8,
-        {step.cache_pages, spec.kv_heads, PageLayout{spec.head_size, cache_bits_, keys}.bytes()},
-        info_.device);
-    memory.strides[0] = plane_bytes;
-    return {memory, cache_bits_};
+    return layer_pages(attention.step.spec, cache_bits_)
+        .view(keys, static_cast<std::byte*>(step.cache) + attention.page_offset, step.cache_pages,
+              info_.page.bytes, info_.device);
   }
 
   void run(const LoadedAttention& attention, const Pass& pass) const {
@@ -222,6 +259,7 @@ class Decoder final : public Network {
     call.lengths = pass.step.lengths;
     call.max_new_tokens = pass.step.max_new_tokens;
     call.batch_invariant = batch_invariant_;
+    if (!pass.plans.empty()) std::tie(call.plan, call.tasks) = pass.plans[attention.plan];
     call.stream = pass.step.stream;
     call.workspace = pass.workspace;
     ops::attention(call);
@@ -236,6 +274,8 @@ class Decoder final : public Network {
   std::vector<std::shared_ptr<void>> vectors_;  ///< Owns the norm weights and the frequencies.
   std::map<std::vector<float>, TensorView> frequencies_;
   std::array<std::int64_t, kBuffers> columns_{};
+  std::vector<ops::AttentionShape> shapes_;
+  std::size_t page_bytes_ = 0;  ///< Of the layers that are loaded so far.
   ops::LinearPtr embedding_;
   std::vector<std::variant<LoadedGemm, LoadedAttention>> steps_;
   TensorView final_norm_;
@@ -244,15 +284,10 @@ class Decoder final : public Network {
 
 }  // namespace
 
-/// Every plane has room for the layer with the largest pages.
 PageFormat page_format(const DecoderConfig& config, const ModelOptions& options) {
-  PageFormat format{.tokens = kPageTokens, .planes = config.layers};
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const AttentionSpec spec = config.layer_spec(layer).attention;
-    format.plane_bytes =
-        std::max<std::size_t>(format.plane_bytes, page_bytes(spec, cache_bits(options), true) +
-                                                      page_bytes(spec, cache_bits(options), false));
-  }
+  PageFormat format{.tokens = kPageTokens};
+  for (int layer = 0; layer < config.layers; ++layer)
+    format.bytes += layer_pages(config.layer_spec(layer).attention, cache_bits(options)).bytes();
   return format;
 }
 

@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
-#include "cache/page_pool.h"
+#include "cache/prefix_cache.h"
 #include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
@@ -26,7 +28,14 @@ struct StepSize {
   std::int64_t logit_rows = 0;
 };
 
-/// The new tokens of several sequences, one sequence after another. All of it is on the model's device.
+/// How a network divides a step's work, which the host knows better than the device.
+struct StepPlan {
+  std::vector<std::int32_t> counts;  ///< All that the launches depend on. They also set the size of `lists`.
+  std::vector<std::int32_t> lists;   ///< For the device.
+};
+
+/// The new tokens of several sequences, one sequence after another. Those of one token come first, by falling
+/// length. All but `plan_counts` is on the model's device.
 struct Step {
   TensorView tokens;  ///< int32 [tokens]
 
@@ -39,8 +48,12 @@ struct Step {
   TensorView logits;      ///< Output: float32 [logit_rows, vocabulary]. It may have no rows.
   TensorView logit_rows;  ///< int32 [logit_rows]: the tokens whose logits are wanted, in rising order.
 
+  // From `Network::plan`.
+  std::span<const std::int32_t> plan_counts;
+  const std::int32_t* plan_lists = nullptr;
+
   void* cache = nullptr;
-  std::int64_t cache_pages = 0;
+  std::int64_t cache_pages = 0;  ///< A bound on the page numbers.
 
   Workspace scratch;
   Stream stream;
@@ -56,21 +69,28 @@ class Network {
   /// Enough scratch for any step of up to this size.
   virtual std::size_t scratch_bytes(const StepSize& size) const = 0;
 
-  /// Queues operators and nothing else, so that a step can be captured and each kernel can start while the
+  /// From a step's starts and lengths on the host. `graph_pages` is the width of the page table if the step
+  /// is to be replayed, whose counts should then seldom change, and otherwise 0.
+  virtual StepPlan plan(std::span<const std::int32_t> /*token_starts*/,
+                        std::span<const std::int32_t> /*lengths*/, int /*graph_pages*/) const {
+    return {};
+  }
+
+  /// Queues operators and nothing else, so that a step can be recorded and each kernel can start while the
   /// one before it ends.
   virtual void forward(const Step& step) const = 0;
 };
 
-/// A network whose state has a fixed size. The cache has one plane, and a sequence has one page: its slot. A
+/// A network whose state has a fixed size. A sequence has one page: its slot. A
 /// sequence whose length in a step is that of its new tokens starts afresh, whatever its slot holds.
 class RecurrentNetwork : public Network {
  public:
   /// Throws an ArgumentError unless the state has this network's shape.
   virtual void check_state(const RwkvState& state) const = 0;
 
-  /// Both have finished on the device when they return.
-  virtual void write_state(const RwkvState& state, void* slot) const = 0;
-  virtual RwkvState read_state(const void* slot) const = 0;
+  /// Both follow the work on `stream`, and have finished when they return.
+  virtual void write_state(const RwkvState& state, void* slot, Stream stream) const = 0;
+  virtual RwkvState read_state(const void* slot, Stream stream) const = 0;
 };
 
 }  // namespace halfbyte::models

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -52,6 +51,23 @@ rwkv::Norm norm_of(const TensorView& x, const NormWeights& weights) {
   return {.x = x, .weight = weights.weight, .bias = weights.bias};
 }
 
+/// A float16 state is rounded wherever a step ends, and that depends on the other requests.
+DType state_dtype(const ModelOptions& options) {
+  return options.batch_invariant ? DType::float32 : options.state_dtype.value_or(DType::float32);
+}
+
+/// The part of a call that these sequences and their rows are.
+rwkv::StateUpdateCall part_of(rwkv::StateUpdateCall call, int first, int sequences, std::int64_t rows,
+                              const TensorView& token_starts) {
+  for (TensorView* matrix :
+       {&call.receptance, &call.decay, &call.key, &call.value, &call.rate, &call.gate, &call.out}) {
+    *matrix = matrix->slice(0, first, rows);
+  }
+  call.batch = {sequences, token_starts, call.batch.slots.slice(0, first, sequences),
+                call.batch.lengths.slice(0, first, sequences)};
+  return call;
+}
+
 void run_after_gap(std::initializer_list<ops::LayerCall> calls) { ops::Linear::run_after_gap(calls); }
 
 }  // namespace
@@ -71,6 +87,8 @@ struct Rwkv::Pass {
   TensorView picked;  ///< The normalized rows of x that go through the head.
 
   rwkv::Batch batch;
+  int decoding = 0;          ///< The sequences of one token, if longer ones follow them.
+  TensorView prompt_starts;  ///< Of those longer ones, from 0.
   Slot first_slot;
   std::int64_t slots = 0;
   Stream stream;
@@ -85,7 +103,7 @@ struct Rwkv::Pass {
 
 std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options) {
   Arena arena;
-  lay_out_slot(config, options.state_dtype.value_or(DType::float32), arena);
+  lay_out_slot(config, state_dtype(options), arena);
   return arena.used_bytes();
 }
 
@@ -93,12 +111,12 @@ Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightRe
     : config_(config),
       weights_(load_rwkv_weights(config, options, weights)),
       dtype_(activation_dtype(options)),
-      state_dtype_(options.state_dtype.value_or(DType::float32)),
+      state_dtype_(state_dtype(options)),
       batch_invariant_(options.batch_invariant),
       info_{options.device,
             config.vocabulary_size,
             config.max_context,
-            {std::numeric_limits<std::int32_t>::max(), 1, slot_bytes(config, options)},
+            {PageFormat::kState, slot_bytes(config, options)},
             weights_.bytes} {
   // Steps run on a stream that does not wait for the default one.
   Runtime::of(info_.device).synchronize({});
@@ -142,6 +160,18 @@ std::size_t Rwkv::scratch_bytes(const StepSize& size) const {
   return arena.used_bytes();
 }
 
+// Decoding and prompts each have a recurrence kernel that is far better for them, so a step with both makes
+// two calls.
+StepPlan Rwkv::plan(std::span<const std::int32_t> token_starts, std::span<const std::int32_t> lengths,
+                    int /*graph_pages*/) const {
+  std::int32_t decoding = 0;
+  while (decoding < std::ssize(lengths) && token_starts[decoding + 1] == decoding + 1) ++decoding;
+  if (decoding == 0 || decoding == std::ssize(lengths)) return {};
+  StepPlan plan{.counts = {decoding}};
+  for (const std::int32_t start : token_starts.subspan(decoding)) plan.lists.push_back(start - decoding);
+  return plan;
+}
+
 void Rwkv::forward(const Step& step, const Observer& observe) const {
   const std::int64_t sequences = step.lengths.shape[0];
   Arena scratch(step.scratch.data, info_.device);
@@ -153,6 +183,10 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
                 .slots = {step.page_table.data, DType::int32, {sequences}, info_.device},
                 .lengths = step.lengths};
   pass.batch.slots.strides[0] = step.page_table.strides[0];
+  if (!step.plan_counts.empty()) {
+    pass.decoding = step.plan_counts[0];
+    pass.prompt_starts = {step.plan_lists, DType::int32, {sequences - pass.decoding + 1}, info_.device};
+  }
   Arena cache(step.cache, info_.device);
   pass.first_slot = lay_out_slot(config_, state_dtype_, cache);
   pass.slots = step.cache_pages;
@@ -171,7 +205,7 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
   const TimeMixWeights& weights = weights_.time_mixes[layer];
   rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
                      .batch = pass.batch,
-                     .shift = in_all_slots(pass.first_slot.att_shift, layer, pass.slots, info_.page.bytes()),
+                     .shift = in_all_slots(pass.first_slot.att_shift, layer, pass.slots, info_.page.bytes),
                      .count = rwkv::kMaxMixes,
                      .mixes = weights.mixes,
                      .outs = pass.mixed,
@@ -185,25 +219,33 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
   rwkv::products(up);
 
   const TensorView& heads = pass.mixed[0];
-  rwkv::update_state({.receptance = pass.receptance,
-                      .decay = pass.branch(kDecay),
-                      .key = pass.key,
-                      .value = value,
-                      .rate = pass.branch(kRate),
-                      .gate = pass.branch(kGate),
-                      .w0 = weights.w0,
-                      .a0 = weights.a0,
-                      .k_k = weights.k_k,
-                      .k_a = weights.k_a,
-                      .r_k = weights.r_k,
-                      .norm_weight = weights.head_norm.weight,
-                      .norm_bias = weights.head_norm.bias,
-                      .batch = pass.batch,
-                      .state = in_all_slots(pass.first_slot.wkv, layer, pass.slots, info_.page.bytes()),
-                      .initial_state = weights.initial_state,
-                      .out = heads,
-                      .stream = pass.stream,
-                      .workspace = pass.workspace});
+  const rwkv::StateUpdateCall update{
+      .receptance = pass.receptance,
+      .decay = pass.branch(kDecay),
+      .key = pass.key,
+      .value = value,
+      .rate = pass.branch(kRate),
+      .gate = pass.branch(kGate),
+      .w0 = weights.w0,
+      .a0 = weights.a0,
+      .k_k = weights.k_k,
+      .k_a = weights.k_a,
+      .r_k = weights.r_k,
+      .norm_weight = weights.head_norm.weight,
+      .norm_bias = weights.head_norm.bias,
+      .batch = pass.batch,
+      .state = in_all_slots(pass.first_slot.wkv, layer, pass.slots, info_.page.bytes),
+      .initial_state = weights.initial_state,
+      .out = heads,
+      .stream = pass.stream,
+      .workspace = pass.workspace};
+  if (const int decoding = pass.decoding; decoding > 0) {
+    rwkv::update_state(part_of(update, 0, decoding, decoding, {}));
+    rwkv::update_state(part_of(update, decoding, pass.batch.sequences - decoding, pass.x.shape[0] - decoding,
+                               pass.prompt_starts));
+  } else {
+    rwkv::update_state(update);
+  }
   GemmCall output = pass.linear(heads, pass.x);
   output.epilogue.residual = pass.x;
   run_after_gap({{weights.output.get(), output}});
@@ -235,7 +277,7 @@ void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) co
   const ChannelMixWeights& weights = weights_.channel_mixes[layer];
   rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
                      .batch = pass.batch,
-                     .shift = in_all_slots(pass.first_slot.ffn_shift, layer, pass.slots, info_.page.bytes()),
+                     .shift = in_all_slots(pass.first_slot.ffn_shift, layer, pass.slots, info_.page.bytes),
                      .mixes = {weights.mix},
                      .outs = {pass.mixed[0]},
                      .stream = pass.stream});
@@ -248,13 +290,15 @@ void Rwkv::check_state(const RwkvState& state) const {
   check_shape("state", state.wkv(), {config_.layers, config_.hidden_size / kHeadSize, kHeadSize, kHeadSize});
 }
 
-void Rwkv::write_state(const RwkvState& state, void* slot) const {
+void Rwkv::write_state(const RwkvState& state, void* slot, Stream stream) const {
   Runtime& runtime = Runtime::of(info_.device);
   const auto write = [&](const TensorView& to, const TensorView& from) {
     std::vector<std::uint16_t> halves(to.dtype == DType::float16 ? from.elements() : 0);
     std::transform(static_cast<const float*>(from.data), static_cast<const float*>(from.data) + halves.size(),
                    halves.begin(), to_float16);
-    runtime.copy_now(to.data, halves.empty() ? from.data : halves.data(), to.elements() * size_of(to.dtype));
+    runtime.copy(to.data, halves.empty() ? from.data : halves.data(), to.elements() * size_of(to.dtype),
+                 stream);
+    runtime.synchronize(stream);
   };
   Arena arena(slot, info_.device);
   const Slot to = lay_out_slot(config_, state_dtype_, arena);
@@ -263,9 +307,11 @@ void Rwkv::write_state(const RwkvState& state, void* slot) const {
   write(to.wkv, state.wkv());
 }
 
-RwkvState Rwkv::read_state(const void* slot) const {
-  std::vector<std::byte> copy(info_.page.bytes());
-  Runtime::of(info_.device).copy_now(copy.data(), slot, copy.size());
+RwkvState Rwkv::read_state(const void* slot, Stream stream) const {
+  std::vector<std::byte> copy(info_.page.bytes);
+  Runtime& runtime = Runtime::of(info_.device);
+  runtime.copy(copy.data(), slot, copy.size(), stream);
+  runtime.synchronize(stream);
   Arena arena(copy.data(), Device::cpu());
   const Slot found = lay_out_slot(config_, state_dtype_, arena);
   return {found.wkv, found.att_shift, found.ffn_shift};

@@ -24,12 +24,14 @@ class Rwkv final : public RecurrentNetwork {
 
   const NetworkInfo& info() const override { return info_; }
   std::size_t scratch_bytes(const StepSize& size) const override;
+  StepPlan plan(std::span<const std::int32_t> token_starts, std::span<const std::int32_t> lengths,
+                int graph_pages) const override;
   void forward(const Step& step) const override { forward(step, {}); }
   void forward(const Step& step, const Observer& observe) const;
 
   void check_state(const RwkvState& state) const override;
-  void write_state(const RwkvState& state, void* slot) const override;
-  RwkvState read_state(const void* slot) const override;
+  void write_state(const RwkvState& state, void* slot, Stream stream) const override;
+  RwkvState read_state(const void* slot, Stream stream) const override;
 
  private:
   struct Pass;

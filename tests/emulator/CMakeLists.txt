@@ -22,7 +22,7 @@ target_link_libraries(halfbyte_emulator PRIVATE halfbyte_internal CUDA::toolkit)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS
   "-include;${CMAKE_CURRENT_SOURCE_DIR}/ptx.h;-O1;-w;-fno-strict-aliasing;-ffp-contract=off;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
-set_source_files_properties(${PROJECT_SOURCE_DIR}/src/device/cuda/launch.cpp TARGET_DIRECTORY halfbyte PROPERTIES
-  HEADER_FILE_ONLY ON)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/device/cuda/graph.cpp ${PROJECT_SOURCE_DIR}/src/device/cuda/launch.cpp
+  TARGET_DIRECTORY halfbyte PROPERTIES HEADER_FILE_ONLY ON)
 target_sources(halfbyte PRIVATE $<TARGET_OBJECTS:halfbyte_emulator>)
 target_link_libraries(halfbyte PUBLIC CUDA::toolkit)

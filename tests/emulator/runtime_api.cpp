@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <bit>
 #include <chrono>
 #include <cstring>
 #include <map>
@@ -10,6 +11,7 @@
 
 #include "bulk_copies.h"
 #include "core/arithmetic.h"
+#include "device/cuda/graph.h"
 #include "machine.h"
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name): CUDA's
@@ -102,6 +104,52 @@ cudaError_t release(void* data) {
   return cudaSuccess;
 }
 
+CUresult get_granularity(std::size_t* bytes, const CUmemAllocationProp* /*properties*/,
+                         CUmemAllocationGranularity_flags /*option*/) {
+  *bytes = std::size_t{2} << 20;
+  return CUDA_SUCCESS;
+}
+
+CUresult reserve_addresses(CUdeviceptr* start, std::size_t bytes, std::size_t /*alignment*/,
+                           CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+  *start = std::bit_cast<CUdeviceptr>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  return CUDA_SUCCESS;
+}
+
+CUresult free_addresses(CUdeviceptr start, std::size_t bytes) {
+  munmap(std::bit_cast<void*>(start), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult create_piece(CUmemGenericAllocationHandle* /*piece*/, std::size_t bytes,
+                      const CUmemAllocationProp* /*properties*/, unsigned long long /*flags*/) {
+  const std::scoped_lock lock(mutex);
+  if (bytes > kMemoryBytes - allocated_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  allocated_bytes += bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult release_piece(CUmemGenericAllocationHandle /*piece*/) { return CUDA_SUCCESS; }
+
+CUresult map_piece(CUdeviceptr /*start*/, std::size_t /*bytes*/, std::size_t /*offset*/,
+                   CUmemGenericAllocationHandle /*piece*/, unsigned long long /*flags*/) {
+  return CUDA_SUCCESS;
+}
+
+CUresult open_piece(CUdeviceptr start, std::size_t bytes, const CUmemAccessDesc* /*access*/,
+                    std::size_t /*count*/) {
+  mprotect(std::bit_cast<void*>(start), bytes, PROT_READ | PROT_WRITE);
+  std::memset(std::bit_cast<void*>(start), emulator::kPoison, bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult unmap_piece(CUdeviceptr start, std::size_t bytes) {
+  const std::scoped_lock lock(mutex);
+  allocated_bytes -= bytes;
+  mprotect(std::bit_cast<void*>(start), bytes, PROT_NONE);
+  return CUDA_SUCCESS;
+}
+
 template <class Object, class Value>
 cudaError_t give(Object* to, Value value) {
   *to = value;
@@ -150,6 +198,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
       {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)},
       {"cuDeviceGet", reinterpret_cast<void*>(get_device)},
       {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(retain_context)},
+      {"cuMemAddressFree", reinterpret_cast<void*>(free_addresses)},
+      {"cuMemAddressReserve", reinterpret_cast<void*>(reserve_addresses)},
+      {"cuMemCreate", reinterpret_cast<void*>(create_piece)},
+      {"cuMemGetAllocationGranularity", reinterpret_cast<void*>(get_granularity)},
+      {"cuMemMap", reinterpret_cast<void*>(map_piece)},
+      {"cuMemRelease", reinterpret_cast<void*>(release_piece)},
+      {"cuMemSetAccess", reinterpret_cast<void*>(open_piece)},
+      {"cuMemUnmap", reinterpret_cast<void*>(unmap_piece)},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(emulator::encode_tensor_map)}};
   return give(function, functions.at(symbol));
 }
@@ -160,6 +216,8 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return give(total, kMemoryBytes);
 }
 
+cudaError_t cudaMalloc(void** data, std::size_t bytes) { return allocate(data, bytes); }
+cudaError_t cudaFree(void* data) { return release(data); }
 cudaError_t cudaMallocHost(void** data, std::size_t bytes) { return allocate(data, bytes); }
 cudaError_t cudaFreeHost(void* data) { return release(data); }
 cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t /*stream*/) {
@@ -187,7 +245,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return give(stream, new CUstream_st);
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
-cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) { return cudaSuccess; }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return capturing(stream) ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
@@ -207,6 +265,22 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return give(graph, captures.extract(stream).mapped());
 }
 
+cudaError_t cudaGraphCreate(cudaGraph_t* graph, unsigned /*flags*/) { return give(graph, new CUgraph_st); }
+
+// The emulator's launches have no nodes to add, so a recording is a capture.
+halfbyte::cuda::Recording::Recording(cudaGraph_t graph, Stream stream) : graph_(graph), stream_(stream) {
+  const std::scoped_lock lock(mutex);
+  captures[stream.handle] = graph;
+}
+halfbyte::cuda::Recording::~Recording() {
+  const std::scoped_lock lock(mutex);
+  captures.erase(stream_.handle);
+}
+halfbyte::cuda::Recording* halfbyte::cuda::Recording::of(Stream /*stream*/) { return nullptr; }
+void halfbyte::cuda::Recording::add_copy(void* to, const void* from, std::size_t bytes) {
+  cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream_));
+}
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
   return give(executable, new CUgraphExec_st{*graph});
@@ -220,8 +294,11 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return destroy(graph); }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return destroy(executable); }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) { return give(event, new CUevent_st); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return give(event, new CUevent_st);
+}
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
+cudaError_t cudaEventQuery(cudaEvent_t /*event*/) { return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {

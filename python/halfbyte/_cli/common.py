@@ -7,7 +7,7 @@ from typing import cast
 
 import halfbyte
 from halfbyte._cli import terminal
-from halfbyte._generation import SamplingOptions
+from halfbyte._generation.sampling import SamplingOptions
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,8 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> 
     add("--temperature", type=float, metavar="T", help="0 is greedy; a conversation has the model's default")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that reach P")
+    add("--min-p", type=float, metavar="P", help="sample from tokens at least P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="X", help="divide the logits of tokens seen before")
     add("--presence-penalty", type=float, metavar="X", help="lower each generated token's logit")
     add("--frequency-penalty", type=float, metavar="X", help="and by this much for each time")
     add("--penalty-decay", type=float, metavar="X", help="multiply those counts at every step")

@@ -18,6 +18,8 @@ _RANGES = {
     "temperature": (0, 1e38),
     "top_k": (-1, 2**31 - 1),
     "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
     "presence_penalty": (-1e38, 1e38),
     "frequency_penalty": (-1e38, 1e38),
 }
@@ -25,10 +27,8 @@ _RANGES = {
 # What the sampler does not do, and the value, beside null, that does not ask for it.
 _NEUTRAL: dict[str, object] = {
     "bad_words_ids": [],
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
-    "repetition_penalty": 1,
     "suppress_tokens": [],
     "typical_p": 1,
 }

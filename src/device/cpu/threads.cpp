@@ -12,6 +12,8 @@
 namespace halfbyte::cpu {
 
 int thread_count() { return omp_get_max_threads(); }
+void set_thread_count(int count) { omp_set_num_threads(count); }
+void dismiss_team() { omp_pause_resource_all(omp_pause_soft); }
 
 void run_ranges(std::int64_t count, std::int64_t item_cycles, RangeFunction function, const void* context) {
   constexpr std::int64_t kLeastCycles = 6000;  // About what starting and joining the team costs.

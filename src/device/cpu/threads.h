@@ -10,6 +10,13 @@ namespace halfbyte::cpu {
 /// The threads that a large operator uses: OpenMP's setting, so `OMP_NUM_THREADS` changes it.
 int thread_count();
 
+/// Changes that for the calling thread.
+void set_thread_count(int count);
+
+/// Ends the threads that OpenMP keeps for the calling one. Once all teams together outnumber the cores,
+/// libgomp stops spinning between regions, and each operator of a busy team pays for waking its threads.
+void dismiss_team();
+
 using RangeFunction = void (*)(const void* context, std::int64_t begin, std::int64_t end);
 void run_ranges(std::int64_t count, std::int64_t item_cycles, RangeFunction function, const void* context);
 

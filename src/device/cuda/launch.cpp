@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "device/cuda/graph.h"
+
 namespace halfbyte::cuda {
 namespace {
 
@@ -54,6 +56,8 @@ void launch_kernel(const void* kernel, std::atomic<std::uint64_t>& configured, c
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   }
   void* pointer = const_cast<void*>(argument);
+  if (Recording* recording = Recording::of(queue.stream))
+    return recording->add_kernel(config, kernel, &pointer);
   check_cuda(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
 }
 

@@ -5,44 +5,53 @@
 #include <deque>
 
 #include "core/check.h"
+#include "device/cuda/graph.h"
+#include "device/cuda/memory.h"
+#include "device/cuda/ownership.h"
 
 namespace halfbyte {
 namespace {
 
-void check_allocation(cudaError_t status, std::size_t bytes) {
-  if (status != cudaSuccess) check_cuda(status, concat("allocating ", bytes, " bytes").c_str());
-}
+using cuda::BlockingScope;
+using cuda::check_allocation;
+using cuda::check_driver;
+using cuda::own;
 
-/// For deleters, which must not throw: after a fault or at exit, CUDA refuses every call and owns nothing
-/// more.
-template <class Release>
-void release_on(Device device, Release release) noexcept {
-  try {
+class CudaEvent final : public Event {
+ public:
+  CudaEvent(Device device, unsigned flags) : device_(device) {
     const DeviceScope scope(device);
-    release();
-    check_cuda(cudaPeekAtLastError(), "releasing memory");
-  } catch (const Error&) {
-    return;
+    cudaEvent_t event = nullptr;
+    check_cuda(cudaEventCreateWithFlags(&event, flags), "creating an event");
+    event_ = own(device, event, cudaEventDestroy);
   }
-}
 
-/// Destroys the handle in its device's context. Without a current context, CUDA would open that of GPU 0.
-template <class Object>
-std::shared_ptr<Object> own(Device device, Object* handle, cudaError_t (*destroy)(Object*)) {
-  return {handle, [device, destroy](Object* dropped) { release_on(device, [&] { destroy(dropped); }); }};
-}
+  void record(Stream stream) override {
+    const DeviceScope scope(device_);
+    check_cuda(cudaEventRecord(get(), native(stream)), "recording an event");
+  }
 
-std::shared_ptr<CUevent_st> record_event(Device device, Stream stream) {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreate(&event), "creating an event");
-  auto owned = own(device, event, cudaEventDestroy);
-  check_cuda(cudaEventRecord(event, native(stream)), "recording an event");
-  return owned;
-}
+  bool reached() override {
+    const BlockingScope scope(device_);
+    const cudaError_t status = cudaEventQuery(get());
+    if (status != cudaErrorNotReady) check_cuda(status, "asking for an event");
+    return status == cudaSuccess;
+  }
 
-/// The driver's codes are the runtime's.
-void check_driver(CUresult status, const char* action) {
-  check_cuda(static_cast<cudaError_t>(status), action);
+  void wait() override {
+    const BlockingScope scope(device_);
+    check_cuda(cudaEventSynchronize(get()), "waiting for an event");
+  }
+
+  cudaEvent_t get() const { return event_.get(); }
+
+ private:
+  Device device_;
+  std::shared_ptr<CUevent_st> event_;
+};
+
+void refuse_recording(Stream stream, const char* what) {
+  if (cuda::Recording::of(stream) != nullptr) fail<UnsupportedError>(what, " cannot be recorded");
 }
 
 CUresult set_context(CUcontext context) {
@@ -52,7 +61,7 @@ CUresult set_context(CUcontext context) {
 
 class CudaRuntime final : public Runtime {
  public:
-  explicit CudaRuntime(int index) : device_(Device::cuda(index)) {
+  explicit CudaRuntime(int index) : device_(Device::cuda(index)), memory_(device_) {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index), "reading the device's properties");
     info_.name = properties.name;
@@ -84,44 +93,34 @@ class CudaRuntime final : public Runtime {
     return retained;
   }
 
-  /// From the stream-ordered pool, which packs allocations. cudaMalloc would round each layer up to 2 MiB.
-  std::shared_ptr<void> allocate(std::size_t bytes) override {
-    const DeviceScope scope(device_);
-    void* data = nullptr;
-    check_allocation(cudaMallocAsync(&data, bytes, cudaStreamPerThread), bytes);
-    std::shared_ptr<void> memory(data, [device = device_](void* released) {
-      release_on(device, [&] {
-        cudaDeviceSynchronize();  // Work on any stream may still use it.
-        cudaFreeAsync(released, cudaStreamPerThread);
-        cudaStreamSynchronize(cudaStreamPerThread);  // The pool gives memory back to the driver at a wait.
-      });
-    });
-    synchronize({cudaStreamPerThread});
-    return memory;
-  }
+  std::shared_ptr<void> allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
+  std::unique_ptr<Mapping> create_mapping() override { return memory_.create_mapping(); }
 
   std::shared_ptr<void> allocate_staging(std::size_t bytes) override {
-    const DeviceScope scope(device_);
+    const BlockingScope scope(device_);
     void* data = nullptr;
     check_allocation(cudaMallocHost(&data, bytes), bytes);
     return own(device_, data, cudaFreeHost);
   }
 
   std::shared_ptr<void> allocate_on(Stream stream, std::size_t bytes) override {
-    const DeviceScope scope(device_);
+    refuse_recording(stream, "an allocation");
+    const BlockingScope scope(device_);
     void* data = nullptr;
     check_allocation(cudaMallocAsync(&data, bytes, native(stream)), bytes);
     return {data, [stream, device = device_](void* memory) {
-              release_on(device, [&] { cudaFreeAsync(memory, native(stream)); });
+              cuda::release_on(device, [&] { cudaFreeAsync(memory, native(stream)); });
             }};
   }
 
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
-    const DeviceScope scope(device_);
+    const BlockingScope scope(device_);  // A copy to or from pageable memory waits.
+    if (cuda::Recording* recording = cuda::Recording::of(stream)) return recording->add_copy(to, from, bytes);
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copying memory");
   }
 
   void fill(void* to, unsigned char byte, std::size_t bytes, Stream stream) override {
+    refuse_recording(stream, "a fill");
     const DeviceScope scope(device_);
     check_cuda(cudaMemsetAsync(to, byte, bytes, native(stream)), "filling memory");
   }
@@ -134,8 +133,13 @@ class CudaRuntime final : public Runtime {
   }
 
   void synchronize(Stream stream) override {
-    const DeviceScope scope(device_);
+    refuse_recording(stream, "a wait");
+    const BlockingScope scope(device_);
     check_cuda(cudaStreamSynchronize(native(stream)), "waiting for a stream");
+  }
+
+  std::unique_ptr<Event> create_event() override {
+    return std::make_unique<CudaEvent>(device_, cudaEventDisableTiming);
   }
 
   bool is_capturing(Stream stream) override {
@@ -158,21 +162,29 @@ class CudaRuntime final : public Runtime {
       throw;
     }
     check_cuda(cudaStreamEndCapture(native(stream), &graph), "ending a capture");
-    const auto owned_graph = own(device_, graph, cudaGraphDestroy);
-    cudaGraphExec_t executable = nullptr;
-    check_cuda(cudaGraphInstantiate(&executable, graph, 0), "instantiating a graph");
-    return [owned = own(device_, executable, cudaGraphExecDestroy), stream, device = device_] {
-      const DeviceScope launch_scope(device);
-      check_cuda(cudaGraphLaunch(owned.get(), native(stream)), "replaying a graph");
-    };
+    return instantiate(own(device_, graph, cudaGraphDestroy).get(), stream);
+  }
+
+  std::function<void()> record(Stream stream, std::function<void()> work) override {
+    const BlockingScope scope(device_);
+    cudaGraph_t graph = nullptr;
+    check_cuda(cudaGraphCreate(&graph, 0), "creating a graph");
+    const auto owned = own(device_, graph, cudaGraphDestroy);
+    {
+      const cuda::Recording recording(graph, stream);
+      work();
+    }
+    return instantiate(graph, stream);
   }
 
   double time(Stream stream, const std::function<void()>& work) override {
     const DeviceScope scope(device_);
-    const auto start = record_event(device_, stream);
+    CudaEvent start(device_, cudaEventDefault);
+    CudaEvent stop(device_, cudaEventDefault);
+    start.record(stream);
     work();
-    const auto stop = record_event(device_, stream);
-    check_cuda(cudaEventSynchronize(stop.get()), "waiting for an event");
+    stop.record(stream);
+    stop.wait();
     float milliseconds = 0;
     check_cuda(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
     return milliseconds * 1e-3;
@@ -189,7 +201,17 @@ class CudaRuntime final : public Runtime {
   }
 
  private:
+  std::function<void()> instantiate(cudaGraph_t graph, Stream stream) const {
+    cudaGraphExec_t executable = nullptr;
+    check_cuda(cudaGraphInstantiate(&executable, graph, 0), "instantiating a graph");
+    return [owned = own(device_, executable, cudaGraphExecDestroy), stream, device = device_] {
+      const DeviceScope scope(device);
+      check_cuda(cudaGraphLaunch(owned.get(), native(stream)), "replaying a graph");
+    };
+  }
+
   Device device_;
+  cuda::Memory memory_;
   GpuInfo info_;
   bool has_kernels_ = false;
   std::atomic<CUcontext> context_ = nullptr;
@@ -211,10 +233,11 @@ std::string why_missing() {
 }
 
 CudaRuntime& checked_runtime(int index) {
-  static std::deque<CudaRuntime> runtimes = [] {
-    std::deque<CudaRuntime> all;
-    for (int i = 0; i < cuda_device_count(); ++i) all.emplace_back(i);
-    return all;
+  // Never destroyed, since a program's own statics may drop memory later.
+  static std::deque<CudaRuntime>& runtimes = *[] {
+    auto all = std::make_unique<std::deque<CudaRuntime>>();
+    for (int i = 0; i < cuda_device_count(); ++i) all->emplace_back(i);
+    return all.release();
   }();
   if (index < 0 || index >= std::ssize(runtimes)) {
     fail<DeviceError>("cuda:", index, " is not available: ", why_missing());

@@ -1,5 +1,5 @@
 halfbyte_sources(halfbyte
-  HOST attention.cpp reference.cpp
+  HOST attention.cpp plan.cpp reference.cpp
   SIMD cpu/attention.cpp
   CUDA_HOST cuda/attention.cpp
   CUDA cuda/append.cu cuda/decode.cu cuda/merge_splits.cu cuda/prefill.cu)

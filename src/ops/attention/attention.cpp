@@ -7,6 +7,26 @@
 #include "core/runtime.h"
 #include "core/tensor_checks.h"
 
+namespace halfbyte {
+
+std::size_t LayerPages::bytes() const {
+  return static_cast<std::size_t>(kv_heads) *
+         (PageLayout{head_size, key_bits, true}.bytes() + PageLayout{head_size, value_bits}.bytes());
+}
+
+CachePages LayerPages::view(bool keys, void* first, std::int64_t pages, std::size_t stride,
+                            Device device) const {
+  const PageLayout layout{head_size, keys ? key_bits : value_bits, keys};
+  const std::int64_t skipped =
+      keys ? 0 : std::int64_t{kv_heads} * PageLayout{head_size, key_bits, true}.bytes();
+  TensorView memory(static_cast<std::byte*>(first) + skipped, DType::uint8, {pages, kv_heads, layout.bytes()},
+                    device);
+  memory.strides[0] = static_cast<std::int64_t>(stride);
+  return {memory, layout.bits};
+}
+
+}  // namespace halfbyte
+
 namespace halfbyte::ops {
 namespace {
 

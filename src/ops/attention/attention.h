@@ -1,10 +1,10 @@
 // Causal attention over a paged KV cache.
 #pragma once
 
-#include <cstdint>
-
 #include <array>
 #include <cstddef>
+#include <cstdint>
+
 #include "device/dispatch.h"
 #include "halfbyte/tensor.h"
 #include "ops/attention/kv_page.h"
@@ -16,6 +16,46 @@ struct CachePages {
   /// uint8 [pages, kv_heads, PageLayout::bytes()]. The address and the first two strides are multiples of 16.
   TensorView memory;
   int bits = 16;  ///< As in PageLayout.
+};
+
+/// How one layer's part of a cache page is laid out: the keys of all heads, and then their values.
+struct LayerPages {
+  int kv_heads = 0;
+  int head_size = 0;
+  int key_bits = 16;
+  int value_bits = 16;
+
+  std::size_t bytes() const;
+
+  /// The keys or the values in `pages` pages, whose first part is at `first` and which are `stride` bytes
+  /// apart.
+  CachePages view(bool keys, void* first, std::int64_t pages, std::size_t stride, Device device) const;
+};
+
+/// What a few blocks of a GPU do together, one for each KV head.
+struct alignas(16) AttentionTask {
+  std::int32_t sequence = 0;
+
+  /// For one token, which of `parts` runs of the sequence's pages. For more, which tile of its query rows.
+  std::int32_t part = 0;
+  std::int32_t parts = 1;
+
+  /// If `parts` is more than 1, how many parts of divided sequences come before this sequence's.
+  std::int32_t first_result = 0;
+};
+
+/// The work list of a call on a GPU, from `ops::plan_attention`. Without one, every sequence gets the blocks
+/// that the longest could need.
+struct AttentionPlan {
+  /// The first so many sequences have one token each, and take the decode kernel.
+  std::int32_t decode_sequences = 0;
+
+  // The list has these, in this order.
+  std::int32_t decode_tasks = 0;
+  std::int32_t merge_tasks = 0;
+  std::int32_t prompt_tasks = 0;
+
+  std::int32_t size() const { return decode_tasks + merge_tasks + prompt_tasks; }
 };
 
 /// One layer's causal self-attention for the new tokens of several sequences, which lie one after another.
@@ -65,6 +105,11 @@ struct AttentionCall {
 
   /// Makes a token's bits independent of the other sequences and of how its own was cut into calls.
   bool batch_invariant = false;
+
+  /// Optional, for a call with queries and keys. `tasks` is on the device. It is read before earlier kernels
+  /// have ended, so a copy must have put it there.
+  AttentionPlan plan;
+  const AttentionTask* tasks = nullptr;
 
   Stream stream;
   Workspace workspace;

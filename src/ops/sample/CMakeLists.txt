@@ -1,4 +1,4 @@
 halfbyte_sources(halfbyte
   HOST reference.cpp sample.cpp
   SIMD cpu/sample.cpp
-  CUDA cuda/penalize.cu cuda/sample.cu)
+  CUDA cuda/adjust.cu cuda/logprobs.cu cuda/sample.cu)

@@ -27,11 +27,12 @@ double smallest_kept(std::vector<double> z, const SamplingRow& row) {
 }
 
 std::int32_t sample_row(std::vector<double> z, const SamplingRow& row) {
+  if (row.given >= 0) return row.given;
   for (double& value : z) value = std::isnan(value) ? -kInfinity : value;
   if (!std::isfinite(std::ranges::max(z))) return SamplingRow::kNotFinite;
   if (row.temperature > 0) {
     for (double& value : z) value /= row.temperature;
-    const double cut = smallest_kept(z, row);
+    const double cut = std::max(smallest_kept(z, row), std::ranges::max(z) + std::log(double{row.min_p}));
     for (std::size_t i = 0; i < z.size(); ++i) {
       z[i] = z[i] < cut ? -kInfinity : z[i] - std::log(-std::log(double{random_unit(row.seed, i)}));
     }
@@ -48,6 +49,16 @@ std::vector<std::int32_t> sample(const SampleCall& call) {
     tokens[i] = sample_row(read(call.logits, i * vocabulary, vocabulary), call.rows[i]);
   }
   return tokens;
+}
+
+std::vector<double> log_softmax(const TensorView& logits) {
+  std::vector<double> z = read(logits, 0, logits.elements());
+  for (double& value : z) value = std::isnan(value) ? -kInfinity : value;
+  const double largest = std::ranges::max(z);
+  double total = 0;
+  for (const double value : z) total += std::exp(value - largest);
+  for (double& value : z) value -= largest + std::log(total);
+  return z;
 }
 
 }  // namespace halfbyte::reference

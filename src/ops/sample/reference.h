@@ -7,4 +7,7 @@ namespace halfbyte::reference {
 
 std::vector<std::int32_t> sample(const SampleCall& call);
 
+/// Of one row.
+std::vector<double> log_softmax(const TensorView& logits);
+
 }  // namespace halfbyte::reference

@@ -203,7 +203,8 @@ TEST(ModelBench, CountsTheCacheApart) {
   const ModelMeasurement four = measure_decoder(kConfig, {}, kFormat, {.sequences = 4, .context = 100});
   EXPECT_GT(one.seconds, 0);
   EXPECT_EQ(four.memory.weight_bytes, one.memory.weight_bytes);
-  EXPECT_EQ(four.memory.cache_bytes, 4 * one.memory.cache_bytes);
+  EXPECT_GE(four.memory.cache_bytes, 4U * 100 * kConfig.layers * 2 * kConfig.head_size * 4);
+  EXPECT_GT(four.memory.cache_bytes, one.memory.cache_bytes);
   EXPECT_GE(one.memory.cache_bytes, 100U * kConfig.layers * 2 * kConfig.head_size * 2);
 }
 

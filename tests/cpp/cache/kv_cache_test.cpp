@@ -196,7 +196,8 @@ TEST_P(KvCacheTest, ThreadsTakeTurns) {
 HALFBYTE_INSTANTIATE(KvCacheTest, devices());
 
 TEST(PageBook, ForetellsExactlyThePagesInUse) {
-  ops::PageBook book(4);
+  cache::PagePool pool(Device::cpu(), 1);
+  ops::PageBook book(pool, 4);
   std::uint64_t counter = 0;
   const auto draw = [&](const Integers& choices) {
     Integers drawn(4);
@@ -206,7 +207,7 @@ TEST(PageBook, ForetellsExactlyThePagesInUse) {
   for (int step = 0; step < 500; ++step) {
     const Integers counts = draw({0, 0, 1, 32, 100});
     const std::int64_t foretold = book.pages_after(counts);
-    book.grow(std::max(foretold, book.pages()));
+    pool.grow(std::max(foretold, pool.pages()), {});
     book.extend(counts);
     std::multiset<std::int32_t> held;
     for (int s = 0; s < 4; ++s) held.insert(book.pages_of(s).begin(), book.pages_of(s).end());

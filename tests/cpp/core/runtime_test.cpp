@@ -6,6 +6,7 @@
 
 #include "bench/native/random_weights.h"
 #include "core/free_memory.h"
+#include "core/region.h"
 #include "halfbyte/linear.h"
 #include "support/backends.h"
 #include "support/expectations.h"
@@ -136,6 +137,68 @@ TEST_P(RuntimeTest, ReplaysCopiesAndFills) {
     replay();
     EXPECT_EQ(to.download(), (std::vector{0.0F, value, value}));
   }
+}
+
+TEST_P(RuntimeTest, SmallAndLargeRegionsKeepTheirContents) {
+  Region region(place().device);
+  std::vector<std::size_t> sizes;
+  const auto last_byte = [&](std::size_t size) { return static_cast<std::byte*>(region.data()) + size - 1; };
+  for (const std::size_t size :
+       {std::size_t{100}, std::size_t{5000}, Region::kLeastMappedBytes + 1, 3 * Region::kLeastMappedBytes}) {
+    const void* before = region.data();
+    region.grow(size, place().stream);
+    if (on_gpu() && sizes.size() == 3) {
+      EXPECT_EQ(region.data(), before);
+    }
+    sizes.push_back(size);
+    runtime().fill(last_byte(size), sizes.size(), 1, place().stream);
+  }
+  EXPECT_THROW(region.grow(std::size_t{1} << 60, place().stream), OutOfMemoryError);
+  runtime().synchronize(place().stream);
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    unsigned char found = 0;
+    runtime().copy_now(&found, last_byte(sizes[i]), 1);
+    EXPECT_EQ(found, i + 1);
+  }
+}
+
+TEST_P(RuntimeTest, ARegionGrowsPastHalfOfTheGpu) {
+  if (!on_gpu()) GTEST_SKIP() << "the host's memory is not ours to fill";
+  const std::size_t free = runtime().free_bytes();
+  {
+    Region region(place().device);
+    for (const double share : {0.3, 0.6})
+      region.grow(static_cast<std::size_t>(share * static_cast<double>(free)), place().stream);
+    runtime().fill(region.data(), 1, region.bytes(), place().stream);
+  }
+  EXPECT_GT(runtime().free_bytes(), free / 2);
+}
+
+TEST_P(RuntimeTest, DroppingMemoryWaitsForEveryStream) {
+  constexpr std::size_t kBytes = std::size_t{256} << 20;
+  const auto busy = runtime().allocate(kBytes);
+  const auto event = runtime().create_event();
+  auto dropped = runtime().allocate(1000);
+  for (int i = 0; i < (on_gpu() ? 300 : 1); ++i) runtime().fill(busy.get(), 0, kBytes, place().stream);
+  event->record(place().stream);
+  EXPECT_EQ(event->reached(), !on_gpu());
+  dropped.reset();
+  EXPECT_TRUE(event->reached());
+}
+
+TEST_P(RuntimeTest, DroppingMemoryBreaksNoCapture) {
+  const auto use_and_drop = [] {
+    runtime().allocate(1000);
+    runtime().allocate_staging(1000);
+    Region(GetParam().device).grow(Region::kLeastMappedBytes, {});
+  };
+  DeviceTensor target(place(), DType::float32, {1}, std::vector{1.0F});
+  runtime().capture(place().stream, [&] {
+    use_and_drop();
+    std::thread(use_and_drop).join();
+    runtime().fill(target.view().data, 0, 4, place().stream);
+  })();
+  EXPECT_EQ(target.download(), std::vector{0.0F});
 }
 
 TEST_P(RuntimeTest, WorksAfterRunningOutOfMemory) {

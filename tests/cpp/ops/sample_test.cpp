@@ -1,9 +1,11 @@
 // Sampling and gathering.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "core/arithmetic.h"
+#include "core/check.h"
 #include "ops/gather/gather.h"
 #include "ops/gather/reference.h"
 #include "ops/reference.h"
@@ -14,6 +16,25 @@
 
 namespace halfbyte::test {
 namespace {
+
+/// A list in staging memory, where the engine has them.
+template <class T>
+struct Staged {
+  Staged(Runtime& runtime, const std::vector<T>& values)
+      : memory(runtime.allocate_staging(std::span(values).size_bytes())),
+        list(static_cast<T*>(memory.get()), values.size()) {
+    std::ranges::copy(values, list.begin());
+  }
+
+  std::shared_ptr<void> memory;
+  std::span<T> list;
+};
+
+/// The checked operator, or else the kernel of an instruction set that it would not choose.
+#define HALFBYTE_ON_BACKEND(...)                 \
+  (on_gpu() || GetParam().isa == cpu::best_isa() \
+       ? ops::__VA_ARGS__                        \
+       : HALFBYTE_ON_ISA(GetParam().isa.value_or(cpu::Isa::portable), __VA_ARGS__))
 
 class SampleTest : public BackendTest {
  protected:
@@ -35,13 +56,7 @@ class SampleTest : public BackendTest {
     runtime().copy_now(on_device.get(), rows.data(), std::span(rows).size_bytes());
     const SampleCall call{input.view(), static_cast<const SamplingRow*>(on_device.get()), tokens.view(),
                           place().stream};
-    runtime().capture(call.stream, [&] {
-      if (on_gpu() || GetParam().isa == cpu::best_isa()) {
-        ops::sample(call);
-      } else {
-        HALFBYTE_ON_ISA(GetParam().isa.value_or(cpu::Isa::portable), sample(call));
-      }
-    })();
+    runtime().capture(call.stream, [&] { HALFBYTE_ON_BACKEND(sample(call)); })();
 
     std::vector<float> found = tokens.download();
     const std::vector<std::int32_t> expected = reference::sample({input.host(), rows.data()});
@@ -59,9 +74,56 @@ class SampleTest : public BackendTest {
     return {tokens.begin(), tokens.end()};
   }
 
+  /// Of four rows: random, full of ties, nearly all minus infinity or NaN, and not finite.
+  void check_logprobs(std::int64_t size) const {
+    std::vector<float> values = random_floats(4 * size, size, 9);
+    for (std::int64_t i = 0; i < size; ++i) {
+      values[size + i] = std::round(values[size + i]);
+      if (i != 1) values[2 * size + i] = i % 2 == 0 ? NAN : -INFINITY;
+    }
+    values[3 * size + 2] = INFINITY;
+    const DeviceTensor logits(place(), DType::float32, {4, size}, values);
+    const std::vector<std::int32_t> chosen{2, 0, 1, 0};
+    const DeviceTensor tokens(place(), {4}, chosen);
+    const auto top = static_cast<std::int32_t>(std::min<std::int64_t>(size, LogprobRow::kMaxTop));
+    const Staged<LogprobRow> rows(runtime(), {{2, top}, {0, top}, {3, 1}, {1, top}, {0, 0}});
+    const LogprobCall call{logits.view(), tokens.view(), rows.list, place().stream};
+    HALFBYTE_ON_BACKEND(logprobs(call));
+    runtime().synchronize(call.stream);
+
+    for (const LogprobRow& row : rows.list) {
+      SCOPED_TRACE(concat("row ", row.row, " of ", size));
+      if (row.row == 3) {
+        EXPECT_TRUE(std::isnan(row.logprob));
+        continue;
+      }
+      const std::vector<double> expected = reference::log_softmax(logits.host().slice(0, row.row, 1));
+      std::vector<std::int32_t> order(size);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, std::greater{}, [&](std::int32_t token) { return expected[token]; });
+      EXPECT_NEAR(row.logprob, expected[chosen[row.row]], 1e-5);
+      for (int i = 0; i < row.top; ++i) {
+        EXPECT_EQ(row.top_tokens[i], order[i]);
+        EXPECT_TRUE(row.top_logprobs[i] == expected[order[i]] ||
+                    std::abs(row.top_logprobs[i] - expected[order[i]]) < 1e-5);
+      }
+    }
+  }
+
   static std::vector<SamplingRow> all_settings() {
-    return {{0, 0},       {0, 1},        {0, 0.7F, 0.9F}, {0, 1.5F, 1, 40},    {0, 1, 0.5F, 20},
-            {0, 1, 1, 1}, {0, 1, 1e-6F}, {0, 0.01F},      {0, 30, 0.3F, 5000}, {0, 1, 1, 1 << 30}};
+    return {{0, 0},
+            {0, 1},
+            {0, 0.7F, 0.9F},
+            {0, 1.5F, 1, 40},
+            {0, 1, 0.5F, 20},
+            {0, 1, 1, 1},
+            {0, 1, 1e-6F},
+            {0, 0.01F},
+            {0, 30, 0.3F, 5000},
+            {0, 1, 1, 1 << 30},
+            {0, 2, 1, 0, 0.1F},
+            {0, 1.5F, 0.9F, 50, 0.3F},
+            {0, 1, 1, 0, 1}};
   }
 };
 
@@ -107,6 +169,53 @@ TEST_P(SampleTest, CutsKeepTies) {
   EXPECT_EQ(drawn(logits, {0, 1, 0.45F}), (std::set<float>{0, 1, 2, 4}));
   // Among the top 2 with their ties, and only there, the largest has a share of more than 0.45.
   EXPECT_EQ(drawn(logits, {0, 1, 0.45F, 2}), (std::set<float>{1}));
+}
+
+TEST_P(SampleTest, MinPIsRelativeToTheLikeliestAtTheTemperature) {
+  const std::vector<float> logits{0, -1, -2, -3};
+  EXPECT_EQ(drawn(logits, {.temperature = 1, .min_p = 0.3F}), (std::set<float>{0, 1}));
+  EXPECT_EQ(drawn(logits, {.temperature = 2, .min_p = 0.3F}), (std::set<float>{0, 1, 2}));
+  EXPECT_EQ(drawn(logits, {.temperature = 2, .given = 3}), (std::set<float>{3}));
+}
+
+TEST_P(SampleTest, SmallAdjustmentsAndMasks) {
+  constexpr std::int64_t kVocabulary = 8300;
+  std::vector<float> expected = random_floats(3 * kVocabulary, 1);
+  expected[5] = 3;
+  expected[6] = expected[2 * kVocabulary + 8299] = -1;
+  const DeviceTensor logits(place(), DType::float32, {3, kVocabulary}, expected);
+  const Staged<Adjustment> adjustments(runtime(), {{0, 5, 1, 2, 0.5F}, {0, 6, 0, 2, 1}, {2, 8299, 3, 4, 0}});
+  expected[5] = 1.5F;
+  expected[6] = -3;
+  expected[2 * kVocabulary + 8299] = 0.5F;
+
+  const Staged<std::int32_t> rows(runtime(), {2, 1});
+  std::vector<std::uint32_t> words(2 * mask_words(kVocabulary));
+  for (std::size_t i = 0; i < words.size(); ++i) words[i] = random_bits(3, i);
+  const Staged<std::uint32_t> masks(runtime(), words);
+  for (std::int64_t i = 0; i < 2 * kVocabulary; ++i) {
+    const std::int64_t token = i % kVocabulary;
+    if ((words[i / kVocabulary * mask_words(kVocabulary) + token / 32] >> token % 32 & 1) == 0)
+      expected[rows.list[i / kVocabulary] * kVocabulary + token] = -INFINITY;
+  }
+  const AdjustCall call{logits.view(), adjustments.list, rows.list, masks.list.data(), place().stream};
+  HALFBYTE_ON_BACKEND(adjust_logits(call));
+  EXPECT_EQ(logits.download(), expected);
+}
+
+TEST_P(SampleTest, SmallLogprobs) { check_logprobs(1003); }
+
+TEST_P(SampleTest, LogprobsOfAnyVocabulary) {
+  for (const int size : {3, 20, 4099, 151937}) check_logprobs(size);
+}
+
+TEST_P(SampleTest, SmallFeedReplacesOnlyPlaceholders) {
+  const DeviceTensor tokens(place(), {4},
+                            std::vector{5, FeedCall::placeholder(2), 0, FeedCall::placeholder(0)});
+  const Staged<std::int32_t> drawn(runtime(), {SamplingRow::kNotFinite, 8, 9});
+  const FeedCall call{tokens.view(), drawn.list.data(), place().stream};
+  HALFBYTE_ON_BACKEND(feed_tokens(call));
+  EXPECT_EQ(tokens.download(), (std::vector<float>{5, 9, 0, 0}));
 }
 
 TEST_P(SampleTest, DrawsFromTheSoftmax) {

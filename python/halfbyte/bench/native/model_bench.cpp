@@ -19,7 +19,10 @@ namespace {
 /// The logits' relative L2 error that rounding may account for. Wrong logits are about 1.4 away.
 constexpr double kLogitTolerance = 0.05;
 
-/// The first of these steps is captured, and the others replay it.
+/// Far more than the first sequence makes while the others' prompts are read and the steps are timed.
+constexpr std::int64_t kMostDecodedTokens = 4096;
+
+/// On a GPU they replay one graph.
 constexpr std::int64_t kCheckedNewTokens = 4;
 
 /// Layers of random weights, made on the device. It can give the same weights again, dense and on the host.
@@ -62,20 +65,27 @@ class RandomLayers final : public models::LayerSource {
   bool on_host_ = false;
 };
 
-/// Keeps the last row of logits that a network has made, also in a captured step.
+/// Keeps the last row of logits that a network has made for one of its sequences, also in a graph.
 class TappedNetwork final : public models::Network {
  public:
-  explicit TappedNetwork(NetworkPtr network)
-      : network_(std::move(network)), row_(Runtime::of(info().device).allocate_staging(row_bytes())) {}
+  TappedNetwork(NetworkPtr network, std::int64_t sequences)
+      : network_(std::move(network)),
+        sequences_(sequences),
+        row_(Runtime::of(info().device).allocate_staging(row_bytes())) {}
 
   const models::NetworkInfo& info() const override { return network_->info(); }
   std::size_t scratch_bytes(const models::StepSize& size) const override {
     return network_->scratch_bytes(size);
   }
 
+  models::StepPlan plan(std::span<const std::int32_t> token_starts, std::span<const std::int32_t> lengths,
+                        int graph_pages) const override {
+    return network_->plan(token_starts, lengths, graph_pages);
+  }
+
   void forward(const models::Step& step) const override {
     network_->forward(step);
-    const std::int64_t rows = step.logits.shape[0];
+    const std::int64_t rows = std::min(step.logits.shape[0], sequences_);  // Any others are padding.
     if (rows > 0)
       Runtime::of(info().device)
           .copy(row_.get(), step.logits.slice(0, rows - 1, 1).data, row_bytes(), step.stream);
@@ -89,6 +99,7 @@ class TappedNetwork final : public models::Network {
   std::size_t row_bytes() const { return network_->info().vocabulary_size * sizeof(float); }
 
   NetworkPtr network_;
+  std::int64_t sequences_;
   std::shared_ptr<void> row_;
 };
 
@@ -108,20 +119,40 @@ void finish(Generation generation) {
   while (!generation.done()) generation.step();
 }
 
-/// A step has finished on the device when it returns, so the host's clock times it.
-double median_host_seconds(const std::function<void()>& step) {
-  return median_seconds(Device::cpu(), {}, step);
+/// The same prompts come again and again, and must be read each time. Sequences whose prompts are read
+/// `in_step` keep pace with one another.
+std::shared_ptr<engine::Engine> engine_for(const NetworkPtr& network, ModelOptions options,
+                                           const ModelProblem& problem, bool in_step) {
+  options.reuse_prefixes = false;
+  if (in_step) options.prefill_chunk = static_cast<int>(problem.sequences * problem.context);
+  return std::make_shared<engine::Engine>(network, options);
+}
+
+/// The host has the tokens when `work` returns, so its clock times it.
+double median_host_seconds(const std::function<void()>& work) {
+  return median_seconds(Device::cpu(), {}, work);
 }
 
 double decode_seconds(engine::Engine& engine, const ModelProblem& problem) {
   const std::size_t sequences = problem.sequences;
   Generation generation =
-      engine.start(random_requests(engine, problem.sequences, problem.context, kMostReplays + 1));
-  for (std::size_t started = 0; started < sequences;) started += generation.step().size();
-  return median_host_seconds([&] {
-    const std::size_t tokens = generation.step().size();
-    if (tokens != sequences) fail<Error>("decode step: expected ", sequences, " tokens, found ", tokens);
-  });
+      engine.start(random_requests(engine, problem.sequences, problem.context, engine.info().max_context));
+  std::vector<bool> begun(sequences);
+  while (std::ranges::count(begun, false) > 0) {
+    for (const TokenEvent& event : generation.step()) begun[event.request] = true;
+  }
+  std::size_t tokens = 0;
+  const auto step = [&] {
+    while (tokens < sequences) {
+      for (const TokenEvent& event : generation.step()) {
+        if (event.finish != Finish::none) fail<Error>("decode step: a sequence ended while it was timed");
+        ++tokens;
+      }
+    }
+    tokens -= sequences;
+  };
+  step();  // It may have recorded a graph.
+  return median_host_seconds(step);
 }
 
 double prefill_seconds(engine::Engine& engine, const ModelProblem& problem) {
@@ -134,8 +165,8 @@ double prefill_seconds(engine::Engine& engine, const ModelProblem& problem) {
 void check_logits(const NetworkPtr& network, const NetworkPtr& independent, const ModelOptions& options,
                   const ModelProblem& problem) {
   if (problem.sequences < 1) fail("sequences: expected at least 1, found ", problem.sequences);
-  const auto found = std::make_shared<TappedNetwork>(network);
-  const auto engine = std::make_shared<engine::Engine>(found, options);
+  const auto found = std::make_shared<TappedNetwork>(network, problem.sequences);
+  const auto engine = engine_for(found, options, problem, /*in_step=*/!problem.prefill);
   const auto requests =
       random_requests(*engine, problem.sequences, problem.context, problem.prefill ? 1 : kCheckedNewTokens);
   Request whole{.prompt = requests.back().prompt, .max_tokens = 1};
@@ -145,8 +176,8 @@ void check_logits(const NetworkPtr& network, const NetworkPtr& independent, cons
         whole.prompt.push_back(event.token);
     }
   }
-  const auto wanted = std::make_shared<TappedNetwork>(independent);
-  finish(std::make_shared<engine::Engine>(wanted, ModelOptions{})->start({whole}));
+  const auto wanted = std::make_shared<TappedNetwork>(independent, 1);
+  finish(engine_for(wanted, {}, problem, /*in_step=*/false)->start({whole}));
 
   const std::vector<double> expected(wanted->row().begin(), wanted->row().end());
   const double error = relative_error(found->row(), expected, found->row());
@@ -160,7 +191,7 @@ void check_logits(const NetworkPtr& network, const NetworkPtr& independent, cons
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
                                  const WeightFormat& block_format, const ModelProblem& problem) {
   constexpr std::int64_t kCheckedVocabulary = 4096;
-  config.max_context = problem.context + kMostReplays;
+  config.max_context = problem.context + kMostDecodedTokens;
   RandomLayers layers(options, block_format);
   {
     DecoderConfig first_blocks = config;
@@ -180,7 +211,7 @@ ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& optio
 ModelMeasurement measure_network(const NetworkPtr& network, const ModelOptions& options,
                                  const ModelProblem& problem, std::size_t free_before) {
   const Runtime& runtime = Runtime::of(options.device);
-  const auto engine = std::make_shared<engine::Engine>(network, options);
+  const auto engine = engine_for(network, options, problem, /*in_step=*/false);
   const double seconds = (problem.prefill ? prefill_seconds : decode_seconds)(*engine, problem);
   return {seconds, engine->memory_use(), free_before - std::min(free_before, runtime.free_bytes())};
 }

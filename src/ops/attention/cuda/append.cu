@@ -7,6 +7,10 @@ namespace {
 
 constexpr int kWarps = 8;
 
+struct AppendArguments : AttentionArguments {
+  int first_token;
+};
+
 __device__ int sequence_of(const AttentionArguments& arguments, int token) {
   int low = 0;
   for (int high = arguments.sequences; high - low > 1;) {
@@ -18,11 +22,11 @@ __device__ int sequence_of(const AttentionArguments& arguments, int token) {
 
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
-    append_kernel(const __grid_constant__ AttentionArguments arguments) {
+    append_kernel(const __grid_constant__ AppendArguments arguments) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const Rotary<kHeadSize> rotary(arguments.rope_frequencies);
-  const int row = blockIdx.x;
+  const int row = arguments.first_token + blockIdx.x;
   const int sequence = sequence_of(arguments, row);
   const int position_of_row_0 = arguments.lengths[sequence] - arguments.token_starts[sequence + 1];
   for (int head = warp_index(); head < arguments.kv_heads; head += kWarps) {
@@ -37,10 +41,11 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
 
 }  // namespace
 
-void append_to_cache(const AttentionLaunch& call, std::int64_t tokens) {
+void append_to_cache(const AttentionLaunch& call, int first_token, int end_token) {
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      launch<append_kernel<T, kHeadSize>>(call.queue, {dim3(tokens), kWarps * kWarpThreads}, call.arguments);
+      launch<append_kernel<T, kHeadSize>>(call.queue, {dim3(end_token - first_token), kWarps * kWarpThreads},
+                                          AppendArguments{call.arguments, first_token});
     });
   });
 }

@@ -65,6 +65,8 @@ struct AttentionLaunch {
   AttentionArguments arguments;
   DType dtype;
   int head_size;
+  AttentionPlan plan;
+  const AttentionTask* tasks;  ///< Null without a plan.
 };
 
 /// Calls `function.operator()<kHeadSize>()`.
@@ -76,18 +78,26 @@ void with_head_size(int head_size, Function function) {
   }
 }
 
-/// What the blocks that divided each sequence's pages leave in the workspace.
-struct SplitResults {
-  int splits;
-  float* outputs;      ///< [sequences, query_heads, splits, head size]
-  float* log_weights;  ///< [sequences, query_heads, splits]: the base-2 logarithm of each one's total weight.
+/// A part of a call's work list. Without `tasks`, there are `count` sequences, all divided alike.
+struct TaskList {
+  const AttentionTask* tasks = nullptr;
+  int count = 0;
 };
 
-void merge_splits(const AttentionLaunch& call, const SplitResults& results);
+/// What the blocks that divided a sequence's pages leave in the workspace. A sequence's results are [query
+/// heads, parts], and come after those of `AttentionTask::first_result` parts.
+struct SplitResults {
+  int splits;          ///< Of every sequence, without a list. With one, no sequence has more.
+  float* outputs;      ///< A head's channels for each result.
+  float* log_weights;  ///< The base-2 logarithm of each result's total weight.
+};
 
-void append_to_cache(const AttentionLaunch& call, std::int64_t tokens);
+void merge_splits(const AttentionLaunch& call, const SplitResults& results, TaskList merges);
 
-/// For one query token in each sequence. It also appends, if the call has keys.
+/// For the rows from `first_token` up to `end_token`.
+void append_to_cache(const AttentionLaunch& call, int first_token, int end_token);
+
+/// For one query token in each sequence, or in those of the plan. It also appends, if the call has keys.
 void decode_attention(const AttentionLaunch& call, Workspace workspace);
 
 /// For any number of query tokens, over a cache that already holds their keys. A token's result does not

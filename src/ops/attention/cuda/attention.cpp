@@ -49,16 +49,25 @@ void attention(const AttentionCall& call) {
   if (call.lengths.shape[0] > kMaxSequences) {
     fail("lengths: expected at most ", kMaxSequences, " sequences on a GPU, found ", call.lengths.shape[0]);
   }
-  const AttentionLaunch launch{
-      {call.lengths.device, call.stream}, arguments_of(call), call.dtype(), call.head_size};
+  const AttentionLaunch launch{{call.lengths.device, call.stream},
+                               arguments_of(call),
+                               call.dtype(),
+                               call.head_size,
+                               call.plan,
+                               call.tasks};
   const Device device = call.lengths.device;
   const std::size_t bytes = call.queries ? attention_workspace_bytes(device, call.query_heads, call.head_size,
                                                                      launch.arguments.sequences)
                                          : 0;
   const auto memory = ops::borrow_workspace(call.workspace, bytes, device, call.stream);
-  if (call.queries && call.max_new_tokens == 1 && !call.batch_invariant)
-    return decode_attention(launch, {memory.get(), bytes});
-  if (call.keys) append_to_cache(launch, call.keys.shape[0]);
+  int decoded = call.plan.decode_sequences;
+  if (call.tasks == nullptr) {
+    decoded =
+        call.queries && call.max_new_tokens == 1 && !call.batch_invariant ? launch.arguments.sequences : 0;
+  }
+  if (decoded > 0) decode_attention(launch, {memory.get(), bytes});
+  if (decoded == launch.arguments.sequences) return;
+  if (call.keys) append_to_cache(launch, decoded, static_cast<int>(call.keys.shape[0]));
   if (call.queries) prefill_attention(launch, call.max_new_tokens);
 }
 

@@ -19,10 +19,17 @@ constexpr int kWarpKeys = kPageTokens / kAttentionWarps;
 
 struct DecodeArguments : AttentionArguments {
   SplitResults results;
+  const AttentionTask* tasks;
+
+  /// The grid is (1, head blocks, tasks), or without a list (splits, head blocks, sequences).
+  __device__ AttentionTask task() const {
+    const auto z = static_cast<int>(blockIdx.z);
+    if (tasks != nullptr) return tasks[z];
+    return {z, static_cast<int>(blockIdx.x), results.splits, z * results.splits};
+  }
 };
 
-/// The grid is (splits, key heads * blocks of 16 query heads, sequences). `kBits` is the width of both keys
-/// and values, or 0 if they differ.
+/// `kBits` is the width of both keys and values, or 0 if they differ.
 template <class T, int kHeadSize, int kBits>
 class DecodeBlock {
  public:
@@ -41,7 +48,7 @@ class DecodeBlock {
         queries_(arguments, shared),
         buffers_(shared + Queries::bytes(arguments)),
         warp_(warp_index()),
-        sequence_(blockIdx.z),
+        task_(arguments.task()),
         kv_head_(blockIdx.y % arguments.kv_heads) {
     const int first_in_group = blockIdx.y / arguments.kv_heads * kQueryRows;
     first_head_ = kv_head_ * arguments.group() + first_in_group;
@@ -55,11 +62,12 @@ class DecodeBlock {
     constexpr int kBytes = 32 * 1024;
     const PageLayout keys{kHeadSize, arguments_.key_pages.bits, true};
     const PageLayout values{kHeadSize, arguments_.value_pages.bits};
-    const auto length = static_cast<unsigned>(ptx::ld_relaxed(arguments_.lengths + sequence_) - 1);
+    const auto length = static_cast<unsigned>(ptx::ld_relaxed(arguments_.lengths + task_.sequence) - 1);
     const PageRun run = run_of(min(length, arguments_.page_table_width * kPageTokens - 1U) + 1);
     const auto ask = [&](int page) {
-      const auto place = min(static_cast<unsigned>(ptx::ld_relaxed(arguments_.pages_of(sequence_) + page)),
-                             arguments_.cache_pages - 1U);
+      const auto place =
+          min(static_cast<unsigned>(ptx::ld_relaxed(arguments_.pages_of(task_.sequence) + page)),
+              arguments_.cache_pages - 1U);
       for (int byte = lane_index() * 128; byte < keys.bytes(); byte += kWarpThreads * 128)
         ptx::prefetch_l2(arguments_.key_pages.at(place, kv_head_) + byte);
       for (int byte = lane_index() * 128; byte < values.bytes(); byte += kWarpThreads * 128)
@@ -76,15 +84,15 @@ class DecodeBlock {
     const bool has_new_token = arguments_.keys.data != nullptr;
     const NewHeads own_part = warp_ == 0 ? NewHeads(arguments_.keys) : NewHeads(arguments_.values);
     const Fragment new_part = has_new_token && warp_ < 2
-                                  ? Fragment::load(own_part.at<T, kHeadSize>(sequence_, kv_head_))
+                                  ? Fragment::load(own_part.at<T, kHeadSize>(task_.sequence, kv_head_))
                                   : Fragment{};
 
-    const int length = arguments_.lengths[sequence_];
+    const int length = arguments_.lengths[task_.sequence];
     const PageRun run = run_of(length);
     Stream stream(arguments_, run, buffers_);
 
     // The new token is stored, then read back with its page. The copies of a long run start before that.
-    const bool appends = has_new_token && blockIdx.x + 1 == gridDim.x;
+    const bool appends = has_new_token && task_.part + 1 == task_.parts;
     const bool starts_early = !appends || run.end_page - run.first_page > kBufferedPages;
     for (int turn = 0; turn < 2; ++turn) {
       if (starts_early == (turn == 0)) stream.start();
@@ -122,22 +130,22 @@ class DecodeBlock {
 
   __device__ PageRun run_of(int length) const {
     const int pages = ceil_div(length, kPageTokens);
-    return {sequence_,
+    return {task_.sequence,
             kv_head_,
-            split_start(pages, arguments_.results.splits, blockIdx.x),
-            split_start(pages, arguments_.results.splits, blockIdx.x + 1),
+            split_start(pages, task_.parts, task_.part),
+            split_start(pages, task_.parts, task_.part + 1),
             length,
-            arguments_.results.splits == 1};
+            task_.parts == 1};
   }
 
   __device__ Fragment load_query(int row) const {
-    return Fragment::load(arguments_.queries.at<T, kHeadSize>(sequence_, first_head_ + row));
+    return Fragment::load(arguments_.queries.at<T, kHeadSize>(task_.sequence, first_head_ + row));
   }
 
   /// With more than 16 query heads to a key head, several blocks store the same bytes.
   __device__ void append(const Fragment& part, const Rotary<kHeadSize>& rotary, int position) const {
     const PageWriter<T, kHeadSize> writer(arguments_, rotary,
-                                          {sequence_, sequence_, kv_head_, position, position});
+                                          {task_.sequence, task_.sequence, kv_head_, position, position});
     if (warp_ == 0) writer.write_key(part);
     if (warp_ == 1) writer.write_value(part);
     __syncthreads();
@@ -175,22 +183,23 @@ class DecodeBlock {
       }
       const float inverse = total == 0 ? 0 : 1 / total;  // A split may have no pages.
 
+      const std::int64_t head = first_head_ + row;
       const std::int64_t slot =
-          (std::int64_t{sequence_} * arguments_.query_heads + first_head_ + row) * arguments_.results.splits +
-          blockIdx.x;
+          task_.parts == 1 ? std::int64_t{task_.sequence} * arguments_.query_heads + head
+                           : task_.first_result * arguments_.query_heads + head * task_.parts + task_.part;
 #pragma unroll
       for (int channel = lane_index(); channel < kHeadSize; channel += kWarpThreads) {
         float sum = 0;
 #pragma unroll
         for (int warp = 0; warp < kAttentionWarps; ++warp)
           sum += shares[warp] * result(row, warp).outputs[channel];
-        if (arguments_.results.splits == 1) {
+        if (task_.parts == 1) {
           static_cast<T*>(arguments_.out)[slot * kHeadSize + channel] = T(sum * inverse);
         } else {
           arguments_.results.outputs[slot * kHeadSize + channel] = sum * inverse;
         }
       }
-      if (arguments_.results.splits > 1 && lane_index() == 0)
+      if (task_.parts > 1 && lane_index() == 0)
         arguments_.results.log_weights[slot] = maximum + __log2f(total);
     }
   }
@@ -199,7 +208,7 @@ class DecodeBlock {
   Queries queries_;
   std::byte* buffers_;
   int warp_;
-  int sequence_;
+  AttentionTask task_;
   int kv_head_;
   int first_head_;
   int rows_;
@@ -235,25 +244,31 @@ std::size_t attention_workspace_bytes(Device device, int query_heads, int head_s
 
 void decode_attention(const AttentionLaunch& call, Workspace workspace) {
   const AttentionArguments& common = call.arguments;
-  const int head_blocks = common.kv_heads * ceil_div(common.group(), kQueryRows);
-  const int bits = call.head_size > 128 ? 16 : std::max(common.key_pages.bits, common.value_pages.bits);
-  const int splits = choose_splits(common.sequences * head_blocks, common.page_table_width, bits,
-                                   gpu_info(call.queue.device).multiprocessors);
+  const int multiprocessors = gpu_info(call.queue.device).multiprocessors;
+  const int head_blocks = decode_head_blocks(common.query_heads, common.kv_heads);
+  const AttentionPlan& plan = call.plan;
+  int splits = std::min(plan.decode_tasks - plan.decode_sequences + 1, kMaxSplits);
+  dim3 blocks(1, head_blocks, plan.decode_tasks);
+  TaskList merges{call.tasks + plan.decode_tasks, plan.merge_tasks};
+  if (call.tasks == nullptr) {
+    const int bits = occupancy_bits(call.head_size, std::max(common.key_pages.bits, common.value_pages.bits));
+    splits = choose_splits(common.sequences * head_blocks, common.page_table_width, bits, multiprocessors);
+    blocks = dim3(splits, head_blocks, common.sequences);
+    merges = {nullptr, common.sequences};
+  }
 
   auto* outputs = static_cast<float*>(workspace.data);
-  const std::int64_t heads = std::int64_t{common.sequences} * common.query_heads;
-  const DecodeArguments arguments{
-      common, {splits, outputs, outputs + (splits > 1 ? heads * splits * call.head_size : 0)}};
+  const std::int64_t results = most_split_results(common.sequences, multiprocessors) * common.query_heads;
+  const DecodeArguments arguments{common, {splits, outputs, outputs + results * call.head_size}, call.tasks};
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      const dim3 blocks(splits, head_blocks, common.sequences);
       if (common.key_pages.bits != common.value_pages.bits)
         return launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
       with_bits(common.key_pages.bits,
                 [&]<int kBits>() { launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments); });
     });
   });
-  if (splits > 1) merge_splits(call, arguments.results);
+  if (splits > 1) merge_splits(call, arguments.results, merges);
 }
 
 }  // namespace halfbyte::cuda

@@ -16,12 +16,14 @@ constexpr int kVec4s = kWarpThreads;  ///< Of channels, in a block.
 
 struct Arguments {
   SplitResults results;
+  const AttentionTask* tasks;
   void* out;
+  int query_heads;
   int head_size;
 };
 
-/// The grid is (heads of all sequences, runs of 128 channels). A lane takes four channels, a warp eight
-/// splits.
+/// The grid is (heads of all merged sequences, runs of 128 channels). A lane takes four channels, a warp
+/// eight splits.
 template <class T>
 __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
     merge_splits_kernel(const __grid_constant__ Arguments arguments) {
@@ -31,20 +33,26 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
   const int group = warp_index();
   const int channel = (blockIdx.y * kVec4s + lane_index()) * 4;
   const bool inside = channel < arguments.head_size;
-  const std::int64_t first_slot = std::int64_t{blockIdx.x} * results.splits;
   ptx::griddepcontrol_launch_dependents();
+  const int index = blockIdx.x / arguments.query_heads;
+  const int head = blockIdx.x % arguments.query_heads;
+  const AttentionTask task = arguments.tasks != nullptr
+                                 ? arguments.tasks[index]
+                                 : AttentionTask{index, 0, results.splits, index * results.splits};
+  const std::int64_t first_slot = task.first_result * arguments.query_heads + head * task.parts;
   ptx::griddepcontrol_wait();
+  if (task.parts == 1) return;  // It pads a graph's list.
 
   float4 parts[kThreadSplits] = {};
 #pragma unroll
   for (int i = 0; i < kThreadSplits; ++i) {
     const int split = group * kThreadSplits + i;
-    if (inside && split < results.splits)
+    if (inside && split < task.parts)
       parts[i] = *reinterpret_cast<const float4*>(results.outputs +
                                                   (first_slot + split) * arguments.head_size + channel);
   }
   const auto log_weight = [&](int split) {
-    return split < results.splits ? results.log_weights[first_slot + split] : -INFINITY;
+    return split < task.parts ? results.log_weights[first_slot + split] : -INFINITY;
   };
   const float2 logs{log_weight(lane_index()), log_weight(lane_index() + kWarpThreads)};
   const float largest = warp_max(fmaxf(logs.x, logs.y));
@@ -63,22 +71,23 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
   group_sums[group][lane_index()] = sum;
   __syncthreads();
   if (group > 0 || !inside) return;
-  for (int other = 1; other * kThreadSplits < results.splits; ++other)
-    add(group_sums[other][lane_index()], 1);
-  auto* out = reinterpret_cast<std::uint32_t*>(static_cast<T*>(arguments.out) +
-                                               std::int64_t{blockIdx.x} * arguments.head_size + channel);
+  for (int other = 1; other * kThreadSplits < task.parts; ++other) add(group_sums[other][lane_index()], 1);
+  auto* out = reinterpret_cast<std::uint32_t*>(
+      static_cast<T*>(arguments.out) +
+      (std::int64_t{task.sequence} * arguments.query_heads + head) * arguments.head_size + channel);
   out[0] = pack_pair<T>(sum.x, sum.y);
   out[1] = pack_pair<T>(sum.z, sum.w);
 }
 
 }  // namespace
 
-void merge_splits(const AttentionLaunch& call, const SplitResults& results) {
-  const Grid grid{
-      dim3(call.arguments.sequences * call.arguments.query_heads, ceil_div(call.head_size, 4 * kVec4s)),
-      ceil_div(results.splits, kThreadSplits) * kWarpThreads};
+void merge_splits(const AttentionLaunch& call, const SplitResults& results, TaskList merges) {
+  const Grid grid{dim3(merges.count * call.arguments.query_heads, ceil_div(call.head_size, 4 * kVec4s)),
+                  ceil_div(results.splits, kThreadSplits) * kWarpThreads};
   with_type(call.dtype, [&]<class T>() {
-    launch<merge_splits_kernel<T>>(call.queue, grid, Arguments{results, call.arguments.out, call.head_size});
+    launch<merge_splits_kernel<T>>(
+        call.queue, grid,
+        Arguments{results, merges.tasks, call.arguments.out, call.arguments.query_heads, call.head_size});
   });
 }
 

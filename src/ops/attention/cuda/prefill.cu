@@ -10,9 +10,19 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kBlockRows = kAttentionWarps * kQueryRows;
+static_assert(kPromptTileRows == kAttentionWarps * kQueryRows);
 
-/// The grid is (row blocks * key heads, sequences). The last rows, which see the most keys, start first.
+struct PrefillArguments : AttentionArguments {
+  const AttentionTask* tasks;
+
+  /// The grid is (tasks * key heads), or without a list (tiles * key heads, sequences). The last tiles, which
+  /// see the most keys, start first.
+  __device__ AttentionTask task() const {
+    if (tasks != nullptr) return tasks[blockIdx.x / kv_heads];
+    return {static_cast<int>(blockIdx.y), static_cast<int>((gridDim.x - 1 - blockIdx.x) / kv_heads)};
+  }
+};
+
 template <class T, int kHeadSize>
 class PrefillBlock {
  public:
@@ -23,19 +33,20 @@ class PrefillBlock {
     return Stream::bytes(arguments) + kAttentionWarps * Queries::bytes(arguments);
   }
 
-  __device__ explicit PrefillBlock(const AttentionArguments& arguments)
+  __device__ PrefillBlock(const AttentionArguments& arguments, int sequence)
       : arguments_(arguments),
+        sequence_(sequence),
         group_(arguments.group()),
         kv_head_(blockIdx.x % arguments.kv_heads),
-        first_token_(arguments.token_starts[blockIdx.y]),
-        tokens_(arguments.token_starts[blockIdx.y + 1] - first_token_),
-        length_(arguments.lengths[blockIdx.y]) {}
+        first_token_(arguments.token_starts[sequence]),
+        tokens_(arguments.token_starts[sequence + 1] - first_token_),
+        length_(arguments.lengths[sequence]) {}
 
-  __device__ void run(std::byte* shared) const {
-    const int first_row = (gridDim.x - 1 - blockIdx.x) / arguments_.kv_heads * kBlockRows;
+  __device__ void run(int tile, std::byte* shared) const {
+    const int first_row = tile * kPromptTileRows;
     if (first_row >= rows()) return;
-    const int pages = place(first_row + kBlockRows - 1).position / kPageTokens + 1;
-    Stream stream(arguments_, {static_cast<int>(blockIdx.y), kv_head_, 0, pages, length_}, shared);
+    const int pages = place(first_row + kPromptTileRows - 1).position / kPageTokens + 1;
+    Stream stream(arguments_, {sequence_, kv_head_, 0, pages, length_}, shared);
     stream.start();
 
     const int warp = warp_index();
@@ -98,6 +109,7 @@ class PrefillBlock {
   }
 
   const AttentionArguments& arguments_;
+  int sequence_;
   int group_;
   int kv_head_;
   int first_token_;
@@ -107,19 +119,24 @@ class PrefillBlock {
 
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 3 : 1)
-    prefill_kernel(const __grid_constant__ AttentionArguments arguments) {
+    prefill_kernel(const __grid_constant__ PrefillArguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   ptx::griddepcontrol_launch_dependents();
+  const AttentionTask task = arguments.task();
   ptx::griddepcontrol_wait();
-  PrefillBlock<T, kHeadSize>(arguments).run(ptx::computed_once(shared));
+  PrefillBlock<T, kHeadSize>(arguments, task.sequence).run(task.part, ptx::computed_once(shared));
 }
 
 }  // namespace
 
 void prefill_attention(const AttentionLaunch& call, int max_new_tokens) {
-  const AttentionArguments& arguments = call.arguments;
-  const dim3 blocks(ceil_div(max_new_tokens * arguments.group(), kBlockRows) * arguments.kv_heads,
-                    arguments.sequences);
+  PrefillArguments arguments{call.arguments, nullptr};
+  dim3 blocks(ceil_div(max_new_tokens * arguments.group(), kPromptTileRows) * arguments.kv_heads,
+              arguments.sequences);
+  if (call.tasks != nullptr) {
+    arguments.tasks = call.tasks + call.plan.decode_tasks + call.plan.merge_tasks;
+    blocks = dim3(call.plan.prompt_tasks * arguments.kv_heads);
+  }
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
       launch<prefill_kernel<T, kHeadSize>>(

@@ -4,11 +4,9 @@
 #include "ops/attention/cuda/arguments.h"
 #include "ops/attention/cuda/head_fragment.cuh"
 #include "ops/attention/cuda/shared_page.h"
+#include "ops/attention/cuda/splits.h"
 
 namespace halfbyte::cuda {
-
-/// The queries of one warp's tensor core operand.
-inline constexpr int kQueryRows = 16;
 
 template <class T, int kHeadSize>
 struct QueryRows {

@@ -1,4 +1,4 @@
-// How a decode step divides each sequence's pages between blocks.
+// How attention is divided between blocks.
 #pragma once
 
 #include <algorithm>
@@ -8,17 +8,34 @@
 
 namespace halfbyte::cuda {
 
+/// The queries of one warp's tensor core operand.
+inline constexpr int kQueryRows = 16;
+
+/// The pairs of a token and a query head in one block of the prompt kernel.
+inline constexpr int kPromptTileRows = 64;
+
 inline constexpr int kMaxSplits = 64;
 
 /// Blocks that a multiprocessor holds with quantized pages. With 16-bit pages it holds half as many.
 inline constexpr int kCompactBlocksPerSm = 4;
 
-/// `blocks` is their number without splitting, `pages` the most that a sequence can have, and `bits` the
-/// wider of keys and values.
+/// The blocks of the decode kernel for one run of one sequence's pages.
+HALFBYTE_HOST_DEVICE constexpr int decode_head_blocks(int query_heads, int kv_heads) {
+  return kv_heads * ceil_div(query_heads / kv_heads, kQueryRows);
+}
+
+/// `bits` is the wider of keys and values. Blocks of large heads are as few as those of 16-bit pages.
+constexpr int occupancy_bits(int head_size, int bits) { return head_size > 128 ? 16 : bits; }
+
+constexpr int resident_blocks(int bits, int multiprocessors) {
+  return multiprocessors * (bits < 16 ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
+}
+
+/// `blocks` is their number without splitting, and `pages` the most that a sequence can have.
 constexpr int choose_splits(int blocks, int pages, int bits, int multiprocessors) {
   // So many blocks reach the memory's rate without a merge. Only 4-bit pages need more warps, to unpack.
   if (bits > 4 && 2 * blocks >= 3 * multiprocessors) return 1;
-  const int resident = multiprocessors * (bits < 16 ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
+  const int resident = resident_blocks(bits, multiprocessors);
   // Short runs take one block of each multiprocessor, so that the next layer can fetch its weights beside it.
   constexpr int kPagesWorthABlock = 4;
   const int wanted =

@@ -85,10 +85,11 @@ float smallest_kept(std::span<const float> logits, float largest, const Sampling
     const auto weight = [&](float logit) { return std::exp((logit - largest) / row.temperature); };
     floor = ranking.cut(floor, weight, [&](double total) { return total * row.top_p; });
   }
-  return floor;
+  return std::max(floor, largest + row.temperature * std::log(row.min_p));
 }
 
 std::int64_t sample_row(std::span<const float> logits, const SamplingRow& row) {
+  if (row.given >= 0) return row.given;
   const float largest = maximum(logits.data(), std::ssize(logits));
   if (!std::isfinite(largest)) return SamplingRow::kNotFinite;
   std::int64_t token = std::ranges::find(logits, largest) - logits.begin();
@@ -114,12 +115,72 @@ std::int64_t sample_row(std::span<const float> logits, const SamplingRow& row) {
   return token;
 }
 
+/// The logarithm of the sum of exp(logit - largest).
+inline float log_sum(std::span<const float> logits, float largest) {
+  constexpr std::int64_t kRun = 64 * kLanes;  // Float32 sums of this many terms lose next to nothing.
+  double total = 0;
+  std::int64_t i = 0;
+  for (; i + kRun <= std::ssize(logits); i += kRun) {
+    Floats sums{};
+    for (std::int64_t j = i; j < i + kRun; j += kLanes)
+      sums += exponential(larger(broadcast(-kInfinity), load<Floats>(logits.data() + j)) - largest);
+    total += sum_of_lanes(sums);
+  }
+  for (; i < std::ssize(logits); ++i) total += std::isnan(logits[i]) ? 0 : std::exp(logits[i] - largest);
+  return static_cast<float>(std::log(total));
+}
+
+void fill_logprobs(std::span<const float> logits, std::int32_t token, LogprobRow& row) {
+  const float largest = maximum(logits.data(), std::ssize(logits));
+  row.logprob = std::numeric_limits<float>::quiet_NaN();
+  if (!std::isfinite(largest)) return;
+  const float log_total = log_sum(logits, largest);
+  const auto logit = [&](std::int32_t index) {
+    return std::isnan(logits[index]) ? -kInfinity : logits[index];
+  };
+  row.logprob = logit(std::max(token, 0)) - largest - log_total;
+  if (row.top == 0) return;
+
+  std::int32_t* top = row.top_tokens;
+  for (std::int32_t index = 0; index < std::ssize(logits); ++index) {
+    if (index >= row.top && logit(index) <= logit(top[row.top - 1])) continue;
+    int place = std::min(index, row.top - 1);
+    for (; place > 0 && logit(top[place - 1]) < logit(index); --place) top[place] = top[place - 1];
+    top[place] = index;
+  }
+  for (int i = 0; i < row.top; ++i) row.top_logprobs[i] = logit(top[i]) - largest - log_total;
+}
+
 }  // namespace
 
-void HALFBYTE_ISA::penalize(const PenaltyCall& call) {
+void HALFBYTE_ISA::adjust_logits(const AdjustCall& call) {
   auto* logits = static_cast<float*>(call.logits.data);
-  for (const Penalty& penalty : std::span(call.penalties, call.count)) {
-    if (penalty.row >= 0) logits[penalty.row * call.logits.shape[1] + penalty.token] -= penalty.amount;
+  const std::int64_t vocabulary = call.logits.shape[1];
+  for (const Adjustment& adjust : call.adjustments) {
+    float& logit = logits[adjust.row * vocabulary + adjust.token];
+    logit = adjust(logit);
+  }
+  for (const std::uint32_t* mask = call.masks; const std::int32_t row : call.masked_rows) {
+    for (std::int64_t token = 0; token < vocabulary; ++token) {
+      if ((mask[token / 32] >> token % 32 & 1) == 0) logits[row * vocabulary + token] = -kInfinity;
+    }
+    mask += mask_words(vocabulary);
+  }
+}
+
+void HALFBYTE_ISA::logprobs(const LogprobCall& call) {
+  const std::int64_t vocabulary = call.logits.shape[1];
+  parallel_for(std::ssize(call.rows), 2 * vocabulary, [&](std::int64_t begin, std::int64_t end) {
+    for (LogprobRow& row : call.rows.subspan(begin, end - begin)) {
+      const std::span logits(static_cast<const float*>(call.logits.data) + row.row * vocabulary, vocabulary);
+      fill_logprobs(logits, static_cast<const std::int32_t*>(call.tokens.data)[row.row], row);
+    }
+  });
+}
+
+void HALFBYTE_ISA::feed_tokens(const FeedCall& call) {
+  for (std::int32_t& token : std::span(static_cast<std::int32_t*>(call.tokens.data), call.tokens.shape[0])) {
+    if (token < 0) token = std::max(call.drawn[FeedCall::placeholder(token)], 0);
   }
 }
 

@@ -1,0 +1,103 @@
+#include "ops/attention/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <queue>
+
+#include "ops/attention/cuda/splits.h"
+
+namespace halfbyte::ops {
+namespace {
+
+using Integers = std::span<const std::int32_t>;
+
+/// As many as an even batch would get, or more if some sequence would otherwise end long after the others.
+int count_decode_tasks(const AttentionShape& shape, const std::vector<int>& pages, int graph_pages,
+                       int multiprocessors) {
+  constexpr std::int64_t kLeastPagesToDivide = 16;
+  const auto sequences = static_cast<int>(pages.size());
+  const int head_blocks = cuda::decode_head_blocks(shape.query_heads, shape.kv_heads);
+  const int bits = cuda::occupancy_bits(shape.head_size, shape.bits);
+  const int even =
+      cuda::choose_splits(sequences * head_blocks, graph_pages > 0 ? graph_pages : std::ranges::max(pages),
+                          bits, multiprocessors);
+
+  std::int64_t all_pages = 0;
+  for (const int count : pages) all_pages += count;
+  const std::int64_t fair_pages = all_pages * head_blocks / cuda::resident_blocks(bits, multiprocessors);
+  const std::int64_t most_pages = std::max(kLeastPagesToDivide, fair_pages * 3 / 2);
+  unsigned extra = 0;
+  for (const int count : pages)
+    extra += std::min<std::int64_t>((count - 1) / most_pages, cuda::kMaxSplits - 1);
+  if (static_cast<int>(extra) <= sequences * (even - 1)) return sequences * even;
+  // Divided sequences have at most twice as many parts as there are extra ones, which the workspace must
+  // hold.
+  const int rounded =
+      std::min(static_cast<int>(std::bit_ceil(extra)), multiprocessors * cuda::kCompactBlocksPerSm / 2);
+  return std::clamp(sequences + rounded, sequences * even, sequences * cuda::kMaxSplits);
+}
+
+/// Each further task goes to the sequence whose parts are longest.
+std::vector<int> divide(const std::vector<int>& pages, int tasks, bool exactly) {
+  std::vector<int> parts(pages.size(), 1);
+  if (tasks == std::ssize(pages)) return parts;
+  std::priority_queue<std::pair<double, std::size_t>> longest;
+  for (std::size_t s = 0; s < pages.size(); ++s) longest.emplace(pages[s], s);
+  for (auto made = std::ssize(pages); made < tasks && !longest.empty(); ++made) {
+    const auto [length, s] = longest.top();
+    if (length <= 1 && !exactly) break;
+    longest.pop();
+    if (++parts[s] < cuda::kMaxSplits) longest.emplace(static_cast<double>(pages[s]) / parts[s], s);
+  }
+  return parts;
+}
+
+void plan_decode(const AttentionShape& shape, Integers lengths, int graph_pages, int multiprocessors,
+                 AttentionPlan& plan, std::vector<AttentionTask>& tasks) {
+  std::vector<int> pages;
+  for (const std::int32_t length : lengths) pages.push_back(ceil_div(length, kPageTokens));
+  const std::vector<int> parts =
+      divide(pages, count_decode_tasks(shape, pages, graph_pages, multiprocessors), graph_pages > 0);
+  std::vector<AttentionTask> merges;
+  for (int s = 0, results = 0; s < plan.decode_sequences; ++s) {
+    for (int part = 0; part < parts[s]; ++part) tasks.push_back({s, part, parts[s], results});
+    plan.decode_tasks += parts[s];
+    if (parts[s] == 1) continue;
+    merges.push_back({s, 0, parts[s], results});
+    results += parts[s];
+  }
+  if (graph_pages > 0)
+    merges.resize(std::min(plan.decode_sequences, plan.decode_tasks - plan.decode_sequences));
+  plan.merge_tasks = static_cast<int>(merges.size());
+  tasks.insert(tasks.end(), merges.begin(), merges.end());
+}
+
+void plan_prompts(const AttentionShape& shape, Integers starts, Integers lengths, AttentionPlan& plan,
+                  std::vector<AttentionTask>& tasks) {
+  const int group = shape.query_heads / shape.kv_heads;
+  const std::ptrdiff_t first = std::ssize(tasks);
+  for (int s = plan.decode_sequences; s < std::ssize(lengths); ++s) {
+    const int tiles = ceil_div((starts[s + 1] - starts[s]) * group, cuda::kPromptTileRows);
+    for (int tile = 0; tile < tiles; ++tile) tasks.push_back({s, tile});
+  }
+  std::ranges::sort(tasks.begin() + first, tasks.end(), std::greater{}, [&](const AttentionTask& task) {
+    const int s = task.sequence;
+    return lengths[s] - (starts[s + 1] - starts[s]) + task.part * cuda::kPromptTileRows / group;
+  });
+  plan.prompt_tasks = static_cast<int>(std::ssize(tasks) - first);
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const AttentionShape& shape, Integers token_starts, Integers lengths,
+                             int graph_pages, int multiprocessors, std::vector<AttentionTask>& tasks) {
+  AttentionPlan plan;
+  std::int32_t& singles = plan.decode_sequences;
+  while (!shape.batch_invariant && singles < std::ssize(lengths) && token_starts[singles + 1] == singles + 1)
+    ++singles;
+  if (singles > 0) plan_decode(shape, lengths.first(singles), graph_pages, multiprocessors, plan, tasks);
+  plan_prompts(shape, token_starts, lengths, plan, tasks);
+  return plan;
+}
+
+}  // namespace halfbyte::ops
