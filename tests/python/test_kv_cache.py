@@ -263,15 +263,28 @@ def run(tokens):
 x = np.random.default_rng(0).standard_normal((10, 32, 128)).astype(np.float16)
 run(20)
 before = taken()
-run(6000)
+run(int(sys.argv[3]))
 print(taken() - before)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_while_decoding(device):
-    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_SCRIPT, device, Path(__file__).parent]))
-    assert 0.45 < peak / (2 * 6000 * 32 * 128 * 2) <= 0.55
+    tokens = 6000 if device == "cpu" else 3600  # From 32 MiB on, a GPU's pages are outside the counted pool.
+    command = [sys.executable, "-c", PEAK_SCRIPT, device, Path(__file__).parent, str(tokens)]
+    assert 0.45 < int(subprocess.check_output(command)) / (2 * tokens * 32 * 128 * 2) <= 0.55
+
+
+def test_a_cache_keeps_its_sequences_as_it_becomes_a_mapping_and_grows_on(device):
+    cache = KvCache(1, 32, 128, device=device)
+    keys, values = normal(0, 2, 70, 32, 128)
+    cache.append(keys, values)
+    before, out = stored(cache), cache.attend(keys[-1:])
+    for tokens in (4500, 9000):
+        cache.reserve(tokens)
+        assert 2**25 < tokens * 2 * 32 * 128 < cache.nbytes < 0.55 * tokens * 2 * 32 * 128 * 2 + 2**21
+        assert_same(stored(cache), before)
+        np.testing.assert_array_equal(cache.attend(keys[-1:]), out)
 
 
 def test_a_full_cache_keeps_its_sequences(device):

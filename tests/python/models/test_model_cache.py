@@ -76,8 +76,7 @@ def test_memory_at_4096_tokens(tmp_path, device, width, head_size):
 
     def memory(kv_cache):
         model = halfbyte.load(tmp_path, device, "float16", kv_cache=kv_cache)
-        stream = model.stream([1], 4096)  # It reserves its whole cache.
-        next(stream), next(stream)
+        model.generate([1] * 4096, 1)
         return model._engine.memory_use()
 
     plain, quantized = memory(None), memory(width)
@@ -101,7 +100,7 @@ def test_prompts_are_admitted_while_another_runs(folder, device, width):
     short = [random_ids(10, seed) for seed in range(5)]
     alone = [model.generate(prompt, 4) for prompt in short]
 
-    # The stream holds three pages of the four, so the others take turns on one.
+    # The five and the stream share four pages.
     stream = model.stream(PROMPTS[2], 150)
     first = next(stream)
     assert model.generate(short, 4) == alone
@@ -115,6 +114,6 @@ def test_a_request_that_cannot_fit_fails_alone(folder, device, width):
     stream = model.stream(PROMPTS[4], 20)
     first = next(stream)
     with pytest.raises(halfbyte.OutOfMemoryError, match="max_cache_tokens"):
-        model.generate(PROMPTS[3], 1)
+        model.stream(PROMPTS[3], 1)
     assert [first, *stream] == expected
     assert model.generate(PROMPTS[4], 20) == expected

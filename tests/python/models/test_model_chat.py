@@ -159,7 +159,7 @@ def test_a_chat_samples_as_the_checkpoint_says(tmp_path, settings, given, meant)
     assert model.generate(prompt, 24) == model.generate(prompt, 24, 0)
 
 
-@pytest.mark.parametrize("cut", [{"top_p": 0.9}, {"top_k": 9}])
+@pytest.mark.parametrize("cut", [{"top_p": 0.9}, {"top_k": 9}, {"min_p": 0.1}])
 def test_a_cut_without_a_temperature_samples(tmp_path, cut):
     model = load_with(tmp_path)
     sampled, at_one, greedy = (model.generate([EOS], 16, heat, seed=1, **cut) for heat in (None, 1, 0))
@@ -167,9 +167,24 @@ def test_a_cut_without_a_temperature_samples(tmp_path, cut):
     assert greedy[0] == np.argmax(model.logits([EOS]))
 
 
+@pytest.mark.parametrize("setting", [{"min_p": 0.5}, {"repetition_penalty": 3}])
+def test_a_chat_has_the_checkpoints_min_p_and_repetition_penalty(tmp_path, setting):
+    model = load_with(tmp_path, do_sample=True, top_k=0, **setting)
+    prompt, options = "<s>[user]hi</s>[assistant]", {"seed": 1, "logit_bias": dict.fromkeys(b"[]sa", 3)}
+    expected = model.generate(prompt, 24, 1, **options, **setting)
+    assert model.chat(HELLO, 24, **options) == expected != model.generate(prompt, 24, 1, **options)
+
+
+def test_only_the_context_cuts_a_reply_short(tmp_path):
+    model = halfbyte.load(write_reciting_model(tmp_path, "ok", max_position_embeddings=1500), "cpu")
+    stream = model.stream_chat(HELLO, ignore_eos=True)
+    assert "".join(stream) == model.chat(HELLO, ignore_eos=True)
+    assert (stream.prompt_tokens + stream.generated_tokens, stream.finish_reason) == (1501, "length")
+
+
 def test_settings_that_cannot_be_followed_are_named(tmp_path):
-    with pytest.warns(halfbyte.CheckpointWarning, match="without its repetition_penalty"):
-        load_with(tmp_path, repetition_penalty=1.1, min_p=0).chat(HELLO, 1)
+    with pytest.warns(halfbyte.CheckpointWarning, match="without its typical_p$"):
+        load_with(tmp_path, typical_p=0.9, num_beams=1, repetition_penalty=1.1).chat(HELLO, 1)
     model = load_with(tmp_path, do_sample=True, top_p="0.9")
     with pytest.raises(halfbyte.CheckpointError, match=r"generation_config\.json: top_p: expected a number"):
         model.chat(HELLO, 1)

@@ -72,7 +72,9 @@ def test_seeds(model):
     assert len(set(draw(2**64 - 1))) > 8
 
 
-@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}], ids=["top_k", "top_p"])
+@pytest.mark.parametrize(
+    "cut", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}], ids=["top_k", "top_p", "min_p"]
+)
 def test_the_narrowest_cut_is_greedy(model, cut):
     assert model.generate(PROMPTS[2], 8, 2.0, **cut) == model.generate(PROMPTS[2], 8)
 
@@ -99,6 +101,22 @@ def test_the_cache_follows_the_requests_and_is_reused(tmp_path, device):
 def test_a_full_context_ends_a_continuation(folder, device):
     model = halfbyte.load(folder, device, max_context=64)
     assert [len(tokens) for tokens in model.generate([random_ids(60), random_ids(64)], 10**12)] == [5, 1]
+
+
+def test_a_request_that_fills_the_cache_alone_ends_there(folder, model, device):
+    tight = halfbyte.load(folder, device, batch_invariant=True, max_cache_tokens=128)
+    stream = tight.stream(PROMPTS[1], None)
+    assert list(stream) == model.generate(PROMPTS[1], 128 - 70 + 1)
+    assert stream.finish_reason == "length"
+
+
+def test_no_page_is_taken_for_tokens_that_are_not_made(tmp_path, device):
+    write_model(tmp_path, tiny_config(max_position_embeddings=2**24))
+    model = halfbyte.load(tmp_path, device)
+    streams = [model.stream([token], 2**24) for token in range(3)]
+    for stream in streams:
+        next(stream)
+    assert 3 <= model.stats().pages <= 12  # Each may have run ahead by twice 64 steps.
 
 
 def test_the_shape_of_the_result_follows_the_prompts(reciter):
@@ -212,6 +230,18 @@ def test_an_interrupt_cancels_the_call(tmp_path, call):
         ([1], {"temperature": "hot"}, "temperature"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"top_k": -1}, "top_k"),
+        ([1], {"min_p": 1.5}, "min_p: expected 0 to 1"),
+        ([1], {"min_p": "low"}, "min_p: expected a number"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty: expected"),
+        ([1], {"repetition_penalty": float("nan")}, "repetition_penalty: expected"),
+        ([1], {"logit_bias": [1]}, "logit_bias: expected a mapping"),
+        ([1], {"logit_bias": {272: 1}}, "logit_bias: .* from 0 to 271, found 272"),
+        ([1], {"logit_bias": {"1": 1}}, "logit_bias: token id: expected"),
+        ([1], {"logit_bias": {1: float("inf")}}, "logit_bias: expected finite numbers"),
+        ([1], {"logit_bias": dict.fromkeys(range(272), -np.inf)}, "logit_bias: .* not banned"),
+        ([1], {"token_mask": [True] * 272}, "token_mask: expected a function"),
+        ([1], {"logprobs": 0}, "logprobs: only a Stream"),
+        ([1], {"prompt_logprobs": 1}, "prompt_logprobs: only a Stream"),
         ([1], {"seed": -1}, "seed"),
         ([1], {"stop": [""]}, "stop: expected strings that are not empty"),
         ([1], {"stop": "x"}, "stop strings need text prompts"),
@@ -232,11 +262,11 @@ def test_wrong_ids_for_logits(model, ids):
 
 
 def test_running_out_of_memory_leaves_the_model_usable(tmp_path, device):
-    # The whole context would take more than a terabyte.
-    sizes = {"num_hidden_layers": 8, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
+    # The prompt would take more than a terabyte.
+    sizes = {"num_hidden_layers": 40, "num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 128}
     write_model(tmp_path, tiny_config(hidden_size=32, max_position_embeddings=2**24, **sizes))
     model = halfbyte.load(tmp_path, device)
     expected = model.generate([1], 3)
     with pytest.raises(halfbyte.OutOfMemoryError, match="MB of cache"):
-        model.generate([1], 2**24)
+        model.stream([1] * 2**20)
     assert model.generate([1], 3) == expected

@@ -97,18 +97,28 @@ def test_the_bits_repeat_in_memory_that_starts_as_nans(load, device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_full_gpu_ends_only_the_call_that_needs_more(load):
+def test_on_a_full_gpu_steps_shrink_and_requests_take_turns(load):
+    def results(model):
+        return model.generate([1] * 60, 3), model.logits([1] * 60).tobytes(), model.generate([PROMPT] * 50, 3)
+
+    wanted = results(load())
     model = load()
     expected = model.generate([PROMPT] * 2, 3)[0]
     bystander = model.stream(PROMPT, 3)
     first = next(bystander)
     with gpu_memory_left(0):
-        for call in (lambda: model.generate([1] * 60, 3), lambda: model.logits([1] * 60)):
+        assert results(model) == wanted
+    assert [first, *bystander] == expected
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_gpu_without_room_for_one_token_ends_only_that_call(load):
+    expected = load().generate(PROMPT, 3)
+    model = load()
+    with gpu_memory_left(0):
+        for call in (lambda: model.generate([PROMPT] * 2, 3), lambda: model.logits(PROMPT)):
             with pytest.raises(halfbyte.OutOfMemoryError):
                 call()
-    assert [first, *bystander] == expected
-    with gpu_memory_left(0), pytest.raises(halfbyte.OutOfMemoryError):
-        model.generate([PROMPT] * 50, 3)
     assert model.generate([PROMPT] * 50, 3) == [expected] * 50
 
 

@@ -58,13 +58,28 @@ def test_requests_that_share_slots_give_what_they_give_alone(path, device):
 
 
 def test_memory_follows_the_running_requests_and_not_their_length(path):
-    model = halfbyte.load(path, "cpu", max_batch=3)
+    model = halfbyte.load(path, "cpu", max_batch=3, reuse_prefixes=False)
     model.generate([PROMPT] * 7, 2)
     state_bytes = 66 * 2 * 128 * 4
     assert model._engine.memory_use().cache_bytes == 3 * state_bytes
     endless = model.stream(PROMPT, 10**12, ignore_eos=True)
     assert [next(endless), next(endless)] == model.generate(PROMPT, 2, ignore_eos=True)
     assert model._engine.memory_use().cache_bytes == 3 * state_bytes
+
+
+def test_batch_invariant_keeps_the_state_in_float32(path, device):
+    def state(**options):
+        return halfbyte.load(path, device, prefill_chunk=2, **options).prefill(PROMPT).wkv
+
+    exact = state(batch_invariant=True)
+    assert np.array_equal(state(batch_invariant=True, state_dtype="float16"), exact)
+    assert not np.array_equal(exact, exact.astype(np.float16))
+
+
+def test_a_continuation_without_max_tokens_still_ends(tmp_path):
+    model = halfbyte.load(write_pth(tmp_path / "model.pth", random_tensors(1, 64, 32)), "cpu")
+    stream = model.stream(PROMPT, None, ignore_eos=True)
+    assert (len(list(stream)), stream.finish_reason) == (32768, "length")
 
 
 def test_a_saved_state_resumes_on_the_other_device(path, tmp_path, device):
