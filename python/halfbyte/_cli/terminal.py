@@ -46,6 +46,26 @@ def input_lines() -> Iterator[str]:
         yield last
 
 
+def typed_messages() -> Iterator[str]:
+    """What is typed or pasted on a terminal, until Ctrl-D. A message may have several lines."""
+    # Importing these would slow every command's start.
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    output = None if sys.stdout.isatty() else create_output(sys.stderr)
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=output)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would take as commands."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 from tiny_models import random_tensors, tiny_config, write_model, write_reciting_model
 
 import halfbyte
@@ -105,18 +104,47 @@ def test_standard_input_in_another_encoding_is_refused(run, folder, command):
     assert re.search(r"error: standard input: .*not valid UTF-8", err)
 
 
-@pytest.mark.parametrize("typed", [True, False], ids=["terminal", "pipe"])
-def test_only_a_typed_chat_goes_on_after_logits_that_are_not_finite(tmp_path, capsys, monkeypatch, typed):
-    weights = write_reciting_model(tmp_path, "OK") / "model.safetensors"
-    tensors = load_file(weights)
-    tensors["model.embed_tokens.weight"][ord("!")] = np.nan
-    save_file(tensors, weights)
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"?\n!\n?\n")))
-    monkeypatch.setattr(sys.stdin, "isatty", lambda: typed)
-    assert main(["chat", str(tmp_path), "--device", "cpu"]) == (0 if typed else 1)
-    out, err = capsys.readouterr()
-    assert err.count("halfbyte: error: the model's logits are not finite") == 1
-    assert out == ("> OK\n> > OK\n> " if typed else "OK\n")
+def test_a_piped_chat_ends_at_its_first_error(run, folder):
+    lines = b"?\n" + b"?" * 99 + b"\n?\n"
+    status, out, err = run("chat", folder, "--device", "cpu", "--max-context", "100", stdin=lines)
+    assert (status, out) == (1, TEXT[3:] + "\n")
+    assert err.splitlines()[2:] == [
+        "halfbyte: error: prompt: expected at most the context of 100 tokens, found 118"
+    ]
+
+
+def test_only_the_context_cuts_a_chats_reply_short(run, folder):
+    err = run("chat", folder, "--device", "cpu", "--max-context", "1500", "--ignore-eos", stdin=b"?\n")[2]
+    assert re.search(r"20 prompt tokens .* 1481 new tokens .*cut short", err)
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths", "prompts", "dropped"),
+    [
+        # A turn takes 25 tokens beside its message, and a prompt 19.
+        ([], [1] * 8, [20, 46, 72, 98, 124, 150, 98, 124], [(3, 6)]),
+        (["--max-tokens", "9"], [1] * 8, [20, 46, 72, 98, 124, 150, 176, 98], [(4, 7)]),
+        ([], [30, 70, 20], [49, 144, 134], [(1, 2)]),
+        ([], [1, 1, 170], [20, 46, 189], [(2, 2)]),
+        (["--system", "ab"], [100, 50], [130, 80], [(1, 1)]),
+    ],
+    ids=["to-half", "short-replies", "the-last-stays", "none-stays", "system"],
+)
+def test_a_full_context_drops_the_oldest_turns(run, folder, options, lengths, prompts, dropped):
+    lines = b"\n".join(b"?" * length for length in lengths)
+    status, out, err = run("chat", folder, "--device", "cpu", "--max-context", "200", *options, stdin=lines)
+    assert (status, out) == (0, (TEXT[3:] + "\n") * len(lengths))
+    assert list(map(int, re.findall(r"(\d+) prompt tokens", err))) == prompts
+    notes = [line for line in err.splitlines()[1:] if "prompt tokens" not in line]
+    assert notes == [
+        "The context is full: dropped the oldest {} of {} turns.".format(*two) for two in dropped
+    ]
+
+
+def test_only_a_typed_chat_imports_prompt_toolkit(folder):
+    code = "import sys, _halfbyte_command as c; sys.exit(c.main() or 'prompt_toolkit' in sys.modules)"
+    command = [sys.executable, "-c", code, "chat", folder, "--device", "cpu"]
+    assert subprocess.run(command, input=b"?\n", capture_output=True).returncode == 0
 
 
 def test_inspect(run, folder, device):
