@@ -160,9 +160,9 @@ void Scheduler::schedule_prompts(Batch& batch) {
       const Sequence& sequence = *readers[i];
       const std::int64_t end = sequence.computed + counts[i];
       const std::int64_t depth = decoding > 0 && !cache_.format().is_state() ? sequence.computed : 0;
-      const std::int64_t affordable = std::min(share, budget) * kDoublingDepth / (kDoublingDepth + depth);
-      std::int64_t count = std::min(sequence.unread() - counts[i],
-                                    counts[i] > 0 ? affordable : std::max<std::int64_t>(affordable, 1));
+      const std::int64_t affordable =
+          ceil_div(std::min(share, budget) * kDoublingDepth, kDoublingDepth + depth);
+      std::int64_t count = std::min(sequence.unread() - counts[i], affordable);
       if (!sequence.snapshots.empty()) count = std::min(count, *sequence.snapshots.begin() - end);
       if (sequence.next_logits + 1 < sequence.prompt_tokens) {
         const std::int64_t unscored = std::max<std::int64_t>(sequence.next_logits - end, 0);
@@ -170,7 +170,7 @@ void Scheduler::schedule_prompts(Batch& batch) {
         scored_rows -= std::max<std::int64_t>(count - unscored, 0);
       }
       counts[i] += count;
-      budget -= ceil_div(count * (kDoublingDepth + depth), kDoublingDepth);
+      budget -= count + count * depth / kDoublingDepth;
     }
   }
   for (std::size_t i = 0; i < readers.size(); ++i) {

@@ -78,10 +78,20 @@ class ModelCase:
     prefill: bool = False  # Times the step that reads `context` tokens, not the steps that follow it.
 
 
+@dataclass(frozen=True)
+class ServeCase:
+    """Output tokens a second through HTTP; or with `long_prompt`, the longest pause in milliseconds."""
+
+    name: str
+    model: Decoder | Rwkv
+    clients: int = 1
+    long_prompt: int = 0
+
+
 # One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
 # `value`, `baselines` by name, and any other facts.
 OperatorCase = _attention.AttentionCase | _svdq.SvdqCase | _vecquant.VecquantCase
-Case = LinearCase | ModelCase | OperatorCase
+Case = LinearCase | ModelCase | ServeCase | OperatorCase
 
 LLAMA_8B = Decoder(4096, 14336, query_heads=32, kv_heads=8, layers=32, vocabulary_size=128256)
 LLAMA_70B = Decoder(8192, 28672, query_heads=64, kv_heads=8, layers=80, vocabulary_size=128256)
@@ -131,6 +141,11 @@ def _gpu_cases() -> Iterator[Case]:
         yield ModelCase(f"{family}.fp16.prefill.1x4096", Rwkv(sizes), 1, context=4096, prefill=True)
         for bits in (8, 4):
             yield ModelCase(f"{family}.int{bits}.b1", Rwkv(sizes, bits), 1, context=8)
+
+    for clients in (32, 128):
+        yield ServeCase(f"serve.llama8b.c{clients}", LLAMA_8B, clients)
+    yield ServeCase("serve.llama8b.pause", LLAMA_8B, long_prompt=32768)
+    yield ServeCase("serve.rwkv7.c128", Rwkv(RWKV_7B), clients=128)
 
 
 def _cpu_cases() -> Iterator[Case]:

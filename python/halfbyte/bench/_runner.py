@@ -1,11 +1,13 @@
 """Takes cases through the workers, ours first and then each peer's, and fills in the report."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 
+from halfbyte._errors import Error
 from halfbyte.bench import _own, _peers
-from halfbyte.bench._cases import Case, LinearCase, Matrix, ModelCase, OperatorCase
+from halfbyte.bench._cases import Case, LinearCase, Matrix, ModelCase, OperatorCase, ServeCase
 from halfbyte.bench._report import Record, all_cases, total
 from halfbyte.bench._worker import Worker, WorkerError
 
@@ -32,7 +34,9 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
         worker = workers.enter_context(closing(Worker(settings.target.device, _MOST_FAULTS)))
         peer_runs = []
         for name in settings.peers:
-            peer_cases = [case for case in cases if not isinstance(case, ModelCase) and name in case.peers]
+            peer_cases = [
+                case for case in cases if isinstance(case, LinearCase | OperatorCase) and name in case.peers
+            ]
             if peer_cases and _peers.is_installed(name):
                 peer_worker = workers.enter_context(closing(Worker(settings.target.device)))
                 peer_worker.submit(
@@ -44,15 +48,44 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
                 report["notes"].append(f"{peer.label} was not timed: {peer.package} is not installed")
 
         own_run = _OwnRun(worker, settings, report)
-        for case in cases:
-            record = own_run.measure(case)
+
+        def enter(case: Case, record: Record) -> None:
             report["cases" if "value" in record else "incomplete"][case.name] = record
             on_result(case.name)
+
+        for case in cases:
+            if not isinstance(case, ServeCase):
+                enter(case, own_run.measure(case))
         worker.close()
+        for _, served in itertools.groupby((c for c in cases if isinstance(c, ServeCase)), lambda c: c.model):
+            _serve(list(served), settings, report, enter)
 
         for peer_run, peer_cases in peer_runs:
             for step in peer_run.steps(peer_cases):
                 on_result(step)
+
+
+def _serve(
+    cases: list[ServeCase], settings: Settings, report: Record, enter: Callable[[Case, Record], None]
+) -> None:
+    """Cases of one model share a server, which is a process of its own and so needs no worker."""
+    import asyncio  # It would slow the start of every command.
+
+    from halfbyte.bench import _serving
+
+    def facts(case: ServeCase) -> Record:
+        return {"unit": "ms" if case.long_prompt else "tok/s", "clients": case.clients}
+
+    limit = 2 * settings.set_up_limit
+    try:
+        with _serving.running_server(cases[0].model, settings.target.device, limit) as server:
+            while cases:
+                record = facts(cases[0]) | _serving.measure(cases[0], server, limit)
+                enter(cases.pop(0), record)
+    except (Error, OSError, asyncio.TimeoutError) as error:
+        for case in cases:
+            report["failures"][case.name] = str(error) or f"no result in {limit:g} s"
+            enter(case, facts(case))
 
 
 @contextmanager
@@ -76,7 +109,7 @@ class _OwnRun:
         self._report = report
         self._faulty_kernels: set[str] = set()
 
-    def measure(self, case: Case) -> Record:
+    def measure(self, case: LinearCase | ModelCase | OperatorCase) -> Record:
         if isinstance(case, LinearCase):
             return self._linear(case)
         return self._model(case) if isinstance(case, ModelCase) else self._operator(case)

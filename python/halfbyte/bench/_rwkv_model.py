@@ -55,11 +55,11 @@ def build(device: str, model: Rwkv) -> _core.RwkvBench:
         options.device = _core.Device(device)
         options.weight_bits = model.weight_bits
         options.state_dtype = _core.DType.float16 if options.device.is_cuda else None
-        _last_built[device, model] = _core.RwkvBench(config, _random_weights(model.sizes), options)
+        _last_built[device, model] = _core.RwkvBench(config, random_weights(model.sizes), options)
     return _last_built[device, model]
 
 
-def _random_weights(sizes: Sizes) -> Callable[[str], NDArray[Any] | None]:
+def random_weights(sizes: Sizes) -> Callable[[str], NDArray[Any] | None]:
     """Matrices are windows on one run of numbers, a row further on for each."""
     width, inner, vocabulary = sizes.hidden_size, sizes.intermediate_size, sizes.vocabulary_size
     shapes = {"emb.weight": (vocabulary, width), "head.weight": (vocabulary, width)}

@@ -17,9 +17,12 @@ _FAILED = "FAILED"
 def show(report: Record, console: Console) -> None:
     cases = all_cases(report)
     linear = {name: case for name, case in cases.items() if "products" in case}
-    models = {name: case for name, case in cases.items() if case["unit"] == "tok/s"}
+    served = {name: case for name, case in cases.items() if "clients" in case}
+    models = {name: case for name, case in cases.items() if case["unit"] == "tok/s" and name not in served}
     epilogues = {name: case for name, case in cases.items() if "plain" in case.get("baselines", {})}
-    operators = {name: case for name, case in cases.items() if name not in linear | models | epilogues}
+    operators = {
+        name: case for name, case in cases.items() if name not in linear | served | models | epilogues
+    }
     console.print(Text(f"{report['device']}, halfbyte {report['versions']['halfbyte']}", "bold"))
     for table in (
         _totals("One block's products, in µs", linear),
@@ -28,6 +31,7 @@ def show(report: Record, console: Console) -> None:
         _totals("Other operators, in µs", operators),
         _epilogues(epilogues),
         _models(models),
+        _served(served),
     ):
         if table.row_count:
             console.print()
@@ -148,3 +152,16 @@ def _models(cases: Record) -> Table:
     ]
     titles = ["case", "tokens/s", "ms a step", "GB without cache", "GB of cache", "channel mix not zero"]
     return _table("Whole models", titles, rows)
+
+
+def _served(cases: Record) -> Table:
+    rows = [
+        [
+            name,
+            f"{figure(case.get('value'))} {case['unit']}",
+            *(" / ".join(map(figure, case.get(key, []))) for key in ("first_token_ms", "between_tokens_ms")),
+        ]
+        for name, case in cases.items()
+    ]
+    titles = ["case", "halfbyte", "to the first token", "between tokens"]
+    return _table("Through HTTP; times are the median / 99th percentile in ms", titles, rows)

@@ -134,7 +134,7 @@ TEST(Scheduler, PromptsFillWhatDecodingLeavesOfAStep) {
   machine.add(counting(2), 4);
   machine.step();
   machine.add(counting(15, 100), 2);
-  EXPECT_EQ(machine.finish(), (Steps{"1+7>1", "1+6>1", "1+2>2", "1>1"}));  // The depth costs a token.
+  EXPECT_EQ(machine.finish(), (Steps{"1+7>1", "1+7>1", "1+1>2", "1>1"}));
 }
 
 TEST(Scheduler, AShortPromptDoesNotWaitForALongOne) {
