@@ -10,18 +10,10 @@
 #include "engine/requests.h"
 
 namespace halfbyte::engine {
-namespace {
-
-const ModelOptions& validated(const ModelOptions& options) {
-  validate(options);
-  return options;
-}
-
-}  // namespace
 
 Engine::Engine(const std::shared_ptr<const models::Network>& network, const ModelOptions& options)
     : network_(network),
-      reuses_prefixes_(validated(options).reuse_prefixes),
+      reuses_prefixes_(options.reuse_prefixes),
       max_pages_(max_pages(info(), options)),
       loop_(network, options),
       worker_(info().device, [this] { return turn(); }) {

@@ -18,7 +18,8 @@ namespace halfbyte::engine {
 /// step.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  /// Of the options it reads `max_batch`, `prefill_chunk`, `max_cache_tokens` and `reuse_prefixes`.
+  /// Of the options it reads `max_batch`, `prefill_chunk`, `max_cache_tokens` and `reuse_prefixes`, which
+  /// have been validated.
   Engine(const std::shared_ptr<const models::Network>& network, const ModelOptions& options);
 
   Generation start(std::vector<Request> requests);

@@ -63,7 +63,7 @@ MemoryUse Loop::memory_use() const {
   return memory_use_;
 }
 
-bool Loop::turn() noexcept {
+bool Loop::turn() {
   retired_[1] = std::exchange(retired_[0], {});
   bool again = true;
   try {

@@ -49,8 +49,9 @@ class Loop {
   ModelStats stats() const;
   MemoryUse memory_use() const;
 
-  /// Returns false if it has nothing to do until the next command.
-  bool turn() noexcept;
+  /// Returns false if it has nothing to do until the next command. A fault in a step ends the requests that
+  /// were in it.
+  bool turn();
 
  private:
   /// One row of logits that is with the sampler.
