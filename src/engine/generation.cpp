@@ -51,8 +51,9 @@ void Generation::when_ready(std::function<void()> notify) {
 }
 
 void Generation::allow(std::size_t request, std::span<const std::uint32_t> mask) {
-  engine::check_mask(mask, handle_->engine->info().vocabulary_size);
-  handle_->job->note_mask(handle_->checked(request));
+  engine::check_mask(mask, handle_->job->tasks[handle_->checked(request)].request,
+                     handle_->engine->info().vocabulary_size);
+  handle_->job->note_mask(request);
   handle_->engine->send({Command::Kind::mask, handle_->job, request, {mask.begin(), mask.end()}});
 }
 

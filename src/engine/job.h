@@ -36,6 +36,7 @@ struct Task : Sequence {
 
   /// Where its logits wait for their mask.
   std::int32_t held_logits = cache::kNoPage;
+  std::chrono::steady_clock::time_point held_since;
 
   bool ended = false;
 };

@@ -37,11 +37,12 @@ cache::CacheLimits cache_limits(const models::Network& network, const ModelOptio
   if (uses_gpu(info.device)) {
     // The largest step's buffers, twice since the old ones outlast a growth; and room for graphs and kernels.
     constexpr std::size_t kDriverBytes = std::size_t{256} << 20;
+    constexpr int kLogitCopies = 3;  // As made, as adjusted, and those that wait for masks.
     const SchedulerOptions steps = scheduler_options(network, options);
     const std::int64_t rows = most_logit_rows(network, options);
     const std::int64_t tokens = std::min<std::int64_t>(steps.step_tokens, 65536) + steps.max_batch;
-    const std::size_t buffers =
-        network.scratch_bytes({tokens, steps.max_batch, rows}) + rows * info.vocabulary_size * sizeof(float);
+    const std::size_t buffers = network.scratch_bytes({tokens, steps.max_batch, rows}) +
+                                kLogitCopies * rows * info.vocabulary_size * sizeof(float);
     limits.spare_bytes = std::min(limits.spare_bytes, 2 * buffers + kDriverBytes);
   }
   return limits;

@@ -12,18 +12,16 @@
 namespace halfbyte::engine {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+/// A request whose mask is later than this rests, and so gives way to others.
+constexpr std::chrono::milliseconds kMaskPatience(500);
+
 Task& task_of(Sequence* sequence) { return static_cast<Task&>(*sequence); }
 
 bool is_finite(const TensorView& floats) {
   return std::ranges::all_of(std::span(static_cast<const float*>(floats.data), floats.elements()),
                              [](float value) { return std::isfinite(value); });
-}
-
-std::exception_ptr not_finite(const char* what) {
-  return std::make_exception_ptr(
-      Error(concat("the model's ", what,
-                   " not finite: its weights are damaged, or its activations overflow (with dtype "
-                   "float16, try bfloat16)")));
 }
 
 /// Whether a token is drawn from the logits at this position.
@@ -84,6 +82,7 @@ bool Loop::turn() {
 
 bool Loop::step() {
   obey();
+  for (Task* task : holding_) update_rest(*task);
   const bool was_drawing = !rows_.empty();
   Batch batch = scheduler_.next();
   const bool changed =
@@ -96,7 +95,20 @@ bool Loop::step() {
   draw(batch);
   const bool drew = !rows_.empty();
   if (!overlaps_) collect();
-  return changed || drew;
+  return changed || drew || awaits_late_mask();
+}
+
+/// Whether others wait for a request that does not yet rest, though it lacks a mask. It then lets some time
+/// pass.
+bool Loop::awaits_late_mask() {
+  if (scheduler_.stats().waiting == 0 || std::ranges::all_of(holding_, &Task::resting)) return false;
+  await_command(kMaskPatience / 20);
+  return true;
+}
+
+void Loop::await_command(std::chrono::microseconds patience) {
+  std::unique_lock lock(mutex_);
+  commanded_.wait_for(lock, patience, [&] { return !commands_.empty(); });
 }
 
 void Loop::obey() {
@@ -177,7 +189,7 @@ void Loop::write_outputs(const Batch& batch) {
       task.job->write_output([&] { *task.final_state = state; });
       if (fault == nullptr) end(task);
     }
-    if (fault != nullptr) fail_job(*task.job, not_finite(fault));
+    if (fault != nullptr) fail_not_finite(*task.job, fault);
   }
 }
 
@@ -193,8 +205,7 @@ void Loop::await_masks(const Batch& batch) {
   if (std::ranges::none_of(batch.chunks, lacks_mask)) return;
   forwarded_->record({stream_.get()});
   for (obey(); std::ranges::any_of(batch.chunks, lacks_mask) && !forwarded_->reached(); obey()) {
-    std::unique_lock lock(mutex_);
-    commanded_.wait_for(lock, kPollingTime, [&] { return !commands_.empty(); });
+    await_command(kPollingTime);
   }
 }
 
@@ -249,7 +260,7 @@ void Loop::hold_logits(Task& task, const TensorView& row) {
   holding_.push_back(&task);
   runtime_->copy(held_logits_.address(task.held_logits), row.data, held_logits_.page_bytes(),
                  {stream_.get()});
-  update_rest(task);
+  task.held_since = Clock::now();
 }
 
 void Loop::drop_logits(Task& task) {
@@ -271,7 +282,7 @@ void Loop::collect() {
     } else if (rows_[i].kind == Row::Kind::scored) {
       std::optional<Logprobs> logprobs = sampler_.logprobs(i);
       logprobs ? task.prompt_logprobs.push_back(std::move(*logprobs))
-               : fail_job(*task.job, not_finite("logits are"));
+               : fail_not_finite(*task.job, "logits are");
     }
   }
   rows_.clear();
@@ -282,7 +293,7 @@ void Loop::accept(Task& task, std::size_t row) {
   TokenEvent event{.request = task.index, .token = sampler_.tokens()[row]};
   if (request.logprobs) event.logprobs = sampler_.logprobs(row);
   if (event.token == SamplingRow::kNotFinite || (request.logprobs && !event.logprobs)) {
-    return fail_job(*task.job, not_finite("logits are"));
+    return fail_not_finite(*task.job, "logits are");
   }
   scheduler_.commit(task, event.token);
   task.adjustments.add(event.token, request);
@@ -294,7 +305,9 @@ void Loop::accept(Task& task, std::size_t row) {
 
 void Loop::update_rest(Task& task) {
   if (task.ended) return;
-  scheduler_.set_resting(task, task.job->unread || (task.held_logits != cache::kNoPage && task.mask.empty()));
+  const bool lacks_mask = task.held_logits != cache::kNoPage && task.mask.empty();
+  scheduler_.set_resting(task,
+                         task.job->unread || (lacks_mask && Clock::now() - task.held_since > kMaskPatience));
 }
 
 void Loop::end(Task& task) {
@@ -311,13 +324,20 @@ void Loop::end(Task& task) {
 
 void Loop::fail_job(Job& job, const std::exception_ptr& error) {
   if (job.live_tasks == 0) return;
-  // A NaN can reach the keys of the tokens before it in its chunk, which another request might have reused.
-  cache_.forget_all();
   news(job).error = error;
   for (Task& task : job.tasks) {
     task.shares_prefixes = false;
     if (!task.ended) end(task);
   }
+}
+
+void Loop::fail_not_finite(Job& job, const char* what) {
+  // A NaN can reach the keys of the tokens before it in its chunk, which another request might then reuse.
+  cache_.forget_all();
+  fail_job(job, std::make_exception_ptr(Error(
+                    concat("the model's ", what,
+                           " not finite: its weights are damaged, or its activations overflow (with dtype "
+                           "float16, try bfloat16)"))));
 }
 
 Job::News& Loop::news(Job& job) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -67,6 +68,8 @@ class Loop {
   void obey(Command& command);
   void queue(Batch& batch);
   void await_masks(const Batch& batch);
+  bool awaits_late_mask();
+  void await_command(std::chrono::microseconds patience);
   void write_outputs(const Batch& batch);
   void draw(const Batch& batch);
   Draw draw_for(Task& task, std::int64_t position);
@@ -78,6 +81,7 @@ class Loop {
   void update_rest(Task& task);
   void end(Task& task);
   void fail_job(Job& job, const std::exception_ptr& error);
+  void fail_not_finite(Job& job, const char* what);
   Job::News& news(Job& job);
   void deliver();
 

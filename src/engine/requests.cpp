@@ -1,8 +1,7 @@
 #include "engine/requests.h"
 
-#include <algorithm>
+#include <bit>
 #include <cmath>
-#include <limits>
 
 #include "core/check_number.h"
 #include "ops/sample/sample.h"
@@ -34,11 +33,8 @@ void check_penalties(const Request& request, std::int64_t vocabulary_size) {
   std::int64_t banned = 0;
   for (const auto& [token, bias] : request.logit_bias) {
     check_token("logit_bias", token, vocabulary_size);
-    if (bias == -std::numeric_limits<float>::infinity()) {
-      ++banned;
-    } else if (!std::isfinite(bias)) {
-      fail("logit_bias: expected finite numbers or minus infinity, found ", bias);
-    }
+    if (!(bias <= 1e30F)) fail("logit_bias: expected numbers of at most 1e+30, found ", bias);
+    banned += std::isinf(bias) ? 1 : 0;
   }
   if (banned == vocabulary_size) fail("logit_bias: expected a token that is not banned, found none");
 }
@@ -77,15 +73,15 @@ void check_request(const Request& request, std::int64_t vocabulary_size, std::in
   check_range("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, kMaxTopLogprobs);
 }
 
-void check_mask(std::span<const std::uint32_t> mask, std::int64_t vocabulary_size) {
+void check_mask(std::span<const std::uint32_t> mask, const Request& request, std::int64_t vocabulary_size) {
   if (std::ssize(mask) != mask_words(vocabulary_size)) {
     fail("mask: expected ", mask_words(vocabulary_size), " words, found ", mask.size());
   }
-  const bool any =
-      std::ranges::any_of(mask.first(mask.size() - 1), [](std::uint32_t word) { return word != 0; });
-  if (!any && mask.back() << (32 * std::ssize(mask) - vocabulary_size) == 0) {
-    fail("mask: expected at least one allowed token, found none");
-  }
+  std::int64_t allowed = std::popcount(mask.back() << (32 * std::ssize(mask) - vocabulary_size));
+  for (const std::uint32_t word : mask.first(mask.size() - 1)) allowed += std::popcount(word);
+  for (const auto& [token, bias] : request.logit_bias)
+    allowed -= std::isinf(bias) ? mask[token / 32] >> token % 32 & 1 : 0;
+  if (allowed == 0) fail("mask: expected a token that is allowed and not banned, found none");
 }
 
 }  // namespace halfbyte::engine

@@ -17,6 +17,6 @@ std::int64_t prefill_chunk(const ModelOptions& options);
 /// All but its state.
 void check_request(const Request& request, std::int64_t vocabulary_size, std::int64_t max_context);
 
-void check_mask(std::span<const std::uint32_t> mask, std::int64_t vocabulary_size);
+void check_mask(std::span<const std::uint32_t> mask, const Request& request, std::int64_t vocabulary_size);
 
 }  // namespace halfbyte::engine

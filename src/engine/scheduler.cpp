@@ -73,6 +73,7 @@ void Scheduler::commit(Sequence& sequence, std::int32_t token) {
 
 void Scheduler::retract(const Batch& batch) {
   most_tokens_ = std::max<std::int64_t>((batch.tokens() - std::ssize(batch.padding)) / 2, 1);
+  steps_until_retry_ = kShortSteps;
   for (const Chunk& chunk : batch.chunks) {
     chunk.sequence->computed = chunk.first;
     chunk.sequence->next_logits -= chunk.logit_rows;
@@ -90,7 +91,7 @@ ModelStats Scheduler::stats() const {
 }
 
 Batch Scheduler::next() {
-  if (running_.empty()) most_tokens_ = std::numeric_limits<std::int64_t>::max();
+  if (--steps_until_retry_ == 0) most_tokens_ = std::numeric_limits<std::int64_t>::max();
   Batch batch;
   for (Sequence* sequence : running_) publish(*sequence, batch);
   schedule_decoding(batch);

@@ -98,6 +98,8 @@ class Scheduler {
   /// Bounds the logits of a step, beside one row for each sequence.
   static constexpr std::int64_t kMaxScoredRows = 256;
 
+  static constexpr std::int64_t kShortSteps = 256;
+
   Scheduler(cache::PrefixCache& cache, const SchedulerOptions& options) : cache_(cache), options_(options) {}
 
   /// The sequence must stay where it is until it is removed.
@@ -114,8 +116,8 @@ class Scheduler {
   /// Takes the token that was being drawn.
   void commit(Sequence& sequence, std::int32_t token);
 
-  /// For a batch whose copies were made, but whose buffers did not fit. Until the model is next idle, steps
-  /// have half as many tokens.
+  /// For a batch whose copies were made, but whose buffers did not fit. The next `kShortSteps` have at most
+  /// half as many tokens.
   void retract(const Batch& batch);
 
   /// All but `steps`.
@@ -139,6 +141,7 @@ class Scheduler {
   cache::PrefixCache& cache_;
   SchedulerOptions options_;
   std::int64_t most_tokens_ = std::numeric_limits<std::int64_t>::max();
+  std::int64_t steps_until_retry_ = 0;
 
   std::uint64_t arrivals_ = 0;
   std::vector<Sequence*> running_;              ///< By arrival.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 #include <numeric>
 #include <thread>
@@ -176,16 +177,33 @@ TEST_F(Loop, AMaskedRequestWaitsWhileOthersGoOn) {
   }
 }
 
+TEST_F(Loop, AMaskThatIsOnlyALittleLateCostsNoPlace) {
+  configure({.max_batch = 1});
+  Request masked = request(20, 5);
+  masked.masked = true;
+  Generation generation = engine_->start({masked});
+  const Generation waiting = engine_->start({request(2, 1)});
+  while (!generation.done()) {
+    std::this_thread::sleep_for(1ms);
+    generation.allow(0, only(7));
+    generation.step();
+  }
+  EXPECT_EQ(finish(waiting), (Continuations{{2}}));
+  EXPECT_EQ(engine_->stats().preemptions, 0);
+}
+
 TEST_F(Loop, RefusesWrongMasks) {
   Request masked = request(2, 3);
   masked.masked = true;
+  masked.logit_bias[50] = -INFINITY;
   Generation generation = engine_->start({masked, request(1, 900)});
   const auto refusal = [&](std::size_t index, const std::vector<std::uint32_t>& mask) {
     return error_of([&] { generation.allow(index, mask); });
   };
   EXPECT_EQ(refusal(0, {1}), "ArgumentError: mask: expected 4 words, found 1");
   EXPECT_EQ(refusal(0, {0, 0, 0, ~0U << 4}),
-            "ArgumentError: mask: expected at least one allowed token, found none");
+            "ArgumentError: mask: expected a token that is allowed and not banned, found none");
+  EXPECT_EQ(refusal(0, only(50)), refusal(0, {0, 0, 0, 0}));
   EXPECT_EQ(refusal(1, only(3)), "ArgumentError: request: expected one that is waiting for a mask, found 1");
 }
 

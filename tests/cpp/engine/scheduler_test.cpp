@@ -212,6 +212,15 @@ TEST(Scheduler, ARestingSequenceGivesUpItsPlaceOnlyWhenThatIsWanted) {
   EXPECT_EQ(machine.finish(), (Steps{"1>1", "1>1"}));
 }
 
+TEST(Scheduler, StepsAreShorterForAWhileAfterOneDidNotFit) {
+  Machine machine(kKeys, {.step_tokens = 8});
+  machine.add(counting(4 * Scheduler::kShortSteps + 20), 1);
+  machine.step(/*fits=*/false);
+  const Steps steps = machine.finish();
+  EXPECT_EQ(steps[Scheduler::kShortSteps - 2], "4>0");
+  EXPECT_EQ(steps[Scheduler::kShortSteps], "8>0");
+}
+
 class Reuse : public ::testing::TestWithParam<cache::PageFormat> {};
 
 TEST_P(Reuse, TheNextTurnReadsOnlyWhatIsNew) {
