@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from halfbyte import _arguments, _core
 from halfbyte._errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from halfbyte._generation.continuations import Continuation, TextContinuation
 from halfbyte._generation.reader import Reader
-from halfbyte._generation.sampling import Sampling, SamplingOptions
+from halfbyte._generation.sampling import Sampling, SamplingOptions, TokenMask
 from halfbyte._generation.stream import Stream
 from halfbyte._models import rwkv_state
 from halfbyte._models.chat_defaults import ChatDefaults
@@ -273,8 +274,8 @@ class Model:
     ) -> Stream[Any]:
         """`generate` for one prompt, piece by piece. No piece splits a character or shows a stop string.
 
-        With `logprobs=k` or `prompt_logprobs=k`, the stream's members of those names have the log-probability of
-        each token, and of the k likeliest in its place.
+        With `logprobs=k` or `prompt_logprobs=k`, the stream's members of those names have the log-probability
+        of each token, and of the k likeliest in its place.
         """
         sampling = Sampling.of(max_tokens, temperature, options, {})
         continuation = self._continuation(prompt, sampling)
@@ -351,13 +352,22 @@ class Model:
             raise ArgumentError("stop: stop strings need text prompts; with token ids use stop_tokens")
         return Continuation(self._ids("prompt", prompt))
 
-    def _start(self, continuations: list[Continuation], sampling: Sampling) -> Reader:
+    def _start(
+        self,
+        continuations: Sequence[Continuation],
+        sampling: Sampling,
+        token_masks: Sequence[TokenMask] | None = None,
+    ) -> Reader:
+        """`token_masks` has one for each continuation, in place of the one that they would share."""
         if sampling.max_tokens is None and self._states is not None:
             sampling = dataclasses.replace(sampling, max_tokens=_LONGEST_RWKV_REPLY)
         prompts = [continuation.prompt for continuation in continuations]
         state = self._state_values(sampling.state)
         requests = sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state)
-        return Reader(self._engine.start(requests), continuations, sampling.token_mask, self.vocabulary_size)
+        masks = token_masks or [sampling.token_mask] * len(continuations)
+        for request, mask in zip(requests, masks, strict=True):
+            request.masked = mask is not None
+        return Reader(self._engine.start(requests), continuations, masks, self.vocabulary_size)
 
     def _complete(self, continuations: list[Continuation], sampling: Sampling) -> list[Any]:
         pieces: list[list[Any]] = [[] for _ in continuations]
@@ -365,6 +375,22 @@ class Model:
             while found := reader.read(wait=True):
                 pieces[found[0]].append(found[1])
         return [continuation.join(made) for continuation, made in zip(continuations, pieces, strict=True)]
+
+
+class ModelParts(NamedTuple):
+    """What the server needs of a model beyond its public members."""
+
+    path: Path
+    tokenizer: Tokenizer | WorldText | None
+    end_tokens: list[int]
+    chat_defaults: ChatDefaults
+    start: Callable[[Sequence[Continuation], Sampling, Sequence[TokenMask] | None], Reader]
+
+    @staticmethod
+    def of(model: Model) -> ModelParts:
+        return ModelParts(
+            model._path, model._tokenizer, model._end_tokens, model._chat_defaults, model._start
+        )
 
 
 def _refuse_logprobs(options: Mapping[str, Any]) -> None:

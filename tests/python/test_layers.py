@@ -36,7 +36,7 @@ PACKAGE = """
     _generation torch
     _model compat diffusers transformers
     __init__
-    bench quantization
+    _serve bench quantization
     _cli
     __main__
 """

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import halfbyte
-from halfbyte._cli import chat, generate, inspect, perplexity, quantize, terminal
+from halfbyte._cli import chat, generate, inspect, perplexity, quantize, serve, terminal
 from halfbyte._devices import build_summary
 from halfbyte.bench import _command
 
@@ -19,6 +19,7 @@ from halfbyte.bench import _command
 _SUBCOMMANDS = {
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "inspect": inspect,
     "quantize": quantize,
     "perplexity": perplexity,

@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import halfbyte
 from halfbyte._cli import terminal
@@ -53,7 +53,8 @@ def sampling_options(model: halfbyte.Model, arguments: argparse.Namespace) -> Sa
     return cast(SamplingOptions, {**given, "state": state})
 
 
-def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
+def load_model(arguments: argparse.Namespace, **options: Any) -> halfbyte.Model:
+    """`options` are further keywords of `load`."""
     started = time.perf_counter()
     with terminal.progress_bar("Loading") as progress:
         model = halfbyte.load(
@@ -70,6 +71,7 @@ def load_model(arguments: argparse.Namespace) -> halfbyte.Model:
             revision=arguments.revision,
             batch_invariant=arguments.batch_invariant,
             progress=progress,
+            **options,
         )
     seconds = time.perf_counter() - started
     terminal.note(

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class TokenLogprobs(NamedTuple):
-    """A token's log-probability in the model's own softmax, and the likeliest tokens in its place with theirs."""
+    """A token's log-probability in the model's own softmax, and those of the likeliest in its place."""
 
     token: int
     logprob: float

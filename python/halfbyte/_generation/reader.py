@@ -14,18 +14,18 @@ from halfbyte._generation.sampling import TokenMask
 
 
 class Reader:
-    """One thread reads at a time, and any may close it. A continuation has only the tokens that have been read."""
+    """One thread reads at a time, and any may close it. A continuation has only the tokens read so far."""
 
     def __init__(
         self,
         generation: _core.Generation,
         continuations: Sequence[Continuation],
-        token_mask: TokenMask | None,
+        token_masks: Sequence[TokenMask | None],
         vocabulary_size: int,
     ) -> None:
         self.generation = generation
         self.continuations = continuations
-        self._token_mask = token_mask
+        self._token_masks = token_masks
         self._vocabulary_size = vocabulary_size
         self._events: deque[_core.TokenEvent] = deque()
         self.ended = False
@@ -37,9 +37,9 @@ class Reader:
             raise
 
     def read(self, wait: bool) -> tuple[int, Any] | None:
-        """The next piece with the index of its request. None at the end, or unless it waits, if none is there yet.
+        """The next piece with the index of its request, or None at the end. An exception ends all requests.
 
-        An exception ends all requests.
+        Without `wait`, it is also None if no piece is there yet.
         """
         try:
             while not self.ended:
@@ -56,6 +56,22 @@ class Reader:
             self.close()
             raise
         return None
+
+    def advance(self) -> None:
+        """In place of `read`, for continuations that keep their pieces: gives them the waiting tokens."""
+        try:
+            for event in self.generation.poll():
+                self._take(event)
+            if self.generation.done():
+                self._finish()
+        except BaseException:
+            self.close()
+            raise
+
+    def prompt_logprobs(self, index: int) -> list[TokenLogprobs]:
+        tokens = self.continuations[index].prompt[1:]
+        scores = zip(tokens, self.generation.prompt_logprobs(index), strict=False)
+        return [TokenLogprobs(token, score.logprob, score.top) for token, score in scores]
 
     def close(self) -> None:
         self.ended = True
@@ -82,8 +98,8 @@ class Reader:
         return (index, pieces[0]) if pieces else None
 
     def _allow(self, index: int) -> None:
-        if self._token_mask is not None:
-            mask = self._token_mask(self.continuations[index].tokens.copy())
+        if (token_mask := self._token_masks[index]) is not None:
+            mask = token_mask(self.continuations[index].tokens.copy())
             self.generation.allow(index, _mask_words(mask, self._vocabulary_size))
 
 

@@ -76,7 +76,7 @@ class Sampling:
         options: Mapping[str, Any],
         defaults: Mapping[str, Any],
     ) -> "Sampling":
-        """A call's arguments over the `defaults`. Asking for a cut, such as `top_k`, is asking for sampling."""
+        """A call's arguments over the `defaults`. A cut, such as `top_k`, asks for sampling."""
         for name in sorted(options.keys() - SamplingOptions.__annotations__.keys()):
             known = ", ".join(["max_tokens", "temperature", *SamplingOptions.__annotations__])
             raise ArgumentError(f"{name}: no such option; there are {known}")
@@ -132,5 +132,4 @@ class Sampling:
             request.logit_bias = dict(zip(tokens, biases, strict=True))
         if self.token_mask is not None and not callable(self.token_mask):
             raise ArgumentError(f"token_mask: expected a function, found {type(self.token_mask).__name__}")
-        request.masked = self.token_mask is not None
         return request

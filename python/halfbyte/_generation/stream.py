@@ -79,7 +79,7 @@ class Stream(Iterator[_Piece], AsyncIterator[_Piece], Generic[_Piece]):
 
     @property
     def logprobs(self) -> list[TokenLogprobs]:
-        """If they were asked for, one for each of `generated_tokens`. The list grows as the stream is read."""
+        """If they were asked for, one for each of `generated_tokens`. It grows as the stream is read."""
         return self._continuation.logprobs
 
     @property
@@ -88,10 +88,9 @@ class Stream(Iterator[_Piece], AsyncIterator[_Piece], Generic[_Piece]):
 
         They are known from the first generated token on, or with `max_tokens=0` at the end.
         """
-        scores = zip(self._continuation.prompt[1:], self._reader.generation.prompt_logprobs(0), strict=False)
-        return [TokenLogprobs(token, score.logprob, score.top) for token, score in scores]
+        return self._reader.prompt_logprobs(0)
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Once it has ended: "stop" at a stop token or string, "length" at `max_tokens` or a full context."""
+        """At the end: "stop" at a stop token or string, "length" at `max_tokens` or a full context."""
         return self._continuation.finish_reason

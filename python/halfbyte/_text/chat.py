@@ -26,7 +26,7 @@ class ChatTemplate:
     """`apply_chat_template(sanitize_control_tokens=True)` would miss keys and tokens that span two parts, and
     hide the `</think>` of earlier replies from the template. So its two halves are called from here."""
 
-    def __init__(self, tokenizer: Any, path: Path) -> None:
+    def __init__(self, tokenizer: Any, source: str, path: Path) -> None:
         self._tokenizer = tokenizer
         self._path = path
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -36,10 +36,7 @@ class ChatTemplate:
         for roles in (["user"], ["system", "user"]):
             with contextlib.suppress(Error):  # A template need not take a system message.
                 turns += self._render([{"role": role, "content": "a"} for role in roles], {})
-        templates = tokenizer.chat_template
-        source = turns + " ".join(
-            map(str, templates.values() if isinstance(templates, dict) else [templates])
-        )
+        source = turns + source
         controls = [
             token.content
             for token in tokenizer.added_tokens_decoder.values()

@@ -25,3 +25,12 @@ def config_class(model_type: str) -> Any:
     """Its attributes are what a key means that `config.json` leaves out."""
     known = transformers().CONFIG_MAPPING
     return known[model_type] if model_type in known else transformers().PreTrainedConfig
+
+
+@functools.cache
+def response_parser() -> Any:
+    """The class that takes a reply apart by a response template."""
+    transformers()
+    from transformers.utils.chat_parsing import ResponseParser
+
+    return ResponseParser

@@ -12,6 +12,10 @@ _LONGEST_PERIOD = 128  # Of the tokens in a run of one character, or of digits.
 _LONGEST_PIECE = 2**20
 
 
+class PromptTooLongError(ArgumentError):
+    """A prompt that the context cannot hold."""
+
+
 def slices(text: str) -> Iterator[str]:
     return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
 
@@ -47,7 +51,7 @@ def encode_text(encode: Encode, text: str, context: int | None = None) -> list[i
     ids: list[int] = []
     for run in encode_pieces(encode, slices(text)):
         if context is not None and len(ids) > context:
-            raise ArgumentError(
+            raise PromptTooLongError(
                 f"prompt: expected at most the context of {context} tokens, found more than {len(ids)}"
             )
         ids += run

@@ -30,6 +30,7 @@ _TEXT_FILES = (
     "additional_chat_templates/*.jinja",
 )
 _REPLACEMENT = "\ufffd"
+_LOOK_BACK = 16  # Tokens of a prompt that its continuation is decoded behind.
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -50,6 +51,22 @@ class Tokenizer:
         self._framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         # The first call also turns off a saved padding, which two threads could not do at once.
         self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+
+    @property
+    def backend(self) -> Any:
+        """The `tokenizers.Tokenizer`."""
+        return self._tokenizer.backend_tokenizer
+
+    @property
+    def template_source(self) -> str:
+        """The text of all its chat templates."""
+        templates = self._tokenizer.chat_template or ""
+        return " ".join(map(str, templates.values() if isinstance(templates, dict) else [templates]))
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """How Transformers takes a reply apart, if the checkpoint says."""
+        return getattr(self._tokenizer, "response_template", None)
 
     def encode(self, text: str, context: int | None = None) -> list[int]:
         """Begins with one BOS token if the tokenizer uses one, even if the text spells it out."""
@@ -88,7 +105,9 @@ class Tokenizer:
             raise UnsupportedError(f"{self._folder}: this model has no chat template; give it a plain prompt")
         path = self._folder / "chat_template.jinja"
         return ChatTemplate(
-            self._tokenizer, path if path.exists() else path.with_name("tokenizer_config.json")
+            self._tokenizer,
+            self.template_source,
+            path if path.exists() else path.with_name("tokenizer_config.json"),
         )
 
 
@@ -100,7 +119,9 @@ class _Characters:
         self._hidden = hidden
         self._held: list[int] = []
         before = [token for token in prompt if token not in hidden]
-        if self._decode(before[-4:]).endswith(_REPLACEMENT) and self._decode(before).endswith(_REPLACEMENT):
+        if not self._decode(before[-_LOOK_BACK:]).endswith(_REPLACEMENT):
+            before = before[-_LOOK_BACK:]
+        elif self._decode(before).endswith(_REPLACEMENT):
             before = []  # The stream would take the prompt for unfinished, and show it.
         self._stream = DecodeStream(before, skip_special_tokens=False)
 

@@ -28,6 +28,10 @@ class WorldText:
     def __init__(self, tokenizer: WorldTokenizer) -> None:
         self._tokenizer = tokenizer
 
+    @property
+    def backend(self) -> WorldTokenizer:
+        return self._tokenizer
+
     def encode(self, text: str, context: int | None = None) -> list[int]:
         return encode_text(self._tokenizer.encode, text, context)
 

@@ -1,0 +1,105 @@
+"""Grammars for JSON and for tool calls, in llguidance's dialect of Lark, and the masks that follow them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
+
+from halfbyte._errors import ArgumentError
+from halfbyte._generation.sampling import TokenMask
+from halfbyte._serve.formats import JsonCalls
+from halfbyte._serve.parameters import Function
+from halfbyte._serve.vocabulary import Vocabulary
+
+# A model that may write any amount of white space can go on doing so for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/", r"NO_OBJECT: /[^{\s](?s:.*)/"]
+
+Reasoning = Literal["never", "optional", "begun"]
+
+
+class Grammar:
+    """Each method but `masks` returns an expression, and adds the rules that it refers to."""
+
+    def __init__(self, vocabulary: Vocabulary, parameter: str) -> None:
+        """Errors name `parameter`."""
+        self._tokenizer = vocabulary.guidance(parameter)
+        self._markers = vocabulary.markers
+        self._parameter = parameter
+        self._rules: list[str] = []
+
+    def literal(self, text: str) -> str:
+        found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+        return " ".join(
+            f"<[{self._markers[part]}]>" if part in self._markers else json.dumps(part)
+            for part in parts
+            if part
+        )
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}")
+
+    def calls(self, style: JsonCalls, functions: Sequence[Function], several: bool, text: bool) -> str:
+        """With `text`, plain text may precede the calls or take their place."""
+        call = self._rule(" | ".join(self._call(style, function) for function in functions))
+        more = f"({self.literal(style.between)} {call})*" if several and style.between else ""
+        calls = f"{self.literal(style.before)} {call} {more} {self.literal(style.after)}"
+        if not text:
+            return f"{self.literal(style.marker)} {calls}"
+        return f"TEXT | {self._through(style.marker)} {calls}" if style.marker else f"NO_OBJECT | {calls}"
+
+    def reply(self, answer: str, thinking: tuple[str, str], reasoning: Reasoning) -> str:
+        if reasoning == "never":
+            return f"GAP? ({answer})"
+        thought = self._through(thinking[1])
+        if reasoning == "optional":
+            thought = f"({self.literal(thinking[0])} {thought})?"
+        return f"{thought} GAP? ({answer})"
+
+    def masks(self, start: str, count: int, vocabulary_size: int) -> list[TokenMask]:
+        """For `count` continuations that each follow the expression `start`."""
+        source = "\n".join([f"start: {start}", *self._rules, *_TERMINALS])
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        _check(matcher, self._parameter)
+        return [_Mask(matcher.deep_copy(), self._parameter, vocabulary_size) for _ in range(count)]
+
+    def _call(self, style: JsonCalls, function: Function) -> str:
+        head = f'{{"name": "{function.name}", "{style.arguments_key}": '
+        return f'{json.dumps(head)} {self.json({"type": "object", **function.parameters})} "}}"'
+
+    def _through(self, marker: str) -> str:
+        """Any text up to the first `marker`, and that."""
+        if marker in self._markers:
+            return f"TEXT {self.literal(marker)}"
+        return self._rule(f"TEXT {json.dumps(marker)}", "[lazy]")
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+
+class _Mask:
+    def __init__(self, matcher: LLMatcher, parameter: str, vocabulary_size: int) -> None:
+        self._matcher = matcher
+        self._parameter = parameter
+        self._words = (vocabulary_size + 31) // 32
+
+    def __call__(self, tokens: list[int]) -> NDArray[np.int32]:
+        if tokens:
+            self._matcher.consume_token(tokens[-1])
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher, self._parameter)
+        return np.frombuffer(mask, np.int32, self._words)
+
+
+def _check(matcher: LLMatcher, parameter: str) -> None:
+    if matcher.is_error():
+        # The rest quotes the grammar.
+        cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+        raise ArgumentError(f"{parameter}: the schema cannot be followed: {cause}")
