@@ -14,7 +14,7 @@ RWKV = Rwkv(Sizes(2, 64, 128, 8, 8, 8, 8, vocabulary_size=500))
 
 
 def run(cases, device):
-    pytest.importorskip("fastapi")
+    pytest.importorskip("uvicorn")
     report = _report.new_report("cpu", 1, "commit")
     _runner.run(cases, _runner.Settings(_own.Target(device), 30), report, lambda step: None)
     screen = io.StringIO()

@@ -1,13 +1,15 @@
 """Measures `halfbyte serve`, which runs in a process of its own on a checkpoint of random weights."""
 
 import asyncio
+import json
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,7 @@ def running_server(model: Decoder | Rwkv, device: str, time_limit: float) -> Ite
         ):
             try:
                 _wait_until_listening(process, port, log, time.monotonic() + time_limit)
-                server = _traffic.Server(port, str(path), vocabulary_size)
+                server = _traffic.Server(port, _served_name(port), vocabulary_size)
                 asyncio.run(asyncio.wait_for(_traffic.warm_up(server), time_limit))
                 yield server
             finally:
@@ -63,6 +65,12 @@ def _wait_until_listening(process: "subprocess.Popen[bytes]", port: int, log: Pa
         time.sleep(0.1)
     said = log.read_text(errors="replace").strip().rpartition("\n")[2]
     raise Error(f"the server did not start: {said or 'it took too long'}")
+
+
+def _served_name(port: int) -> str:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET", "/v1/models")
+        return str(json.load(connection.getresponse())["data"][0]["id"])
 
 
 def measure(case: ServeCase, server: _traffic.Server, time_limit: float) -> dict[str, Any]:
