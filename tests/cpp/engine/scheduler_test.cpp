@@ -134,7 +134,7 @@ TEST(Scheduler, PromptsFillWhatDecodingLeavesOfAStep) {
   machine.add(counting(2), 4);
   machine.step();
   machine.add(counting(15, 100), 2);
-  EXPECT_EQ(machine.finish(), (Steps{"1+7>1", "1+6>1", "1+2>2", "1>1"}));  // The depth costs a token.
+  EXPECT_EQ(machine.finish(), (Steps{"1+7>1", "1+7>1", "1+1>2", "1>1"}));
 }
 
 TEST(Scheduler, AShortPromptDoesNotWaitForALongOne) {
@@ -210,6 +210,15 @@ TEST(Scheduler, ARestingSequenceGivesUpItsPlaceOnlyWhenThatIsWanted) {
   EXPECT_EQ(machine.finish(), Steps{"1>1"});
   machine.scheduler.set_resting(unread, false);
   EXPECT_EQ(machine.finish(), (Steps{"1>1", "1>1"}));
+}
+
+TEST(Scheduler, StepsAreShorterForAWhileAfterOneDidNotFit) {
+  Machine machine(kKeys, {.step_tokens = 8});
+  machine.add(counting(4 * Scheduler::kShortSteps + 20), 1);
+  machine.step(/*fits=*/false);
+  const Steps steps = machine.finish();
+  EXPECT_EQ(steps[Scheduler::kShortSteps - 2], "4>0");
+  EXPECT_EQ(steps[Scheduler::kShortSteps], "8>0");
 }
 
 class Reuse : public ::testing::TestWithParam<cache::PageFormat> {};
