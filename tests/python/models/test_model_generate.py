@@ -237,7 +237,7 @@ def test_an_interrupt_cancels_the_call(tmp_path, call):
         ([1], {"logit_bias": [1]}, "logit_bias: expected a mapping"),
         ([1], {"logit_bias": {272: 1}}, "logit_bias: .* from 0 to 271, found 272"),
         ([1], {"logit_bias": {"1": 1}}, "logit_bias: token id: expected"),
-        ([1], {"logit_bias": {1: float("inf")}}, "logit_bias: expected finite numbers"),
+        ([1], {"logit_bias": {1: float("inf")}}, "logit_bias: expected numbers of at most"),
         ([1], {"logit_bias": dict.fromkeys(range(272), -np.inf)}, "logit_bias: .* not banned"),
         ([1], {"token_mask": [True] * 272}, "token_mask: expected a function"),
         ([1], {"logprobs": 0}, "logprobs: only a Stream"),

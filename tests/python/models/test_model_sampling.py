@@ -162,10 +162,17 @@ def test_a_mask_of_one_token_leaves_no_choice(model, token):
     )
 
 
+def test_a_mask_must_allow_a_token_that_is_not_banned(model):
+    bias = {5: -np.inf}
+    assert model.generate(PROMPT, 2, logit_bias=bias, token_mask=lambda _: only(5, 9)) == [9, 9]
+    with pytest.raises(halfbyte.ArgumentError, match="allowed and not banned"):
+        model.generate(PROMPT, 2, logit_bias=bias, token_mask=lambda _: only(5))
+
+
 def test_bits_past_the_vocabulary_allow_nothing(model):
     padding = ~words(np.ones(VOCABULARY, bool), np.uint32)
     assert model.generate(PROMPT, 2, token_mask=lambda _: padding | words(only(9), np.uint32)) == [9, 9]
-    with pytest.raises(halfbyte.ArgumentError, match="mask: expected at least one allowed token"):
+    with pytest.raises(halfbyte.ArgumentError, match="mask: expected a token that is allowed"):
         model.generate(PROMPT, 2, token_mask=lambda _: padding)
 
 
@@ -179,7 +186,7 @@ def test_bits_past_the_vocabulary_allow_nothing(model):
         (np.ones(9, np.int32), r"found int32 \[9\]"),
         ([1, 2, 3], "token_mask: expected"),
         ("all", "token_mask: expected"),
-        (only(), "mask: expected at least one allowed token"),
+        (only(), "mask: expected a token that is allowed"),
     ],
     ids=range(7),
 )
