@@ -147,7 +147,9 @@ class Halfbyte:
     name = "halfbyte"
 
     def __init__(self, source: DecoderSource, head: str, prompt: int, new: int) -> None:
-        self.model = halfbyte.load(source.checkpoint.folder, "cpu", weights="int4", head=head)
+        self.model = halfbyte.load(
+            source.checkpoint.folder, "cpu", weights="int4", head=head, reuse_prefixes=False
+        )
         self.prompt = np.random.default_rng(0).integers(0, self.model.vocabulary_size, prompt).tolist()
         self.new = new
         weights = sum(layer.format.out_features * layer.format.in_features for layer in source.plan())

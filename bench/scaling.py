@@ -96,18 +96,23 @@ def measure(path: Path, device: str, job: Job, rounds: int) -> list[float]:
     config_class("llama")  # Imports Transformers, which is the same at every size.
     prompts = np.random.default_rng(0).integers(0, VOCABULARY, (job.batch, job.prompt))
     idle_bytes, start = peak_host_bytes(), clock()
-    model = halfbyte.load(path, device, weights="int8", max_batch=job.batch)
+    model = halfbyte.load(path, device, weights="int8", max_batch=job.batch, reuse_prefixes=False)
     load = clock() - start
 
     prefill, decode = [], []
     for _ in range(rounds):
         start = clock()
-        streams = [model.stream(prompt, 1 + DECODE_STEPS, ignore_eos=True) for prompt in prompts]
+        # A mask keeps each sequence from running ahead of its reader.
+        streams = [
+            model.stream(p, 2 + DECODE_STEPS, ignore_eos=True, token_mask=lambda _: None) for p in prompts
+        ]
         for stream in streams:
             next(stream)
         prefill.append(clock() - start)
+        together = zip(*streams, strict=True)
+        next(together)
         start = clock()
-        steps = sum(len(list(stream)) for stream in streams) / job.batch
+        steps = len(list(together))
         decode.append((clock() - start) / steps)
     return [load, min(prefill), 1e3 * min(decode), model.nbytes / 1e6, (peak_host_bytes() - idle_bytes) / 1e6]
 

@@ -60,7 +60,7 @@ def _current_pool():
 
 
 def gpu_bytes(attribute=USED_NOW):
-    """Of the stream-ordered pool, which has all of halfbyte's memory but large caches, and none of PyTorch's."""
+    """Of the stream-ordered pool, which has halfbyte's memory but for large caches, and not PyTorch's."""
     used = c_uint64()
     _cuda("cuCtxSynchronize")
     _cuda("cuMemPoolGetAttribute", _current_pool(), attribute, byref(used))

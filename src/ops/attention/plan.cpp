@@ -14,7 +14,7 @@ using Integers = std::span<const std::int32_t>;
 /// As many as an even batch would get, or more if some sequence would otherwise end long after the others.
 int count_decode_tasks(const AttentionShape& shape, const std::vector<int>& pages, int graph_pages,
                        int multiprocessors) {
-  constexpr std::int64_t kLeastPagesToDivide = 16;
+  constexpr std::int64_t kLeastPagesToDivide = 6;
   const auto sequences = static_cast<int>(pages.size());
   const int head_blocks = cuda::decode_head_blocks(shape.query_heads, shape.kv_heads);
   const int bits = cuda::occupancy_bits(shape.head_size, shape.bits);
@@ -25,7 +25,7 @@ int count_decode_tasks(const AttentionShape& shape, const std::vector<int>& page
   std::int64_t all_pages = 0;
   for (const int count : pages) all_pages += count;
   const std::int64_t fair_pages = all_pages * head_blocks / cuda::resident_blocks(bits, multiprocessors);
-  const std::int64_t most_pages = std::max(kLeastPagesToDivide, fair_pages * 3 / 2);
+  const std::int64_t most_pages = std::max(kLeastPagesToDivide, fair_pages * 5 / 4);
   unsigned extra = 0;
   for (const int count : pages)
     extra += std::min<std::int64_t>((count - 1) / most_pages, cuda::kMaxSplits - 1);

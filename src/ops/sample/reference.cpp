@@ -31,8 +31,9 @@ std::int32_t sample_row(std::vector<double> z, const SamplingRow& row) {
   for (double& value : z) value = std::isnan(value) ? -kInfinity : value;
   if (!std::isfinite(std::ranges::max(z))) return SamplingRow::kNotFinite;
   if (row.temperature > 0) {
-    for (double& value : z) value /= row.temperature;
-    const double cut = std::max(smallest_kept(z, row), std::ranges::max(z) + std::log(double{row.min_p}));
+    const double largest = std::ranges::max(z);
+    for (double& value : z) value = (value - largest) / row.temperature;
+    const double cut = std::max(smallest_kept(z, row), std::log(double{row.min_p}));
     for (std::size_t i = 0; i < z.size(); ++i) {
       z[i] = z[i] < cut ? -kInfinity : z[i] - std::log(-std::log(double{random_unit(row.seed, i)}));
     }
