@@ -364,7 +364,7 @@ class Model:
         prompts = [continuation.prompt for continuation in continuations]
         state = self._state_values(sampling.state)
         requests = sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state)
-        masks = token_masks or [sampling.token_mask] * len(continuations)
+        masks: Sequence[TokenMask | None] = token_masks or [sampling.token_mask] * len(continuations)
         for request, mask in zip(requests, masks, strict=True):
             request.masked = mask is not None
         return Reader(self._engine.start(requests), continuations, masks, self.vocabulary_size)

@@ -87,7 +87,7 @@ class ServedModel:
         try:
             return self.parts.start(choices, sampling, masks)
         except OutOfMemoryError as error:  # The cache could never hold it, so trying again is of no use.
-            raise PromptTooLongError(str(error)) from None
+            raise PromptTooLongError(f"prompt: {error}") from None
 
 
 def check_total(parameter: str, what: str, total: int, limit: int) -> None:
