@@ -58,7 +58,7 @@ TEST_P(RwkvStateTest, SmallStateUpdatesKeepSequencesApart) {
 TEST_P(RwkvStateTest, SmallStateUpdatesWithHeadsWholeAndDivided) {
   const int multiprocessors = on_gpu() ? gpu_info(place().device).multiprocessors : 4;
   for (const int blocks : {1, 2, 4}) {
-    const int heads = multiprocessors / blocks;
+    const int heads = multiprocessors / blocks + (blocks == 1 ? 1 : 0);
     EXPECT_EQ(cuda::blocks_per_head(37, 1, heads, {.multiprocessors = multiprocessors}), blocks);
     check_update(random_update(37, heads, 1, DType::float32));
   }
