@@ -78,6 +78,27 @@ Unpacked unpack_compressed_int8(NamedObjects tensors, bool codes, std::int64_t g
       codes);
 }
 
+Unpacked unpack_fp8(NamedObjects tensors, bool codes, std::int64_t block_rows, std::int64_t block_columns) {
+  const char* scale = tensors.contains("weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
+  NamedArrays arrays(std::move(tensors));
+  return unpack_layer(Fp8Tensors{arrays["weight"], arrays[scale], block_rows, block_columns, scale}, codes);
+}
+
+Unpacked unpack_nvfp4(NamedObjects tensors, bool codes) {
+  const char* weight = tensors.contains("weight_packed") ? "weight_packed" : "weight";
+  NamedArrays arrays(std::move(tensors));
+  return unpack_layer(Nvfp4Tensors{arrays[weight], arrays["weight_scale"], arrays["weight_global_scale"],
+                                   arrays["weight_scale_2"]},
+                      codes);
+}
+
+Unpacked unpack_mxfp4(NamedObjects tensors, bool codes) {
+  const bool blocks = tensors.contains("blocks");
+  NamedArrays arrays(std::move(tensors));
+  if (blocks) return unpack_layer(Mxfp4BlockTensors{arrays["blocks"], arrays["scales"]}, codes);
+  return unpack_layer(Mxfp4Tensors{arrays["weight_packed"], arrays["weight_scale"]}, codes);
+}
+
 NunchakuTensors nunchaku_tensors(NamedArrays& arrays) {
   return {arrays["qweight"],   arrays["wscales"], arrays["bias"],    arrays["smooth"],
           arrays["lora_down"], arrays["lora_up"], arrays["wtscale"], arrays["wcscales"]};
@@ -150,6 +171,9 @@ void bind_layouts(nb::module_& module) {
              "whole_fields"_a, doc);
   module.def("unpack_compressed_int8", unpack_compressed_int8, "tensors"_a, "codes"_a, "group_size"_a,
              "inputs"_a, doc);
+  module.def("unpack_fp8", unpack_fp8, "tensors"_a, "codes"_a, "block_rows"_a, "block_columns"_a, doc);
+  module.def("unpack_nvfp4", unpack_nvfp4, "tensors"_a, "codes"_a, doc);
+  module.def("unpack_mxfp4", unpack_mxfp4, "tensors"_a, "codes"_a, doc);
   bind_nunchaku(module);
 }
 

@@ -50,6 +50,7 @@ void bind_weights(nb::module_& module) {
       .value("int4", Element::int4)
       .value("int8", Element::int8)
       .value("e2m1", Element::e2m1)
+      .value("e4m3", Element::e4m3)
       .value("float16", Element::float16)
       .value("bfloat16", Element::bfloat16)
       .value("float32", Element::float32);
@@ -70,6 +71,7 @@ void bind_weights(nb::module_& module) {
       .def_ro("group_size", &WeightFormat::group_size)
       .def_ro("zero_kind", &WeightFormat::zero_kind)
       .def_ro("ordered_columns", &WeightFormat::ordered_columns)
+      .def_prop_ro("float_codes", &WeightFormat::float_codes)
       .def_prop_ro("dense_dtype", &WeightFormat::dense_dtype)
       .def_prop_ro("dense", &WeightFormat::dense);
 

@@ -10,7 +10,8 @@ halfbyte_sources(halfbyte
     models/rwkv_weights.cpp models/sequence_attention.cpp models/weight_checks.cpp models/world_tokenizer.cpp
     ops/reference.cpp ops/sequences.cpp quantize/awq.cpp quantize/float_matrix.cpp quantize/gptq.cpp
     quantize/grid.cpp quantize/rounding.cpp quantize/scores.cpp quantize/svd.cpp quantize/svdq_rounding.cpp
-    quantize/svdquant.cpp weights/awq.cpp weights/compressed_tensors.cpp weights/fields.cpp weights/gptq.cpp
+    quantize/svdquant.cpp weights/awq.cpp weights/compressed_tensors.cpp weights/fields.cpp
+    weights/float_weights.cpp weights/gptq.cpp
     weights/join.cpp weights/matrix.cpp weights/nunchaku.cpp weights/nunchaku_writer.cpp weights/parsed.cpp
     weights/slice.cpp weights/stored.cpp weights/writers.cpp device/cpu/isa.cpp device/cpu/threads.cpp
     device/cpu/weight_memory.cpp

@@ -1,7 +1,8 @@
-// Reading the layers of AWQ, GPTQ and compressed-tensors checkpoints.
+// Reading the layers of AWQ, GPTQ, compressed-tensors, FP8 and FP4 checkpoints.
 //
 // Each struct holds one layer's tensors under their on-disk names, as contiguous host views, and what the
-// checkpoint's config says about them. A `group_size` of -1 means one group for all inputs.
+// checkpoint's config says about them. A `group_size` of -1 means one group for all inputs. 8- and 4-bit
+// floats are given as their bytes, in uint8.
 #pragma once
 
 #include <cstdint>
@@ -81,6 +82,38 @@ struct CompressedInt8Tensors {
   Inputs inputs = Inputs::dynamic;
 };
 
+/// E4M3 weights with one scale for each block. A block size of -1 spans its whole axis.
+struct Fp8Tensors {
+  TensorView weight;  ///< [N, K]
+
+  /// Multipliers [blocks of N, blocks of K], as floats or E8M0. With a `block_columns` of -1 it may be a
+  /// vector.
+  TensorView weight_scale;
+  std::int64_t block_rows = 128;
+  std::int64_t block_columns = 128;
+  std::string scale_name = "weight_scale";  ///< For errors. Some writers call it `weight_scale_inv`.
+};
+
+/// E2M1 weights in groups of 16. Exactly one of the two tensor scales is given, with shape [1].
+struct Nvfp4Tensors {
+  TensorView weight;               ///< [N, K / 2]. compressed-tensors calls it `weight_packed`.
+  TensorView weight_scale;         ///< E4M3 [N, K / 16]
+  TensorView weight_global_scale;  ///< The divisor of compressed-tensors.
+  TensorView weight_scale_2;       ///< The multiplier of ModelOpt.
+};
+
+/// E2M1 weights in groups of 32, as compressed-tensors stores them.
+struct Mxfp4Tensors {
+  TensorView weight_packed;  ///< [N, K / 2]
+  TensorView weight_scale;   ///< E8M0 [N, K / 32]
+};
+
+/// The same as gpt-oss stores them: one expert's slice of `<name>_blocks` and of `<name>_scales`.
+struct Mxfp4BlockTensors {
+  TensorView blocks;  ///< [N, K / 32, 16]
+  TensorView scales;  ///< E8M0 [N, K / 32]
+};
+
 /// The layer's weights, exactly. Throws a CheckpointError if a tensor is missing, has the wrong shape or
 /// type, or holds impossible values, and an UnsupportedError for widths other than 2, 3, 4 and 8 bits.
 /// Signs that the layer may not be what its author meant are appended to `warnings`, one line each.
@@ -88,5 +121,9 @@ QuantizedMatrix unpack(const AwqTensors& layer, std::vector<std::string>* warnin
 QuantizedMatrix unpack(const GptqTensors& layer, std::vector<std::string>* warnings = nullptr);
 QuantizedMatrix unpack(const CompressedTensors& layer, std::vector<std::string>* warnings = nullptr);
 QuantizedMatrix unpack(const CompressedInt8Tensors& layer, std::vector<std::string>* warnings = nullptr);
+QuantizedMatrix unpack(const Fp8Tensors& layer);
+QuantizedMatrix unpack(const Nvfp4Tensors& layer);
+QuantizedMatrix unpack(const Mxfp4Tensors& layer);
+QuantizedMatrix unpack(const Mxfp4BlockTensors& layer);
 
 }  // namespace halfbyte

@@ -15,12 +15,25 @@ struct Int8Inputs {
   friend bool operator==(const Int8Inputs&, const Int8Inputs&) = default;
 };
 
+/// What all the group scales of one output share, such as the tensor scale of NVFP4. Some writers store a
+/// multiplier and some a divisor, and the reciprocal of one would round the weights differently.
+struct ChannelScale {
+  float multiplier = 1;
+  float divisor = 1;
+
+  float applied_to(float scale) const { return scale * multiplier / divisor; }
+};
+
 /// The one plain description of a quantized weight matrix W[N, K], on the host. Every checkpoint layout is
 /// decoded to it, and every back end packs from it.
 ///
 /// The stored columns are sorted by group. With j = c / group_size, column c of row n holds
 ///
 ///     W[n, input_order[c]] = (codes[n, c] - zeros[n, j]) * scales[n, j] + offsets[n, j]
+///
+/// or, with `float_codes`,
+///
+///     W[n, input_order[c]] = value(codes[n, c]) * channel_scales[n].applied_to(scales[n, j])
 struct QuantizedMatrix {
   std::int64_t out_features = 0;  ///< N
   std::int64_t in_features = 0;   ///< K
@@ -42,10 +55,20 @@ struct QuantizedMatrix {
   /// Makes it a W8A8 layer, whose weights have 8 bits, one symmetric group and no input order.
   std::optional<Int8Inputs> int8_inputs;
 
+  /// The codes are floats: E2M1 at 4 bits, and E4M3, but never its NaN, at 8. There are no zeros or offsets.
+  /// The scales of E2M1 codes have at most four significant bits, as E4M3 numbers and powers of two do.
+  bool float_codes = false;
+
+  /// [N], or empty for ones. Only with `float_codes`. Kernels apply them to the float32 sums.
+  std::vector<ChannelScale> channel_scales;
+
   std::int64_t columns() const {
     return input_order.empty() ? in_features : static_cast<std::int64_t>(input_order.size());
   }
   std::int64_t groups() const { return (columns() + group_size - 1) / group_size; }
+  ChannelScale channel_scale(std::int64_t n) const {
+    return channel_scales.empty() ? ChannelScale{} : channel_scales[n];
+  }
 };
 
 }  // namespace halfbyte

@@ -51,4 +51,18 @@ constexpr std::uint8_t to_e2m1(float value) {
   return static_cast<std::uint8_t>(value < 0 && code != 0 ? code | 8 : code);
 }
 
+/// 2^(bits - 127). There is no zero, and 255 is NaN.
+constexpr float from_e8m0(std::uint8_t bits) {
+  if (bits == 0) return 0x1p-127F;
+  return std::bit_cast<float>(bits == 0xFF ? 0x7FC00000U : std::uint32_t{bits} << 23);
+}
+
+constexpr bool is_e4m3_nan(std::uint8_t bits) { return (bits & 0x7FU) == 0x7FU; }
+
+/// E2M1 at 4 bits, E4M3 at 8.
+constexpr float from_float_code(int bits, std::uint8_t code) {
+  return bits == 4 ? from_e2m1(code) : from_e4m3(code);
+}
+constexpr float largest_float_code(int bits) { return bits == 4 ? kLargestE2m1 : kLargestE4m3; }
+
 }  // namespace halfbyte

@@ -7,10 +7,10 @@
 namespace halfbyte {
 
 /// What the code of one weight is.
-enum class Element { int2, int3, int4, int8, e2m1, float16, bfloat16, float32 };
+enum class Element { int2, int3, int4, int8, e2m1, e4m3, float16, bfloat16, float32 };
 
 constexpr int bits_of(Element element) {
-  constexpr int kBits[] = {2, 3, 4, 8, 4, 16, 16, 32};
+  constexpr int kBits[] = {2, 3, 4, 8, 4, 8, 16, 16, 32};
   return kBits[static_cast<int>(element)];
 }
 
@@ -18,6 +18,9 @@ constexpr int bits_of(Element element) {
 constexpr Element integer_element(int bits) {
   return bits == 8 ? Element::int8 : static_cast<Element>(bits - 2);
 }
+
+/// `bits` is 4 or 8.
+constexpr Element float_element(int bits) { return bits == 4 ? Element::e2m1 : Element::e4m3; }
 
 constexpr Element dense_element(DType dtype) {
   return dtype == DType::float32   ? Element::float32
@@ -39,6 +42,7 @@ struct WeightFormat {
 
   constexpr int bits() const { return bits_of(element); }
   constexpr bool dense() const { return bits() >= 16; }
+  constexpr bool float_codes() const { return element == Element::e2m1 || element == Element::e4m3; }
   constexpr DType dense_dtype() const {
     return element == Element::float32    ? DType::float32
            : element == Element::bfloat16 ? DType::bfloat16

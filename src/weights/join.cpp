@@ -25,6 +25,7 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
   QuantizedMatrix joined{0, first.in_features, first.bits, first.group_size};
   joined.input_order = first.input_order;
   joined.int8_inputs = first.int8_inputs;
+  joined.float_codes = first.float_codes;
   reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
@@ -39,6 +40,8 @@ void append_row(QuantizedMatrix& joined, const QuantizedMatrix& part, std::int64
   append(joined.scales, part.scales, groups);
   append(joined.offsets, part.offsets, groups);
 
+  if (joined.float_codes) joined.channel_scales.push_back(part.channel_scale(row));
+
   // Once any row has zeros, the symmetric rows before and after it spell theirs out.
   const auto middle = static_cast<std::uint8_t>(1 << (joined.bits - 1));
   if (!part.zeros.empty()) joined.zeros.resize(joined.out_features * groups, middle);
@@ -51,8 +54,9 @@ void append_row(QuantizedMatrix& joined, const QuantizedMatrix& part, std::int64
 
 bool can_join(const QuantizedMatrix& first, const QuantizedMatrix& second) {
   return first.in_features == second.in_features && first.bits == second.bits &&
-         first.group_size == second.group_size && first.input_order == second.input_order &&
-         first.offsets.empty() == second.offsets.empty() && first.int8_inputs == second.int8_inputs;
+         first.float_codes == second.float_codes && first.group_size == second.group_size &&
+         first.input_order == second.input_order && first.offsets.empty() == second.offsets.empty() &&
+         first.int8_inputs == second.int8_inputs;
 }
 
 QuantizedMatrix stack_rows(std::span<const QuantizedMatrix* const> parts) {

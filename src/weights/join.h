@@ -7,8 +7,9 @@
 
 namespace halfbyte::layouts {
 
-/// Whether both have the same inputs, bits, group size, input order and rounding of inputs, and either both
-/// or neither have offsets. A symmetric matrix joins one with integer zeros.
+/// Whether both have the same inputs, element, group size, input order and rounding of inputs, and either
+/// both or neither have offsets. A symmetric matrix joins one with integer zeros. Rows keep their channel
+/// scales.
 bool can_join(const QuantizedMatrix& first, const QuantizedMatrix& second);
 
 /// The rows of each part in turn. Throws an ArgumentError unless all can be joined.

@@ -1,12 +1,14 @@
 #include "weights/matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/check_number.h"
+#include "core/minifloats.h"
 
 namespace halfbyte::layouts {
 namespace {
@@ -44,6 +46,27 @@ void check_order(const QuantizedMatrix& matrix) {
     fail("input_order: expected every input once, found no ", missing - seen.begin());
 }
 
+void check_float_codes(const QuantizedMatrix& matrix) {
+  if (matrix.bits < 4) fail("bits: expected 4 or 8 with float_codes, found ", matrix.bits);
+  if (!matrix.zeros.empty() || !matrix.offsets.empty() || matrix.int8_inputs) {
+    fail("float_codes: expected no zeros, offsets or int8_inputs, found ",
+         matrix.int8_inputs ? "int8_inputs" : "zeros or offsets");
+  }
+  if (!matrix.channel_scales.empty())
+    check_count("channel_scales", matrix.channel_scales, matrix.out_features, 1);
+  if (const std::int64_t at = find_nan_code(matrix); at >= 0)
+    fail("codes: expected finite values, found NaN at ", at);
+  if (const std::int64_t at = find_unbounded_scale(matrix); at >= 0) {
+    fail("scales: expected weights that float32 holds, found a scale of ",
+         matrix.channel_scale(at / matrix.groups()).applied_to(matrix.scales[at]));
+  }
+  if (matrix.bits == 8) return;
+  const auto too_precise = [](float scale) { return std::bit_cast<std::uint64_t>(double{scale}) << 15 != 0; };
+  if (const auto bad = std::ranges::find_if(matrix.scales, too_precise); bad != matrix.scales.end()) {
+    fail("scales: expected at most four significant bits with E2M1 codes, found ", *bad);
+  }
+}
+
 /// The columns from the start of one source group to the next, once each is padded.
 std::int64_t group_pitch(const WeightFormat& format, int smallest, int largest) {
   const std::int64_t columns = format.columns();
@@ -69,6 +92,11 @@ void validate(const QuantizedMatrix& matrix) {
   check_finite("scales", matrix.scales);
   check_finite("offsets", matrix.offsets);
   if (!matrix.input_order.empty()) check_order(matrix);
+  if (matrix.float_codes) {
+    check_float_codes(matrix);
+  } else if (!matrix.channel_scales.empty()) {
+    fail("channel_scales: expected none without float_codes, found ", matrix.channel_scales.size());
+  }
   check_int8_inputs(format_of(matrix));
   if (matrix.int8_inputs) validate(*matrix.int8_inputs);
 }
@@ -84,6 +112,26 @@ void validate(const Int8Inputs& inputs) {
     fail("input levels: expected 1 to 128, found ", inputs.levels);
 }
 
+std::int64_t find_nan_code(const QuantizedMatrix& matrix) {
+  if (!matrix.float_codes || matrix.bits != 8) return -1;
+  // A loop without an exit is vectorized.
+  std::uint8_t largest = 0;
+  for (const std::uint8_t code : matrix.codes) largest = std::max<std::uint8_t>(largest, code & 0x7FU);
+  return is_e4m3_nan(largest) ? std::ranges::find_if(matrix.codes, is_e4m3_nan) - matrix.codes.begin() : -1;
+}
+
+std::int64_t find_unbounded_scale(const QuantizedMatrix& matrix) {
+  const std::int64_t groups = matrix.groups();
+  for (std::int64_t n = 0; n < matrix.out_features; ++n) {
+    const ChannelScale shared = matrix.channel_scale(n);
+    if (!std::isfinite(shared.applied_to(1))) return n * groups;
+    for (std::int64_t i = n * groups; i < (n + 1) * groups; ++i) {
+      if (!std::isfinite(shared.applied_to(matrix.scales[i]) * largest_float_code(matrix.bits))) return i;
+    }
+  }
+  return -1;
+}
+
 void check_int8_inputs(const WeightFormat& format) {
   if (!format.int8_inputs) return;
   if (format.bits() != 8 || format.group_size < format.in_features) {
@@ -97,7 +145,8 @@ void check_int8_inputs(const WeightFormat& format) {
 }
 
 WeightFormat format_of(const QuantizedMatrix& matrix) {
-  WeightFormat format{matrix.out_features, matrix.in_features, integer_element(matrix.bits),
+  WeightFormat format{matrix.out_features, matrix.in_features,
+                      matrix.float_codes ? float_element(matrix.bits) : integer_element(matrix.bits),
                       matrix.group_size};
   if (!matrix.zeros.empty()) format.zero_kind = ZeroKind::integer;
   if (!matrix.offsets.empty()) format.zero_kind = ZeroKind::offset;
@@ -128,6 +177,8 @@ QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, in
   const WeightFormat format = kernel_format(format_of(matrix), smallest, largest);
   const std::int64_t pitch = group_pitch(format_of(matrix), smallest, largest);
   QuantizedMatrix result{matrix.out_features, matrix.in_features, format.bits(), format.group_size};
+  result.float_codes = matrix.float_codes;
+  result.channel_scales = matrix.channel_scales;
   result.input_order.assign(format.ordered_columns, -1);
   for (std::int64_t c = 0; format.ordered_columns > 0 && c < matrix.columns(); ++c) {
     result.input_order[c / matrix.group_size * pitch + c % matrix.group_size] =

@@ -16,6 +16,12 @@ inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 void validate(const QuantizedMatrix& matrix);
 void validate(const Int8Inputs& inputs);
 
+/// The index of the first E4M3 code that is NaN, or -1.
+std::int64_t find_nan_code(const QuantizedMatrix& matrix);
+
+/// Of a matrix with float codes, the index of the first scale with which a weight would not be finite, or -1.
+std::int64_t find_unbounded_scale(const QuantizedMatrix& matrix);
+
 /// Throws an ArgumentError unless a format with `int8_inputs` is that of a W8A8 layer.
 void check_int8_inputs(const WeightFormat& format);
 

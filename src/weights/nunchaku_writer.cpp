@@ -28,7 +28,7 @@ auto checked_output(const Check& check) {
 
 void check_groups_of_64(const QuantizedMatrix& matrix) {
   layouts::validate(matrix);
-  if (matrix.bits != 4 || matrix.group_size != 64 || !matrix.input_order.empty()) {
+  if (matrix.float_codes || matrix.bits != 4 || matrix.group_size != 64 || !matrix.input_order.empty()) {
     fail<UnsupportedError>("only 4-bit integers in groups of 64, without an input order, can be written");
   }
 }

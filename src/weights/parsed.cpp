@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "core/check.h"
+#include "weights/matrix.h"
 #include "weights/stored.h"
 
 namespace halfbyte {
@@ -34,6 +36,10 @@ void read_codes(ParsedLayer& layer) {
       std::transform(order, order + columns, codes[n], [spare](std::int32_t input) { return spare[input]; });
     }
   }
+  if (const std::int64_t at = find_nan_code(matrix); at >= 0) {
+    fail<CheckpointError>(layer.packed_name, ": expected finite values, found NaN for output ", at / columns,
+                          ", input ", at % columns);
+  }
 }
 
 }  // namespace layouts
@@ -63,5 +69,10 @@ QuantizedMatrix unpack(const CompressedTensors& layer, std::vector<std::string>*
 QuantizedMatrix unpack(const CompressedInt8Tensors& layer, std::vector<std::string>* warnings) {
   return finish(layouts::parse(layer), warnings);
 }
+
+QuantizedMatrix unpack(const Fp8Tensors& layer) { return finish(layouts::parse(layer), nullptr); }
+QuantizedMatrix unpack(const Nvfp4Tensors& layer) { return finish(layouts::parse(layer), nullptr); }
+QuantizedMatrix unpack(const Mxfp4Tensors& layer) { return finish(layouts::parse(layer), nullptr); }
+QuantizedMatrix unpack(const Mxfp4BlockTensors& layer) { return finish(layouts::parse(layer), nullptr); }
 
 }  // namespace halfbyte

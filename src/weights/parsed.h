@@ -32,9 +32,13 @@ ParsedLayer parse(const AwqTensors& layer);
 ParsedLayer parse(const GptqTensors& layer);
 ParsedLayer parse(const CompressedTensors& layer);
 ParsedLayer parse(const CompressedInt8Tensors& layer);
+ParsedLayer parse(const Fp8Tensors& layer);
+ParsedLayer parse(const Nvfp4Tensors& layer);
+ParsedLayer parse(const Mxfp4Tensors& layer);
+ParsedLayer parse(const Mxfp4BlockTensors& layer);
 ParsedLayer parse(const NunchakuW4A16Tensors& layer);
 
-/// Fills `layer.matrix.codes`.
+/// Fills `layer.matrix.codes`. Throws a CheckpointError if one is NaN.
 void read_codes(ParsedLayer& layer);
 
 }  // namespace halfbyte::layouts

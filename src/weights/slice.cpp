@@ -24,7 +24,8 @@ QuantizedMatrix matrix_like(const QuantizedMatrix& matrix) {
           .in_features = matrix.in_features,
           .bits = matrix.bits,
           .group_size = matrix.group_size,
-          .int8_inputs = matrix.int8_inputs};
+          .int8_inputs = matrix.int8_inputs,
+          .float_codes = matrix.float_codes};
 }
 
 std::int64_t input_of(const QuantizedMatrix& matrix, std::int64_t column) {
@@ -71,6 +72,7 @@ QuantizedMatrix slice_outputs(const QuantizedMatrix& matrix, std::int64_t first,
   part.scales = rows(matrix.scales);
   part.zeros = rows(matrix.zeros);
   part.offsets = rows(matrix.offsets);
+  part.channel_scales = rows(matrix.channel_scales);
   part.input_order = matrix.input_order;
   return part;
 }
@@ -86,6 +88,7 @@ QuantizedMatrix slice_inputs(const QuantizedMatrix& matrix, std::int64_t first, 
 
   QuantizedMatrix part = matrix_like(matrix);
   part.in_features = count;
+  part.channel_scales = matrix.channel_scales;
   part.group_size = piece_size(remains, matrix.group_size);
   Columns columns;
   std::vector<std::int64_t> groups;

@@ -126,6 +126,8 @@ void check_multiple(const char* what, std::int64_t count, std::int64_t multiple)
 }  // namespace
 
 void check_writable(const WeightFormat& format, WrittenPacking packing) {
+  if (format.float_codes())
+    fail<UnsupportedError>("the layer has FP", format.bits(), " weights, which integers cannot reproduce");
   if (format.int8_inputs) fail<UnsupportedError>("a W8A8 layer would lose the rounding of its activations");
   if (format.zero_kind == ZeroKind::offset) {
     fail<UnsupportedError>("the layer has float offsets, which whole zero points cannot reproduce");

@@ -15,7 +15,7 @@ objects = $(patsubst %,$(OUT)/%.o,$(addprefix src/core/,check free_memory runtim
 all: run-layouts run-vocabulary
 
 $(OUT)/layouts: $(call objects,tests/fuzz/layouts \
-  $(addprefix src/weights/,awq compressed_tensors fields gptq matrix nunchaku parsed stored))
+  $(addprefix src/weights/,awq compressed_tensors fields float_weights gptq matrix nunchaku parsed stored))
 $(OUT)/vocabulary: $(call objects,tests/fuzz/vocabulary src/models/world_tokenizer)
 
 run-%: $(OUT)/%

@@ -29,8 +29,8 @@ class Layer {
   Layer(const std::uint8_t* data, std::size_t size) : input_(data, size) {}
 
   void unpack_any() {
-    constexpr std::array kKinds{&Layer::awq,  &Layer::gptq, &Layer::packed,
-                                &Layer::int8, &Layer::svdq, &Layer::w4a16};
+    constexpr std::array kKinds{&Layer::awq,   &Layer::gptq, &Layer::packed, &Layer::int8, &Layer::svdq,
+                                &Layer::w4a16, &Layer::fp8,  &Layer::nvfp4,  &Layer::mxfp4};
     (this->*input_.PickValueInArray(kKinds))();
   }
 
@@ -166,6 +166,31 @@ class Layer {
                                        .input_zero_point = optional(DType::int8, {1}),
                                        .group_size = group_size(),
                                        .inputs = static_cast<CompressedInt8Tensors::Inputs>(number(0, 2))}));
+  }
+
+  void fp8() {
+    const std::int64_t block_rows = flag() ? -1 : number(1, 130);
+    std::vector<std::int64_t> blocks{block_rows == -1 ? 1 : ceil_div(outputs_, block_rows), groups(inputs_)};
+    if (whole_rows_ && flag()) blocks.pop_back();
+    check(unpack(Fp8Tensors{.weight = tensor(DType::uint8, {outputs_, inputs_}),
+                            .weight_scale = tensor(flag() ? DType::uint8 : float_type(), blocks),
+                            .block_rows = claimed(block_rows),
+                            .block_columns = group_size()}));
+  }
+
+  void nvfp4() {
+    const std::int64_t k = round_up(inputs_, 2);
+    check(unpack(Nvfp4Tensors{.weight = tensor(DType::uint8, {outputs_, k / 2}),
+                              .weight_scale = tensor(DType::uint8, {outputs_, ceil_div(k, 16)}),
+                              .weight_global_scale = optional(float_type(), {1}),
+                              .weight_scale_2 = optional(float_type(), {1})}));
+  }
+
+  void mxfp4() {
+    const std::int64_t blocks = ceil_div(inputs_, 32);
+    const TensorView scales = tensor(DType::uint8, {outputs_, blocks});
+    check(flag() ? unpack(Mxfp4Tensors{tensor(DType::uint8, {outputs_, ceil_div(inputs_, 2)}), scales})
+                 : unpack(Mxfp4BlockTensors{tensor(DType::uint8, {outputs_, blocks, 16}), scales}));
   }
 
   void svdq() {

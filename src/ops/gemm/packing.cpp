@@ -35,6 +35,9 @@ bool quantizes_inputs(const WeightFormat& format, const LinearOptions& options) 
     fail<UnsupportedError>("activations: only SVDQuant layers compute in ",
                            options.activations == Activations::fp8 ? "fp8" : "int4");
   }
+  if (format.element == Element::e4m3 && options.activations == Activations::int8) {
+    fail<UnsupportedError>("activations: FP8 weights run on float activations, not on int8");
+  }
   if (format.int8_inputs) return options.activations != Activations::floating;
   if (options.device.kind == DeviceKind::cuda && options.activations == Activations::int8 &&
       !format.dense()) {
@@ -47,7 +50,9 @@ void check_format(const WeightFormat& format, Device device) {
   check_range("out_features", format.out_features, 1, layouts::kMaxSize);
   check_range("in_features", format.in_features, 1, layouts::kMaxSize);
   layouts::check_int8_inputs(format);
-  if (format.element == Element::e2m1) fail<UnsupportedError>("weight: only SVDQuant layers have E2M1 codes");
+  if (format.float_codes() && (format.zero_kind != ZeroKind::symmetric || format.int8_inputs)) {
+    fail("format: expected no zeros, offsets or int8_inputs with FP", format.bits(), " weights");
+  }
   if (format.element == Element::float32 && device.kind == DeviceKind::cuda) {
     fail("dtype: expected float16 or bfloat16 on a GPU, found float32");
   }

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "core/minifloats.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
 
@@ -15,6 +16,11 @@ std::vector<float> dequantize(const QuantizedMatrix& matrix) {
       const std::int64_t input = matrix.input_order.empty() ? c : matrix.input_order[c];
       if (input < 0) continue;
       const std::int64_t group = n * groups + c / matrix.group_size;
+      if (matrix.float_codes) {
+        weight[n * matrix.in_features + input] = from_float_code(matrix.bits, matrix.codes[n * columns + c]) *
+                                                 matrix.channel_scale(n).applied_to(matrix.scales[group]);
+        continue;
+      }
       const double zero = matrix.zeros.empty() ? implied_zero : matrix.zeros[group];
       const double offset = matrix.offsets.empty() ? 0 : matrix.offsets[group];
       weight[n * matrix.in_features + input] =

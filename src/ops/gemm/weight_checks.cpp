@@ -25,6 +25,7 @@ void check_values(const char* name, std::span<const float> values, std::int64_t 
 void check_residual(const SvdqWeights& weights) {
   const QuantizedMatrix& matrix = weights.residual;
   layouts::validate(matrix);
+  if (matrix.float_codes) fail("residual: expected no float_codes, since `e2m1` says what the codes are");
   if (!matrix.zeros.empty() || !matrix.offsets.empty() || !matrix.input_order.empty()) {
     fail("residual: expected a symmetric matrix without an input order, found ",
          matrix.input_order.empty() ? "zeros or offsets" : "an input order");

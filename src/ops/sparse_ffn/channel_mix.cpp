@@ -103,6 +103,7 @@ ChannelMix::ChannelMix(const TensorView& weight, DType gpu_dtype, const LinearOp
 
 ChannelMix::ChannelMix(const QuantizedMatrix& weight, const LinearOptions& options) {
   layouts::validate(weight);
+  if (weight.float_codes) fail<UnsupportedError>("weight: the channel mix takes no FP8 or FP4 weights");
   if (!weight.input_order.empty() || !weight.offsets.empty() || weight.int8_inputs) {
     fail<UnsupportedError>("weight: the channel mix takes no input order, float offsets or W8A8 layer");
   }

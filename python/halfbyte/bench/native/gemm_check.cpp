@@ -78,15 +78,18 @@ std::vector<std::int64_t> sample_indices(std::int64_t size, std::int64_t count) 
 
 ChannelSample::ChannelSample(const QuantizedMatrix& matrix)
     : channels(sample_indices(matrix.out_features, kSampledChannels)),
-      weights(reference::dequantize({.out_features = std::ssize(channels),
-                                     .in_features = matrix.in_features,
-                                     .bits = matrix.bits,
-                                     .group_size = matrix.group_size,
-                                     .codes = pick_rows(matrix.codes, matrix.out_features, channels),
-                                     .scales = pick_rows(matrix.scales, matrix.out_features, channels),
-                                     .zeros = pick_rows(matrix.zeros, matrix.out_features, channels),
-                                     .offsets = pick_rows(matrix.offsets, matrix.out_features, channels),
-                                     .input_order = matrix.input_order})) {}
+      weights(reference::dequantize(
+          {.out_features = std::ssize(channels),
+           .in_features = matrix.in_features,
+           .bits = matrix.bits,
+           .group_size = matrix.group_size,
+           .codes = pick_rows(matrix.codes, matrix.out_features, channels),
+           .scales = pick_rows(matrix.scales, matrix.out_features, channels),
+           .zeros = pick_rows(matrix.zeros, matrix.out_features, channels),
+           .offsets = pick_rows(matrix.offsets, matrix.out_features, channels),
+           .input_order = matrix.input_order,
+           .float_codes = matrix.float_codes,
+           .channel_scales = pick_rows(matrix.channel_scales, matrix.out_features, channels)})) {}
 
 GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x)
     : rows_(sample_indices(x.shape[0], kSampledRows)), channels_(sample.channels) {

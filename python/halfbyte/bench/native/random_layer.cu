@@ -3,6 +3,7 @@
 #include "device/cuda/numeric.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "ops/gemm/backends.h"
+#include "ops/gemm/cuda/weight_only/float_codes.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
 #include "ops/gemm/cuda/weight_only/pack.h"
 
@@ -29,6 +30,13 @@ __device__ std::uint32_t centred_codes(int bits, std::uint64_t random) {
   return word;
 }
 
+/// A word of a tile of float codes. Scales are in their top binade.
+__device__ std::uint32_t float_tile_word(int bits, bool scales, std::uint32_t random) {
+  // No E4M3 code with an even mantissa is NaN.
+  if (!scales) return bits == 4 ? random : random & ~0x00110011U;
+  return bits == 4 ? 0xF0F0F0F0U | (random & 0x07070707U) : 0x5C005C00U | (random & 0x03FF03FFU);
+}
+
 /// One block takes one tile.
 template <class T>
 __global__ void randomize_weights_kernel(const __grid_constant__ Arguments arguments) {
@@ -44,6 +52,8 @@ __global__ void randomize_weights_kernel(const __grid_constant__ Arguments argum
     if (bits == 16) {
       const float width = sqrtf(12) * arguments.deviation;
       word = pack_pair<T>((first - 0.5F) * width, (second - 0.5F) * width);
+    } else if (layout.float_codes) {
+      word = float_tile_word(bits, 4 * i >= code_bytes(bits), random_bits(arguments.seed, counter));
     } else if (4 * i < code_bytes(bits)) {
       word = centred_codes(bits, random_bits(arguments.seed, counter));
     } else if (const auto plane = Plane((4 * i - code_bytes(bits)) / kPlaneBytes % layout.planes);
@@ -56,9 +66,11 @@ __global__ void randomize_weights_kernel(const __grid_constant__ Arguments argum
     reinterpret_cast<std::uint32_t*>(arguments.tiles)[first_word + i] = word;
   }
   if (blockIdx.x % layout.k_blocks != 0 || threadIdx.x >= kTileChannels) return;
-  // The scales average 2^15, and a code counts 2^-24.
+  // The scales of integers average 2^15, and a code counts 2^-24.
   const float unscaled_deviation =
-      0x1p-9F * static_cast<float>(code_unit(bits, threadIdx.x) << bits) / sqrtf(12);
+      layout.float_codes ? 1.5F * reference::random_code_deviation(bits) *
+                               exp2f(top_scale_exponent(bits) + float_code_exponent(bits))
+                         : 0x1p-9F * static_cast<float>(code_unit(bits, threadIdx.x) << bits) / sqrtf(12);
   arguments.affine[blockIdx.x / layout.k_blocks * kTileChannels + threadIdx.x] = {
       bits == 16 ? 1 : exp2f(rintf(log2f(arguments.deviation / unscaled_deviation))), 0};
 }

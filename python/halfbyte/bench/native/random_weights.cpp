@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "core/floats.h"
+#include "core/minifloats.h"
 
 namespace halfbyte::reference {
 namespace {
@@ -34,6 +35,28 @@ float weight_range(const WeightFormat& format) {
   return std::sqrt(12.0F / static_cast<float>(format.in_features));
 }
 
+/// Gives random codes the scales of NVFP4, MXFP4 or FP8, as their bits and groups suggest.
+void add_float_scales(QuantizedMatrix& matrix, std::uint64_t seed) {
+  matrix.float_codes = true;
+  const bool e2m1 = matrix.bits == 4;
+  for (std::uint8_t& code : matrix.codes) code ^= is_e4m3_nan(code) ? 0x40 : 0;
+  const float step =
+      1 / (random_code_deviation(matrix.bits) * std::sqrt(static_cast<float>(matrix.in_features)));
+  const bool nvfp4 = e2m1 && matrix.group_size == 16;
+  for (std::int64_t i = 0; i < matrix.out_features * matrix.groups(); ++i) {
+    const float size = 0.5F + random_unit(random_bits(seed, 2), i);
+    if (nvfp4) {
+      matrix.scales.push_back(from_e4m3(to_e4m3(256 * size)));
+    } else {
+      matrix.scales.push_back(e2m1 ? std::exp2(std::round(std::log2(step * size))) : step * size);
+    }
+  }
+  for (std::int64_t n = 0; nvfp4 && n < matrix.out_features; ++n) {
+    matrix.channel_scales.push_back(
+        {.divisor = 256 / step * (0.75F + 0.5F * random_unit(random_bits(seed, 3), n))});
+  }
+}
+
 }  // namespace
 
 QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
@@ -42,6 +65,10 @@ QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
   if (format.ordered_columns > 0) matrix.input_order = random_order(format, random_bits(seed, 0));
   matrix.codes = random_codes(matrix.out_features * matrix.columns(), format.bits(), random_bits(seed, 1));
 
+  if (format.float_codes()) {
+    add_float_scales(matrix, seed);
+    return matrix;
+  }
   const std::int64_t groups = matrix.out_features * matrix.groups();
   const auto levels = static_cast<float>(1 << format.bits());
   // A random zero doubles the variance.

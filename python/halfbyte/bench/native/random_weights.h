@@ -11,8 +11,12 @@
 
 namespace halfbyte::reference {
 
-/// Codes and zeros cover their whole range. Scales are positive; they and the offsets are exact in float16.
-/// An input order is shuffled, with its padding anywhere.
+/// The standard deviation of evenly drawn E2M1 or E4M3 codes.
+constexpr float random_code_deviation(int bits) { return bits == 4 ? 2.9F : 100; }
+
+/// Codes and zeros cover their whole range. Scales are positive; they and the offsets of integer codes are
+/// exact in float16. E2M1 codes have the scales of NVFP4 in groups of 16, and else those of MXFP4. An input
+/// order is shuffled, with its padding anywhere.
 QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed);
 
 /// The memory of a contiguous [N, K] tensor of `format.dense_dtype()`.

@@ -57,5 +57,10 @@ HALFBYTE_INLINE NibbleSums dot_nibbles(NibbleSums sums, Words codes, Words x) {
   return sums;
 }
 
+HALFBYTE_INLINE Words look_up_bytes(const std::uint8_t (&table)[16], Words indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
+}
+
 }  // namespace
 }  // namespace halfbyte::cpu

@@ -54,5 +54,10 @@ HALFBYTE_INLINE NibbleSums dot_nibbles(NibbleSums sums, Words codes, Words x) {
   return dot_bytes(sums, codes, x);
 }
 
+HALFBYTE_INLINE Words look_up_bytes(const std::uint8_t (&table)[16], Words indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(indices)));
+}
+
 }  // namespace
 }  // namespace halfbyte::cpu

@@ -59,5 +59,9 @@ HALFBYTE_INLINE NibbleSums dot_nibbles(NibbleSums sums, Words codes, Words x) {
   return dot_signed(sums, codes, x);
 }
 
+HALFBYTE_INLINE Words look_up_bytes(const std::uint8_t (&table)[16], Words indices) {
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+}
+
 }  // namespace
 }  // namespace halfbyte::cpu

@@ -63,9 +63,18 @@ HALFBYTE_INLINE Ints dot_bytes(Ints sums, Words codes, Words x) {
   return sums + total(even_products(codes, x)) + total(odd_products(codes, x));
 }
 
-/// The same for codes below 16, and at most 8 times over: 8 * 2 * 15 * 127 fits 16 bits.
+/// The same for codes below 16, and at most 8 times over: 8 * 2 * 15 * 127 fits 16 bits. Codes
+/// up to 30 allow 4 times.
 HALFBYTE_INLINE NibbleSums dot_nibbles(NibbleSums sums, Words codes, Words x) {
   return sums + even_products(codes, x) + odd_products(codes, x);
+}
+
+/// Replaces each byte, which is below 16, with that entry of the table.
+HALFBYTE_INLINE Words look_up_bytes(const std::uint8_t (&table)[16], Words indices) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  auto bytes = Bytes(indices);
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ struct GroupSlot {
     const PanelLayout& layout = weights.layout;
     std::byte* start = weights.group(channel / kPanelChannels, group);
     header = start + channel % kPanelChannels * size_of(layout.scale_dtype);
-    words = start + layout.header_bytes + channel % kPanelChannels * 4;
+    words = start + layout.header_bytes + channel % kPanelChannels * word_bytes(layout.format.element);
     first_column = group * layout.format.group_size;
     columns = std::min(layout.format.group_size, layout.format.columns() - first_column);
   }
@@ -77,6 +77,27 @@ void pack_codes(const std::uint8_t* codes, std::int64_t count, int bits, std::by
 int code_at(const std::byte* words, std::int64_t column, int bits) {
   if (bits == 8) return std::to_integer<int>(words[column / 4 * kWordRowBytes + column % 4]);
   return (std::to_integer<int>(words[column / 8 * kWordRowBytes + column % 4]) >> (column & 4)) & 15;
+}
+
+/// The place of an E4M3 code, from its channel's first word.
+std::int64_t e4m3_byte(std::int64_t column) { return column / 2 * kPanelChannels * 2 + column % 2; }
+
+void read_float_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  const WeightFormat& format = weights.layout.format;
+  for (std::int64_t group = 0; group * format.group_size < format.columns(); ++group) {
+    const GroupSlot slot(weights, channel, group);
+    const float scale =
+        weights.channel_scales[channel].applied_to(load_float(slot.header, weights.layout.scale_dtype, 0));
+    for (std::int64_t c = 0; c < slot.columns; ++c) {
+      const std::int64_t column = slot.first_column + c;
+      const std::int64_t input = weights.input_order.empty() ? column : weights.input_order[column];
+      if (input < 0) continue;
+      const float value = format.bits() == 4
+                              ? from_e2m1(code_at(slot.words, c, 4))
+                              : from_e4m3(std::to_integer<std::uint8_t>(slot.words[e4m3_byte(c)]));
+      store_float(out, dtype, input, value * scale);
+    }
+  }
 }
 
 void read_quantized_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
@@ -108,6 +129,7 @@ void read_dense_channel(const PackedWeights& weights, std::int64_t channel, void
 }
 
 void read_channel(const PackedWeights& weights, std::int64_t channel, void* out, DType dtype) {
+  if (!weights.channel_scales.empty()) return read_float_channel(weights, channel, out, dtype);
   (weights.layout.format.dense() ? read_dense_channel : read_quantized_channel)(weights, channel, out, dtype);
 }
 
@@ -131,10 +153,20 @@ void pack_quantized(const QuantizedMatrix& matrix, PackedWeights& weights) {
       store_float(slot.header, dtype, 0, matrix.scales[index]);
       if (!matrix.zeros.empty()) store_float(slot.header, dtype, kPanelChannels, matrix.zeros[index]);
       if (!matrix.offsets.empty()) store_float(slot.header, dtype, kPanelChannels, matrix.offsets[index]);
-      pack_codes(&matrix.codes[n * matrix.columns() + slot.first_column], slot.columns, matrix.bits,
-                 slot.words);
+      const std::uint8_t* codes = &matrix.codes[n * matrix.columns() + slot.first_column];
+      if (weights.layout.format.element == Element::e4m3) {
+        for (std::int64_t c = 0; c < slot.columns; ++c) slot.words[e4m3_byte(c)] = std::byte{codes[c]};
+      } else {
+        pack_codes(codes, slot.columns, matrix.bits, slot.words);
+      }
     }
   });
+  if (!matrix.float_codes) return;
+  weights.sum_factors.resize(weights.layout.panels * kPanelChannels);
+  for (std::int64_t n = 0; n < matrix.out_features; ++n) {
+    weights.channel_scales.push_back(matrix.channel_scale(n));
+    weights.sum_factors[n] = matrix.channel_scale(n).applied_to(float_code_unit(matrix.bits));
+  }
 }
 
 }  // namespace

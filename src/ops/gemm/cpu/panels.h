@@ -9,6 +9,9 @@
 // An 8-bit word holds 4 columns. A 4-bit word holds 8: the first four in its low nibbles, the others in its
 // high ones. Either way a vector of words is the operand of a byte dot product whose lanes are channels, so
 // no sum ever crosses lanes. Dense weights have no scales, and store a column as 32 floats of their own type.
+//
+// E2M1 codes lie as 4-bit integers do. E4M3 codes are read as float16, so their words have 16 bits: 2
+// columns.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +35,13 @@ inline constexpr int kLargestKernelGroup = 256;
 
 /// The bytes of one word for each channel.
 inline constexpr int kWordRowBytes = kPanelChannels * 4;
+
+/// Kernels read an E2M1 code as the integer that is twice its value, and an E4M3 code as the float16 with its
+/// exponent and mantissa. This is what one of those is worth.
+constexpr float float_code_unit(int bits) { return bits == 4 ? 0.5F : 0x1p8F; }
+
+/// The bytes of one channel's word.
+constexpr int word_bytes(Element element) { return element == Element::e4m3 ? 2 : 4; }
 
 struct PanelLayout {
   /// `scale_dtype` holds scales, zeros and offsets.
@@ -65,6 +75,10 @@ struct PackedWeights {
   std::shared_ptr<void> memory;
   std::vector<std::int32_t> input_order;
   std::vector<float> bias;  ///< Empty, or padded to whole panels.
+
+  // These two are empty unless the matrix has float codes.
+  std::vector<ChannelScale> channel_scales;
+  std::vector<float> sum_factors;  ///< Channel scales times `float_code_unit`, padded to whole panels.
 };
 
 /// The matrices share one allocation.

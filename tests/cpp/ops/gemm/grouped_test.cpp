@@ -33,10 +33,10 @@ class GroupedTest : public LinearTest {
         codes[i] = reference::random_matrix(format, i);
         matrices[i].codes = &codes[i];
       }
-      singles_[i].packed = ops::pack_linear({&matrices[i], 1}, dtype(), options(format.dense()));
+      singles_[i].packed = ops::pack_linear({&matrices[i], 1}, dtype(), options_for(format));
       singles_[i].weight = weights_of(*singles_[i].packed);
     }
-    grouped_ = {.packed = ops::pack_linear(matrices, dtype(), options(format.dense()))};
+    grouped_ = {.packed = ops::pack_linear(matrices, dtype(), options_for(format))};
   }
 
   static std::vector<float> weights_of(const ops::Linear& layer) {
@@ -107,6 +107,19 @@ TEST_P(GroupedTest, ManyMatricesOfEveryFormatAndEpilogue) {
     check_groups({.rows = 300}, cases);
     check_groups({.rows = 300, .norm = true, .combine = Combine::swiglu}, cases);
     check_groups({.rows = 300, .row_scales = true, .combine = Combine::residual}, cases);
+  }
+}
+
+TEST_P(GroupedTest, SmallGroupsOfFloatCodes) {
+  for (const WeightFormat& format :
+       {WeightFormat{72, 192, Element::e2m1, 16}, WeightFormat{72, 192, Element::e2m1, 32},
+        WeightFormat{72, 192, Element::e4m3, 128}}) {
+    make(format, 3);
+    check_groups({.rows = 21, .combine = Combine::swiglu}, {{0, 2, 2, 21}, {0, 1, 17, 18}});
+    std::vector<float> wanted;
+    for (const Layer& single : singles_)
+      wanted.insert(wanted.end(), single.weight.begin(), single.weight.end());
+    EXPECT_EQ(weights_of(*grouped_.packed), wanted);
   }
 }
 

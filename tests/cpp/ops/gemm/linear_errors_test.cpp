@@ -100,9 +100,9 @@ TEST(LinearErrors, WrongWeights) {
             }),
             "ArgumentError: weight: expected float32 or float16 or bfloat16, found int8");
   EXPECT_EQ(error_of([&] {
-              reference::random_linear({7, 64, Element::e2m1, 16}, 1, {});
+              reference::random_linear({7, 64, Element::e2m1, 16, ZeroKind::integer}, 1, {});
             }),
-            "UnsupportedError: weight: only SVDQuant layers have E2M1 codes");
+            "ArgumentError: format: expected no zeros, offsets or int8_inputs with FP4 weights");
   EXPECT_EQ(error_of([&] {
               ops::plan_linear({7, 64, Element::int4, 0}, 1, {});
             }),

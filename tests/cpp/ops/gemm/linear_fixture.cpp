@@ -8,6 +8,7 @@
 #include "core/floats.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
+#include "weights/matrix.h"
 
 namespace halfbyte::test {
 namespace {
@@ -104,7 +105,8 @@ std::string describe(const WeightFormat& format) {
   const std::string sizes = concat("N=", format.out_features, " K=", format.in_features, ' ');
   if (format.dense()) return sizes + to_string(format.dense_dtype());
   return concat(sizes, format.bits(), "-bit group=", format.group_size, ' ',
-                kZeroKinds[static_cast<int>(format.zero_kind)], " ordered=", format.ordered_columns);
+                format.float_codes() ? "floats" : kZeroKinds[static_cast<int>(format.zero_kind)],
+                " ordered=", format.ordered_columns);
 }
 
 Problem::Problem(const Layer& layer, const CallSpec& spec, Place place, DType dtype, std::uint64_t seed)
@@ -195,13 +197,17 @@ void Problem::check(const std::vector<std::string>& kernels) const {
   EXPECT_TRUE(same_bits(x.download(), x.initial())) << "x was overwritten; " << label;
 }
 
-LinearOptions LinearTest::options(bool dense) {
+LinearOptions LinearTest::options(bool only_floats) {
   const Backend& backend = GetParam();
   LinearOptions options{.device = backend.device};
   if (on_gpu()) return options;
-  options.kernel =
-      concat(name_of(backend.isa.value_or(cpu::Isa::portable)), backend.int8 && !dense ? "_int8" : "_float");
+  options.kernel = concat(name_of(backend.isa.value_or(cpu::Isa::portable)),
+                          backend.int8 && !only_floats ? "_int8" : "_float");
   return options;
+}
+
+LinearOptions LinearTest::options_for(const WeightFormat& format) {
+  return options(format.dense() || format.element == Element::e4m3);
 }
 
 WeightFormat LinearTest::dense(std::int64_t outputs, std::int64_t inputs) {
@@ -210,7 +216,8 @@ WeightFormat LinearTest::dense(std::int64_t outputs, std::int64_t inputs) {
 
 Layer LinearTest::layer_of(const QuantizedMatrix& matrix, bool with_bias) {
   const std::vector<float> bias = make_bias(matrix.out_features, with_bias);
-  return {ops::pack_linear(matrix, bias, options()), reference::dequantize(matrix), bias};
+  return {ops::pack_linear(matrix, bias, options_for(layouts::format_of(matrix))),
+          reference::dequantize(matrix), bias};
 }
 
 Layer LinearTest::make_layer(const WeightFormat& format, bool with_bias) {

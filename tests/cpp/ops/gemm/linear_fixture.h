@@ -65,8 +65,9 @@ class Problem {
 
 class LinearTest : public BackendTest {
  protected:
-  /// On the CPU they name the back end's kernel.
-  static LinearOptions options(bool dense = false);
+  /// On the CPU they name the back end's kernel. Dense and E4M3 weights have `only_floats` for activations.
+  static LinearOptions options(bool only_floats = false);
+  static LinearOptions options_for(const WeightFormat& format);
 
   /// Dense weights of the back end's type.
   static WeightFormat dense(std::int64_t outputs, std::int64_t inputs);

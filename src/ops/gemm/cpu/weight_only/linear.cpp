@@ -6,11 +6,12 @@
 namespace halfbyte::cpu {
 namespace {
 
-/// Dense weights always take float activations.
+/// Dense and E4M3 weights always take float activations.
 std::vector<ops::Candidate> candidates_for(const WeightFormat& format, Activations activations) {
   std::vector<ops::Candidate> candidates;
-  if (!format.dense() && activations != Activations::floating) add_candidates(Compute::int8, candidates);
-  if (format.dense() || activations != Activations::int8) add_candidates(Compute::floating, candidates);
+  const bool integers = !format.dense() && format.element != Element::e4m3;
+  if (integers && activations != Activations::floating) add_candidates(Compute::int8, candidates);
+  if (!integers || activations != Activations::int8) add_candidates(Compute::floating, candidates);
   return candidates;
 }
 

@@ -99,6 +99,10 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& c
   int width = kPanelChannels;
   std::int64_t first = panel * kPanelChannels;
   std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
+  for (int i = 0; !weights.sum_factors.empty() && i < elements; i += kLanes) {
+    store(products + i,
+          load<Floats>(products + i) * load<Floats>(&weights.sum_factors[first + i % kPanelChannels]));
+  }
   for (int i = 0; call.epilogue.row_scales && i < elements; i += kLanes) {
     const float scale =
         static_cast<const float*>(call.epilogue.row_scales.data)[tile.first_row + i / kPanelChannels];

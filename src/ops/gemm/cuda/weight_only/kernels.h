@@ -55,6 +55,12 @@ void launch_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& config
 template <int kBits>
 void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
 
+// The launchers above pass float codes on to these, which are compiled apart.
+void launch_float_gemv(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config);
+void launch_float_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
+void launch_e2m1_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
+void launch_e4m3_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
+
 /// Rows of dense weights of type `dtype`.
 void gather_weight_rows(const GatherCall& call, const std::byte* tiles, const TileLayout& layout,
                         DType dtype);

@@ -7,7 +7,6 @@
 #include "ops/gemm/cuda/weight_only/choice.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
 #include "ops/gemm/cuda/weight_only/pack.h"
-#include "weights/matrix.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -53,12 +52,8 @@ class WeightOnlyLinear final : public ops::Linear {
 
   void upload(int index, const ops::HostMatrix& matrix) {
     const QuantizedMatrix* codes = matrix.codes;
-    const PackedImage image =
-        codes == nullptr ? pack_dense(matrix.dense, matrix.bias, format().dense_dtype())
-        : layouts::is_kernel_format(*codes, kStepColumns, kTileColumns)
-            ? pack_quantized(*codes, matrix.bias, exact_[index])
-            : pack_quantized(layouts::to_kernel_format(*codes, kStepColumns, kTileColumns), matrix.bias,
-                             exact_[index]);
+    const PackedImage image = codes == nullptr ? pack_dense(matrix.dense, matrix.bias, format().dense_dtype())
+                                               : pack_quantized(*codes, matrix.bias, exact_[index]);
     for_each_part(index, image, [&](std::byte* device, const void* host, std::size_t bytes) {
       runtime_.copy_now(device, host, bytes);
     });

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "ops/gemm/cuda/weight_only/pack_floats.h"
 #include "weights/matrix.h"
 
 namespace halfbyte::cuda {
@@ -118,10 +119,35 @@ bool pack_channel(const QuantizedMatrix& matrix, std::int64_t channel, const Til
   return exact;
 }
 
+void pack_integer_codes(const QuantizedMatrix& matrix, PackedImage& image, ExactParameters& exact) {
+  const TileLayout layout = TileLayout::of(layouts::format_of(matrix));
+  bool scales_exact = true;
+  // Channels 2g and 2g + 1 share words, so a thread takes whole tiles.
+#pragma omp parallel for schedule(static, kTileChannels) reduction(&& : scales_exact)
+  for (std::int64_t channel = 0; channel < matrix.out_features; ++channel) {
+    scales_exact = pack_channel(matrix, channel, layout, image) && scales_exact;
+  }
+  exact = {scales_exact ? std::vector<float>() : matrix.scales, matrix.offsets};
+
+  const auto overflows = [](float scale) { return std::abs(scale) >= 0x1p118F; };
+  if (const auto scale = std::ranges::find_if(matrix.scales, overflows); scale != matrix.scales.end()) {
+    fail("scales: expected magnitudes below 2^118 on a GPU, found ", *scale);
+  }
+}
+
+PackedImage pack_in_kernel_groups(const QuantizedMatrix& matrix, std::span<const float> bias,
+                                  ExactParameters& exact) {
+  const WeightFormat format = layouts::format_of(matrix);
+  PackedImage image = image_with_bias(format, bias);
+  (matrix.float_codes ? pack_float_codes : pack_integer_codes)(matrix, image, exact);
+  image.order = pack_order(format, matrix.input_order);
+  return image;
+}
+
 }  // namespace
 
 WeightStorage::WeightStorage(const LinearFormat& source)
-    : format(layouts::kernel_format(source, kStepColumns, kTileColumns)),
+    : format(layouts::kernel_format(source, smallest_group(source.element), largest_group(source.element))),
       layout(TileLayout::of(format)),
       affine_offset(source.matrices * layout.bytes()),
       order_offset(affine_offset + source.matrices * affine_bytes()),
@@ -149,23 +175,12 @@ std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<cons
 PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
                            ExactParameters& exact) {
   const WeightFormat format = layouts::format_of(matrix);
-  const TileLayout layout = TileLayout::of(format);
-  PackedImage image = image_with_bias(format, bias);
-  bool scales_exact = true;
-  // Channels 2g and 2g + 1 share words, so a thread takes whole tiles.
-#pragma omp parallel for schedule(static, kTileChannels) reduction(&& : scales_exact)
-  for (std::int64_t channel = 0; channel < matrix.out_features; ++channel) {
-    scales_exact = pack_channel(matrix, channel, layout, image) && scales_exact;
+  const int smallest = smallest_group(format.element);
+  const int largest = largest_group(format.element);
+  if (!layouts::is_kernel_format(matrix, smallest, largest)) {
+    return pack_in_kernel_groups(layouts::to_kernel_format(matrix, smallest, largest), bias, exact);
   }
-  exact = {scales_exact ? std::vector<float>() : matrix.scales, matrix.offsets};
-
-  const auto overflows = [](float scale) { return std::abs(scale) >= 0x1p118F; };
-  if (const auto scale = std::ranges::find_if(matrix.scales, overflows); scale != matrix.scales.end()) {
-    fail("scales: expected magnitudes below 2^118 on a GPU, found ", *scale);
-  }
-
-  image.order = pack_order(format, matrix.input_order);
-  return image;
+  return pack_in_kernel_groups(matrix, bias, exact);
 }
 
 PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DType dtype) {
@@ -192,6 +207,7 @@ PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DT
 
 void unpack_weights(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,
                     float* weight) {
+  if (format.float_codes()) return unpack_float_codes(format, image, exact, weight);
   const TileLayout layout = TileLayout::of(format);
   const std::int64_t columns = format.columns();
   const InputOrder order = InputOrder::at(image.order.data(), format);

@@ -38,6 +38,10 @@ struct PackedImage {
 struct ExactParameters {
   std::vector<float> scales;
   std::vector<float> offsets;
+
+  // For each channel of float codes: the two parts of its `ChannelAffine::scale`, whose product is rounded.
+  std::vector<ChannelScale> channel_scales;
+  std::vector<int> exponents;  ///< Its scales are the stored ones times two to this power.
 };
 
 /// An image of the right size, with zeros for weights. `format` is in kernel groups.
@@ -46,7 +50,7 @@ PackedImage blank_image(const WeightFormat& format);
 /// The arrays of an InputOrder, from the input of each column (-1 for padding).
 std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<const std::int32_t> input_order);
 
-/// `matrix` is in kernel groups.
+/// Brings the matrix into kernel groups, unless it has them.
 PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
                            ExactParameters& exact);
 

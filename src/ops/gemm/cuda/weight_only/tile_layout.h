@@ -9,6 +9,9 @@
 //
 // Parameters: 16-bit values [group][plane][channel]. The planes are the scales, then the zeros unless the
 // matrix is symmetric, then the offsets if it has them. unpack.cuh explains their units.
+//
+// Float codes fill the same words with their bits in another order, and two scales of E2M1 codes share one
+// 16-bit value: see float_codes.h.
 #pragma once
 
 #include <cstdint>
@@ -42,14 +45,23 @@ HALFBYTE_HOST_DEVICE constexpr int code_bit(int bits, int channel, int column) {
 
 HALFBYTE_HOST_DEVICE constexpr int code_bytes(int bits) { return kTileChannels * kTileColumns * bits / 8; }
 
+/// The groups that the kernels take. Each float format has one main loop, made for its usual groups.
+constexpr int smallest_group(Element element) {
+  return element == Element::e4m3 ? kTileColumns / 2 : kStepColumns;
+}
+constexpr int largest_group(Element element) {
+  return element == Element::e2m1 ? 2 * kStepColumns : kTileColumns;
+}
+
 struct TileLayout {
   int bits;    ///< 4, 8, or 16 for dense weights.
-  int groups;  ///< In a tile: 1, 2, 4 or 8.
+  int groups;  ///< In a tile: 1, 2, 4 or 8. With E2M1 codes, pairs of groups: 2 or 4.
   int planes;  ///< 0 for dense weights.
   int channel_tiles;
   int k_blocks;
+  bool float_codes = false;
 
-  /// `format` is in kernel groups, from `kStepColumns` to `kTileColumns`.
+  /// `format` is in kernel groups, from `smallest_group` to `largest_group`.
   static constexpr TileLayout of(const WeightFormat& format) {
     const auto channel_tiles = static_cast<int>(ceil_div(format.out_features, kTileChannels));
 
@@ -58,8 +70,10 @@ struct TileLayout {
     const int planes = format.zero_kind == ZeroKind::symmetric ? 1
                        : format.zero_kind == ZeroKind::integer ? 2
                                                                : 3;
-    return {format.bits(), static_cast<int>(kTileColumns / format.group_size), planes, channel_tiles,
-            k_blocks};
+    const auto groups = static_cast<int>(kTileColumns / format.group_size);
+    return {format.bits(), format.element == Element::e2m1 ? groups / 2 : groups,
+            planes,        channel_tiles,
+            k_blocks,      format.float_codes()};
   }
 
   friend constexpr bool operator==(const TileLayout&, const TileLayout&) = default;

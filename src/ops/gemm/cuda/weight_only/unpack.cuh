@@ -8,26 +8,38 @@
 // largest to the top of float16's range, and the epilogue takes that out in float32. Scales of any magnitude
 // fit this way. Weights within 2^-5 of the channel's largest scale have float16's full precision; smaller
 // ones have an absolute error of at most 2^-15 of that scale.
+//
+// float_codes.h derives the same for E2M1 and E4M3 codes.
 #pragma once
 
 #include "device/cuda/codes.cuh"
 #include "device/cuda/ptx/shared_address.cuh"
+#include "ops/gemm/cuda/weight_only/float_codes.h"
 #include "ops/gemm/cuda/weight_only/tile_layout.h"
 
 namespace halfbyte::cuda {
 
-/// Every kernel holds the code for each of these.
+/// Each is a main loop of its own.
 enum class Unpacking {
   symmetric,   ///< No zeros, and groups of 64 or 128. Also dense weights.
   with_zeros,  ///< Integer zeros, and groups of 64 or 128.
-  general      ///< Also smaller groups and offsets.
+  general,     ///< Also smaller groups and offsets.
+  floats       ///< E2M1 or E4M3 codes.
 };
 
+/// The layouts that a kernel has main loops for. Dense weights count as integers.
+enum class Codes { integers, floats, any };
+
 /// Calls `function.operator()<kUnpacking>()`.
-template <int kBits, class Function>
+template <int kBits, Codes kCodes = Codes::any, class Function>
 __device__ __forceinline__ void with_unpacking(const TileLayout& layout, Function function) {
   if constexpr (kBits == 16) {
     function.template operator()<Unpacking::symmetric>();
+  } else if constexpr (kCodes == Codes::floats) {
+    function.template operator()<Unpacking::floats>();
+  } else if constexpr (kCodes == Codes::any) {
+    layout.float_codes ? with_unpacking<kBits, Codes::floats>(layout, function)
+                       : with_unpacking<kBits, Codes::integers>(layout, function);
   } else if (layout.groups > 2 || layout.has(Plane::offsets)) {
     function.template operator()<Unpacking::general>();
   } else if (layout.has(Plane::zeros)) {
@@ -62,19 +74,15 @@ struct TileAddress {
   }
 };
 
-/// One lane's share of half a tile. Constructing it starts the loads, so that other work can hide them.
-template <class T, int kBits, Unpacking kUnpacking>
-class HalfTile {
+/// One lane's words of half a tile.
+template <int kBits>
+class HalfTileCodes {
  public:
-  __device__ HalfTile(const TileAddress<kBits>& address, int offset, int half, const TileLayout& layout) {
+  __device__ HalfTileCodes(const TileAddress<kBits>& address, int offset, int half) {
     const auto* vectors =
         reinterpret_cast<const uint4*>(address.codes + offset) + half * kVectors * kWarpThreads;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) codes_[i] = vectors[i * kWarpThreads];
-    if constexpr (kBits < 16) {
-      parameters_ = address.parameters[half] + offset;
-      first_group_ = load_group(parameters_, layout);
-    }
   }
 
   /// Keeps the compiler from unpacking before this point.
@@ -82,6 +90,45 @@ class HalfTile {
 #pragma unroll
     for (uint4& vector : codes_)
       asm volatile("" : "+r"(vector.x), "+r"(vector.y), "+r"(vector.z), "+r"(vector.w));
+  }
+
+ protected:
+  static constexpr int kPairsPerWord = 16 / kBits;
+
+  /// The word with the two codes of one fragment register.
+  __device__ std::uint32_t word(int step, int fragment_register) const {
+    const int index = (step * 4 + fragment_register) / kPairsPerWord;
+    const uint4& vector = codes_[index / 4];
+    return index % 4 == 0 ? vector.x : index % 4 == 1 ? vector.y : index % 4 == 2 ? vector.z : vector.w;
+  }
+
+ private:
+  static constexpr int kVectors = kBits / 4;
+
+  uint4 codes_[kVectors];
+};
+
+/// Parameters are stored in float16. `factor` applies to bfloat16 only.
+template <class T>
+__device__ Pair<T> convert_parameters(std::uint32_t halves, float factor) {
+  if constexpr (std::is_same_v<T, half>) {
+    return bit_cast<half2>(halves);
+  } else {
+    const float2 values = unpack_pair<half>(halves);
+    return __floats2bfloat162_rn(values.x * factor, values.y * factor);
+  }
+}
+
+/// One lane's share of half a tile. Constructing it starts the loads, so that other work can hide them.
+template <class T, int kBits, Unpacking kUnpacking>
+class HalfTile : public HalfTileCodes<kBits> {
+ public:
+  __device__ HalfTile(const TileAddress<kBits>& address, int offset, int half, const TileLayout& layout)
+      : HalfTileCodes<kBits>(address, offset, half) {
+    if constexpr (kBits < 16) {
+      parameters_ = address.parameters[half] + offset;
+      first_group_ = load_group(parameters_, layout);
+    }
   }
 
   __device__ void unpack(Fragments& fragments, const TileLayout& layout) const {
@@ -93,14 +140,13 @@ class HalfTile {
               : first_group_;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        fragments[step][i] = isolate(step, i);
+        fragments[step][i] = isolate_codes<kBits>(this->word(step, i), i % this->kPairsPerWord);
         if constexpr (kBits < 16) fragments[step][i] = dequantize(fragments[step][i], group, i % 2);
       }
     }
   }
 
  private:
-  static constexpr int kVectors = kBits / 4;
   static constexpr std::uint32_t kMiddleCodes = (1U + (code_unit(kBits, 1) << 16)) << (kBits - 1);
 
   /// Each word holds the lane's even channel, then its odd one.
@@ -120,27 +166,6 @@ class HalfTile {
             kGeneral && layout.has(Plane::offsets) ? load(Plane::offsets) : 0};
   }
 
-  /// The two codes of one fragment register, each alone in its half.
-  __device__ std::uint32_t isolate(int step, int fragment_register) const {
-    const int index = (step * 4 + fragment_register) / (16 / kBits);
-    const uint4& vector = codes_[index / 4];
-    const std::uint32_t word = index % 4 == 0   ? vector.x
-                               : index % 4 == 1 ? vector.y
-                               : index % 4 == 2 ? vector.z
-                                                : vector.w;
-    return isolate_codes<kBits>(word, fragment_register % (16 / kBits));
-  }
-
-  /// Parameters are stored in float16. `factor` applies to bfloat16 only.
-  static __device__ Pair<T> convert(std::uint32_t halves, float factor) {
-    if constexpr (std::is_same_v<T, half>) {
-      return bit_cast<half2>(halves);
-    } else {
-      const float2 values = unpack_pair<half>(halves);
-      return __floats2bfloat162_rn(values.x * factor, values.y * factor);
-    }
-  }
-
   /// The compiler computes what depends only on the group once.
   static __device__ std::uint32_t dequantize(std::uint32_t codes, const Group& group, bool odd_channel) {
     const auto own = [&](Pair<T> both) {
@@ -148,20 +173,66 @@ class HalfTile {
     };
     const auto q = bit_cast<Pair<T>>(codes);
     const auto zeros = bit_cast<Pair<T>>(group.zeros);
-    const Pair<T> scales = convert(group.scales, 0x1p109F);  // 2^109 * 2^-133 is float16's 2^-24.
+    const Pair<T> scales =
+        convert_parameters<T>(group.scales, 0x1p109F);  // 2^109 * 2^-133 is float16's 2^-24.
     if constexpr (kUnpacking == Unpacking::symmetric) {
       return bit_cast<std::uint32_t>(__hfma2(q, own(scales), own(__hmul2(scales, __hneg2(zeros)))));
     } else if constexpr (kUnpacking == Unpacking::with_zeros) {
       return bit_cast<std::uint32_t>(__hmul2(__hsub2(q, own(zeros)), own(scales)));
     } else {
       return bit_cast<std::uint32_t>(
-          __hfma2(__hsub2(q, own(zeros)), own(scales), own(convert(group.offsets, 1.0F))));
+          __hfma2(__hsub2(q, own(zeros)), own(scales), own(convert_parameters<T>(group.offsets, 1.0F))));
     }
   }
 
-  uint4 codes_[kVectors];
   const std::byte* parameters_ = nullptr;  ///< Of the half tile's first group.
   Group first_group_{};
+};
+
+/// The same for float codes.
+template <class T, int kBits>
+class HalfTile<T, kBits, Unpacking::floats> : public HalfTileCodes<kBits> {
+ public:
+  __device__ HalfTile(const TileAddress<kBits>& address, int offset, int half, const TileLayout& layout)
+      : HalfTileCodes<kBits>(address, offset, half) {
+    const std::byte* parameters = address.parameters[half] + offset;
+    scales_[0] = *reinterpret_cast<const std::uint32_t*>(parameters);
+    // In groups of 32, odd steps read the same word again. So one main loop serves NVFP4 and MXFP4.
+    if constexpr (kBits == 4) {
+      scales_[1] =
+          *reinterpret_cast<const std::uint32_t*>(parameters + (layout.groups == 4 ? kPlaneBytes : 0));
+    }
+  }
+
+  __device__ void unpack(Fragments& fragments, const TileLayout& /*layout*/) const {
+#pragma unroll
+    for (int step = 0; step < kHalfTileSteps; ++step) {
+      const Pair<T> both = scales(step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        std::uint32_t pair = float_pair(kBits, this->word(step, i), i % this->kPairsPerWord);
+        if constexpr (kHalf) pair += (pair & 0x7FFF7FFFU) * 7;  // All but the signs move up by three bits.
+        const Pair<T> scale = i % 2 == 1 ? Pair<T>(both.y, both.y) : Pair<T>(both.x, both.x);
+        fragments[step][i] = bit_cast<std::uint32_t>(__hmul2(bit_cast<Pair<T>>(pair), scale));
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kHalf = std::is_same_v<T, half>;
+
+  /// Of the lane's even channel and its odd one. In bfloat16 they are 2^112 times as large as in float16.
+  __device__ Pair<T> scales(int step) const {
+    if constexpr (kBits == 8) {
+      return convert_parameters<T>(scales_[0], 0x1p112F);
+    } else {
+      constexpr int kShift = kHalf ? kScaleByteShift : kScaleByteShift - 3;
+      constexpr std::uint32_t kHighExponentBits = kHalf ? 0 : 0x70007000U;
+      return bit_cast<Pair<T>>((isolate_codes<8>(scales_[step % 2], step / 2) << kShift) + kHighExponentBits);
+    }
+  }
+
+  std::uint32_t scales_[kBits == 4 ? 2 : 1];
 };
 
 }  // namespace halfbyte::cuda

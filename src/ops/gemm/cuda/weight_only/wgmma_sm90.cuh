@@ -36,10 +36,11 @@ struct WgmmaArguments {
   RowGroups groups;
 };
 
-template <class T, int kBits, int kChannels, int kTokens, bool kGrouped>
+template <class T, int kBits, Codes kCodes, int kChannels, int kTokens, bool kGrouped>
 class WgmmaBlock {
  public:
   static constexpr int kCodeBits = kBits;
+  static constexpr Codes kCodeKind = kCodes;
   static constexpr bool kLight = is_light({kChannels, kTokens});
 
   /// Registers can only be moved between whole warpgroups, so a heavy block has three idle producer warps.
@@ -271,7 +272,7 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
     if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
     if constexpr (!Block::kLight) ptx::setmaxnreg_inc<Block::kConsumerRegisters>();
-    with_unpacking<Block::kCodeBits>(
+    with_unpacking<Block::kCodeBits, Block::kCodeKind>(
         arguments.layout, [&]<Unpacking kUnpacking>() { block.template consume<kUnpacking>(warp); });
   }
 }
@@ -307,8 +308,8 @@ inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const Ker
           gemm.groups};
 }
 
-template <int kBits>
-void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+template <int kBits, Codes kCodes>
+void launch_wgmma_for(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
   const WgmmaArguments arguments = wgmma_arguments(queue.device, gemm, config);
   const int tiles = arguments.scheduler.tiles();
   const int cluster = arguments.paired ? 2 : config.splits;
@@ -318,7 +319,7 @@ void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& conf
   const auto launch_with = [&]<const auto & kTiles, bool kGrouped>() {
     with_type(gemm.dtype, [&]<class T>() {
       with_tile<kTiles>(config.tile, [&]<int kChannels, int kTokens>() {
-        using Block = WgmmaBlock<T, kBits, kChannels, kTokens, kGrouped>;
+        using Block = WgmmaBlock<T, kBits, kCodes, kChannels, kTokens, kGrouped>;
         launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
                                     arguments);
       });
@@ -326,6 +327,13 @@ void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& conf
   };
   if (gemm.groups.row_starts != nullptr) return launch_with.template operator()<kGroupedTiles, true>();
   launch_with.template operator()<kWgmmaTiles, false>();
+}
+
+template <int kBits>
+void launch_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+  if (gemm.layout.float_codes)
+    return (kBits == 4 ? launch_e2m1_wgmma : launch_e4m3_wgmma)(queue, gemm, config);
+  launch_wgmma_for<kBits, Codes::integers>(queue, gemm, config);
 }
 
 }  // namespace halfbyte::cuda
