@@ -84,8 +84,8 @@ class _Torch(Library):
         torch, host = sys.modules["torch"], x.detach().cpu()
         if x.dtype == torch.bfloat16:
             host = np.asarray(host.view(torch.int16)).view(ml_dtypes.bfloat16)
-        elif x.dtype == torch.float8_e4m3fn:
-            host = np.asarray(host.view(torch.uint8)).view(ml_dtypes.float8_e4m3fn)
+        elif str(x.dtype) in ("torch.float8_e4m3fn", "torch.float8_e8m0fnu"):
+            host = np.asarray(host.view(torch.uint8)).view(str(x.dtype).removeprefix("torch."))
         return np.asarray(host)
 
     def gpu(self, x: Any) -> int | None:

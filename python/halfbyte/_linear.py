@@ -69,7 +69,9 @@ class Linear(Layer[_core.Linear]):
         batch_invariant: bool = False,
         kernel: str | None = None,
     ) -> "Linear":
-        """Packs one layer of an AWQ, GPTQ, AutoRound or compressed-tensors checkpoint, or Nunchaku's W4A16.
+        """Packs one layer of an AWQ, GPTQ, AutoRound, compressed-tensors, FP8 or FP4 checkpoint.
+
+        It also takes Nunchaku's W4A16 layers, and one expert's `blocks` and `scales` of gpt-oss.
 
         Args:
             tensors: The layer's arrays under their on-disk names (`qweight`, `scales`, `bias`, ...), without
@@ -79,6 +81,7 @@ class Linear(Layer[_core.Linear]):
             device: "cpu", "cuda", "cuda:N" or "auto".
             activations: "float" never quantizes the input. "int8" rounds it in small blocks, on the CPU only.
                 "auto" is "int8" on the CPU and "float" on a GPU. For W8A8 both are the checkpoint's rounding.
+                FP8 weights always run on float inputs.
             name: The module's full name, for configs with rules for single modules.
             batch_invariant: Makes the bits of each output row independent of the other rows of the call.
             kernel: A name as `kernel` returns it, to use instead of the automatic choice.

@@ -89,7 +89,7 @@ def with_group(weights=None, **keys):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        *[({"quant_method": name}, name) for name in ("fp8", "bitsandbytes", "hqq", "aqlm", "mxfp4")],
+        *[({"quant_method": name}, name) for name in ("fbgemm_fp8", "bitsandbytes", "hqq", "aqlm")],
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({**AWQ[1], "version": "Marlin"}, "marlin"),
         ({**AWQ[1], "bits": 3}, "3-bit AWQ"),
@@ -108,7 +108,7 @@ def with_group(weights=None, **keys):
         ({**with_group(format="nvfp4-pack-quantized"), "format": "mixed-precision"}, "nvfp4"),
         ({**COMPRESSED[1], "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({**COMPRESSED[1], "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
-        ({**COMPRESSED[1], "config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "FP8_DYNAMIC"),
+        ({**COMPRESSED[1], "config_groups": {"MXFP8": ["Linear"]}}, "MXFP8"),
         (with_group(input_activations={"num_bits": 8}), "input_activations"),
         (with_group({"type": "float"}), "type float"),
         (with_group({"strategy": "block"}), "strategy block"),

@@ -7,20 +7,31 @@ from typing import Any, ClassVar
 
 from halfbyte import _core
 from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats.floats import PER_CHANNEL, PER_TENSOR, Fp8Scheme, Mxfp4Scheme, Nvfp4Scheme, parse_block
 from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
 from halfbyte._formats.patterns import Patterns
 from halfbyte._formats.settings import Settings, first
+from halfbyte._formats.tensors import E4M3
 
 _W8A8 = {
     "weights": {"num_bits": 8, "strategy": "channel"},
     "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
+_NVFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}
+_MXFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}
 _PRESETS: dict[str, dict[str, Any]] = {
     "W4A16": {"weights": {"num_bits": 4, "symmetric": True}},
     "W4A16_ASYM": {"weights": {"num_bits": 4, "symmetric": False}},
     "W8A16": {"weights": {"num_bits": 8, "symmetric": True}},
     "W8A8": _W8A8,
     "INT8": _W8A8,
+    "FP8": {"weights": {"type": "float", "strategy": "tensor"}},
+    "FP8_DYNAMIC": {"weights": {"type": "float", "strategy": "channel"}},
+    "FP8_BLOCK": {"weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]}},
+    "NVFP4": _NVFP4,
+    "NVFP4A16": _NVFP4,
+    "MXFP4": _MXFP4,
+    "MXFP4A16": _MXFP4,
     "UNQUANTIZED": {},
 }
 _INT8_FORMATS = ("int-quantized", "naive-quantized")
@@ -87,6 +98,8 @@ class Int8Scheme(CompressedScheme):
 
 
 class CompressedTensors(Method):
+    code_types = ("int8", E4M3)
+
     def __init__(self, settings: Settings) -> None:
         sparsity = settings.section("sparsity_config").word("format")
         if settings.raw("sparsity_config") and sparsity != "dense":
@@ -130,7 +143,7 @@ class CompressedTensors(Method):
 def _preset(name: str, targets: list[Any]) -> dict[str, Any]:
     if name.upper() not in _PRESETS:
         raise UnsupportedError(
-            f"the compressed-tensors preset {name!r} is not supported, only W4A16, W8A16 and W8A8"
+            f"the compressed-tensors preset {name!r} is not supported, only {', '.join(_PRESETS)}"
         )
     return {"targets": targets, **_PRESETS[name.upper()]}
 
@@ -138,22 +151,25 @@ def _preset(name: str, targets: list[Any]) -> dict[str, Any]:
 def _scheme(group: Settings, config: Settings) -> Scheme | None:
     quantizes_inputs = bool(group.raw("input_activations"))
     layout = (group.word("format") or config.word("format") or "mixed-precision").replace("_", "-")
+    if group.raw("output_activations"):
+        raise UnsupportedError("quantized outputs (output_activations) are not supported")
+    if group.section("weights").word("type") == "float":
+        return _float_scheme(group.section("weights"), layout)
     if layout == "mixed-precision":
         layout = "int-quantized" if quantizes_inputs else "pack-quantized"
     if "weights" in group and layout not in ("pack-quantized", *_INT8_FORMATS):
         raise UnsupportedError(
-            f"the compressed-tensors format {layout} is not supported, only pack-quantized and int-quantized"
+            f"the compressed-tensors format {layout} is not supported for integer weights, "
+            "only pack-quantized and int-quantized"
         )
-    if group.raw("output_activations"):
-        raise UnsupportedError("quantized outputs (output_activations) are not supported")
     if quantizes_inputs and (layout not in _INT8_FORMATS or "weights" not in group):
-        raise UnsupportedError("input_activations are supported only with int-quantized weights")
+        raise UnsupportedError("input_activations are supported only with int-quantized or float weights")
     if "weights" not in group:
         return None
 
     weights = group.section("weights")
     if (number_type := weights.word("type") or "int") != "int":
-        raise UnsupportedError(f"weights of type {number_type} are not supported, only int")
+        raise UnsupportedError(f"weights of type {number_type} are not supported, only int and float")
     strategy = weights.word("strategy") or "group"
     if strategy not in ("group", "channel", "tensor"):
         raise UnsupportedError(f"the strategy {strategy} is not supported, only group, channel and tensor")
@@ -173,6 +189,37 @@ def _scheme(group: Settings, config: Settings) -> Scheme | None:
     if not quantizes_inputs:
         return Int8Scheme(*fields, _core.CompressedInputs.unquantized, symmetric_inputs=True)
     return Int8Scheme(*fields, *_inputs(group.section("input_activations")))
+
+
+def _float_scheme(weights: Settings, layout: str) -> Scheme:
+    """Its inputs stay floats, whatever `input_activations` allows."""
+    if weights.flag("symmetric") is False:
+        raise UnsupportedError("weights of type float with zero points (symmetric false) are not supported")
+    if str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"):
+        raise UnsupportedError("weights of type float with actorder group are not supported")
+    bits, size = first(weights.integer("num_bits"), default=8), weights.integer("group_size")
+    strategy = weights.word("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
+    scheme: Scheme | None = None
+    if bits == 8 and layout in ("float-quantized", "naive-quantized", "mixed-precision"):
+        if strategy == "block":
+            scheme = Fp8Scheme(
+                "compressed-tensors", parse_block("block_structure", weights.raw("block_structure"))
+            )
+        elif block := {"tensor": PER_TENSOR, "channel": PER_CHANNEL, "group": size and (1, size)}.get(
+            strategy
+        ):
+            scheme = Fp8Scheme("compressed-tensors", block)
+    elif bits == 4 and strategy in ("group", "tensor_group"):
+        if size == 16 and layout in ("nvfp4-pack-quantized", "mixed-precision"):
+            scheme = Nvfp4Scheme()
+        elif size == 32 and layout in ("mxfp4-pack-quantized", "mixed-precision"):
+            scheme = Mxfp4Scheme()
+    if scheme is None:
+        raise UnsupportedError(
+            f"{bits}-bit weights of type float, with the strategy {strategy} and group_size {size}, are not "
+            f"supported in the format {layout}; only FP8, NVFP4 and MXFP4 are"
+        )
+    return scheme
 
 
 def _inputs(inputs: Settings) -> tuple[_core.CompressedInputs, bool]:

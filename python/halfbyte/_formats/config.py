@@ -9,6 +9,7 @@ from halfbyte._formats.autoround import AutoRound
 from halfbyte._formats.awq import Awq
 from halfbyte._formats.compressed import CompressedTensors
 from halfbyte._formats.files import naming, optional_json, read_json
+from halfbyte._formats.float_methods import Fp8, ModelOpt, Mxfp4
 from halfbyte._formats.gptq import Gptq
 from halfbyte._formats.keys import refuse_features
 from halfbyte._formats.method import Method
@@ -20,11 +21,15 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "gptq": Gptq,
     "auto-round": AutoRound,
     "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
     "svdquant": Svdquant,
 }
 
 # Old configs have no `quant_method`. The first entry with a key that is present names theirs.
 _TELLING_KEYS = (
+    ("modelopt", ("quant_algo",)),
     ("compressed-tensors", ("config_groups", "sparsity_config")),
     ("bitsandbytes", ("load_in_4bit", "load_in_8bit")),
     ("gptq", ("desc_act", "sym", "damp_percent", "checkpoint_format", "wbits")),
@@ -33,21 +38,38 @@ _TELLING_KEYS = (
 )
 
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 def find_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, object]:
     """The quantization configs of a folder by file name, the most trusted first. A dense one has none."""
     sources: dict[str, object] = {}
     if inline := config.get("quantization_config") or config.get("compression_config"):
-        sources["config.json"] = inline
-        # Only AWQ and GPTQ have side files. Beside another method's config they are leftovers.
-        if isinstance(inline, Mapping) and str(inline.get("quant_method", "gptq")).lower() not in (
-            "awq",
-            "gptq",
-        ):
-            return sources
-    sources.update({name: read_json(folder / name) for name in _SIDE_FILES if (folder / name).exists()})
+        sources["config.json"] = flattened(inline)
+    keys = sources.get("config.json")
+    keys = keys if isinstance(keys, Mapping) else {}
+    method = str(keys.get("quant_method", "modelopt" if "quant_algo" in keys else "gptq")).lower()
+    # Beside another method's config, side files are leftovers.
+    if method in ("awq", "gptq"):
+        sources.update({name: read_json(folder / name) for name in _SIDE_FILES if (folder / name).exists()})
+    if (method == "modelopt" or not sources) and (folder / _MODELOPT_FILE).exists():
+        sources[_MODELOPT_FILE] = flattened(read_json(folder / _MODELOPT_FILE))
     return sources
+
+
+def flattened(config: Any) -> Any:
+    """ModelOpt's own file has its keys under `quantization`. Any other config stays as it is."""
+    if (
+        isinstance(config, Mapping)
+        and isinstance(inner := config.get("quantization"), Mapping)
+        and "quant_algo" in inner
+    ):
+        return {
+            "quant_method": "modelopt",
+            **{key: config[key] for key in config if key != "quantization"},
+            **inner,
+        }
+    return config
 
 
 def parse_method(settings: Settings) -> Method:

@@ -1,7 +1,7 @@
 """The keys of a quantization config that no reader acts on: those that are refused, and the harmless ones."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from halfbyte._errors import UnsupportedError
@@ -17,13 +17,14 @@ _FEATURES = {
 }
 
 # A caller's mapping may hold anything else. These are what writers store for rotations, adapters and scales
-# that no layout here has.
+# that few layouts have, or none.
 _UNAPPLIED = re.compile(
     r"(lora_[AB]|had_(K|matrix))\b|hadamard_|spinquant_|rotation_matrix$"
     r"|(act_scales|channel_scales|(weight|input)_global_scale|weight_codebook)$"
+    r"|(weight_scale_(2|inv)|pre_quant_scale)$"
 )
 
-CACHE_KEYS = ("kv_cache_scheme", "static_kv_dtype")
+CACHE_KEYS = ("kv_cache_scheme", "static_kv_dtype", "kv_cache_quant_algo")
 """They offer scales for an 8-bit cache. The weights mean the same without it."""
 
 # How the tensors are laid out, how they were calibrated, and which kernels another engine should use.
@@ -58,10 +59,15 @@ def refuse_features(settings: Settings, dense: bool = False) -> None:
         raise UnsupportedError(f"the data_type {data_type} is not supported, only int")
 
 
-def refuse_tensors(tensors: Mapping[str, Any]) -> None:
-    """For a layer that a caller holds. None counts as absent."""
+def refuse_tensors(tensors: Mapping[str, Any], applied: Callable[[], Container[str]] = tuple) -> None:
+    """For a layer that a caller holds. None counts as absent. `applied` gives the names in its layout."""
     for name in tensors:
-        if isinstance(name, str) and _UNAPPLIED.match(name) and tensors[name] is not None:
+        if (
+            isinstance(name, str)
+            and _UNAPPLIED.match(name)
+            and tensors[name] is not None
+            and name not in applied()
+        ):
             raise UnsupportedError(
                 f"tensors: {name!r:.200} changes what the layer computes, and is not supported"
             )

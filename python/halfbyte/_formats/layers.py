@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from halfbyte import _core
 from halfbyte._arguments import FLOAT_TYPES
 from halfbyte._errors import CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte._formats.compressed import CompressedTensors
 from halfbyte._formats.files import first_of, naming
 from halfbyte._formats.method import Method, Scheme
-from halfbyte._formats.tensors import KNOWN_DTYPES, StoredTensor
+from halfbyte._formats.tensors import E4M3, E8M0, KNOWN_DTYPES, StoredTensor
 
 _FOREIGN_TYPES = ("float64", "uint16", "uint32", "uint64")
 _PACKED_NAMES = ("qweight", "weight_packed")
@@ -89,7 +88,7 @@ class StoredLayer:
         if name is None:
             raise CheckpointError("no tensor named weight, qweight or weight_packed")
         expected = self.method.quantizes(self.module) if self.method and self.module else None
-        if name == "weight" and not self._is_int8():
+        if name == "weight" and not self._holds_codes():
             # Configs speak of the numbered blocks. They leave embeddings and heads dense without saying so.
             if expected and re.search(r"\.\d+\.", self.prefix):
                 self._warn("stored dense, though the config does not exclude it from quantization")
@@ -109,7 +108,7 @@ class StoredLayer:
         with naming(f"read as {scheme.bits}-bit {scheme.layout}"):
             self._refuse_others(scheme.packed_name, *scheme.side_names)
             arrays = {
-                name: self._array(name, values=codes or name != scheme.packed_name)
+                name: self._array(name, codes or name != scheme.packed_name, scheme.takes_bytes)
                 for name in (scheme.packed_name, *scheme.side_names)
                 if self._has(name)
             }
@@ -118,16 +117,17 @@ class StoredLayer:
             self._warn(message)
         return matrix
 
-    def _array(self, name: str, values: bool = True) -> NDArray[Any]:
+    def _array(self, name: str, values: bool = True, takes_bytes: bool = False) -> NDArray[Any]:
         """Without `values`, an array of the tensor's shape and type that takes no memory."""
         tensor = self.tensors[self.prefix + name]
         with naming(name):
             # Packed words are plain bits, whichever sign they are declared with.
-            words = name in (*_PACKED_NAMES, "qzeros") and tensor.dtype.startswith("uint")
-            if tensor.dtype not in KNOWN_DTYPES or (tensor.dtype in _FOREIGN_TYPES and not words):
+            words = name in (*_PACKED_NAMES, "qzeros") and tensor.dtype.startswith("uint") and not takes_bytes
+            known = tensor.dtype in KNOWN_DTYPES or (takes_bytes and tensor.dtype in (E4M3, E8M0))
+            if not known or (tensor.dtype in _FOREIGN_TYPES and not words):
                 raise CheckpointError(f"no layout has a tensor of type {tensor.dtype}")
-            if len(tensor.shape) > 2:
-                raise CheckpointError(f"expected at most 2 axes, found shape {list(tensor.shape)}")
+            if len(tensor.shape) > (axes := 3 if name == "blocks" else 2):
+                raise CheckpointError(f"expected at most {axes} axes, found shape {list(tensor.shape)}")
             array = tensor.read() if values else np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
         return np.atleast_1d(array.view(f"i{array.itemsize}") if words else array)
 
@@ -159,16 +159,16 @@ class StoredLayer:
             raise CheckpointError("bias: expected finite values, found NaN or infinity")
         return bias if bias.any() else None
 
-    def _is_int8(self) -> bool:
+    def _holds_codes(self) -> bool:
         """Whether a plain `weight` holds codes."""
         weight = self.tensors[f"{self.prefix}weight"]
-        return weight.dtype == "int8" and isinstance(self.method, CompressedTensors)
+        return self.method is not None and weight.dtype in self.method.code_types
 
     def _has(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
     def _main_name(self) -> str | None:
-        return next((name for name in (*_PACKED_NAMES, "weight") if self._has(name)), None)
+        return next((name for name in (*_PACKED_NAMES, "weight", "blocks") if self._has(name)), None)
 
     def _place(self) -> str:
         main = self._main_name()

@@ -5,7 +5,7 @@ from typing import Any
 
 from halfbyte._arguments import check_mapping
 from halfbyte._arrays import to_numpy
-from halfbyte._formats.config import parse_method
+from halfbyte._formats.config import flattened, parse_method
 from halfbyte._formats.files import naming
 from halfbyte._formats.keys import refuse_tensors
 from halfbyte._formats.layers import StoredLayer, Weights
@@ -25,12 +25,12 @@ def read_method(config: Any) -> Method:
         config = config.to_dict()
     check_mapping("quantization_config", config)
     with naming("quantization_config"):
-        return parse_method(Settings({"the config": config}))
+        return parse_method(Settings({"the config": flattened(config)}))
 
 
 def loose_layer(tensors: Mapping[str, Any], method: Method | None, module: str | None) -> StoredLayer:
     check_mapping("tensors", tensors)
-    refuse_tensors(tensors)
+    refuse_tensors(tensors, lambda: method.scheme(module).side_names if method else ())
     return StoredLayer(_Converted(tensors), "", module, method)
 
 

@@ -21,6 +21,9 @@ class Scheme(ABC):
     side_names: ClassVar[tuple[str, ...]]
     """The other tensors that the module may have, without its bias."""
 
+    takes_bytes: ClassVar[bool] = False
+    """Whether its tensors may be 8-bit floats, and uint8 means bytes rather than words of codes."""
+
     bits: int
 
     @property
@@ -35,6 +38,9 @@ class Scheme(ABC):
 
 class Method(ABC):
     """A parsed `quantization_config`. The tensors decide whether a module is quantized; this says how."""
+
+    code_types: ClassVar[tuple[str, ...]] = ()
+    """A plain `weight` of one of these types holds codes."""
 
     @abstractmethod
     def scheme(self, module: str | None) -> Scheme:

@@ -34,6 +34,9 @@ _DTYPE_NAMES = {
 }
 KNOWN_DTYPES = frozenset(_DTYPE_NAMES.values())
 
+E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+_FLOAT8_NAMES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0}
+
 _MAX_ELEMENTS = 2**48
 
 
@@ -45,6 +48,15 @@ class StoredTensor:
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
     file: Path | None = None
+    read_row: Callable[[int], NDArray[Any]] | None = None
+    """Reads one index of the first axis, and nothing else."""
+
+    def row(self, index: int) -> "StoredTensor":
+        """One index of the first axis, such as one of several stacked experts."""
+        if not self.shape or not 0 <= index < self.shape[0]:
+            raise CheckpointError(f"expected more than {index} rows, found shape {list(self.shape)}")
+        read = partial(self.read_row, index) if self.read_row else lambda: self.read()[index]
+        return StoredTensor(self.dtype, self.shape[1:], read, self.file)
 
 
 def open_weights(folder: Path, stems: list[str]) -> dict[str, StoredTensor]:
@@ -80,17 +92,15 @@ def open_file(path: Path) -> dict[str, StoredTensor]:
         if math.prod(filter(None, part.get_shape())) >= _MAX_ELEMENTS:
             raise CheckpointError(f"{path}: {name!r:.200} has the impossible shape {part.get_shape()!r:.80}")
     header = cache(partial(_read_header, path))
-    return {
-        name: StoredTensor(
-            _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype()),
-            tuple(part.get_shape()),
-            partial(_read_float8, path, header, name)
-            if part.get_dtype() == "F8_E4M3"
-            else partial(_read, file, name, part.get_dtype()),
-            path,
-        )
-        for name, part in slices.items()
-    }
+
+    def stored(name: str, code: str, shape: tuple[int, ...]) -> StoredTensor:
+        dtype = _DTYPE_NAMES.get(code) or _FLOAT8_NAMES.get(code)
+        read_part = partial(_read_part, path, header, name, dtype) if dtype else None
+        # safetensors looks for 8-bit floats in NumPy, which lacks them.
+        read = read_part if read_part and code in _FLOAT8_NAMES else partial(_read, file, name, code)
+        return StoredTensor(dtype or code, shape, read, path, read_part)
+
+    return {name: stored(name, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -108,13 +118,22 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     return json.loads(read_bytes(path, limit=data_start)[8:]), data_start
 
 
-def _read_float8(path: Path, header: Callable[[], tuple[dict[str, Any], int]], name: str) -> NDArray[Any]:
-    """safetensors looks for this type in NumPy, which lacks it."""
+def _read_part(
+    path: Path,
+    header: Callable[[], tuple[dict[str, Any], int]],
+    name: str,
+    dtype: str,
+    row: int | None = None,
+) -> NDArray[Any]:
+    """The whole tensor, or one index of its first axis."""
     try:
         entries, data_start = header()
         begin, end = entries[name]["data_offsets"]
-        values = np.fromfile(path, np.uint8, end - begin, offset=data_start + begin)
-        return np.ndarray(entries[name]["shape"], ml_dtypes.float8_e4m3fn, values)
+        shape, size = entries[name]["shape"], end - begin
+        if row is not None:
+            shape, size = shape[1:], size // shape[0]
+            begin += row * size
+        return np.ndarray(shape, dtype, np.fromfile(path, np.uint8, size, offset=data_start + begin))
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(f"cannot be read: {error}") from None
 

@@ -232,4 +232,6 @@ class Linear(PackedModule):
 def tensor_names(method: Method, module: str | None) -> list[str]:
     """Those that can belong to a layer. The other layouts' codes are among them, for a better error."""
     scheme = method.scheme(module)
-    return list(dict.fromkeys(("qweight", "weight_packed", "weight", *scheme.side_names, "bias")))
+    return list(
+        dict.fromkeys(("qweight", "weight_packed", "weight", scheme.packed_name, *scheme.side_names, "bias"))
+    )

@@ -20,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from halfbyte._errors import UnsupportedError
 from halfbyte._formats import Checkpoint
 from halfbyte._formats.files import naming
+from halfbyte._formats.tensors import E4M3
 from halfbyte.torch import Linear
 from halfbyte.torch._linear import tensor_names
 from halfbyte.transformers._layers import Experts, replace_linear
@@ -94,7 +95,16 @@ def quantized_modules(checkpoint: Checkpoint) -> list[str]:
         for name in checkpoint.tensors
         if name.endswith((".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"))
     )
-    return [module for module in suspects if not checkpoint.describe(module).format.dense]
+    modules = [module for module in suspects if not checkpoint.describe(module).format.dense]
+    # Transformers would convert these to the model's type without their scales, or leave them out.
+    for name, tensor in checkpoint.tensors.items():
+        codes = tensor.dtype == E4M3 or (tensor.dtype == "uint8" and name.endswith(("_blocks", ".weight")))
+        if codes and name.rpartition(".")[0] not in suspects:
+            raise UnsupportedError(
+                f"{tensor.file}: {name}: FP8 and FP4 tensors are supported only in linear layers that have "
+                "their own scales, not in stacked experts"
+            )
+    return modules
 
 
 def _read_layers(checkpoint: Checkpoint, activations: str) -> Iterator[tuple[str, Linear]]:
