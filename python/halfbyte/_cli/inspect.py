@@ -143,7 +143,7 @@ def _describe(source: Source, layer: _core.PlannedLayer) -> tuple[str, ...]:
         details = [
             "rounded at load" if layout == "dense" else layout,
             "per channel" if matrix.group_size >= matrix.in_features else f"group {matrix.group_size}",
-            _ZEROS[matrix.zero_kind],
+            matrix.element.name.upper() if matrix.float_codes else _ZEROS[matrix.zero_kind],
             *(["act-order"] if matrix.ordered_columns else []),
         ]
     bits = str(matrix.bits) + (f", widened to {layer.stored_bits}" if layer.stored_bits > matrix.bits else "")

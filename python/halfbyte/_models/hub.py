@@ -24,7 +24,13 @@ _LISTING_TIMEOUT_SECONDS = 10
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 # They change what the weights mean.
-_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json", "adapter_config.json")
+_CONFIGS = (
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
+    "adapter_config.json",
+)
 
 
 class _DownloadError(CheckpointError):
