@@ -20,11 +20,15 @@ class Matrix:
     zero_points: bool = False
     act_order: bool = False
     activations: str = "auto"
+    float_codes: bool = False  # FP8 in square blocks, NVFP4 in groups of 16, or MXFP4 in groups of 32.
 
     @property
     def bytes(self) -> int:
-        """The least that a product must read: codes, 16-bit scales and zero points, without padding."""
+        """The least that a product must read: codes, scales and zero points, without padding."""
         groups = -(-self.in_features // self.group_size)
+        if self.float_codes:
+            scale_bytes = groups if self.bits == 4 else 4 * groups / self.group_size
+            return int(self.out_features * (self.in_features * self.bits / 8 + scale_bytes))
         row_bits = self.in_features * self.bits + groups * (16 + self.bits * self.zero_points)
         return self.out_features * row_bits // 8
 
@@ -101,6 +105,17 @@ HEADLINE = "w4a16"
 QUICK = {"cuda": ("w4a16.m1", "w4a16.m16"), "cpu": ("cpu.w4a8.m1", "cpu.w4a8.m16")}
 
 
+def _float_blocks() -> Iterator[tuple[str, tuple[Matrix, ...]]]:
+    for family, bits, group_size in (("fp8a16", 8, 128), ("mxfp4", 4, 32), ("nvfp4", 4, 16)):
+        yield (
+            family,
+            tuple(
+                replace(matrix, bits=bits, group_size=group_size, float_codes=True)
+                for matrix in LLAMA_8B.block()
+            ),
+        )
+
+
 def _gpu_cases() -> Iterator[Case]:
     block = LLAMA_8B.block()
     for rows in (1, 8, 16, 32, 64, 128, 256, 1024, 4096):
@@ -121,6 +136,10 @@ def _gpu_cases() -> Iterator[Case]:
     eight_bit = tuple(replace(matrix, bits=8) for matrix in block)
     for rows in (1, 16):
         yield LinearCase("w8a16", eight_bit, rows, peers=("cublas", "humming"))
+
+    for family, matrices in _float_blocks():
+        for rows in (1, 16, 128, 1024):
+            yield LinearCase(family, matrices, rows, "bfloat16", peers=("cublas", "humming"))
 
     for family, decoder in (("qwen7b", QWEN_7B), ("llama70b", LLAMA_70B)):
         for rows in (1, 3, 16, 24, 100, 700):
@@ -153,6 +172,11 @@ def _cpu_cases() -> Iterator[Case]:
         matrices = tuple(replace(matrix, activations=activations) for matrix in LLAMA_8B.block())
         for rows in sizes:
             yield LinearCase(family, matrices, rows, "float32")
+    for family, matrices in _float_blocks():
+        activations = "float" if family == "fp8a16" else "int8"
+        matrices = tuple(replace(matrix, activations=activations) for matrix in matrices)
+        for rows in (1, 16):
+            yield LinearCase(f"cpu.{family.removesuffix('a16')}", matrices, rows, "float32")
     yield from _attention.cpu_cases()
     yield _vecquant.CPU_CASE
     yield from _svdq.cpu_cases()

@@ -18,10 +18,14 @@ class Target:
 
 
 def _format(matrix: Matrix) -> _core.WeightFormat:
+    if matrix.float_codes:
+        element = "e2m1" if matrix.bits == 4 else "e4m3"
+    else:
+        element = "float16" if matrix.bits == 16 else f"int{checked_bits(matrix.bits)}"
     return _core.WeightFormat(
         matrix.out_features,
         matrix.in_features,
-        _core.Element["float16" if matrix.bits == 16 else f"int{checked_bits(matrix.bits)}"],
+        _core.Element[element],
         matrix.group_size,
         _core.ZeroKind.integer if matrix.zero_points else _core.ZeroKind.symmetric,
         ordered_columns=matrix.in_features if matrix.act_order else 0,

@@ -21,20 +21,57 @@ _TOLERANCE = 1e-2
 
 
 class _Weights:
-    """Random symmetric weights on the GPU."""
+    """Random symmetric weights on the GPU. `config` and `tensors` describe them to Humming."""
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, device: str) -> None:
-        self.matrix = matrix
+        self.matrix, self.dtype = matrix, dtype
+        self.config: dict[str, Any]
         n, k, levels = matrix.out_features, matrix.in_features, 2**matrix.bits
         self.codes = torch.randint(levels, (n, k), dtype=torch.uint8, device=device)
-        scales = (0.5 + torch.rand(n, k // matrix.group_size, device=device)) * (12 / k) ** 0.5 / levels
-        self.scales = scales.to(dtype)
-        centred = self.codes.view(n, -1, matrix.group_size).float() - levels // 2
-        self.exact = (centred * self.scales.float().unsqueeze(-1)).view(n, k)
+        sizes = 0.5 + torch.rand(n, k // matrix.group_size, device=device)
+        if not matrix.float_codes:
+            values, self.scales = (
+                self.codes.float() - levels // 2,
+                (sizes * (12 / k) ** 0.5 / levels).to(dtype),
+            )
+            self.config = {"dtype": f"int{matrix.bits}", "group_size": matrix.group_size}
+            self.tensors = {"weight": self._packed().view(torch.int32), "weight_scale": self.scales}
+        elif matrix.bits == 8:
+            values, self.scales = self._fp8(sizes[:: matrix.group_size] * k**-0.5)
+        else:
+            values, self.scales = self._fp4(sizes, k**-0.5 / 3)
+        self.exact = (values.view(n, -1, matrix.group_size) * self.scales.float().unsqueeze(-1)).view(n, k)
+
+    def _packed(self) -> torch.Tensor:
+        codes = self.codes
+        return (codes if self.matrix.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).contiguous()
+
+    def _fp8(self, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values of the codes, and the scale of each group."""
+        block = self.matrix.group_size
+        weight = (self.codes.float() - 127.5).to(torch.float8_e4m3fn)
+        scales = (sizes / 74).to(self.dtype).float()  # Humming keeps them in 16 bits.
+        self.config = {"quant_method": "fp8", "weight_block_size": [block, block]}
+        self.tensors = {"weight": weight, "weight_scale_inv": scales}
+        return weight.float(), scales.repeat_interleave(block, 0)
+
+    def _fp4(self, sizes: torch.Tensor, unit: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values of the codes, and the scale of each group."""
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=sizes.device)
+        values = torch.cat([magnitudes, -magnitudes])[self.codes.int()]
+        if self.matrix.group_size == 32:
+            exponents = (sizes * unit).log2().round()
+            self.config = {"quant_method": "mxfp4"}
+            self.tensors = {"weight": self._packed(), "weight_scale": (exponents + 127).to(torch.uint8)}
+            return values, exponents.exp2()
+        scales, shared = (128 * sizes).to(torch.float8_e4m3fn), sizes.new_full((1,), unit / 128)
+        self.config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+        self.tensors = {"weight": self._packed(), "weight_scale": scales, "weight_scale_2": shared}
+        return values, scales.float() * shared
 
 
 def _cublas(weights: _Weights) -> Layer:
-    dense = weights.exact.to(weights.scales.dtype, copy=True)
+    dense = weights.exact.to(weights.dtype, copy=True)
     return lambda x: torch.nn.functional.linear(x, dense)
 
 
@@ -54,11 +91,10 @@ def _humming_layer(weights: _Weights) -> Any:
     layer = HummingLayer(
         shape_n=matrix.out_features,
         shape_k=matrix.in_features,
-        weight_config={"dtype": f"int{matrix.bits}", "group_size": matrix.group_size},
-        torch_dtype=weights.scales.dtype,
+        weight_config=weights.config,
+        torch_dtype=weights.dtype,
     ).to(codes.device)
-    packed = codes if matrix.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    layer.load_from_tensors({"weight": packed.contiguous().view(torch.int32), "weight_scale": weights.scales})
+    layer.load_from_tensors(weights.tensors)
     layer.transform()
     return layer
 
