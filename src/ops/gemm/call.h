@@ -33,6 +33,9 @@ struct LinearFormat : WeightFormat {
   bool shifted = false;
   DType dtype = DType::bfloat16;
 
+  bool stacked = false;  ///< Made by `Linear::blank_stack`, and so grouped even with one matrix.
+
+  constexpr bool grouped() const { return matrices > 1 || stacked; }
   constexpr bool weight_only() const { return compute == Activations::automatic; }
 
   constexpr CodeType weight_type() const {
@@ -98,8 +101,8 @@ struct GemmCall {
 
   ActivationCodes codes;  ///< Instead of x, of the layer's `input_type()`.
 
-  /// For a layer of several matrices: int32 [matrices + 1], rising from 0 to at most M. Matrix i takes the
-  /// rows from row_starts[i] up to the next start, and later rows of y are left alone. It is read on the
+  /// For a grouped layer: int32 [matrices + 1], rising within 0 to M. Matrix i takes the
+  /// rows from row_starts[i] up to the next start, and other rows of y are left alone. It is read on the
   /// device, so a captured call can be replayed. Only the CPU checks the values; a GPU keeps within the
   /// tensors whatever they are.
   TensorView row_starts;

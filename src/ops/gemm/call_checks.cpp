@@ -48,13 +48,14 @@ void check_supported(const GemmCall& call, const LinearFormat& format) {
   }
 }
 
-void check_row_starts(const GemmCall& call, int matrices, Device device) {
-  if (matrices == 1) return check_absent("row_starts", call.row_starts, "in a layer of one matrix");
+void check_row_starts(const GemmCall& call, const LinearFormat& format, Device device) {
+  const int matrices = format.matrices;
+  if (!format.grouped()) return check_absent("row_starts", call.row_starts, "in a layer of one matrix");
   check_tensor("row_starts", call.row_starts, {matrices + 1}, DType::int32, device);
   if (device.kind != DeviceKind::cpu) return;
   const std::span starts(static_cast<const std::int32_t*>(call.row_starts.data), matrices + 1);
-  if (starts.front() != 0 || starts.back() > call.rows() || !std::ranges::is_sorted(starts)) {
-    fail("row_starts: expected values that rise from 0 to at most ", call.rows(), ", found others from ",
+  if (starts.front() < 0 || starts.back() > call.rows() || !std::ranges::is_sorted(starts)) {
+    fail("row_starts: expected values that rise within 0 to ", call.rows(), ", found others from ",
          starts.front(), " to ", starts.back());
   }
 }
@@ -129,7 +130,7 @@ void check_call(const GemmCall& call, const LinearFormat& format, Device device)
   if (!call.rank_scales.empty()) check_rank_scales(call.rank_scales, format.rank);
   check_epilogue_width(call.epilogue, format.out_features);
   check_supported(call, format);
-  check_row_starts(call, format.matrices, device);
+  check_row_starts(call, format, device);
   const auto* requantization = std::get_if<Requantization>(&call.epilogue.stage);
   if (call.y || requantization == nullptr) {
     check_matrix("y", call.y, {call.rows(), output_columns(format.out_features, call.epilogue)},

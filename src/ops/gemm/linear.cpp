@@ -94,6 +94,21 @@ void Linear::gather_rows_checked(const GatherCall& /*call*/) const {
   fail<UnsupportedError>("rows are gathered only from a weight-only layer");
 }
 
+std::shared_ptr<Linear> Linear::blank_stack(int /*matrices*/) const {
+  fail<UnsupportedError>("only weight-only layers are stacked");
+}
+
+void Linear::copy_matrix(int /*index*/, const Linear& /*layer*/, int /*source*/) {
+  fail<UnsupportedError>("only weight-only layers are stacked");
+}
+
+LinearFormat Linear::stacked_format(int matrices) const {
+  LinearFormat format = format_;
+  format.matrices = matrices;
+  format.stacked = true;
+  return format;
+}
+
 void Linear::dequantize(const TensorView& weight) const {
   check_tensor("weight", weight, {format_.matrices * format_.out_features, format_.in_features},
                DType::float32, Device::cpu());

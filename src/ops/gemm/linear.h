@@ -59,11 +59,20 @@ class Linear {
 
   virtual std::size_t bytes() const = 0;
 
+  /// For weight-only layers: a grouped layer of this one's format, which `copy_matrix` must then fill. So
+  /// only one matrix need be on the host at a time. They all have one input order.
+  virtual std::shared_ptr<Linear> blank_stack(int matrices) const;
+
+  /// Makes matrix `index` that of number `source` in a layer of the same weight format and device.
+  virtual void copy_matrix(int index, const Linear& layer, int source);
+
   const LinearFormat& format() const { return format_; }
   const LinearOptions& options() const { return options_; }
 
  protected:
   Linear(const LinearFormat& format, LinearOptions options) : format_(format), options_(std::move(options)) {}
+
+  LinearFormat stacked_format(int matrices) const;
 
   /// The `Candidate::id` of the kernel of that name, else of the options', else of the best.
   int choose(const CallShape& shape, const std::string& name = {}) const;

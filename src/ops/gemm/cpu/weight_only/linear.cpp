@@ -17,12 +17,27 @@ std::vector<ops::Candidate> candidates_for(const WeightFormat& format, Activatio
 
 class WeightOnlyLinear final : public ops::Linear {
  public:
-  WeightOnlyLinear(std::span<const ops::HostMatrix> matrices, const LinearFormat& format,
+  WeightOnlyLinear(std::vector<PackedWeights> matrices, const LinearFormat& format,
                    const LinearOptions& options)
-      : Linear(format, options), matrices_(pack_panels(matrices, format, options)) {}
+      : Linear(format, options), matrices_(std::move(matrices)) {}
 
   std::size_t workspace_bytes(std::int64_t /*rows*/, const GemmCall& /*like*/) const override { return 0; }
-  std::size_t bytes() const override { return matrices_.size() * matrices_[0].layout.bytes(); }
+
+  std::size_t bytes() const override {
+    std::size_t bytes = 0;
+    for (const PackedWeights& matrix : matrices_) bytes += matrix.layout.bytes();
+    return bytes;
+  }
+
+  /// A stack shares the memory of its matrices.
+  std::shared_ptr<Linear> blank_stack(int matrices) const override {
+    return std::make_shared<WeightOnlyLinear>(std::vector(matrices, matrices_[0]), stacked_format(matrices),
+                                              options());
+  }
+
+  void copy_matrix(int index, const Linear& layer, int source) override {
+    matrices_[index] = dynamic_cast<const WeightOnlyLinear&>(layer).matrices_[source];
+  }
 
  private:
   std::vector<ops::Candidate> candidates(const ops::CallShape& /*shape*/) const override {
@@ -31,13 +46,7 @@ class WeightOnlyLinear final : public ops::Linear {
 
   void run_checked(const GemmCall& call, int kernel) const override {
     const bool int8 = compute_of(kernel) == Compute::int8;
-    if (!call.row_starts) return HALFBYTE_ON_ISA(isa_of(kernel), weight_only_gemm(matrices_[0], call, int8));
-    const auto* starts = static_cast<const std::int32_t*>(call.row_starts.data);
-    for (std::size_t i = 0; i < matrices_.size(); ++i) {
-      if (starts[i] == starts[i + 1]) continue;
-      const GemmCall part = call.slice(starts[i], starts[i + 1] - starts[i]);
-      HALFBYTE_ON_ISA(isa_of(kernel), weight_only_gemm(matrices_[i], part, int8));
-    }
+    HALFBYTE_ON_ISA(isa_of(kernel), weight_only_gemm(matrices_, call, int8));
   }
 
   void gather_rows_checked(const GatherCall& call) const override { cpu::gather_rows(matrices_[0], call); }
@@ -56,7 +65,7 @@ class WeightOnlyLinear final : public ops::Linear {
 
 ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format,
                                 const LinearOptions& options) {
-  return std::make_shared<WeightOnlyLinear>(matrices, format, options);
+  return std::make_shared<WeightOnlyLinear>(pack_panels(matrices, format, options), format, options);
 }
 
 /// A format does not say whether its scales fit 16 bits; those of checkpoints nearly always do.

@@ -17,7 +17,7 @@ constexpr std::int64_t kMaxTokensPerLaunch = 16384;
 constexpr std::int64_t kMaxGroupedTokens = std::int64_t{1} << 20;
 
 std::int64_t launch_tokens(const LinearFormat& format, std::int64_t rows) {
-  if (format.matrices == 1) return std::min(rows, kMaxTokensPerLaunch);
+  if (!format.grouped()) return std::min(rows, kMaxTokensPerLaunch);
   if (rows > kMaxGroupedTokens)
     fail("x: expected at most ", kMaxGroupedTokens, " rows in a grouped GEMM on a GPU, found ", rows);
   return rows;
@@ -27,8 +27,10 @@ std::vector<ops::Candidate> candidates_for(const LinearFormat& format, std::int6
                                            const LinearOptions& options) {
   const WeightStorage storage(format);
   const auto tokens = static_cast<int>(std::max<std::int64_t>(launch_tokens(format, rows), 1));
+  const int matrices =
+      std::max(format.matrices, format.grouped() ? 2 : 1);  // Several get the grouped kernels.
   return ops::weight_only_kernels(
-      {storage.layout, tokens, storage.format.ordered_columns > 0, options.batch_invariant, format.matrices},
+      {storage.layout, tokens, storage.format.ordered_columns > 0, options.batch_invariant, matrices},
       gpu_info(options.device));
 }
 
@@ -64,6 +66,26 @@ class WeightOnlyLinear final : public ops::Linear {
   }
 
   std::size_t bytes() const override { return storage_.bytes; }
+
+  std::shared_ptr<Linear> blank_stack(int matrices) const override {
+    const LinearFormat stacked = stacked_format(matrices);
+    return std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(stacked).bytes, options()),
+                                              stacked, options());
+  }
+
+  void copy_matrix(int index, const Linear& layer, int source) override {
+    const auto& from = dynamic_cast<const WeightOnlyLinear&>(layer);
+    const auto copy = [&](std::size_t offset, std::size_t from_offset, std::size_t bytes) {
+      runtime_.copy_now(part(offset + index * bytes), from.part(from_offset + source * bytes), bytes);
+    };
+    copy(0, 0, storage_.layout.bytes());
+    copy(storage_.affine_offset, from.storage_.affine_offset, storage_.affine_bytes());
+    if (reordered()) {
+      runtime_.copy_now(part(storage_.order_offset), from.part(from.storage_.order_offset),
+                        storage_.bytes - storage_.order_offset);
+    }
+    exact_[index] = from.exact_[source];
+  }
 
  private:
   bool reordered() const { return storage_.format.ordered_columns > 0; }
