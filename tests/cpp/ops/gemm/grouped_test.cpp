@@ -97,6 +97,13 @@ TEST_P(GroupedTest, SmallGroupsFollowTheRowStartsOfEachReplay) {
   }
 }
 
+TEST_P(GroupedTest, SmallGroupsHaveEveryEpilogueAndMayStartLate) {
+  make({40, 136, Element::int4, 32, ZeroKind::integer}, 3);
+  const std::vector<Starts> cases{{1, 2, 2, 4}};
+  check_groups({.rows = 5, .x = {.row_gap = 3}, .norm = true, .combine = Combine::swiglu}, cases);
+  check_groups({.rows = 5, .row_scales = true, .combine = Combine::residual, .float32_y = true}, cases);
+}
+
 TEST_P(GroupedTest, ManyMatricesOfEveryFormatAndEpilogue) {
   const std::vector<Starts> cases{{0, 1, 1, 130, 131, 140, 290, 290, 300},
                                   {0, 0, 0, 0, 300, 300, 300, 300, 300},

@@ -49,6 +49,9 @@ bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuIn
   if (config.family == Family::mma) return true;
   if (!gpu.hopper_kernels) return false;
   if (problem.matrices > 1) {
+    constexpr int kMaxGemvRows = 64;
+    if (config.family == Family::gemv)
+      return problem.tokens <= kMaxGemvRows && cuda::GemvMemory(config, problem.layout, 1).fits();
     return config.family == Family::wgmma && config.splits == 1 &&
            std::ranges::count(cuda::kGroupedTiles, config.tile) > 0 &&
            cuda::WgmmaMemory(config, problem.layout).fits();

@@ -24,15 +24,19 @@ double gemv_time(const KernelConfig& config, const CudaProblem& problem, const G
   constexpr int kDeepRingBytes = 48 * 1024;
 
   const cuda::TileLayout& layout = problem.layout;
-  const cuda::GemvMemory memory(config, layout, problem.tokens);
+  // Each row of a grouped GEMM is a GEMM of its own.
+  const int gemms = problem.matrices > 1 ? problem.tokens : 1;
+  const int tokens = problem.tokens / gemms;
+  const cuda::GemvMemory memory(config, layout, tokens);
   const bool shallow = memory.stages * memory.stage_bytes < kDeepRingBytes;
-  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (problem.tokens > 1 ? 0.9 : 0);
+  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (tokens > 1 ? 0.9 : 0);
   const double input =
-      (kActivation + (problem.reordered ? kScatteredActivation : 0)) * problem.tokens * layout.columns();
-  const int rounds =
-      ceil_div(layout.channel_tiles, gpu.multiprocessors) * ceil_div(layout.k_blocks, cuda::kConsumerWarps);
-  const double compute = kEightTiles * rounds;
-  return fixed + input + std::hypot(memory_time(problem, gpu) * (shallow ? kShallowRingFactor : 1), compute);
+      (kActivation + (problem.reordered ? kScatteredActivation : 0)) * tokens * layout.columns();
+  const int rounds = ceil_div(layout.channel_tiles, std::max(gpu.multiprocessors / gemms, 1)) *
+                     ceil_div(layout.k_blocks, cuda::kConsumerWarps);
+  const double compute = kEightTiles * rounds * ceil_div(gemms, gpu.multiprocessors);
+  const double reading = memory_time(problem, gpu) * gemms / used_matrices(problem);
+  return fixed + input + std::hypot(reading * (shallow ? kShallowRingFactor : 1), compute);
 }
 
 double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {

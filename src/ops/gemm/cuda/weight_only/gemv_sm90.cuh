@@ -9,6 +9,9 @@
 // A block with a multiprocessor to itself may start behind several short kernels, and has room for the
 // weights of ten microseconds. Asked for at once, they would queue ahead of those kernels' loads. So it paces
 // them.
+//
+// In a grouped GEMM each row is a GEMM of its own, whose weights are known only once the previous kernel has
+// finished.
 #pragma once
 
 #include "device/cuda/ptx/clock.cuh"
@@ -47,8 +50,8 @@ struct Barriers {
 template <class T, int kBits, Codes kCodes>
 class GemvBlock {
  public:
-  __device__ GemvBlock(const Arguments& arguments, std::byte* shared, Barriers& barriers)
-      : gemm_(arguments.gemms[blockIdx.y]),
+  __device__ GemvBlock(const Arguments& arguments, const Gemm& gemm, std::byte* shared, Barriers& barriers)
+      : gemm_(gemm),
         layout_(arguments.gemms[0].layout),
         memory_(arguments.memory),
         shared_(shared),
@@ -253,8 +256,39 @@ class GemvBlock {
   int end_panel_;
 };
 
-/// The grid is (blocks of a GEMM, GEMMs).
-template <class T, int kBits, Codes kCodes>
+/// The matrix that takes a row, or a number out of range. Called by a whole warp.
+__device__ inline int matrix_of_row(const RowGroups& groups, int row) {
+  constexpr int kBatch = 8;
+  int begun = 0;
+  for (int first = 0; first <= groups.matrices; first += kBatch * kWarpThreads) {
+    int starts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int index = first + i * kWarpThreads + lane_index();
+      starts[i] = index <= groups.matrices ? groups.row_starts[index] : row + 1;
+    }
+#pragma unroll
+    for (const int start : starts) begun += __popc(__ballot_sync(kAllLanes, start <= row));
+  }
+  return begun - 1;
+}
+
+template <class T>
+__device__ __forceinline__ Gemm gemm_of_row(Gemm gemm, int row, int matrix) {
+  Output& out = gemm.output;
+  const std::int64_t element_bytes = out.float32 ? sizeof(float) : sizeof(T);
+  gemm.input.x = static_cast<const T*>(gemm.input.x) + row * gemm.input.stride;
+  gemm.input.tokens = out.tokens = 1;
+  gemm.tiles += matrix * gemm.layout.bytes();
+  out.affine += std::int64_t{matrix} * gemm.layout.channel_tiles * kTileChannels;
+  out.y = static_cast<std::byte*>(out.y) + row * out.y_stride * element_bytes;
+  out.operand = static_cast<const std::byte*>(out.operand) + row * out.operand_stride * element_bytes;
+  if (out.row_scales != nullptr) out.row_scales += row;
+  return gemm;
+}
+
+/// The grid is (blocks of a GEMM, GEMMs or the rows of a grouped one).
+template <class T, int kBits, Codes kCodes, bool kGrouped>
 __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ Barriers barriers;
@@ -265,7 +299,16 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   if (threadIdx.x == 0) ptx::mbarrier_init(&barriers.started, 1);
   __syncthreads();
 
-  GemvBlock<T, kBits, kCodes> block(arguments, ptx::computed_once(shared), *ptx::computed_once(&barriers));
+  const Gemm& whole = arguments.gemms[kGrouped ? 0 : blockIdx.y];
+  Gemm own;
+  if constexpr (kGrouped) {
+    ptx::griddepcontrol_wait();
+    const int matrix = matrix_of_row(whole.groups, blockIdx.y);
+    if (matrix < 0 || matrix >= whole.groups.matrices) return;
+    own = gemm_of_row<T>(whole, blockIdx.y, matrix);
+  }
+  GemvBlock<T, kBits, kCodes> block(arguments, kGrouped ? own : whole, ptx::computed_once(shared),
+                                    *ptx::computed_once(&barriers));
   if (warp < kConsumerWarps) {
     block.multiply(warp);
   } else if (warp == kFinisherWarp) {
@@ -279,13 +322,17 @@ template <int kBits, Codes kCodes>
 void launch_gemv_for(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config) {
   constexpr int kPieceCycles = 320;  // About an H100's bandwidth.
   const Gemm& gemm = gemms.front();
-  Arguments arguments{GemvMemory(config, gemm.layout, gemm.input.tokens),
-                      config.blocks_per_sm == 1 ? kPieceCycles : 0};
+  const bool grouped = gemm.groups.row_starts != nullptr;
+  Arguments arguments{GemvMemory(config, gemm.layout, grouped ? 1 : gemm.input.tokens),
+                      config.blocks_per_sm == 1 && !grouped ? kPieceCycles : 0};
   std::ranges::copy(gemms, arguments.gemms.begin());
-  const auto count = static_cast<int>(gemms.size());
+  const int count = grouped ? gemm.input.tokens : static_cast<int>(gemms.size());
   const int blocks = std::clamp(gpu_info(queue.device).multiprocessors / count, 1, gemm.layout.channel_tiles);
   const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes()};
-  with_type(gemm.dtype, [&]<class T>() { launch<gemv_kernel<T, kBits, kCodes>>(queue, grid, arguments); });
+  with_type(gemm.dtype, [&]<class T>() {
+    if (grouped) return launch<gemv_kernel<T, kBits, kCodes, true>>(queue, grid, arguments);
+    launch<gemv_kernel<T, kBits, kCodes, false>>(queue, grid, arguments);
+  });
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ void prepare_input(const Queue& queue, const Input& input, DType dtype, int colu
 
 inline constexpr std::size_t kMaxJointGemms = 3;
 
-/// Takes any input, and up to `kMaxJointGemms` of one layout, type and number of tokens. None is grouped.
+/// Takes any input, and up to `kMaxJointGemms` of one layout, type and number of tokens, or one grouped one.
 void launch_gemv(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config);
 
 // These take a plain input.
