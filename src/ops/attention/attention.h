@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -60,7 +61,7 @@ struct AttentionPlan {
 
 /// One layer's causal self-attention for the new tokens of several sequences, which lie one after another.
 /// It normalizes and rotates the queries and keys (if asked), appends the keys and values to the cache, and
-/// attends to each sequence's whole cache as it is then stored, with the scale 1 / sqrt(head_size).
+/// attends to each sequence's whole cache as it is then stored, with scores times `score_scale`.
 ///
 /// Without `queries` and `out` it only appends. Without `keys` and `values` it only attends: the queries then
 /// belong to each sequence's last positions.
@@ -113,6 +114,9 @@ struct AttentionCall {
 
   Stream stream;
   Workspace workspace;
+
+  double scale = 0;  ///< Positive, or 0 for 1 / sqrt(head_size).
+  double score_scale() const { return scale != 0 ? scale : 1 / std::sqrt(head_size); }
 };
 
 namespace ops {

@@ -144,12 +144,11 @@ Head read_key(const Page& page, DType dtype, int position) {
   return key;
 }
 
-Head attend(const Head& query, const StoredHead& stored, int length) {
+Head attend(const Head& query, const StoredHead& stored, int length, double scale) {
   const auto size = std::ssize(query);
   std::vector<double> scores(length);
   for (int t = 0; t < length; ++t) {
-    scores[t] =
-        std::transform_reduce(query.begin(), query.end(), &stored.keys[t * size], 0.0) / std::sqrt(size);
+    scores[t] = std::transform_reduce(query.begin(), query.end(), &stored.keys[t * size], 0.0) * scale;
   }
   const double largest = std::ranges::max(scores);
   for (double& score : scores) score = std::exp(score - largest);
@@ -198,7 +197,7 @@ std::vector<double> attention(const AttentionCall& call) {
           Head query = head(call.queries, token, h);
           rms_norm(query, call.query_norm_weight, call.norm_epsilon);
           rotate(call, query, token + shift);
-          std::ranges::copy(attend(query, stored, token + shift + 1),
+          std::ranges::copy(attend(query, stored, token + shift + 1, call.score_scale()),
                             &out[token * call.queries.shape[1] + h * size]);
         }
       }

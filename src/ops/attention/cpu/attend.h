@@ -133,7 +133,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     destinations[q] = token * call.out.shape[1] + head * size;
     read_head(call, call.queries, token, head, call.query_norm_weight, queries[q], width);
     rotation.apply(queries[q], length - 1);
-    scale_row(queries[q], width, 1 / std::sqrt(static_cast<float>(size)));
+    scale_row(queries[q], width, static_cast<float>(call.score_scale()));
     if (!keys.quantized()) continue;
     std::copy_n(queries[q], width, spread[q]);
     hadamard(spread[q], size);

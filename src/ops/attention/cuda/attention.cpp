@@ -33,7 +33,7 @@ AttentionArguments arguments_of(const AttentionCall& call) {
           .lengths = integers(call.lengths),
           .rope_frequencies = static_cast<const float*>(call.rope_frequencies.data),
           .norm_epsilon = call.norm_epsilon,
-          .log2_scale = static_cast<float>(std::numbers::log2e / std::sqrt(call.head_size)),
+          .log2_scale = static_cast<float>(std::numbers::log2e * call.score_scale()),
           .cache_pages =
               static_cast<int>(std::min(call.key_pages.memory.shape[0], call.value_pages.memory.shape[0])),
           .page_table_width = static_cast<int>(call.page_table.shape[1]),
