@@ -20,7 +20,7 @@ halfbyte_sources(halfbyte
 set_source_files_properties(device/cuda/runtime.cpp TARGET_DIRECTORY halfbyte PROPERTIES
   COMPILE_DEFINITIONS HALFBYTE_CUDA_ARCHITECTURES="${HALFBYTE_CUDA_TARGET_TEXT}")
 
-foreach(operator IN ITEMS act_quant attention dense_gemm elementwise gather gemm norm recurrence sample sparse_ffn
-    vecquant)
+foreach(operator IN ITEMS act_quant attention dense_gemm elementwise gather gemm moe norm recurrence sample scale
+    sparse_ffn vecquant)
   add_subdirectory(ops/${operator})
 endforeach()
