@@ -43,13 +43,18 @@ void bind_config(nb::module_& module) {
       .def_rw("value", &AttentionSpec::value)
       .def_rw("output", &AttentionSpec::output)
       .def_rw("query_norm", &AttentionSpec::query_norm)
-      .def_rw("key_norm", &AttentionSpec::key_norm);
+      .def_rw("key_norm", &AttentionSpec::key_norm)
+      .def_rw("score_scale", &AttentionSpec::score_scale);
 
   nb::class_<MlpSpec>(module, "MlpSpec")
       .def_rw("intermediate_size", &MlpSpec::intermediate_size)
       .def_rw("gate", &MlpSpec::gate)
       .def_rw("up", &MlpSpec::up)
-      .def_rw("down", &MlpSpec::down);
+      .def_rw("down", &MlpSpec::down)
+      .def_rw("experts", &MlpSpec::experts)
+      .def_rw("top_k", &MlpSpec::top_k)
+      .def_rw("normalize", &MlpSpec::normalize)
+      .def_rw("router", &MlpSpec::router);
 
   nb::class_<LayerSpec>(module, "LayerSpec")
       .def_rw("attention_norm", &LayerSpec::attention_norm)
@@ -74,6 +79,12 @@ void bind_config(nb::module_& module) {
       .def_rw("embedding", &DecoderConfig::embedding)
       .def_rw("final_norm", &DecoderConfig::final_norm)
       .def_rw("head", &DecoderConfig::head)
+      .def_rw("qk_norm", &DecoderConfig::qk_norm)
+      .def_rw("experts", &DecoderConfig::experts)
+      .def_rw("top_k", &DecoderConfig::top_k)
+      .def_rw("embedding_scale", &DecoderConfig::embedding_scale)
+      .def_rw("residual_scale", &DecoderConfig::residual_scale)
+      .def_rw("logit_scale", &DecoderConfig::logit_scale)
       .def("layer_spec", &DecoderConfig::layer_spec, "layer"_a)
       .def("validate", nb::overload_cast<const DecoderConfig&>(&models::validate));
 

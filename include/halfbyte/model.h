@@ -17,6 +17,7 @@
 #include "halfbyte/quantized_matrix.h"
 #include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
+#include "halfbyte/weight.h"
 
 namespace halfbyte {
 
@@ -52,12 +53,19 @@ struct AttentionSpec {
   RopeConfig rope;
   LinearSpec query, key, value, output;  ///< The first three all have a bias, or none has.
   std::string query_norm, key_norm;      ///< Both or neither: an RMS norm of each head, before the rotation.
+  double score_scale = 0;                ///< Multiplies the scores. 0 stands for 1 / sqrt(head_size).
 };
 
-/// down(silu(gate(x)) * up(x))
+/// down(silu(gate(x)) * up(x)), or a mixture of such experts as in halfbyte/experts.h.
 struct MlpSpec {
   std::int64_t intermediate_size = 0;
   LinearSpec gate, up, down;  ///< The first two both have a bias, or neither has.
+
+  /// 0 for a plain MLP. With experts, "{}" in the three names above stands for an expert's number.
+  int experts = 0;
+  int top_k = 0;
+  bool normalize = true;  ///< The softmax is over the chosen experts alone.
+  LinearSpec router{};
 };
 
 /// One block: x += attention(attention_norm(x)), and then x += mlp(mlp_norm(x)). The norms are RMS norms.
@@ -95,6 +103,16 @@ struct DecoderConfig {
   std::string final_norm = "model.norm";
   std::string head = "lm_head";
 
+  /// If not 0, and without `layer_specs`: every MLP is so many experts of `intermediate_size`, with the names
+  /// that Transformers gives a Qwen3-MoE.
+  int experts = 0;
+  int top_k = 0;
+
+  // As in Granite.
+  float embedding_scale = 1;  ///< Multiplies the embedding's rows, but not a tied head.
+  float residual_scale = 1;   ///< Multiplies the outputs of each attention and each MLP.
+  float logit_scale = 1;      ///< Multiplies the logits.
+
   /// From `layer_specs`, or else what the other fields describe, with the names that Transformers gives a
   /// Llama.
   LayerSpec layer_spec(int layer) const;
@@ -117,19 +135,10 @@ struct RwkvConfig {
   std::int64_t max_context = std::int64_t{1} << 30;
 };
 
-/// A contiguous float host tensor. It must stay valid until `owner` is dropped or, if there is no owner,
-/// until the model is built.
-struct DenseWeight {
-  TensorView tensor;
-  std::shared_ptr<const void> owner;
-};
-
-using Weight = std::variant<DenseWeight, QuantizedMatrix>;
-
 /// Returns the weight with this name, or nothing if there is none. A decoder asks by the names in
 /// its config, such as "model.layers.0.mlp.up_proj.weight", and RWKV-7 by the names and shapes of BlinkDL's
-/// files, such as "blocks.0.att.w1". A model asks for each name once, and drops one layer's weights before it
-/// asks for the next layer's.
+/// files, such as "blocks.0.att.w1". A model asks for each name once, and drops one layer's or expert's
+/// weights before it asks for the next one's.
 using WeightReader = std::function<std::optional<Weight>(const std::string& name)>;
 
 struct ModelOptions {

@@ -11,6 +11,8 @@
 #include "core/arena.h"
 #include "core/runtime.h"
 #include "ops/attention/plan.h"
+#include "ops/moe/experts.h"
+#include "ops/scale/scale.h"
 
 namespace halfbyte::models {
 namespace {
@@ -30,6 +32,12 @@ struct LoadedAttention {
   TensorView rope_frequencies;
   TensorView query_norm;
   TensorView key_norm;
+};
+
+struct LoadedExperts {
+  Buffer y;
+  TensorView norm;
+  std::shared_ptr<const ops::Experts> layer;
 };
 
 /// What the calls of one forward pass share.
@@ -70,7 +78,9 @@ class Decoder final : public Network {
       : dtype_(activation_dtype(options)),
         cache_bits_(cache_bits(options)),
         batch_invariant_(options.batch_invariant),
-        norm_epsilon_(config.norm_epsilon),
+        head_epsilon_(config.norm_epsilon),
+        hidden_epsilon_(hidden_epsilon(config)),
+        embedding_factor_(embedding_factor(config)),
         info_{options.device, config.vocabulary_size, config.max_context, page_format(config, options)} {
     const Linears embedding = load_linears(source, embedding_projection(config));
     embedding_ = embedding.front();
@@ -84,7 +94,9 @@ class Decoder final : public Network {
             step);
       }
     }
-    final_norm_ = load_norm(source, config.final_norm, config.hidden_size);
+    std::vector<float> final_norm = source.norm_weight(config.final_norm, config.hidden_size);
+    for (float& weight : final_norm) weight *= config.logit_scale;
+    final_norm_ = upload(final_norm);
     head_ = config.tied_head ? embedding.back() : load_linears(source, head_projection(config)).front();
     // Steps run on a stream that does not wait for the default one.
     Runtime::of(info_.device).synchronize({});
@@ -135,6 +147,7 @@ class Decoder final : public Network {
 
     TensorView hidden = pass.buffers[kHidden];
     embedding_->gather_rows({.indices = step.tokens, .out = hidden, .stream = step.stream});
+    if (embedding_factor_ != 1) ops::scale(hidden, embedding_factor_, step.stream);
     for (const auto& loaded : steps_) std::visit([&](const auto& kind) { run(kind, pass); }, loaded);
     if (logit_rows == 0) return;
     if (logit_rows < tokens) {
@@ -187,6 +200,19 @@ class Decoder final : public Network {
             load_norm(source, spec.key_norm, spec.head_size)};
   }
 
+  LoadedExperts load(LayerSource& source, const ExpertsStep& step) {
+    const TensorView norm = load_norm(source, step.norm, step.y_columns());
+    const ops::ExpertsLayers layers{.expert = [&](int number) { return source.expert(step, number); },
+                                    .router = source.linears(step.router).front()};
+    const auto layer = std::make_shared<ops::Experts>(step.config, layers);
+    info_.weight_bytes += layer->bytes();
+    return {step.y, norm, layer};
+  }
+
+  static std::size_t workspace_bytes(const LoadedExperts& experts, const StepSize& size) {
+    return experts.layer->workspace_bytes(size.tokens);
+  }
+
   static std::size_t workspace_bytes(const LoadedGemm& gemm, const StepSize& size) {
     std::size_t bytes = 0;
     for (const ops::LinearPtr& layer : gemm.layers)
@@ -212,7 +238,7 @@ class Decoder final : public Network {
     return {.x = x,
             .y = y,
             .norm_weight = norm,
-            .norm_epsilon = norm_epsilon_,
+            .norm_epsilon = hidden_epsilon_,
             .stream = pass.step.stream,
             .workspace = pass.workspace};
   }
@@ -239,6 +265,17 @@ class Decoder final : public Network {
     }
   }
 
+  void run(const LoadedExperts& experts, const Pass& pass) const {
+    const TensorView y = pass.rows(experts.y, experts.layer->hidden_size());
+    experts.layer->run({.x = y,
+                        .y = y,
+                        .norm_weight = experts.norm,
+                        .norm_epsilon = hidden_epsilon_,
+                        .residual = true,
+                        .stream = pass.step.stream,
+                        .workspace = pass.workspace});
+  }
+
   CachePages cache_pages(const LoadedAttention& attention, const Step& step, bool keys) const {
     return layer_pages(attention.step.spec, cache_bits_)
         .view(keys, static_cast<std::byte*>(step.cache) + attention.page_offset, step.cache_pages,
@@ -251,7 +288,7 @@ class Decoder final : public Network {
     call.rope_frequencies = attention.rope_frequencies;
     call.query_norm_weight = attention.query_norm;
     call.key_norm_weight = attention.key_norm;
-    call.norm_epsilon = norm_epsilon_;
+    call.norm_epsilon = head_epsilon_;
     call.key_pages = cache_pages(attention, pass.step, true);
     call.value_pages = cache_pages(attention, pass.step, false);
     call.page_table = pass.step.page_table;
@@ -268,7 +305,9 @@ class Decoder final : public Network {
   DType dtype_;
   int cache_bits_;
   bool batch_invariant_;
-  float norm_epsilon_;
+  float head_epsilon_;  ///< For the norms of query and key heads.
+  float hidden_epsilon_;
+  float embedding_factor_;
   NetworkInfo info_;
 
   std::vector<std::shared_ptr<void>> vectors_;  ///< Owns the norm weights and the frequencies.
@@ -277,12 +316,20 @@ class Decoder final : public Network {
   std::vector<ops::AttentionShape> shapes_;
   std::size_t page_bytes_ = 0;  ///< Of the layers that are loaded so far.
   ops::LinearPtr embedding_;
-  std::vector<std::variant<LoadedGemm, LoadedAttention>> steps_;
+  std::vector<std::variant<LoadedGemm, LoadedAttention, LoadedExperts>> steps_;
   TensorView final_norm_;
   ops::LinearPtr head_;
 };
 
 }  // namespace
+
+ops::PackedExpert LayerSource::expert(const ExpertsStep& step, int number) {
+  ops::PackedExpert packed;
+  for (const ProjectionGroup& group : step.expert(number)) {
+    for (const ops::LinearPtr& layer : linears(group)) packed.push_back({layer});
+  }
+  return packed;
+}
 
 PageFormat page_format(const DecoderConfig& config, const ModelOptions& options) {
   PageFormat format{.tokens = kPageTokens};

@@ -9,6 +9,7 @@
 #include "models/decoder_steps.h"
 #include "models/network.h"
 #include "ops/gemm/linear.h"
+#include "ops/moe/packing.h"
 
 namespace halfbyte::models {
 
@@ -19,6 +20,9 @@ class LayerSource {
 
   /// One layer for the whole group, or else one for each part. A tied embedding may be followed by its head.
   virtual std::vector<ops::LinearPtr> linears(const ProjectionGroup& group) = 0;
+
+  /// By default from `linears`, whose layers must then have one input order for all experts.
+  virtual ops::PackedExpert expert(const ExpertsStep& step, int number);
 
   /// `name` is without ".weight".
   virtual std::vector<float> norm_weight(const std::string& name, std::int64_t size) = 0;

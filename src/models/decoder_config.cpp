@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/check_number.h"
 #include "ops/attention/attention.h"
+#include "ops/moe/packing.h"
 
 namespace halfbyte::models {
 namespace {
@@ -25,6 +26,16 @@ void validate(const RopeConfig& rope) {
                  rope.high_frequency_factor - rope.low_frequency_factor);
 }
 
+void validate_experts(const MlpSpec& mlp) {
+  ops::check_config({.experts = mlp.experts, .top_k = mlp.top_k});
+  if (mlp.router.name.empty()) fail("router: expected a name, found none");
+  for (const LinearSpec* linear : {&mlp.gate, &mlp.up, &mlp.down}) {
+    if (linear->name.find(kExpertNumber) == std::string::npos)
+      fail("layer_specs: expected ", kExpertNumber, " in the name of an expert's matrix, found ",
+           linear->name);
+  }
+}
+
 void validate(const LayerSpec& layer) {
   const AttentionSpec& attention = layer.attention;
   check_range("intermediate_size", layer.mlp.intermediate_size, 1, kMaxWidth);
@@ -37,6 +48,8 @@ void validate(const LayerSpec& layer) {
   }
   if (attention.head_size % 2 != 0) fail("head_size: expected an even number, found ", attention.head_size);
   validate(attention.rope);
+  if (attention.score_scale != 0) check_positive("score_scale", attention.score_scale);
+  if (layer.mlp.experts != 0) validate_experts(layer.mlp);
   if (layer.attention_norm.empty() || layer.mlp_norm.empty() ||
       attention.query_norm.empty() != attention.key_norm.empty()) {
     fail(
@@ -58,6 +71,11 @@ void validate(const DecoderConfig& config) {
   check_range("max_context", config.max_context, 1, kMaxWidth);  // Positions must be exact in float32.
   check_range("layers", config.layers, 1, kMaxCount);
   check_positive("norm_epsilon", config.norm_epsilon);
+  check_positive("embedding_scale", config.embedding_scale);
+  check_positive("residual_scale", config.residual_scale);
+  check_positive("logit_scale", config.logit_scale);
+  check_positive("embedding_scale / residual_scale", embedding_factor(config));
+  check_positive("norm_epsilon / residual_scale^2", hidden_epsilon(config));
   if (config.final_norm.empty()) fail("final_norm: expected a name, found none");
   if (!config.layer_specs.empty() && std::ssize(config.layer_specs) != config.layers) {
     fail("layer_specs: expected none, or one for each of the ", config.layers, " layers, found ",
@@ -96,7 +114,7 @@ halfbyte::LayerSpec halfbyte::DecoderConfig::layer_spec(int layer) const {
   if (!layer_specs.empty()) return layer_specs[layer];
   const std::string block = concat("model.layers.", layer, '.');
   const std::string attention = block + "self_attn.";
-  const std::string mlp = block + "mlp.";
+  const std::string mlp = block + (experts == 0 ? "mlp." : "mlp.experts.{}.");
   return {block + "input_layernorm",
           {query_heads,
            kv_heads,
@@ -112,5 +130,9 @@ halfbyte::LayerSpec halfbyte::DecoderConfig::layer_spec(int layer) const {
           {intermediate_size,
            {mlp + "gate_proj", mlp_bias},
            {mlp + "up_proj", mlp_bias},
-           {mlp + "down_proj", mlp_bias}}};
+           {mlp + "down_proj", mlp_bias},
+           experts,
+           top_k,
+           /*normalize=*/true,
+           {experts == 0 ? "" : block + "mlp.gate"}}};
 }

@@ -1,6 +1,7 @@
 // What follows from a decoder's configuration alone: its checks and its rotary frequencies.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "halfbyte/model.h"
@@ -11,6 +12,18 @@ namespace halfbyte::models {
 /// Throws unless the sizes make sense and, in the second form, the device can run them with these options.
 void validate(const DecoderConfig& config);
 void validate(const DecoderConfig& config, const ModelOptions& options);
+
+/// What an expert's number replaces in the names of an MlpSpec.
+inline constexpr std::string_view kExpertNumber = "{}";
+
+// The hidden rows are kept divided by `residual_scale`, so that each branch is added as it is. Only RMS norms
+// read them, and those give the same result if their epsilon is divided by that scale's square.
+inline float embedding_factor(const DecoderConfig& config) {
+  return config.embedding_scale / config.residual_scale;
+}
+inline float hidden_epsilon(const DecoderConfig& config) {
+  return config.norm_epsilon / (config.residual_scale * config.residual_scale);
+}
 
 /// [head_size / 2]
 std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size);

@@ -10,6 +10,7 @@
 #include "models/decoder_steps.h"
 #include "models/sequence_attention.h"
 #include "models/weight_checks.h"
+#include "ops/scale/scale.h"
 #include "quantize/awq.h"
 #include "quantize/gptq.h"
 
@@ -84,6 +85,10 @@ class BlockPass {
     for (std::int32_t& input : producer.sources) input = input / size / shared * size + input % size;
   }
 
+  void operator()(const ExpertsStep& step) const {
+    fail<UnsupportedError>(step.router.parts[0].name, ": a mixture of experts cannot be calibrated");
+  }
+
   QuantizedBlock take_result() { return std::move(block_); }
 
  private:
@@ -110,7 +115,7 @@ class BlockPass {
     const std::vector<float> weight = to_floats(read(norm + ".weight", {width}).tensor);
     for_each_row(x.rows(), width, [&](std::int64_t t) {
       const float mean_square = quantize::dot(x[t].data(), x[t].data(), width) / static_cast<float>(width);
-      const float inverse = 1 / std::sqrt(mean_square + config_.norm_epsilon);
+      const float inverse = 1 / std::sqrt(mean_square + hidden_epsilon(config_));
       for (std::int64_t i = 0; i < width; ++i) x[t][i] *= inverse * weight[i];
     });
     return x;
@@ -216,6 +221,7 @@ DecoderQuantizer::DecoderQuantizer(const DecoderConfig& config, const QuantizerO
   if (embeddings.elements() == 0) fail("embeddings: expected at least one token, found none");
   hidden_ = FloatMatrix(TensorView(embeddings.data, embeddings.dtype,
                                    {embeddings.shape[0] * sequence_tokens_, config.hidden_size}));
+  ops::scale(hidden_.view(), embedding_factor(config), {});
 }
 
 QuantizedBlock DecoderQuantizer::quantize_next_block(const WeightReader& weights,

@@ -9,6 +9,8 @@ namespace halfbyte::models {
 //     hidden = hidden + o_proj(heads)
 //     inner  = swiglu(gate_up_proj(norm(hidden)))
 //     hidden = hidden + down_proj(inner)
+//
+// With experts, one call takes the place of the last two.
 std::vector<BlockStep> block_steps(const DecoderConfig& config, int layer) {
   const auto [attention_norm, attention, mlp_norm, mlp] = config.layer_spec(layer);
   const std::int64_t hidden = config.hidden_size;
@@ -21,16 +23,35 @@ std::vector<BlockStep> block_steps(const DecoderConfig& config, int layer) {
   const ProjectionGroup qkv{{matrix(attention.query, queries, hidden), matrix(attention.key, keys, hidden),
                              matrix(attention.value, keys, hidden)}};
   const ProjectionGroup output{{matrix(attention.output, hidden, queries)}};
-  const ProjectionGroup gate_up{{matrix(mlp.gate, inner, hidden), matrix(mlp.up, inner, hidden)},
-                                /*interleaved=*/true};
-  const ProjectionGroup down{{matrix(mlp.down, hidden, inner)}};
-  return {
+  ProjectionGroup gate_up{{matrix(mlp.gate, inner, hidden), matrix(mlp.up, inner, hidden)},
+                          /*interleaved=*/true};
+  ProjectionGroup down{{matrix(mlp.down, hidden, inner)}};
+  std::vector<BlockStep> steps{
       GemmStep{.group = qkv, .x = kHidden, .y = kQkv, .norm = attention_norm},
       AttentionStep{.spec = attention, .x = kQkv, .y = kHeads},
       GemmStep{.group = output, .x = kHeads, .y = kHidden, .residual = true},
-      GemmStep{.group = gate_up, .x = kHidden, .y = kInner, .norm = mlp_norm},
-      GemmStep{.group = down, .x = kInner, .y = kHidden, .residual = true},
   };
+  if (mlp.experts == 0) {
+    steps.emplace_back(GemmStep{.group = gate_up, .x = kHidden, .y = kInner, .norm = mlp_norm});
+    steps.emplace_back(GemmStep{.group = down, .x = kInner, .y = kHidden, .residual = true});
+    return steps;
+  }
+  const ExpertsConfig mixture{.experts = mlp.experts, .top_k = mlp.top_k, .normalize = mlp.normalize};
+  gate_up.mixture = down.mixture = mixture;
+  const ProjectionGroup router{.parts = {matrix(mlp.router, mlp.experts, hidden)},
+                               .role = ProjectionGroup::Role::router};
+  steps.emplace_back(ExpertsStep{
+      .config = mixture, .router = router, .patterns = {gate_up, down}, .y = kHidden, .norm = mlp_norm});
+  return steps;
+}
+
+std::array<ProjectionGroup, 2> ExpertsStep::expert(int number) const {
+  std::array<ProjectionGroup, 2> groups = patterns;
+  for (ProjectionGroup& group : groups) {
+    for (Projection& part : group.parts)
+      part.name.replace(part.name.find(kExpertNumber), kExpertNumber.size(), std::to_string(number));
+  }
+  return groups;
 }
 
 ProjectionGroup embedding_projection(const DecoderConfig& config) {
@@ -51,6 +72,12 @@ Modules decoder_modules(const DecoderConfig& config) {
       if (const auto* gemm = std::get_if<GemmStep>(&step)) {
         modules.groups.push_back(gemm->group);
         modules.norms.push_back(gemm->norm);
+      } else if (const auto* experts = std::get_if<ExpertsStep>(&step)) {
+        modules.groups.push_back(experts->router);
+        for (int number = 0; number < experts->config.experts; ++number) {
+          for (ProjectionGroup& group : experts->expert(number)) modules.groups.push_back(std::move(group));
+        }
+        modules.norms.push_back(experts->norm);
       } else {
         const AttentionSpec& spec = std::get<AttentionStep>(step).spec;
         modules.norms.insert(modules.norms.end(), {spec.query_norm, spec.key_norm});
@@ -77,7 +104,8 @@ AttentionCall AttentionStep::call(const TensorView& qkv, const TensorView& heads
           .queries = qkv.slice(1, 0, y_columns()),
           .keys = qkv.slice(1, y_columns(), keys),
           .values = qkv.slice(1, y_columns() + keys, keys),
-          .out = heads};
+          .out = heads,
+          .scale = spec.score_scale};
 }
 
 }  // namespace halfbyte::models

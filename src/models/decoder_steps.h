@@ -2,11 +2,14 @@
 // layers and calibrating it all go through these steps.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "halfbyte/experts.h"
 #include "models/decoder_config.h"
 #include "ops/attention/attention.h"
 
@@ -22,12 +25,13 @@ struct Projection {
 
 /// Matrices that read the same input, and run as one layer if their formats allow it.
 struct ProjectionGroup {
-  enum class Role { block, embedding, head };
+  enum class Role { block, router, embedding, head };
 
   std::vector<Projection> parts;
   bool interleaved = false;  ///< Joined row by row, rather than one below the other.
   Role role = Role::block;
-  bool tied = false;  ///< An embedding that is the head too.
+  bool tied = false;                       ///< An embedding that is the head too.
+  std::optional<ExpertsConfig> mixture{};  ///< If it belongs to an expert.
 
   /// The rows of all its parts.
   std::int64_t out_features() const;
@@ -62,7 +66,20 @@ struct AttentionStep {
   AttentionCall call(const TensorView& qkv, const TensorView& heads) const;
 };
 
-using BlockStep = std::variant<GemmStep, AttentionStep>;
+/// y += experts(norm(y))
+struct ExpertsStep {
+  ExpertsConfig config;
+  ProjectionGroup router;
+  std::array<ProjectionGroup, 2> patterns;  ///< Their names have `kExpertNumber`.
+  Buffer y;
+  std::string norm;
+
+  /// The gate and the up projection, and then the down projection.
+  std::array<ProjectionGroup, 2> expert(int number) const;
+  std::int64_t y_columns() const { return router.parts[0].in_features; }
+};
+
+using BlockStep = std::variant<GemmStep, AttentionStep, ExpertsStep>;
 
 /// They begin and end with `kHidden`.
 std::vector<BlockStep> block_steps(const DecoderConfig& config, int layer);

@@ -88,6 +88,17 @@ class NamedLayers final : public LayerSource {
     return layers;
   }
 
+  ops::PackedExpert expert(const ExpertsStep& step, int number) override {
+    const auto read = [&](const ProjectionGroup& group, std::size_t index) {
+      Part part = read_part(group, group.parts[index]);
+      round_or_check(group, group.parts[index], part);
+      return LinearWeights{std::move(part.matrix), std::move(part.bias)};
+    };
+    const auto [gate_up, down] = step.expert(number);
+    return ops::pack_expert({read(gate_up, 0), read(gate_up, 1), read(down, 0)}, activation_dtype(options_),
+                            linear_options(options_));
+  }
+
   std::vector<float> norm_weight(const std::string& name, std::int64_t size) override {
     return checked_vector(name + ".weight", required_weight(reader_, name + ".weight"), size);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "ops/moe/packing.h"
 #include "ops/sparse_ffn/channel_mix.h"
 #include "quantize/rounding.h"
 
@@ -66,10 +67,11 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
                              WeightFormat format) {
     format = device_format(format, options);
     const auto plan = [&](std::int64_t rows) {
-      return ops::plan_linear(format, rows, linear_options(options));
+      return group.mixture ? ops::plan_expert_matrix(format, *group.mixture, rows, linear_options(options))
+                           : ops::plan_linear(format, rows, linear_options(options));
     };
-    layers.push_back(
-        {std::move(names), format, plan(1), group.role == Role::block ? plan(prefill_rows).kernel : ""});
+    const bool in_block = group.role == Role::block || group.role == Role::router;
+    layers.push_back({std::move(names), format, plan(1), in_block ? plan(prefill_rows).kernel : ""});
   };
 
   const auto add_group = [&](const ProjectionGroup& group) {
