@@ -63,10 +63,19 @@ def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer])
         "Model": f"{name} ({str(source.checkpoint.config['model_type']).lower()})",
         "Shape": f"{config.layers} blocks of width {config.hidden_size}, {config.query_heads} query and "
         f"{config.kv_heads} KV heads of {config.head_size}, vocabulary {config.vocabulary_size}",
+        **_experts(source),
         **_device_and_weights(source, layers),
         "Cache": f"{width}, {terminal.size_text(per_token)} a token, "
         f"{whole} for the whole context of {config.max_context}",
     }
+
+
+def _experts(source: DecoderSource) -> dict[str, str]:
+    if not source.mixtures:
+        return {}
+    mlp, blocks = source.mixtures[0], len(source.mixtures)
+    chosen = f"{mlp.top_k} of {mlp.experts} for each token"
+    return {"Experts": f"{chosen}, of width {mlp.intermediate_size}, in {blocks} blocks"}
 
 
 def _rwkv_summary(name: str, source: RwkvSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
@@ -97,14 +106,14 @@ def _device_and_weights(
 
 
 def _table(source: Source, layers: list[_core.PlannedLayer]) -> Table:
-    """Layers that differ only in their block share a row."""
-    blocks: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    """Layers that differ only in their block or their expert share a row."""
+    blocks: dict[tuple[str, ...], set[int]] = defaultdict(set)
     sizes: dict[tuple[str, ...], int] = defaultdict(int)
     for layer in layers:
         row = _describe(source, layer)
         sizes[row] += layer.bytes
         if block := _IN_BLOCK.match(layer.parts[0]):
-            blocks[row].append(int(block[1]))
+            blocks[row].add(int(block[1]))
 
     table = Table(box=None, pad_edge=False)
     for title in ("Layer", "Blocks", "N x K", "Format", "Bits"):
@@ -113,7 +122,9 @@ def _table(source: Source, layers: list[_core.PlannedLayer]) -> Table:
     table.add_column("Kernel", no_wrap=True)
     for row, size in sizes.items():
         name, shape, layout, bits, kernel = row
-        table.add_row(name, _ranges(blocks[row]), shape, layout, bits, terminal.size_text(size), kernel)
+        table.add_row(
+            name, _ranges(sorted(blocks[row])), shape, layout, bits, terminal.size_text(size), kernel
+        )
     return table
 
 
@@ -125,6 +136,10 @@ def _describe(source: Source, layer: _core.PlannedLayer) -> tuple[str, ...]:
         layout = source.describe(f"{layer.parts[0]}.weight").layout
     else:
         name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
+        if ".experts." in layer.parts[0]:
+            name = f"experts' {name}"
+        elif any(layer.parts[0] == mlp.router.name for mlp in source.mixtures):
+            name = "router"
         layout = source.checkpoint.describe(layer.parts[0]).layout
     kernel = layer.decode_kernel
     if layer.prefill_kernel not in ("", kernel):

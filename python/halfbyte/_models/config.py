@@ -61,7 +61,7 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     """Refuses by name whatever the decoder would compute differently from Transformers."""
     model_type = _model_type(Keys(config))
     keys = Keys({key: _given_or_default(config, model_type, key) for key in _DEFAULTED} | dict(config))
-    _refuse_other_arithmetic(keys)
+    _refuse_other_arithmetic(keys, ARCHITECTURES[model_type].OWN_KEYS)
 
     decoder = _core.DecoderConfig()
     decoder.vocabulary_size = keys.size("vocab_size")
@@ -77,6 +77,9 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     )
     decoder.rope = _rope(keys, model_type)
     decoder.tied_head = keys.flag("tie_word_embeddings")
+    decoder.embedding_scale = keys.number("embedding_multiplier", 1)
+    decoder.residual_scale = keys.number("residual_multiplier", 1)
+    decoder.logit_scale = 1 / keys.number("logits_scaling", 1)
     try:
         decoder.validate()  # Before a spec is made for each of its layers.
         decoder.layer_specs = [
@@ -121,10 +124,11 @@ def _model_type(keys: Keys) -> str:
     return model_type
 
 
-def _refuse_other_arithmetic(keys: Keys) -> None:
+def _refuse_other_arithmetic(keys: Keys, applied: tuple[str, ...] = ()) -> None:
     for key, value in keys.values.items():
         if (
             key in _NEUTRAL_VALUES
+            and key not in applied
             and (value.lower() if isinstance(value, str) else value) not in _NEUTRAL_VALUES[key]
         ):
             raise UnsupportedError(f"{key} = {value!r} is not supported")

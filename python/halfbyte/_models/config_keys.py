@@ -40,5 +40,11 @@ class Keys:
     def names(self, key: str) -> list[str]:
         return [str(name) for name in self._get(key, [], (list,), "a list")]
 
+    def integers(self, key: str) -> list[int]:
+        values = self._get(key, [], (list,), "a list")
+        if not all(type(value) is int for value in values):
+            raise CheckpointError(f"{key}: expected a list of whole numbers, found {values!r:.80}")
+        return list(values)
+
     def table(self, key: str) -> "Keys":
         return Keys(self._get(key, {}, (dict,), "an object"))

@@ -18,6 +18,7 @@ from halfbyte._formats.files import first_of, naming, optional_json
 from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
 from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
+from halfbyte._models.stacks import unstack
 from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
 
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
@@ -68,6 +69,8 @@ class DecoderSource:
             and not self.checkpoint.has_module(embedding)
         ):
             tensors[f"{embedding}.weight"] = tensors.pop(f"{head}.weight")
+        self.mixtures = [spec.mlp for spec in self.config.layer_specs if spec.mlp.experts]
+        self.has_stacks = self._unstack_experts()
         modules = _core.decoder_modules(self.config)
         self.projections = [part for group in modules.groups for part in group.parts]
         self._matrices = [part.name for part in self.projections]
@@ -136,6 +139,15 @@ class DecoderSource:
         with naming(self.checkpoint.folder):
             rows = _core.prefill_chunk(self.options)
             return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)
+
+    def _unstack_experts(self) -> bool:
+        found = False
+        for mlp in self.mixtures:
+            block = mlp.gate.name.partition("experts.{}")[0]
+            parts = [linear.name.rpartition(".")[2] for linear in (mlp.gate, mlp.up, mlp.down)]
+            with naming(self.checkpoint.folder):
+                found |= unstack(self.checkpoint.tensors, block, mlp.experts, parts)
+        return found
 
     def _read_end_tokens(self) -> set[int]:
         found: set[int] = set()

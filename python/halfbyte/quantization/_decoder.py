@@ -42,6 +42,15 @@ class DecoderJob:
         self._checkpoint, self._config = source.checkpoint, source.config
         if key := self._checkpoint.cache_key:
             raise UnsupportedError(f"{self._checkpoint.folder}: converting would lose its {key}")
+        if source.has_stacks:
+            raise UnsupportedError(
+                f"{source.path}: stacked experts have no quantized form that other programs read; "
+                "round them while loading, with the option weights"
+            )
+        if source.mixtures and sample is not None:
+            raise UnsupportedError(
+                "calibration: a mixture of experts cannot be calibrated; use the method rtn"
+            )
         shards = {tensor.file for tensor in self._checkpoint.tensors.values() if tensor.file}
         self._inputs: list[PathLike] = [self._checkpoint.folder, *shards]  # Shards may lie in subfolders.
         if isinstance(choices.calibration, os.PathLike):
@@ -53,7 +62,8 @@ class DecoderJob:
         formats = {module: self._checkpoint.describe(module).format for module in linears}
         self._recipe: Recipe | None = None
         if all(stored.dense for stored in formats.values()):
-            blocks = {module: stored for module, stored in formats.items() if module != self._config.head}
+            kept = {self._config.head, *(mlp.router.name for mlp in source.mixtures)}
+            blocks = {module: stored for module, stored in formats.items() if module not in kept}
             widths = {stored.in_features for stored in blocks.values()}
             self._recipe = Recipe(choices, format, widths, self._config.max_context)
             formats.update({module: self._recipe.applied_to(stored) for module, stored in blocks.items()})

@@ -5,6 +5,7 @@ from halfbyte._models.config_keys import Keys
 
 CLASS_NAME = "LlamaForCausalLM"
 ALWAYS_SLIDING = False
+OWN_KEYS: tuple[str, ...] = ()
 
 
 def layer_spec(keys: Keys, decoder: _core.DecoderConfig, layer: int) -> _core.LayerSpec:
