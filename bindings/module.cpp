@@ -25,6 +25,7 @@ void bind_all(nb::module_& module) {
   bind_kv_cache(module);
   bind_layouts(module);
   bind_linear(module);
+  bind_experts(module);
   bind_svdq(module);
   bind_vecquant(module);
   bind_rwkv_ops(module);
