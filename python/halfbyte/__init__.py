@@ -10,6 +10,7 @@ from halfbyte._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from halfbyte._experts import Experts
 from halfbyte._generation.continuations import TokenLogprobs
 from halfbyte._generation.stream import Stream
 from halfbyte._kv_cache import KvCache
@@ -28,6 +29,7 @@ __all__ = [
     "CheckpointWarning",
     "DeviceError",
     "Error",
+    "Experts",
     "KvCache",
     "Linear",
     "Model",

@@ -22,9 +22,9 @@ LIBRARY = """
 """
 OPERATORS = """
     kernel_choice operands reference sequences
-    act_quant attention dense_gemm elementwise gather norm recurrence sample vecquant
+    act_quant attention dense_gemm elementwise gather norm recurrence sample scale vecquant
     gemm
-    sparse_ffn
+    moe sparse_ffn
 """
 PACKAGE = """
     _errors _model_files
@@ -33,7 +33,7 @@ PACKAGE = """
     _devices _formats _output _vecquant
     _kv_cache _linear _text
     _models rwkv_ops svdq
-    _generation torch
+    _experts _generation torch
     _model compat diffusers transformers
     __init__
     _serve bench quantization
