@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from halfbyte._errors import ArgumentError
-from halfbyte.bench import _attention, _svdq, _vecquant
+from halfbyte.bench import _attention, _experts, _svdq, _vecquant
 from halfbyte.bench._rwkv_model import RWKV_0B4, RWKV_1B5, RWKV_7B, Rwkv
 
 
@@ -44,6 +44,9 @@ class Decoder:
     layers: int
     vocabulary_size: int
     head_size: int = 128
+    qk_norm: bool = False
+    experts: int = 0
+    top_k: int = 0
 
     def block(self) -> tuple[Matrix, ...]:
         """The four products of one block, with queries, keys and values fused, and gate and up."""
@@ -94,12 +97,23 @@ class ServeCase:
 
 # One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
 # `value`, `baselines` by name, and any other facts.
-OperatorCase = _attention.AttentionCase | _svdq.SvdqCase | _vecquant.VecquantCase
+OperatorCase = _attention.AttentionCase | _experts.ExpertsCase | _svdq.SvdqCase | _vecquant.VecquantCase
 Case = LinearCase | ModelCase | ServeCase | OperatorCase
 
 LLAMA_8B = Decoder(4096, 14336, query_heads=32, kv_heads=8, layers=32, vocabulary_size=128256)
 LLAMA_70B = Decoder(8192, 28672, query_heads=64, kv_heads=8, layers=80, vocabulary_size=128256)
 QWEN_7B = Decoder(3584, 18944, query_heads=28, kv_heads=4, layers=28, vocabulary_size=152064)
+QWEN3_MOE = Decoder(
+    2048,
+    768,
+    query_heads=32,
+    kv_heads=4,
+    layers=48,
+    vocabulary_size=151936,
+    qk_norm=True,
+    experts=128,
+    top_k=8,
+)
 
 HEADLINE = "w4a16"
 QUICK = {"cuda": ("w4a16.m1", "w4a16.m16"), "cpu": ("cpu.w4a8.m1", "cpu.w4a8.m16")}
@@ -152,6 +166,9 @@ def _gpu_cases() -> Iterator[Case]:
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
     yield ModelCase("llama8b.prefill.1x2048", LLAMA_8B, sequences=1, context=2048, prefill=True)
+
+    yield from _experts.gpu_cases()
+    yield ModelCase("qwen3moe.decode.b1", QWEN3_MOE, sequences=1, context=1024)
 
     # A state has one size whatever it has read, so decoding needs no long prompt.
     for family, sizes in (("rwkv7", RWKV_7B), ("rwkv7.1b5", RWKV_1B5)):

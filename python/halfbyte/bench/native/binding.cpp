@@ -8,6 +8,7 @@
 
 #include "bench/native/attention_bench.h"
 #include "bench/native/environment.h"
+#include "bench/native/experts_bench.h"
 #include "bench/native/linear_bench.h"
 #include "bench/native/model_bench.h"
 #include "bench/native/rwkv_bench.h"
@@ -78,6 +79,14 @@ void bind_vecquant_bench(nb::module_& module) {
   module.def("measure_vecquant", bench::measure_vecquant, "device"_a, "problem"_a, "rotation_bytes"_a);
 }
 
+void bind_experts_bench(nb::module_& module) {
+  nb::class_<bench::ExpertsMeasurement, Measurement>(module, "ExpertsMeasurement")
+      .def_ro("read_bytes", &bench::ExpertsMeasurement::read_bytes)
+      .def_ro("copies", &bench::ExpertsMeasurement::copies);
+  module.def("measure_experts", bench::measure_experts, "config"_a, "gate_format"_a, "options"_a, "tokens"_a,
+             "rotation_bytes"_a);
+}
+
 void bind_svdq_bench(nb::module_& module) {
   using bench::SvdqEpilogue;
   using bench::SvdqMeasurement;
@@ -143,6 +152,7 @@ void bind_bench(nb::module_& module) {
   bind_linear_bench(module);
   bind_attention_bench(module);
   bind_vecquant_bench(module);
+  bind_experts_bench(module);
   bind_svdq_bench(module);
   bind_model_bench(module);
 }
