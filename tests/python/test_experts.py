@@ -1,0 +1,158 @@
+"""`halfbyte.Experts` against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import halfbyte
+import packers
+from halfbyte.bench import _cases, _own
+from halfbyte.bench._experts import ExpertsCase
+
+HIDDEN, INNER, COUNT = 128, 64, 4
+SHAPES = {"gate_proj": (INNER, HIDDEN), "up_proj": (INNER, HIDDEN), "down_proj": (HIDDEN, INNER)}
+
+
+def dense_block(shared=False):
+    rng = np.random.default_rng(0)
+    experts = [f"experts.{number}" for number in range(COUNT)] + ["shared_expert"] * shared
+    shapes = {f"{expert}.{part}": shape for expert in experts for part, shape in SHAPES.items()}
+    shapes |= {"gate": (COUNT, HIDDEN)} | ({"shared_expert_gate": (1, HIDDEN)} if shared else {})
+    return {
+        f"{name}.weight": rng.normal(0, shape[1] ** -0.5, shape).astype(np.float16)
+        for name, shape in shapes.items()
+    }
+
+
+def expected(weights, x, top_k=2, normalize=True, routing=None):
+    x = x.astype(np.float64)
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T.astype(np.float64) + weights.get(f"{name}.bias", 0)
+
+    def mlp(name):
+        gate = linear(f"{name}.gate_proj", x)
+        return linear(f"{name}.down_proj", gate / (1 + np.exp(-gate)) * linear(f"{name}.up_proj", x))
+
+    if routing is None:
+        scores = np.exp(linear("gate", x))
+        chosen = np.argsort(-scores)[..., :top_k]
+        shares = np.take_along_axis(scores, chosen, -1)
+        routing = chosen, shares / (shares if normalize else scores).sum(-1, keepdims=True)
+    chosen, shares = routing
+    y = sum(((chosen == e) * shares).sum(-1, keepdims=True) * mlp(f"experts.{e}") for e in range(COUNT))
+    if "shared_expert_gate.weight" in weights:
+        y += mlp("shared_expert") / (1 + np.exp(-linear("shared_expert_gate", x)))
+    return y
+
+
+def make(tensors, config=None, device="cpu", **options):
+    options = {"top_k": 2, "dtype": "float16"} | options
+    return halfbyte.Experts.from_checkpoint(tensors, config, device, "float", **options)
+
+
+def tokens(*shape):
+    return np.random.default_rng(1).normal(0, 1, (*shape, HIDDEN)).astype(np.float16)
+
+
+def assert_close(found, wanted):
+    assert (found.shape, found.dtype) == (wanted.shape, np.float16)
+    assert np.linalg.norm(found - wanted) < 2e-3 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_dense_experts_with_biases_and_a_shared_one(device, normalize):
+    weights = dense_block(shared=True)
+    weights["gate.bias"] = np.linspace(-1, 1, COUNT, dtype=np.float32)
+    weights["experts.1.up_proj.bias"] = np.linspace(-1, 1, INNER, dtype=np.float32)
+    layer, x = make(weights, device=device, normalize=normalize), tokens(2, 3)
+    assert_close(layer(x), expected(weights, x, normalize=normalize))
+    assert layer(x[:0]).shape == (0, 3, HIDDEN)
+    assert repr(layer) == f"Experts(experts=4, top_k=2, hidden_size=128, device={layer.device!r})"
+    assert 1 <= layer.nbytes / sum(array.nbytes for array in weights.values()) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("pack", "shuffled"), [(packers.awq, False), (packers.gptq, True), (packers.compressed, True)]
+)
+def test_quantized_experts_beside_dense_ones(device, pack, shuffled):
+    weights = dense_block()
+    tensors = dict(weights)
+    for seed, (number, part) in enumerate(itertools.product((0, 1, 3), SHAPES)):
+        layer = packers.random_layer(*SHAPES[part], shuffled=shuffled, seed=seed)
+        parts, config = pack(layer)
+        module = f"experts.{number}.{part}"
+        del tensors[f"{module}.weight"]
+        tensors |= packers.flatten({module: parts})
+        weights[f"{module}.weight"] = layer.weight()
+    x = tokens(9)
+    assert_close(make(tensors, config, device)(x), expected(weights, x))
+
+
+@pytest.mark.parametrize(
+    ("router", "gate_up", "down"),
+    [
+        ("gate.weight", "experts.gate_up_proj", "experts.down_proj"),
+        ("router.layer.weight", "input_linear.weight", "output_linear.weight"),
+    ],
+)
+def test_stacked_experts_are_the_same_layer(router, gate_up, down):
+    weights = dense_block()
+    gates, ups, downs = (
+        np.stack([weights[f"experts.{e}.{part}.weight"] for e in range(COUNT)]) for part in SHAPES
+    )
+    stacked = {router: weights["gate.weight"], gate_up: np.concatenate([gates, ups], 1), down: downs}
+    np.testing.assert_array_equal(make(stacked)(tokens(5)), make(weights)(tokens(5)))
+
+
+@pytest.mark.parametrize("integers", [np.int32, np.int64])
+def test_the_callers_routing(device, integers):
+    weights = dense_block()
+    del weights["gate.weight"]
+    layer, x = make(weights, device=device), tokens(1, 3)
+    routing = (
+        np.array([[[0, 3], [2, 2], [-1, 1]]], integers),
+        np.array([[[0.5, 2], [1, -3], [9, 1]]], np.float32),
+    )
+    assert_close(layer(x, *routing), expected(weights, x, routing=routing))
+    for arguments, message in [
+        ((), "routing: expected experts and weights for a layer without a router"),
+        (routing[:1], "expected both or neither"),
+        ((routing[0][0], routing[1]), r"experts: expected shape \[1, 3, 2\], found \[3, 2\]"),
+        ((routing[0], routing[1][..., :1]), r"weights: expected shape \[1, 3, 2\]"),
+        ((routing[1], routing[1]), "experts: expected .*int32.*found float32"),
+    ]:
+        with pytest.raises(halfbyte.ArgumentError, match=message):
+            layer(x, *arguments)
+
+
+ONES = np.ones((INNER, HIDDEN), np.float16)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"gate.e_score_correction_bias": ONES[0]}, halfbyte.UnsupportedError, "e_score_correction_bias"),
+        ({"experts.gate_up_proj_bias": ONES}, halfbyte.UnsupportedError, "gate_up_proj_bias has no place"),
+        ({"experts.0.w1.weight": ONES}, halfbyte.UnsupportedError, "w1.weight has no place"),
+        ({"experts.2.up_proj.weight": None}, halfbyte.CheckpointError, "experts.2.up_proj: .* missing"),
+        ({"experts.2.up_proj.weight": ONES * np.nan}, halfbyte.CheckpointError, "2.up_proj: expected finite"),
+        ({"experts.2.down_proj.weight": ONES}, halfbyte.ArgumentError, "expert 2: down: expected shape"),
+        ({"shared_expert_gate.weight": ONES[:1]}, halfbyte.ArgumentError, "expected a shared expert"),
+        ({"input_linear.weight": ONES}, halfbyte.CheckpointError, "input_linear.weight: expected shape"),
+        ({"input_linear.weight": ONES[None]}, halfbyte.CheckpointError, "both hold the same weights"),
+    ],
+)
+def test_wrong_tensors_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        make(dense_block() | changes)
+
+
+def test_the_bench_checks_and_times_a_layer_and_a_model(device):
+    case = ExpertsCase("tiny", 3, experts=4, top_k=2, hidden_size=128, intermediate_size=128, dtype="float16")
+    record = case.measure(device, 1)
+    assert record["value"] > 0
+    assert 0 < record["error"] < 0.03
+    model = _cases.Decoder(128, 128, 2, 1, 1, 64, head_size=64, qk_norm=True, experts=3, top_k=2)
+    assert _own.time_model(_own.Target(device, 1), _cases.ModelCase("tiny", model, 1, context=4))["value"] > 0
