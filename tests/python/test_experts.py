@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -88,6 +89,18 @@ def test_quantized_experts_beside_dense_ones(device, pack, shuffled):
         weights[f"{module}.weight"] = layer.weight()
     x = tokens(9)
     assert_close(make(tensors, config, device)(x), expected(weights, x))
+
+
+def test_fp8_experts_each_have_their_scales(device):
+    weights = dense_block()
+    tensors = dict(weights)
+    for index, name in enumerate(name for name in tensors.copy() if name.startswith("experts.")):
+        scale = np.full((1, 1), 0.002 * (index + 1), np.float32)
+        codes = (weights[name] / scale).astype(ml_dtypes.float8_e4m3fn)
+        tensors |= {name: codes, f"{name}_scale_inv": scale}
+        weights[name] = codes.astype(np.float32) * scale
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    assert_close(make(tensors, config, device)(tokens(5)), expected(weights, tokens(5)))
 
 
 @pytest.mark.parametrize(

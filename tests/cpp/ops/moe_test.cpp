@@ -26,6 +26,9 @@ constexpr WeightFormat kDense{.element = Element::float16};
 constexpr WeightFormat kOrdered{.element = Element::int4, .group_size = 32, .ordered_columns = 1};
 constexpr WeightFormat kPadded{.element = Element::int4, .group_size = 32, .ordered_columns = 33};
 constexpr WeightFormat kOddGroups{.element = Element::int4, .group_size = 24};
+constexpr WeightFormat kFp8{.element = Element::e4m3, .group_size = 128};
+constexpr WeightFormat kNvfp4{.element = Element::e2m1, .group_size = 16};
+constexpr WeightFormat kMxfp4{.element = Element::e2m1, .group_size = 32};
 constexpr WeightFormat kW8a8{.element = Element::int8, .int8_inputs = true};
 
 constexpr Formats all(const WeightFormat& format) { return {format, format, format}; }
@@ -224,7 +227,7 @@ class MoeTest : public BackendTest {
 };
 
 TEST_P(MoeTest, SmallLayersOfEachFormat) {
-  for (const WeightFormat& format : {kInt4, kInt8, kDense, kOddGroups, kW8a8}) {
+  for (const WeightFormat& format : {kInt4, kInt8, kDense, kOddGroups, kW8a8, kFp8, kNvfp4, kMxfp4}) {
     make({.formats = {all(format)}});
     check({.rows = 3});
   }

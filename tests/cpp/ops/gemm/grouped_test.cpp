@@ -91,7 +91,9 @@ class GroupedTest : public LinearTest {
 };
 
 TEST_P(GroupedTest, SmallGroupsFollowTheRowStartsOfEachReplay) {
-  for (const WeightFormat& format : {WeightFormat{72, 128, Element::int4, 64}, dense(72, 64)}) {
+  for (const WeightFormat& format :
+       {WeightFormat{72, 128, Element::int4, 64}, WeightFormat{72, 128, Element::e4m3, 128},
+        WeightFormat{72, 64, Element::e2m1, 16}, dense(72, 64)}) {
     make(format, 3);
     check_groups({.rows = 21}, {{0, 2, 2, 21}, {0, 0, 17, 18}, {0, 0, 0, 0}});
   }
