@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-from pathlib import Path
 
 from halfbyte._cli import common, terminal
 from halfbyte._errors import UnsupportedError
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="require this bearer token (default: $HALFBYTE_API_KEY)")
-    add("--name", help="the model's name in the API (default: MODEL, or the last part of its path)")
+    add("--name", help="the model's name in the API (default: MODEL)")
     add("--allow-origin", action="append", default=[], metavar="URL", help="let this site's pages use it")
 
 
@@ -38,8 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         reuse_prefixes=not arguments.no_reuse_prefixes,
         **{name: size for name, size in sizes.items() if size is not None},
     )
-    path = Path(os.path.abspath(arguments.model))  # noqa: PTH100, as Path.resolve would follow links
-    name = arguments.name or (path.name if path.exists() else arguments.model)
+    name = arguments.name or arguments.model
 
     handler = _Notes()
     _serve.log.setLevel(logging.INFO)

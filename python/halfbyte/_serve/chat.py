@@ -14,6 +14,7 @@ from halfbyte._serve.grammars import Grammar, Reasoning
 from halfbyte._serve.parameters import ChatParameters, Function, NamedTool, parse
 from halfbyte._serve.replies import ReplyParser
 from halfbyte._serve.served import ServedModel, check_total
+from halfbyte._text.streaming import ReplyStart
 from halfbyte._text.tokenizer import Tokenizer
 
 _PROMPT_END = 64  # Tokens, which are enough for what a template writes of the reply.
@@ -94,11 +95,12 @@ class _Chat:
 
     def parser(self, guided: bool) -> ReplyParser:
         template = self._format.response_template(bool(self._functions) and not self._must_call, guided)
-        if self._format.own_template and not guided:
+        own = self._format.own_template and not guided
+        if own:
             prefix = self._prompt_end
         else:
             prefix = self._format.thinking[0] if self._prompt_ends_with(self._format.thinking[0]) else ""
-        return ReplyParser(template, prefix, self._tools, self._must_call)
+        return ReplyParser(template, prefix, self._tools, self._must_call, not own and not self._tools)
 
     def _encode(self) -> list[int]:
         messages, variables = conversation.template_messages(self.parameters.messages), self.variables
@@ -158,7 +160,8 @@ class _Reply(Choice):
     def __init__(self, chat: _Chat, guided: bool) -> None:
         tokenizer, parameters = chat.tokenizer, chat.parameters
         stops = [*parameters.stop, *tokenizer.reply_stops]
-        start = tokenizer.reply_start(chat.variables)
+        # A grammar allows white space at the start, as some tokenizers need it.
+        start = tokenizer.reply_start(chat.variables) or (ReplyStart("", "") if guided else None)
         super().__init__(chat.prompt, tokenizer.decoder(None, stops), stops, start)
         self._parser = chat.parser(guided)
         self._parameters = parameters

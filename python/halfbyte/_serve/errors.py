@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from halfbyte._errors import ArgumentError, DeviceError, Error, OutOfMemoryError, UnsupportedError
+from halfbyte._errors import (
+    ArgumentError,
+    CheckpointError,
+    DeviceError,
+    Error,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from halfbyte._text.pieces import PromptTooLongError
 
 log = logging.getLogger("halfbyte.serve")
@@ -50,7 +57,7 @@ def api_error(error: Exception) -> ApiError:
         return ApiError(400, str(error), "context_length_exceeded")
     if isinstance(error, ArgumentError | UnsupportedError):
         return ApiError(400, str(error))
-    if isinstance(error, DeviceError | OutOfMemoryError) or type(error) is Error:
+    if isinstance(error, CheckpointError | DeviceError | OutOfMemoryError) or type(error) is Error:
         log.error("a request failed: %s", error)
         return ApiError(503 if isinstance(error, OutOfMemoryError) else 500, str(error))
     # Another library's message may quote a prompt.

@@ -100,6 +100,8 @@ class _Mask:
 
 def _check(matcher: LLMatcher, parameter: str) -> None:
     if matcher.is_error():
-        # The rest quotes the grammar.
-        cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+        first, *rest = matcher.get_error().splitlines()  # Most of the rest quotes the grammar.
+        cause = " ".join([first, *(line for line in rest if line.startswith("error:"))])
+        # Neither its place in our grammar nor an option of llguidance is of use to a client.
+        cause = re.sub(r"^at \d+\(\d+\): |\. Enable 'coerce_one_of'.*", "", cause)
         raise ArgumentError(f"{parameter}: the schema cannot be followed: {cause}")

@@ -20,17 +20,26 @@ _JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 class ReplyParser:
     """A call that cannot be read, or that names no tool of the request, is content."""
 
-    def __init__(self, template: dict[str, Any], prefix: str, tools: Sequence[Any], only_calls: bool) -> None:
+    def __init__(
+        self,
+        template: dict[str, Any],
+        prefix: str,
+        tools: Sequence[Any],
+        only_calls: bool,
+        only_content: bool,
+    ) -> None:
         """
         Args:
             template: A response template of Transformers.
             prefix: The end of the prompt.
             tools: As the chat template gets them.
             only_calls: What follows the reasoning is calls in JSON, whatever text surrounds them.
+            only_content: What follows the reasoning is content, which then bypasses the template.
         """
         self._parser = response_parser()(template, prefix=prefix, tools=list(tools))
         self._names = {tool["function"]["name"] for tool in tools}
         self._only_calls = only_calls
+        self._only_content = only_content
         self._unshown = ""  # The model's own text since the last that was passed on.
         self._latest = ""  # The last piece. A region is known to have closed only once more text follows.
         self._held: list[str] = []
@@ -51,6 +60,8 @@ class ReplyParser:
                 if self._only_calls and self._held:
                     self._unshown = "".join(self._held)
                     self._add_calls(self._unshown)
+            if self._only_content and self.content and self._parser:
+                self._parser, self._unshown = None, ""
         except (ValueError, RecursionError):
             self._parser = None
         if not self._parser:

@@ -91,7 +91,7 @@ def test_a_random_model_follows_a_schema(server):
     [(_, content, _, reason)] = both_ways(
         server, response_format={"type": "json_object"}, max_tokens=6, seed=0
     )
-    assert (content.lstrip()[0], reason) in [("{", "length"), ("{", "stop")]
+    assert (content[0], reason) in [("{", "length"), ("{", "stop")]
 
 
 def test_a_random_model_calls_the_tools_that_it_must(server):
@@ -115,7 +115,7 @@ def test_a_call_that_is_cut_short_is_content(server):
     [(_, content, calls, reason)] = both_ways(
         server, tools=TOOLS, tool_choice="required", max_tokens=20, seed=0
     )
-    assert (content.lstrip()[:13], calls, reason) == ("<tool_call>\n{", [], "length")
+    assert (content[:13], calls, reason) == ("<tool_call>\n{", [], "length")
 
 
 def test_the_checkpoints_sampling_is_the_default(tmp_path):
@@ -137,7 +137,7 @@ OWN_TEMPLATE = {
     },
 }
 SCRIPTS = {
-    "reasoning": ("", ["<think>", "\nHm", "m.\n", "</think>", "\n\n", "Yes"], ("Hmm.", "Yes", [])),
+    "reasoning": ("", ["<think>", "\nHm", "m.\n", "</think>", "\n\n", "Yes", " <"], ("Hmm.", "Yes <", [])),
     "late tag": ("", ["Say ", "<think>", " now"], (None, "Say <think> now", [])),
     "mistral reasoning": ("[THINK]", ["[THINK]", "Hm", "[/THINK]", "Yes"], ("Hm", "Yes", [])),
     "hermes": (
@@ -194,6 +194,8 @@ def test_replies_are_taken_apart(tmp_path, monkeypatch, name):
     ]
     with serving(write_scripted_model(tmp_path, pieces, template_with(marks), **settings)) as server:
         assert both_ways(server, tools=TOOLS[:1], temperature=0) == expected
+        if not calls:
+            assert both_ways(server, temperature=0) == expected
 
         def by_characters(parser, text, last, push=ReplyParser.push):
             for character in text:
