@@ -78,10 +78,12 @@ Unpacked unpack_compressed_int8(NamedObjects tensors, bool codes, std::int64_t g
       codes);
 }
 
-Unpacked unpack_fp8(NamedObjects tensors, bool codes, std::int64_t block_rows, std::int64_t block_columns) {
+Unpacked unpack_fp8(NamedObjects tensors, bool codes, std::int64_t block_rows, std::int64_t block_columns,
+                    bool fp8_inputs) {
   const char* scale = tensors.contains("weight_scale_inv") ? "weight_scale_inv" : "weight_scale";
   NamedArrays arrays(std::move(tensors));
-  return unpack_layer(Fp8Tensors{arrays["weight"], arrays[scale], block_rows, block_columns, scale}, codes);
+  return unpack_layer(
+      Fp8Tensors{arrays["weight"], arrays[scale], block_rows, block_columns, scale, fp8_inputs}, codes);
 }
 
 Unpacked unpack_nvfp4(NamedObjects tensors, bool codes) {
@@ -171,7 +173,8 @@ void bind_layouts(nb::module_& module) {
              "whole_fields"_a, doc);
   module.def("unpack_compressed_int8", unpack_compressed_int8, "tensors"_a, "codes"_a, "group_size"_a,
              "inputs"_a, doc);
-  module.def("unpack_fp8", unpack_fp8, "tensors"_a, "codes"_a, "block_rows"_a, "block_columns"_a, doc);
+  module.def("unpack_fp8", unpack_fp8, "tensors"_a, "codes"_a, "block_rows"_a, "block_columns"_a,
+             "fp8_inputs"_a, doc);
   module.def("unpack_nvfp4", unpack_nvfp4, "tensors"_a, "codes"_a, doc);
   module.def("unpack_mxfp4", unpack_mxfp4, "tensors"_a, "codes"_a, doc);
   bind_nunchaku(module);

@@ -61,9 +61,10 @@ void bind_weights(nb::module_& module) {
       .value("offset", ZeroKind::offset);
 
   nb::class_<WeightFormat>(module, "WeightFormat")
-      .def(nb::init<std::int64_t, std::int64_t, Element, std::int64_t, ZeroKind, std::int64_t>(),
+      .def(nb::init<std::int64_t, std::int64_t, Element, std::int64_t, ZeroKind, std::int64_t, bool, bool>(),
            "out_features"_a, "in_features"_a, "element"_a, "group_size"_a = 0,
-           "zero_kind"_a = ZeroKind::symmetric, "ordered_columns"_a = 0)
+           "zero_kind"_a = ZeroKind::symmetric, "ordered_columns"_a = 0, "int8_inputs"_a = false,
+           "fp8_inputs"_a = false)
       .def_ro("element", &WeightFormat::element)
       .def_ro("out_features", &WeightFormat::out_features)
       .def_ro("in_features", &WeightFormat::in_features)
@@ -71,6 +72,7 @@ void bind_weights(nb::module_& module) {
       .def_ro("group_size", &WeightFormat::group_size)
       .def_ro("zero_kind", &WeightFormat::zero_kind)
       .def_ro("ordered_columns", &WeightFormat::ordered_columns)
+      .def_ro("fp8_inputs", &WeightFormat::fp8_inputs)
       .def_prop_ro("float_codes", &WeightFormat::float_codes)
       .def_prop_ro("dense_dtype", &WeightFormat::dense_dtype)
       .def_prop_ro("dense", &WeightFormat::dense);

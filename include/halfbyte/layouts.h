@@ -92,6 +92,7 @@ struct Fp8Tensors {
   std::int64_t block_rows = 128;
   std::int64_t block_columns = 128;
   std::string scale_name = "weight_scale";  ///< For errors. Some writers call it `weight_scale_inv`.
+  bool fp8_inputs = false;                  ///< The config prescribes FP8 activations.
 };
 
 /// E2M1 weights in groups of 16. Exactly one of the two tensor scales is given, with shape [1].

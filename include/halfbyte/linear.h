@@ -20,6 +20,7 @@ class Linear;
 /// How a layer treats its input.
 enum class Activations {
   /// The fastest accurate compute type. For weight-only layers: `int8` on the CPU, `floating` on a GPU.
+  /// Hopper rounds the inputs of a layer with `fp8_inputs` where that is faster.
   automatic,
   floating,  ///< Never quantized.
   int8,      ///< W8A8 layers: as their checkpoint says. Others, on the CPU only: rounded in small blocks.

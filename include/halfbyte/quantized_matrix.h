@@ -62,6 +62,9 @@ struct QuantizedMatrix {
   /// [N], or empty for ones. Only with `float_codes`. Kernels apply them to the float32 sums.
   std::vector<ChannelScale> channel_scales;
 
+  /// With E4M3 codes: the checkpoint prescribes inputs that are rounded to E4M3 too.
+  bool fp8_inputs = false;
+
   std::int64_t columns() const {
     return input_order.empty() ? in_features : static_cast<std::int64_t>(input_order.size());
   }

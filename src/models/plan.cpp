@@ -46,7 +46,7 @@ std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts) {
   for (const WeightFormat& part : parts.subspan(1)) {
     const bool same_groups = part.group_size == joined.group_size &&
                              part.ordered_columns == joined.ordered_columns &&
-                             part.int8_inputs == joined.int8_inputs &&
+                             part.int8_inputs == joined.int8_inputs && part.fp8_inputs == joined.fp8_inputs &&
                              (part.zero_kind == ZeroKind::offset) == (joined.zero_kind == ZeroKind::offset);
     if (part.element != joined.element || !(part.dense() || same_groups)) {
       return std::nullopt;

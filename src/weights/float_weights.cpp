@@ -81,6 +81,7 @@ ParsedLayer parse(const Fp8Tensors& layer) {
   }
   ParsedLayer parsed = start_layer("weight", layer.weight, layer.weight.shape[1], 8, layer.block_columns);
   QuantizedMatrix& matrix = parsed.matrix;
+  matrix.fp8_inputs = layer.fp8_inputs;
   const std::int64_t outputs = matrix.out_features;
   const std::int64_t groups = matrix.groups();
   const std::int64_t block_rows = layer.block_rows == -1 ? outputs : std::min(layer.block_rows, outputs);

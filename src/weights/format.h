@@ -39,6 +39,7 @@ struct WeightFormat {
   ZeroKind zero_kind = ZeroKind::symmetric;
   std::int64_t ordered_columns = 0;  ///< The length of the input order; 0 if there is none.
   bool int8_inputs = false;          ///< A W8A8 layer.
+  bool fp8_inputs = false;           ///< As in QuantizedMatrix.
 
   constexpr int bits() const { return bits_of(element); }
   constexpr bool dense() const { return bits() >= 16; }

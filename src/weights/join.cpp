@@ -26,6 +26,7 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
   joined.input_order = first.input_order;
   joined.int8_inputs = first.int8_inputs;
   joined.float_codes = first.float_codes;
+  joined.fp8_inputs = first.fp8_inputs;
   reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
@@ -56,7 +57,7 @@ bool can_join(const QuantizedMatrix& first, const QuantizedMatrix& second) {
   return first.in_features == second.in_features && first.bits == second.bits &&
          first.float_codes == second.float_codes && first.group_size == second.group_size &&
          first.input_order == second.input_order && first.offsets.empty() == second.offsets.empty() &&
-         first.int8_inputs == second.int8_inputs;
+         first.int8_inputs == second.int8_inputs && first.fp8_inputs == second.fp8_inputs;
 }
 
 QuantizedMatrix stack_rows(std::span<const QuantizedMatrix* const> parts) {

@@ -98,6 +98,8 @@ void validate(const QuantizedMatrix& matrix) {
     fail("channel_scales: expected none without float_codes, found ", matrix.channel_scales.size());
   }
   check_int8_inputs(format_of(matrix));
+  if (matrix.fp8_inputs && format_of(matrix).element != Element::e4m3)
+    fail("fp8_inputs: expected E4M3 codes, found others");
   if (matrix.int8_inputs) validate(*matrix.int8_inputs);
 }
 
@@ -152,6 +154,7 @@ WeightFormat format_of(const QuantizedMatrix& matrix) {
   if (!matrix.offsets.empty()) format.zero_kind = ZeroKind::offset;
   format.ordered_columns = std::ssize(matrix.input_order);
   format.int8_inputs = matrix.int8_inputs.has_value();
+  format.fp8_inputs = matrix.fp8_inputs;
   return format;
 }
 

@@ -25,7 +25,8 @@ QuantizedMatrix matrix_like(const QuantizedMatrix& matrix) {
           .bits = matrix.bits,
           .group_size = matrix.group_size,
           .int8_inputs = matrix.int8_inputs,
-          .float_codes = matrix.float_codes};
+          .float_codes = matrix.float_codes,
+          .fp8_inputs = matrix.fp8_inputs};
 }
 
 std::int64_t input_of(const QuantizedMatrix& matrix, std::int64_t column) {

@@ -156,6 +156,11 @@ template <class T, int kCount>
 void wgmma(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
   emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b);
 }
+template <bool kAdds>
+void wgmma_e4m3(float (&d)[64], const std::uint32_t (&a)[4], std::uint64_t b) {
+  if (!kAdds) std::fill_n(d, 64, 0.0F);
+  emulator::wgmma(emulator::Element::e4m3, 128, d, a, 0, b);
+}
 template <class T, int kColumns, class Sum, int kCount>
 void wgmma_shared(Sum (&d)[kCount], std::uint64_t a, std::uint64_t b) {
   emulator::wgmma(element_of<T>(), kColumns, d, nullptr, a, b);

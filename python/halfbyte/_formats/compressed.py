@@ -17,6 +17,7 @@ _W8A8 = {
     "weights": {"num_bits": 8, "strategy": "channel"},
     "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
 }
+_FP8_INPUTS = {"input_activations": {"type": "float"}}
 _NVFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}
 _MXFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -25,9 +26,12 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "W8A16": {"weights": {"num_bits": 8, "symmetric": True}},
     "W8A8": _W8A8,
     "INT8": _W8A8,
-    "FP8": {"weights": {"type": "float", "strategy": "tensor"}},
-    "FP8_DYNAMIC": {"weights": {"type": "float", "strategy": "channel"}},
-    "FP8_BLOCK": {"weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]}},
+    "FP8": {"weights": {"type": "float", "strategy": "tensor"}, **_FP8_INPUTS},
+    "FP8_DYNAMIC": {"weights": {"type": "float", "strategy": "channel"}, **_FP8_INPUTS},
+    "FP8_BLOCK": {
+        "weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]},
+        **_FP8_INPUTS,
+    },
     "NVFP4": _NVFP4,
     "NVFP4A16": _NVFP4,
     "MXFP4": _MXFP4,
@@ -154,7 +158,7 @@ def _scheme(group: Settings, config: Settings) -> Scheme | None:
     if group.raw("output_activations"):
         raise UnsupportedError("quantized outputs (output_activations) are not supported")
     if group.section("weights").word("type") == "float":
-        return _float_scheme(group.section("weights"), layout)
+        return _float_scheme(group.section("weights"), group.section("input_activations"), layout)
     if layout == "mixed-precision":
         layout = "int-quantized" if quantizes_inputs else "pack-quantized"
     if "weights" in group and layout not in ("pack-quantized", *_INT8_FORMATS):
@@ -191,8 +195,8 @@ def _scheme(group: Settings, config: Settings) -> Scheme | None:
     return Int8Scheme(*fields, *_inputs(group.section("input_activations")))
 
 
-def _float_scheme(weights: Settings, layout: str) -> Scheme:
-    """Its inputs stay floats, whatever `input_activations` allows."""
+def _float_scheme(weights: Settings, inputs: Settings, layout: str) -> Scheme:
+    fp8_inputs = inputs.word("type") == "float" and inputs.integer("num_bits") in (None, 8)
     if weights.flag("symmetric") is False:
         raise UnsupportedError("weights of type float with zero points (symmetric false) are not supported")
     if str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"):
@@ -203,12 +207,14 @@ def _float_scheme(weights: Settings, layout: str) -> Scheme:
     if bits == 8 and layout in ("float-quantized", "naive-quantized", "mixed-precision"):
         if strategy == "block":
             scheme = Fp8Scheme(
-                "compressed-tensors", parse_block("block_structure", weights.raw("block_structure"))
+                "compressed-tensors",
+                parse_block("block_structure", weights.raw("block_structure")),
+                fp8_inputs,
             )
         elif block := {"tensor": PER_TENSOR, "channel": PER_CHANNEL, "group": size and (1, size)}.get(
             strategy
         ):
-            scheme = Fp8Scheme("compressed-tensors", block)
+            scheme = Fp8Scheme("compressed-tensors", block, fp8_inputs)
     elif bits == 4 and strategy in ("group", "tensor_group"):
         if size == 16 and layout in ("nvfp4-pack-quantized", "mixed-precision"):
             scheme = Nvfp4Scheme()

@@ -15,7 +15,7 @@ Block = tuple[int, int]
 PER_TENSOR: Block = (-1, -1)
 PER_CHANNEL: Block = (1, -1)
 
-# They say how to round inputs for a low-bit GEMM. None is folded into the weights, so float inputs need none.
+# They say how to round inputs for a low-bit GEMM. None is folded into the weights, and halfbyte needs none.
 _INPUT_NAMES = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
 _COMMON_NAMES = (*_INPUT_NAMES, "weight_zero_point", "weight_g_idx")
 
@@ -35,6 +35,7 @@ class Fp8Scheme(FloatScheme):
     writer: str
     block: Block | None
     """None if the config does not say."""
+    fp8_inputs: bool = True
 
     @property
     def layout(self) -> str:
@@ -49,7 +50,7 @@ class Fp8Scheme(FloatScheme):
         scale = "weight_scale_inv" if "weight_scale_inv" in arrays else "weight_scale"
         read = _checked(arrays, {"weight": (E4M3,), scale: (*_FLOATS, E8M0, "uint8")})
         block = self.block or _block_of(read["weight"].shape, read[scale].shape)
-        return _core.unpack_fp8({**read}, codes, *block)
+        return _core.unpack_fp8({**read}, codes, *block, self.fp8_inputs)
 
 
 @dataclass(frozen=True)

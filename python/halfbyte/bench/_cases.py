@@ -21,6 +21,7 @@ class Matrix:
     act_order: bool = False
     activations: str = "auto"
     float_codes: bool = False  # FP8 in square blocks, NVFP4 in groups of 16, or MXFP4 in groups of 32.
+    fp8_inputs: bool = False
 
     @property
     def bytes(self) -> int:
@@ -154,6 +155,9 @@ def _gpu_cases() -> Iterator[Case]:
     for family, matrices in _float_blocks():
         for rows in (1, 16, 128, 1024):
             yield LinearCase(family, matrices, rows, "bfloat16", peers=("cublas", "humming"))
+    fp8 = tuple(replace(matrix, bits=8, float_codes=True, fp8_inputs=True) for matrix in block)
+    for rows in (256, 1024, 4096):
+        yield LinearCase("fp8a8", fp8, rows, "bfloat16", peers=("cublas",))
 
     for family, decoder in (("qwen7b", QWEN_7B), ("llama70b", LLAMA_70B)):
         for rows in (1, 3, 16, 24, 100, 700):

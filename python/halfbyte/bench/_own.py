@@ -29,6 +29,7 @@ def _format(matrix: Matrix) -> _core.WeightFormat:
         matrix.group_size,
         _core.ZeroKind.integer if matrix.zero_points else _core.ZeroKind.symmetric,
         ordered_columns=matrix.in_features if matrix.act_order else 0,
+        fp8_inputs=matrix.fp8_inputs,
     )
 
 

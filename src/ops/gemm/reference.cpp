@@ -2,6 +2,10 @@
 
 #include "core/minifloats.h"
 #include "ops/gemm/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
 #include "ops/reference.h"
 
 namespace halfbyte::reference {
@@ -45,6 +49,18 @@ std::vector<double> linear(const GemmCall& call, std::span<const float> weight, 
     }
   }
   return finish(call, std::move(y)).y;
+}
+
+std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns) {
+  constexpr std::int64_t kBlock = 128;
+  for (std::int64_t first = 0, count = 0; first < std::ssize(rows); first += count) {
+    count = std::min(kBlock, columns - first % columns);
+    const std::span block = std::span(rows).subspan(first, count);
+    float largest = 0x1p-100F;
+    for (const float value : block) largest = std::max(largest, std::abs(value));
+    for (float& value : block) value = from_e4m3(to_e4m3(value * (448 / largest))) * (largest / 448);
+  }
+  return rows;
 }
 
 }  // namespace halfbyte::reference

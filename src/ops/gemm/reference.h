@@ -35,4 +35,8 @@ struct EpilogueOutputs {
 /// Applies the call's epilogue to z [M, N].
 EpilogueOutputs finish(const GemmCall& call, std::vector<double> z);
 
+/// Rows of `columns` values as the FP8 kernel has them: E4M3, with a scale for each 128 that takes the
+/// largest to 448.
+std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns);
+
 }  // namespace halfbyte::reference

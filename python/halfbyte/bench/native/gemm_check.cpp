@@ -91,9 +91,10 @@ ChannelSample::ChannelSample(const QuantizedMatrix& matrix)
            .float_codes = matrix.float_codes,
            .channel_scales = pick_rows(matrix.channel_scales, matrix.out_features, channels)})) {}
 
-GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x)
+GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x, bool fp8_inputs)
     : rows_(sample_indices(x.shape[0], kSampledRows)), channels_(sample.channels) {
-  const std::vector<float> inputs = fetch_rows(x, rows_);
+  std::vector<float> inputs = fetch_rows(x, rows_);
+  if (fp8_inputs) inputs = reference::rounded_to_fp8(inputs, x.shape[1]);
   const GemmCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), x.shape[1]})};
   expected_ = reference::linear(call, sample.weights);
 }

@@ -37,7 +37,7 @@ struct ChannelSample {
 class GemmCheck {
  public:
   /// `x` is a contiguous float tensor [M, K] on any device.
-  GemmCheck(const ChannelSample& sample, const TensorView& x);
+  GemmCheck(const ChannelSample& sample, const TensorView& x, bool fp8_inputs = false);
 
   /// The relative L2 error of the sample of `y`, which is contiguous and on any device. It is infinite if a
   /// sampled row holds a value that is not finite, in any channel.

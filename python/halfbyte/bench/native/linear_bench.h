@@ -35,6 +35,7 @@ class LinearBench {
     Tensors tensors;
     GemmCall call;
     GemmCheck check;
+    GemmCheck fp8_check;  ///< For the kernel that rounds its input.
   };
 
   LinearBench(const QuantizedMatrix& matrix, const LinearOptions& options, std::size_t rotation_bytes);

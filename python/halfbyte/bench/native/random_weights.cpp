@@ -67,6 +67,7 @@ QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
 
   if (format.float_codes()) {
     add_float_scales(matrix, seed);
+    matrix.fp8_inputs = format.fp8_inputs;
     return matrix;
   }
   const std::int64_t groups = matrix.out_features * matrix.groups();

@@ -117,6 +117,14 @@ HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_
                HALFBYTE_D8(112))
 HALFBYTE_WGMMA(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
 
+/// Starts d[64, 128] = a[64, 32] * b[32, 128] in E4M3, or with `kAdds` adds that to d.
+template <bool kAdds>
+__device__ void wgmma_e4m3(float (&d)[64], const std::uint32_t (&a)[4], std::uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" HALFBYTE_NAMES_128 "}, "
+               "{%64, %65, %66, %67}, %68, %69, 1, 1;"
+               : HALFBYTE_D64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}));
+}
+
 #define HALFBYTE_WGMMA_SHARED_ASM(N, FORM, INPUTS, ...)                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" HALFBYTE_NAMES_##N "}, " INPUTS ";" \
                : __VA_ARGS__ : "l"(a), "l"(b))

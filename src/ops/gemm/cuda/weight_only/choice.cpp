@@ -22,6 +22,7 @@ const std::vector<KernelConfig>& all_kernels() {
       }
     }
     for (const cuda::TileShape tile : cuda::kMmaTiles) list.push_back({Family::mma, tile});
+    list.push_back({Family::fp8, cuda::kFp8Tile});
     return list;
   }();
   return kernels;
@@ -39,6 +40,7 @@ bool keeps_summation_order(const KernelConfig& config, const CudaProblem& proble
 
 std::string kernel_name(const KernelConfig& config) {
   if (config.family == Family::gemv) return concat("gemv-b", config.blocks_per_sm);
+  if (config.family == Family::fp8) return "wgmma-fp8";
   const std::string tile = concat("-c", config.tile.channels, "-t", config.tile.tokens);
   if (config.family == Family::mma) return "mma" + tile;
   return concat("wgmma", tile, "-k", config.splits, "-b", config.blocks_per_sm);
@@ -48,6 +50,7 @@ bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuIn
   if (problem.batch_invariant && !keeps_summation_order(config, problem, gpu)) return false;
   if (config.family == Family::mma) return true;
   if (!gpu.hopper_kernels) return false;
+  if (config.family == Family::fp8) return problem.may_round_input;
   if (problem.matrices > 1) {
     constexpr int kMaxGemvRows = 64;
     if (config.family == Family::gemv)

@@ -15,6 +15,7 @@ struct CudaProblem {
   bool reordered = false;  ///< The weights have an input order.
   bool batch_invariant = false;
   int matrices = 1;
+  bool may_round_input = false;  ///< To E4M3, for the FP8 kernel.
 };
 
 /// Those that can run, with their estimated times. They have names such as "gemv-b2", "mma-c64-t32" or

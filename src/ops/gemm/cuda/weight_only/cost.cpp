@@ -73,6 +73,16 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
                                            static_cast<double>(busiest) * block + waves);
 }
 
+double fp8_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
+  constexpr double kStage = 0.66;
+  constexpr double kTile = 3;
+  const double rounding =
+      3 + 3.0 * problem.tokens * problem.layout.columns() / gpu.memory_bytes_per_second * 1e6;
+  const auto busiest = static_cast<double>(ceil_div(output_tiles(config, problem), gpu.multiprocessors));
+  return 3.5 + rounding +
+         std::hypot(memory_time(problem, gpu), busiest * (problem.layout.k_blocks * kStage + kTile));
+}
+
 /// Not fitted to any card. A round of eight weight tiles costs their unpacking, and more for each token.
 double mma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
   const auto busiest = static_cast<double>(ceil_div(output_tiles(config, problem), gpu.multiprocessors));
@@ -89,6 +99,7 @@ std::int64_t output_tiles(const KernelConfig& config, const CudaProblem& problem
 
 double estimated_microseconds(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
   if (config.family == cuda::Family::gemv) return gemv_time(config, problem, gpu);
+  if (config.family == cuda::Family::fp8) return fp8_time(config, problem, gpu);
   const double gemm = config.family == cuda::Family::wgmma ? wgmma_time(config, problem, gpu)
                                                            : mma_time(config, problem, gpu);
   // The kernel that reorders the input also hides some of a whole-multiprocessor block's late start.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 
+#include "ops/gemm/cuda/weight_only/fp8_input.h"
 #include "ops/gemm/cuda/weight_only/tile_layout.h"
 
 namespace halfbyte::cuda {
@@ -14,6 +15,7 @@ enum class Family {
   gemv,   ///< sm_90a, a few tokens: each block takes whole rows of weights.
   wgmma,  ///< sm_90a, any number of tokens.
   mma,    ///< sm_80 and later, any number of tokens.
+  fp8,    ///< sm_90a, many tokens, which are rounded to E4M3 like the weights.
 };
 
 /// The output tile of one block.
@@ -40,6 +42,8 @@ inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
     {64, 8}, {64, 16}, {64, 32},
     {128, 8}, {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 192}, {128, 240}, {128, 256}}};
 // clang-format on
+
+inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
 
 /// Those of the wgmma tiles that also take grouped GEMMs, without dividing K.
 inline constexpr std::array<TileShape, 3> kGroupedTiles{{{128, 16}, {128, 64}, {128, 128}}};

@@ -23,15 +23,24 @@ std::int64_t launch_tokens(const LinearFormat& format, std::int64_t rows) {
   return rows;
 }
 
+/// Whether the FP8 kernel is among the layer's. Which calls it takes depends on their rows.
+bool may_round_input(const LinearFormat& format, const LinearOptions& options) {
+  if (!format.fp8_inputs || options.activations == Activations::floating || options.batch_invariant)
+    return false;
+  const WeightStorage storage(format);
+  return !format.grouped() && storage.layout.groups == 1 && storage.format.ordered_columns == 0 &&
+         format.in_features % 16 == 0 && gpu_info(options.device).hopper_kernels;
+}
+
 std::vector<ops::Candidate> candidates_for(const LinearFormat& format, std::int64_t rows,
                                            const LinearOptions& options) {
   const WeightStorage storage(format);
   const auto tokens = static_cast<int>(std::max<std::int64_t>(launch_tokens(format, rows), 1));
   const int matrices =
       std::max(format.matrices, format.grouped() ? 2 : 1);  // Several get the grouped kernels.
-  return ops::weight_only_kernels(
-      {storage.layout, tokens, storage.format.ordered_columns > 0, options.batch_invariant, matrices},
-      gpu_info(options.device));
+  return ops::weight_only_kernels({storage.layout, tokens, storage.format.ordered_columns > 0,
+                                   options.batch_invariant, matrices, may_round_input(format, options)},
+                                  gpu_info(options.device));
 }
 
 void launch_gemm(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
@@ -62,7 +71,9 @@ class WeightOnlyLinear final : public ops::Linear {
   }
 
   std::size_t workspace_bytes(std::int64_t rows, const GemmCall& like) const override {
-    return like.norm_weight || reordered() || format().in_features % 8 != 0 ? prepared_bytes(rows) : 0;
+    const bool prepares = like.norm_weight || reordered() || format().in_features % 8 != 0;
+    return std::max(prepares ? prepared_bytes(rows) : 0,
+                    may_round_input(format(), options()) ? rounded_bytes(rows) : 0);
   }
 
   std::size_t bytes() const override { return storage_.bytes; }
@@ -103,6 +114,11 @@ class WeightOnlyLinear final : public ops::Linear {
   int prepared_columns() const { return static_cast<int>(round_up(storage_.format.columns(), 8)); }
   std::size_t prepared_bytes(std::int64_t rows) const {
     return launch_tokens(format(), rows) * prepared_columns() * 2;
+  }
+
+  std::size_t rounded_bytes(std::int64_t rows) const {
+    return Fp8Input{static_cast<int>(launch_tokens(format(), rows)), static_cast<int>(format().in_features)}
+        .bytes();
   }
 
   std::vector<ops::Candidate> candidates(const ops::CallShape& shape) const override {
@@ -162,6 +178,14 @@ class WeightOnlyLinear final : public ops::Linear {
     Gemm gemm = gemm_of(call);
     Input& input = gemm.input;
     std::shared_ptr<void> prepared;
+#ifdef HALFBYTE_HOPPER
+    if (config.family == Family::fp8) {
+      prepared =
+          ops::borrow_workspace(call.workspace, rounded_bytes(input.tokens), queue.device, call.stream);
+      round_input(queue, input, call.x.dtype, prepared.get());
+      return launch_fp8(queue, gemm, prepared.get());
+    }
+#endif
     if (config.family != Family::gemv && !input.plain()) {
       // No workspace is asked for on account of a misaligned x.
       const std::size_t bytes = prepared_bytes(input.tokens);

@@ -1,0 +1,39 @@
+// Activations rounded to E4M3, as the FP8 GEMM takes them. It needs no CUDA.
+//
+// Each 128 inputs of a token have a float32 scale, their largest magnitude over 448. The codes are [tokens,
+// inputs], and each 16 are in the order in which a lane's words of a weight tile have their columns. The
+// scales are [blocks of 128 inputs, tokens rounded up to a tile], and each 16 are in the order in which a
+// lane's accumulators have their tokens.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "ops/gemm/cuda/weight_only/tile_layout.h"
+
+namespace halfbyte::cuda {
+
+struct Fp8Input {
+  static constexpr int kTileTokens = 256;
+
+  int tokens;
+  int features;  ///< A multiple of 16.
+
+  /// Lane t of a quad has elements 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, so those lie together.
+  static HALFBYTE_HOST_DEVICE constexpr int place(int index) {
+    return index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2;
+  }
+
+  HALFBYTE_HOST_DEVICE constexpr int scale_pitch() const {
+    return ceil_div(tokens, kTileTokens) * kTileTokens;
+  }
+  HALFBYTE_HOST_DEVICE constexpr std::size_t scales_byte() const {
+    return std::size_t{1} * tokens * features;
+  }
+  constexpr std::size_t bytes() const {
+    return scales_byte() + sizeof(float) * ceil_div(features, kTileColumns) * scale_pitch();
+  }
+};
+
+}  // namespace halfbyte::cuda

@@ -1,0 +1,207 @@
+// The GEMM of E4M3 weights and E4M3 activations on Hopper, with a scale on each side for every 128 columns.
+//
+// As in wgmma_sm90.cuh, weights are the A operand, from the same tiles: their codes only have to be made
+// bytes again. The tensor cores sum one block of 128 columns, in fewer bits than float32 has. That sum is
+// then scaled and added to the accumulators in float32. While one warpgroup does this, the other has the
+// tensor cores.
+//
+// A tile is 128 channels by 256 tokens, multiplied in two halves so that the partial sums fit the registers.
+// L2 could not feed such tiles one by one, so blocks come in pairs, each of which copies half of their
+// activations into both.
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/tma.cuh"
+#include "device/cuda/ptx/wgmma.cuh"
+#include "device/cuda/ring.cuh"
+#include "device/cuda/tensor_map.h"
+#include "ops/gemm/cuda/epilogue.cuh"
+#include "ops/gemm/cuda/weight_only/float_codes.h"
+#include "ops/gemm/cuda/weight_only/kernels.h"
+
+namespace halfbyte::cuda {
+namespace {
+
+constexpr int kTokens = kFp8Tile.tokens;
+constexpr int kHalfTokens = kTokens / 2;
+constexpr int kStages = 4;
+constexpr int kThreads = (kConsumerWarps + 4) * kWarpThreads;
+constexpr int kSteps = kTileColumns / 32;
+
+constexpr int kTileBytes = TileLayout{.bits = 8, .groups = 1, .planes = 1}.tile_bytes();
+constexpr int kTilePieces = 2;  ///< A side of a box has at most 2 KiB.
+
+struct alignas(1024) Stage {
+  std::byte activations[2][kHalfTokens * kTileColumns];
+  float4 token_scales[2][kHalfTokens / 4];
+  std::byte weights[kConsumerWarps][kTileBytes];
+};
+constexpr int kCopiedBytes =
+    sizeof(Stage::activations) + sizeof(Stage::token_scales) + sizeof(Stage::weights);
+static_assert(kFp8Tile.channels == kConsumerWarps * kTileChannels &&
+              kStages * sizeof(Stage) <= hopper_shared_bytes(1));
+
+struct Arguments {
+  CUtensorMap activations;
+  CUtensorMap weights;
+  const float* token_scales;
+  int scale_pitch;
+  TileScheduler scheduler;  ///< Its channel tiles are those of both blocks.
+  Output output;
+};
+
+__device__ void produce(const Arguments& arguments, Stage* stages, RingCursor ring) {
+  const ptx::CachePolicy policy = ptx::createpolicy_evict_normal();
+  ptx::griddepcontrol_wait();
+  for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
+    const OutputTile tile = arguments.scheduler.tile(index);
+    const int first_panel = (2 * tile.channel_tile + blockIdx.x) * kConsumerWarps;
+    const int first_token = tile.token_tile * kTokens;
+    const float* scales = arguments.token_scales + first_token;
+#pragma unroll 1
+    for (int k = 0; k < arguments.scheduler.stages; ++k, ring.advance(), scales += arguments.scale_pitch) {
+      Stage& stage = stages[ring.stage()];
+      ring.wait_until_empty();
+      ring.expect_bytes(kCopiedBytes);
+      ptx::cp_async_bulk_tensor_2d_multicast(
+          stage.activations[blockIdx.x], arguments.activations,
+          {k * kTileColumns, first_token + static_cast<int>(blockIdx.x) * kHalfTokens}, ring.full_barrier(),
+          0b11);
+      ptx::cp_async_bulk_tensor_3d(stage.weights, arguments.weights, {0, k * kTilePieces, first_panel},
+                                   ring.full_barrier(), policy);
+      ptx::cp_async_bulk(stage.token_scales, scales, sizeof(stage.token_scales), ring.full_barrier(), policy);
+    }
+  }
+  ring.wait_until_all_empty();
+}
+
+/// A lane's share of one weight tile.
+struct Weights {
+  std::uint32_t fragments[kSteps][4];
+  float2 scales;  ///< Of its even and its odd channel.
+
+  __device__ explicit Weights(const std::byte* tile) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 words = reinterpret_cast<const uint4*>(tile)[step * kWarpThreads + lane_index()];
+      to_bytes(words.x, words.y, fragments[step][0], fragments[step][1]);
+      to_bytes(words.z, words.w, fragments[step][2], fragments[step][3]);
+    }
+    scales =
+        unpack_pair<half>(reinterpret_cast<const std::uint32_t*>(tile + code_bytes(8))[lane_index() / 4]);
+  }
+
+  /// Each 16 bits of a word have the even channel's sign, the odd one's upper three bits and sign, the even
+  /// one's other seven bits, and the odd one's lower four: see float_codes.h.
+  static __device__ void to_bytes(std::uint32_t first, std::uint32_t second, std::uint32_t& even,
+                                  std::uint32_t& odd) {
+    const auto select = [](std::uint32_t mask, std::uint32_t set, std::uint32_t clear) {
+      return (set & mask) | (clear & ~mask);
+    };
+    const std::uint32_t low = __byte_perm(first, second, 0x6420);
+    const std::uint32_t high = __byte_perm(first, second, 0x7531);
+    even = select(0x0F0F0F0FU, low >> 4, select(0x80808080U, high, high << 4));
+    odd = select(0x0F0F0F0FU, low, select(0x80808080U, high << 4, high));
+  }
+};
+
+/// Adds one block of columns for half of the tokens to their `accumulators`.
+__device__ __forceinline__ void multiply(float* accumulators, const Weights& weights, const Stage& stage,
+                                         int half, float (&sums)[kHalfTokens / 2]) {
+  const std::uint64_t descriptor = ptx::swizzled_descriptor(ptx::shared_address(stage.activations[half]));
+  ptx::pin_registers(sums);
+  ptx::wgmma_fence();
+  ptx::wgmma_e4m3<false>(sums, weights.fragments[0], descriptor);
+#pragma unroll
+  for (int step = 1; step < kSteps; ++step)
+    ptx::wgmma_e4m3<true>(sums, weights.fragments[step], ptx::advance_descriptor(descriptor, 32 * step));
+  ptx::wgmma_commit_group();
+  ptx::wgmma_wait_group<0>();
+  ptx::pin_registers(sums);
+#pragma unroll
+  for (int run = 0; run < kHalfTokens / 16; ++run) {
+    const float4 four = stage.token_scales[half][4 * run + lane_index() % 4];
+    const float token_scales[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float scale = token_scales[i / 4 * 2 + i % 2] * (i % 4 < 2 ? weights.scales.x : weights.scales.y);
+      accumulators[8 * run + i] = fmaf(sums[8 * run + i], scale, accumulators[8 * run + i]);
+    }
+  }
+}
+
+template <class T>
+__device__ void consume(const Arguments& arguments, const Stage* stages, RingCursor ring, int warp) {
+  const Output& out = arguments.output;
+  ptx::griddepcontrol_wait();
+  for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
+    float accumulators[kTokens / 2] = {};
+    float sums[kHalfTokens / 2] = {};
+#pragma unroll 1
+    for (int k = 0; k < arguments.scheduler.stages; ++k, ring.advance()) {
+      const Stage& stage = stages[ring.stage()];
+      ring.wait_until_full();
+      Weights weights(stage.weights[warp]);
+      ptx::pin_registers(weights.fragments);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        multiply(accumulators + half * kHalfTokens / 2, weights, stage, half, sums);
+      ring.release_in_pair_if(true);
+    }
+    const OutputTile tile = arguments.scheduler.tile(index);
+    const int panel = (2 * tile.channel_tile + blockIdx.x) * kConsumerWarps + warp;
+    const Place origin = first_place(tile.token_tile * kTokens, panel * kTileChannels);
+    // A channel's factor expects the codes as float16 has them.
+    constexpr float kCodeFactor = 1.0F / (1 << -float_code_exponent(8));
+    ScaleAndBias affine(out, origin.channel);
+    affine.values.x *= kCodeFactor;
+    affine.values.z *= kCodeFactor;
+    finish_linear<T>(out, affine, accumulators, origin, out.tokens);
+    __syncwarp();
+  }
+}
+
+/// The grid is (2, pairs).
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) std::byte swizzled_shared[];
+  __shared__ RingBarriers<kStages> barriers;
+  const int warp = warp_index();
+  ptx::griddepcontrol_launch_dependents();
+  if (warp == 0) barriers.init(1, 2 * kConsumerWarps);
+  __syncthreads();
+  ptx::barrier_cluster_relaxed();
+  auto* stages = reinterpret_cast<Stage*>(swizzled_shared);
+  if (warp >= kConsumerWarps) {
+    ptx::setmaxnreg_dec<24>();
+    if (warp == kConsumerWarps && ptx::elect_one()) produce(arguments, stages, {barriers, kStages});
+    __syncwarp();
+  } else {
+    ptx::setmaxnreg_inc<240>();
+    consume<T>(arguments, stages, {barriers, kStages}, warp);
+  }
+}
+
+}  // namespace
+
+void launch_fp8(const Queue& queue, const Gemm& gemm, const void* rounded) {
+  constexpr int kBandTiles = 8;
+  const TileLayout& layout = gemm.layout;
+  const Fp8Input input{gemm.input.tokens, gemm.input.features};
+  constexpr unsigned kPieceWords = kTileBytes / kTilePieces / 8;
+  const Arguments arguments{
+      swizzled_matrix_map({rounded, DType::uint8, {input.tokens, input.features}, queue.device}, kHalfTokens),
+      word_array_map(queue.device, gemm.tiles,
+                     {kPieceWords, static_cast<unsigned>(kTilePieces * layout.k_blocks),
+                      static_cast<unsigned>(layout.channel_tiles)},
+                     {kPieceWords, kTilePieces, kConsumerWarps}),
+      reinterpret_cast<const float*>(static_cast<const std::byte*>(rounded) + input.scales_byte()),
+      input.scale_pitch(),
+      {ceil_div(layout.channel_tiles, 2 * kConsumerWarps), ceil_div(input.tokens, kTokens), kBandTiles,
+       layout.k_blocks, 1},
+      gemm.output};
+  const int pairs = std::clamp(gpu_info(queue.device).multiprocessors / 2, 1, arguments.scheduler.tiles());
+  with_type(gemm.dtype, [&]<class T>() {
+    launch<fp8_kernel<T>>(queue, {dim3(2, pairs), kThreads, kStages * sizeof(Stage), 2}, arguments);
+  });
+}
+
+}  // namespace halfbyte::cuda
