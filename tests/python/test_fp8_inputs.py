@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from float_layers import FORMATS, random_layer
 
+from float_layers import FORMATS, random_layer
 from halfbyte import Linear
 from halfbyte._formats.loose import read_method
 

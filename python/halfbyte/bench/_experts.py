@@ -18,7 +18,7 @@ class ExpertsCase:
     hidden_size: int = 2048
     intermediate_size: int = 768
     dtype: str = "bfloat16"
-    peers: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ("humming",)
 
     def measure(self, device: str, rotation_bytes: int) -> dict[str, Any]:
         where = _core.Device(device)

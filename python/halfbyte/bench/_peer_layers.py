@@ -20,7 +20,7 @@ Layer = Callable[[torch.Tensor], torch.Tensor]
 _TOLERANCE = 1e-2
 
 
-class _Weights:
+class Weights:
     """Random symmetric weights on the GPU. `config` and `tensors` describe them to Humming."""
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, device: str) -> None:
@@ -70,12 +70,12 @@ class _Weights:
         return values, scales.float() * shared
 
 
-def _cublas(weights: _Weights) -> Layer:
+def _cublas(weights: Weights) -> Layer:
     dense = weights.exact.to(weights.dtype, copy=True)
     return lambda x: torch.nn.functional.linear(x, dense)
 
 
-def _torch_int4(weights: _Weights) -> Layer:
+def _torch_int4(weights: Weights) -> Layer:
     pairs = weights.codes[:, ::2] << 4 | weights.codes[:, 1::2]
     packed = torch._convert_weight_to_int4pack(pairs.contiguous(), 8)
     scales = weights.scales.t()
@@ -84,7 +84,7 @@ def _torch_int4(weights: _Weights) -> Layer:
     return lambda x: torch._weight_int4pack_mm(x, packed, group_size, scales_and_offsets)
 
 
-def _humming_layer(weights: _Weights) -> Any:
+def _humming_layer(weights: Weights) -> Any:
     from humming.layer import HummingLayer
 
     matrix, codes = weights.matrix, weights.codes
@@ -104,7 +104,7 @@ def _humming_layer(weights: _Weights) -> Any:
 _humming_tables: dict[Matrix, str] = {}
 
 
-def _humming(weights: _Weights) -> Layer:
+def _humming(weights: Weights) -> Layer:
     layer, table = _humming_layer(weights), _humming_tables[weights.matrix]
     return lambda x: layer(x, tuning_config=table)
 
@@ -121,7 +121,7 @@ def _compile_humming(target: Target, cases: Sequence[LinearCase]) -> None:
     with ThreadPoolExecutor() as pool:
         jobs = []
         for (matrix, dtype), wanted in sizes.items():
-            config = _humming_layer(_Weights(matrix, getattr(torch, dtype), target.device)).humming_config
+            config = _humming_layer(Weights(matrix, getattr(torch, dtype), target.device)).humming_config
             lines = get_heuristics_config(config, device=device)
             table = json.dumps([line for line in lines if any(line[0] < rows <= line[1] for rows in wanted)])
             _humming_tables[matrix] = table
@@ -130,7 +130,7 @@ def _compile_humming(target: Target, cases: Sequence[LinearCase]) -> None:
             job.result()
 
 
-_LAYERS: dict[str, Callable[[_Weights], Layer]] = {
+_LAYERS: dict[str, Callable[[Weights], Layer]] = {
     "cublas": _cublas,
     "torch-int4": _torch_int4,
     "humming": _humming,
@@ -153,8 +153,8 @@ def _stream() -> torch.cuda.Stream:
 
 
 @lru_cache(maxsize=4)  # One block.
-def _copies(name: str, target: Target, matrix: Matrix, dtype: torch.dtype) -> tuple[_Weights, list[Layer]]:
-    weights = _Weights(matrix, dtype, target.device)
+def _copies(name: str, target: Target, matrix: Matrix, dtype: torch.dtype) -> tuple[Weights, list[Layer]]:
+    weights = Weights(matrix, dtype, target.device)
     size = 2 * weights.codes.numel() if name == "cublas" else matrix.bytes
     return weights, [_LAYERS[name](weights) for _ in range(_core.copies_to_pass(size, target.rotation_bytes))]
 

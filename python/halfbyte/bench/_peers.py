@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from halfbyte.bench._attention import AttentionCase
 from halfbyte.bench._cases import LinearCase, Matrix, OperatorCase
+from halfbyte.bench._experts import ExpertsCase
 from halfbyte.bench._own import Target
 from halfbyte.bench._svdq import SvdqCase
 
@@ -66,9 +67,11 @@ def time_product(name: str, target: Target, matrix: Matrix, rows: int, dtype: st
 
 def time_operator(name: str, target: Target, case: OperatorCase) -> float:
     """Microseconds."""
-    from halfbyte.bench import _peer_attention, _peer_svdq
+    from halfbyte.bench import _peer_attention, _peer_experts, _peer_svdq
 
     if isinstance(case, AttentionCase):
         return 1e6 * _peer_attention.checked_seconds(name, target.device, target.rotation_bytes, case.step)
+    if isinstance(case, ExpertsCase):
+        return 1e6 * _peer_experts.checked_seconds(target, case)
     assert isinstance(case, SvdqCase)
     return 1e6 * sum(_peer_svdq.seconds(name, target, case, gemm) for gemm in case.gemms)
