@@ -23,9 +23,15 @@ void check_finite(const char* name, float value) {
   if (!std::isfinite(value)) fail(name, ": expected a finite number, found ", value);
 }
 
+/// A lower one could make a logit infinite.
+void check_penalty(const char* name, float value) {
+  check_finite(name, value);
+  if (value < -1e20F) fail(name, ": expected at least -1e+20, found ", value);
+}
+
 void check_penalties(const Request& request, std::int64_t vocabulary_size) {
-  check_finite("presence_penalty", request.presence_penalty);
-  check_finite("frequency_penalty", request.frequency_penalty);
+  check_penalty("presence_penalty", request.presence_penalty);
+  check_penalty("frequency_penalty", request.frequency_penalty);
   check_share("penalty_decay", request.penalty_decay);
   if (!(request.repetition_penalty >= 1e-6F && request.repetition_penalty <= 1e6F)) {
     fail("repetition_penalty: expected 1e-06 to 1e+06, found ", request.repetition_penalty);

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from tiny_models import random_tensors, tiny_config
 
 E4M3 = ml_dtypes.float8_e4m3fn
-CONFIG = tiny_config(hidden_size=160, intermediate_size=224, head_dim=32)
+CONFIG = tiny_config(hidden_size=160, intermediate_size=224, head_dim=64)
 
 
 def compressed_config(layout, **weights):

@@ -32,14 +32,14 @@ def test_what_configs_prescribe(config, prescribed):
 
 
 def test_only_many_rows_on_hopper_are_rounded(device):
-    tensors, config, weight = random_layer("fp8 block", 2048, 1024)
+    tensors, config, weight = random_layer("fp8 block", 4096, 4096)
     layer = Linear.from_checkpoint(tensors, config, device)
     rounds = layer.kernel(1).startswith(("gemv", "wgmma"))
     assert (layer.kernel(ROWS) == "wgmma-fp8") == rounds
     assert layer.kernel(16) != "wgmma-fp8"
     assert Linear.from_checkpoint(tensors, config, device, "float").kernel(ROWS) != "wgmma-fp8"
 
-    x = np.random.default_rng(0).normal(size=(ROWS if rounds else 16, 1024)).astype(np.float16)
+    x = np.random.default_rng(0).normal(size=(ROWS if rounds else 16, 4096)).astype(np.float16)
     expected = x[:16].astype(np.float32) @ weight.T
     error = np.linalg.norm(layer(x)[:16] - expected) / np.linalg.norm(expected)
     assert 0.02 < error < 0.03 if rounds else error < 1e-3

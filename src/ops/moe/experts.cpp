@@ -83,6 +83,16 @@ void check_expert_numbers(const TensorView& numbers, int experts) {
   }
 }
 
+/// As `DispatchCall::weights`. Experts of several formats have none.
+std::array<TensorView, 3> streamed_weights(const std::vector<ExpertGroup>& groups) {
+  std::array<TensorView, 3> weights{};
+  if (groups.size() == 1) {
+    std::ranges::transform(groups.front().stacks, weights.begin(),
+                           [](const MatrixStack& stack) { return stack.layer->streamed_bytes(); });
+  }
+  return weights;
+}
+
 }  // namespace
 
 struct Experts::Buffers {
@@ -243,6 +253,7 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
                               .logits = call.routing.experts ? TensorView{} : buffers.logits,
                               .routing = call.routing,
                               .places = places_,
+                              .weights = streamed_weights(groups_),
                               .pair_rows = buffers.pair_rows,
                               .pair_weights = buffers.pair_weights,
                               .row_starts = buffers.row_starts,

@@ -5,6 +5,7 @@
 // and the activations' type on a GPU, and their rows start on multiples of 16 bytes.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -31,6 +32,9 @@ struct DispatchCall {
   TensorView logits;  ///< Contiguous float32 [M, experts], or else:
   Routing routing;
   TensorView places;  ///< Optional int32 [experts].
+
+  /// Optional: each projection's `streamed_bytes`. If few are chosen, a GPU starts to fetch them into L2.
+  std::array<TensorView, 3> weights;
 
   // Outputs.
   TensorView pair_rows;     ///< int32 [M, top_k]; -1 for a pair without an expert.

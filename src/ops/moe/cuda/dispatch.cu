@@ -2,9 +2,13 @@
 //
 // Many tokens take three kernels: one routes chunks of tokens and counts their pairs, one adds up the counts,
 // and one copies. The order of an expert's rows may differ from run to run, which changes no bit of a result.
-// Up to 16 tokens take one kernel, in which every block routes all tokens for itself.
+// Up to 16 tokens take one kernel, in which every block routes all tokens for itself. The GEMMs
+// cannot fetch weights ahead, as others do. So where L2 holds all that were chosen, further blocks ask for
+// them.
 #include "device/cuda/launch.h"
+#include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/warp_scan.cuh"
 #include "ops/moe/cuda/routing.cuh"
 
 namespace halfbyte::cuda {
@@ -16,6 +20,14 @@ constexpr int kMaxTopK = ExpertsConfig::kMaxTopK;
 constexpr int kCopyThreads = 512;
 constexpr int kCopyWarps = kCopyThreads / kWarpThreads;
 constexpr int kFewTokens = kCopyWarps;
+constexpr int kPrefetchBlocks = 64;
+constexpr std::int64_t kMostPrefetchedBytes = 24 << 20;  ///< Half of an H100's L2.
+
+/// One projection of every expert.
+struct Stack {
+  const std::byte* matrices;
+  std::int64_t matrix_bytes;
+};
 
 struct Arguments {
   Router router;
@@ -28,7 +40,22 @@ struct Arguments {
   float* pair_weights;
   std::int32_t* row_starts;
   std::int32_t* counts;
+  std::array<Stack, 3> stacks;
 };
+
+/// A warp asks for one share of each matrix that its token chose.
+__device__ void prefetch_weights(const Arguments& arguments, int token, int share) {
+  const int place = arguments.router.route(token).place;
+#pragma unroll
+  for (const auto& [matrices, matrix_bytes] : arguments.stacks) {
+    const int bytes = static_cast<int>(matrix_bytes);
+    const int most = round_up(ceil_div(bytes, kPrefetchBlocks), 128);
+    const int own = min(most, bytes - share * most);
+    if (place >= 0 && own > 0)
+      ptx::cp_async_bulk_prefetch_l2(matrices + place * matrix_bytes + share * most, own);
+    __syncwarp();
+  }
+}
 
 /// One block's copy of one token. Both kernels that copy use it, so a row's bits do not depend on its batch.
 template <bool kWhole>
@@ -112,6 +139,10 @@ __global__ void __launch_bounds__(kCopyThreads)
   const int pairs = arguments.tokens * top_k;
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
+  if (token >= arguments.tokens) {
+    if (warp < arguments.tokens) prefetch_weights(arguments, warp, token - arguments.tokens);
+    return;
+  }
 
   const TokenCopy<kWhole> copy(arguments, squares);
   if (warp < arguments.tokens) {
@@ -190,11 +221,7 @@ __global__ void __launch_bounds__(kMaxExperts)
       total += batch[i];
     }
   }
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, total, distance);
-    if (lane_index() >= distance) total += earlier;
-  }
+  total = warp_inclusive_sum(total);
   if (lane_index() == kWarpThreads - 1) warp_totals[warp] = total;
   __syncthreads();
   for (int earlier = 0; earlier < warp; ++earlier) total += warp_totals[earlier];
@@ -228,18 +255,28 @@ __global__ void __launch_bounds__(kCopyThreads) scatter_kernel(const __grid_cons
 
 template <bool kWhole>
 void launch_kernels(const Queue& queue, const Arguments& arguments) {
-  const Grid copies{dim3(arguments.tokens), kCopyThreads};
-  if (arguments.tokens <= kFewTokens) return launch<dispatch_few_kernel<kWhole>>(queue, copies, arguments);
+  if (arguments.tokens <= kFewTokens) {
+    std::int64_t chosen_bytes = 0;
+    for (const Stack& stack : arguments.stacks)
+      chosen_bytes += stack.matrix_bytes * arguments.tokens * arguments.router.config.top_k;
+    const bool prefetches = chosen_bytes > 0 && chosen_bytes <= kMostPrefetchedBytes;
+    const Grid grid{dim3(arguments.tokens + (prefetches ? kPrefetchBlocks : 0)), kCopyThreads};
+    return launch<dispatch_few_kernel<kWhole>>(queue, grid, arguments);
+  }
   launch<route_kernel>(queue, {dim3(ceil_div(arguments.tokens, kChunkTokens)), kChunkTokens * kWarpThreads},
                        arguments);
   launch<add_counts_kernel>(queue, {dim3(1), round_up(arguments.router.config.experts, kWarpThreads)},
                             arguments);
-  launch<scatter_kernel<kWhole>>(queue, copies, arguments);
+  launch<scatter_kernel<kWhole>>(queue, {dim3(arguments.tokens), kCopyThreads}, arguments);
 }
 
 }  // namespace
 
 void dispatch_tokens(const DispatchCall& call) {
+  const auto stack = [&](int index) {
+    const TensorView& weights = call.weights.at(index);
+    return weights ? Stack{static_cast<const std::byte*>(weights.data), weights.shape[1]} : Stack{};
+  };
   const Arguments arguments{Router(call),
                             FloatRows(call.x),
                             FloatRows(call.norm_weight),
@@ -249,7 +286,8 @@ void dispatch_tokens(const DispatchCall& call) {
                             static_cast<std::int32_t*>(call.pair_rows.data),
                             static_cast<float*>(call.pair_weights.data),
                             static_cast<std::int32_t*>(call.row_starts.data),
-                            static_cast<std::int32_t*>(call.counts.data)};
+                            static_cast<std::int32_t*>(call.counts.data),
+                            {stack(0), stack(1), stack(2)}};
   const bool whole = arguments.x.in_units_of(4) && arguments.norm_weight.in_units_of(4);
   (whole ? launch_kernels<true> : launch_kernels<false>)({call.x.device, call.stream}, arguments);
 }

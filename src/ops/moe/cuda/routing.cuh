@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "device/cuda/float_rows.cuh"
+#include "device/cuda/ptx/max.cuh"
+#include "device/cuda/sort_key.cuh"
 #include "ops/moe/kernels.h"
 
 namespace halfbyte::cuda {
@@ -76,7 +78,7 @@ class Router {
         index = keys[i] > best ? i : index;
         best = fmaxf(best, keys[i]);
       }
-      const float largest = warp_max(best);
+      const float largest = from_sort_key(ptx::redux_max(sort_key(best)));
       const int winner = __ffs(__ballot_sync(kAllLanes, best == largest)) - 1;
       const int expert = __shfl_sync(kAllLanes, first + index, winner);
 #pragma unroll

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "device/cuda/numeric.cuh"
+#include "device/cuda/sort_key.cuh"
+#include "device/cuda/warp_scan.cuh"
 
 namespace halfbyte::cuda {
 
@@ -49,15 +51,6 @@ __device__ inline Candidate block_best(Candidate own) {
   return block_reduce(own, [](Candidate a, Candidate b) { return a.better(b); });
 }
 
-/// An integer that sorts as the float does, and back.
-__device__ inline std::uint32_t sort_key(float value) {
-  const std::uint32_t bits = __float_as_uint(value + 0.0F);  // The sum turns -0 into 0.
-  return bits >> 31 ? ~bits : bits | 0x80000000U;
-}
-__device__ inline float from_sort_key(std::uint32_t key) {
-  return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFU : ~key);
-}
-
 class LogitRow {
  public:
   __device__ LogitRow(const float* logits, int size) : logits_(logits), size_(size) {}
@@ -96,12 +89,7 @@ class LogitRow {
       // Each warp finds the bin for itself, 32 bins at a time from the top.
       for (int top = kBins - 1;; top -= kWarpThreads) {
         const int count = counts[top - lane_index()];
-        int reached = count;
-#pragma unroll
-        for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-          const int above = __shfl_up_sync(kAllLanes, reached, distance);
-          if (lane_index() >= distance) reached += above;
-        }
+        const int reached = warp_inclusive_sum(count);
         const int lane = __ffs(__ballot_sync(kAllLanes, reached >= rank)) - 1;
         rank -= lane < 0 ? __shfl_sync(kAllLanes, reached, kWarpThreads - 1)
                          : __shfl_sync(kAllLanes, reached - count, lane);

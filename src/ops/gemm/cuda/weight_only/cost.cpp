@@ -16,6 +16,17 @@ double memory_time(const CudaProblem& problem, const GpuInfo& gpu) {
          (kReachedShare * gpu.memory_bytes_per_second) * 1e6;
 }
 
+/// In a grouped GEMM it is the expected number, if each row draws its matrix at random.
+std::int64_t token_tiles(const CudaProblem& problem, int tile_tokens) {
+  if (problem.matrices == 1) return ceil_div(problem.tokens, tile_tokens);
+  const double mean = static_cast<double>(problem.tokens) / problem.matrices;
+  double tiles = 1 - std::exp(-mean);
+  for (std::int64_t full = tile_tokens; static_cast<double>(full) < mean + 4 * std::sqrt(mean);
+       full += tile_tokens)
+    tiles += std::erfc((static_cast<double>(full) + 0.5 - mean) / std::sqrt(2 * mean)) / 2;
+  return static_cast<std::int64_t>(std::ceil(tiles * problem.matrices));
+}
+
 double gemv_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
   constexpr double kEightTiles = 0.092;
   constexpr double kActivation = 4.5e-5;  // Every block reads all of them.
@@ -68,7 +79,9 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   // Further tiles of tokens read the weights again, though more and more of that from L2. Dense weights are
   // slow enough to arrive that blocks which run at the same time stay in step.
   const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : 0.74;
-  const int rereads = std::min(ceil_div(tokens_per_matrix(problem), config.tile.tokens) - 1, 3);
+  // The tiles of a grouped GEMM's matrix run side by side.
+  const int rereads =
+      problem.matrices > 1 ? 0 : std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
   return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + reread * rereads),
                                            static_cast<double>(busiest) * block + waves);
 }
@@ -94,7 +107,7 @@ double mma_time(const KernelConfig& config, const CudaProblem& problem, const Gp
 
 std::int64_t output_tiles(const KernelConfig& config, const CudaProblem& problem) {
   return std::int64_t{ceil_div(problem.layout.channel_tiles * cuda::kTileChannels, config.tile.channels)} *
-         used_matrices(problem) * ceil_div(tokens_per_matrix(problem), config.tile.tokens);
+         token_tiles(problem, config.tile.tokens);
 }
 
 double estimated_microseconds(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {

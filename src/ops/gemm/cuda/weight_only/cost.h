@@ -7,7 +7,7 @@
 
 namespace halfbyte::ops {
 
-/// A grouped GEMM's rows are taken to be spread evenly.
+/// If a grouped GEMM's rows were spread evenly.
 constexpr int used_matrices(const CudaProblem& problem) { return std::min(problem.matrices, problem.tokens); }
 constexpr int tokens_per_matrix(const CudaProblem& problem) {
   return ceil_div(problem.tokens, used_matrices(problem));

@@ -3,7 +3,7 @@
 // As in wgmma_sm90.cuh, weights are the A operand, from the same tiles: their codes only have to be made
 // bytes again. The tensor cores sum one block of 128 columns, in fewer bits than float32 has. That sum is
 // then scaled and added to the accumulators in float32. While one warpgroup does this, the other has the
-// tensor cores.
+// tensor cores: they take turns, as they would otherwise fall into step and leave them idle.
 //
 // A tile is 128 channels by 256 tokens, multiplied in two halves so that the partial sums fit the registers.
 // L2 could not feed such tiles one by one, so blocks come in pairs, each of which copies half of their
@@ -103,10 +103,30 @@ struct Weights {
   }
 };
 
+/// One warpgroup's turns to give the tensor cores work. The first warpgroup begins.
+class Turns {
+ public:
+  static constexpr int kWarps = kConsumerWarps / 2;
+
+  __device__ Turns(ptx::Mbarrier* barriers, int warp) : barriers_(barriers), group_(warp / kWarps) {}
+
+  /// A warpgroup has a turn for each half of a stage.
+  __device__ void take(int half) const { ptx::mbarrier_wait(barriers_ + group_, half ^ group_ ^ 1); }
+  __device__ void pass() const {
+    if (lane_index() == 0) ptx::mbarrier_arrive(barriers_ + (group_ ^ 1));
+    __syncwarp();
+  }
+
+ private:
+  ptx::Mbarrier* barriers_;
+  int group_;
+};
+
 /// Adds one block of columns for half of the tokens to their `accumulators`.
 __device__ __forceinline__ void multiply(float* accumulators, const Weights& weights, const Stage& stage,
-                                         int half, float (&sums)[kHalfTokens / 2]) {
+                                         int half, float (&sums)[kHalfTokens / 2], const Turns& turns) {
   const std::uint64_t descriptor = ptx::swizzled_descriptor(ptx::shared_address(stage.activations[half]));
+  turns.take(half);
   ptx::pin_registers(sums);
   ptx::wgmma_fence();
   ptx::wgmma_e4m3<false>(sums, weights.fragments[0], descriptor);
@@ -114,6 +134,7 @@ __device__ __forceinline__ void multiply(float* accumulators, const Weights& wei
   for (int step = 1; step < kSteps; ++step)
     ptx::wgmma_e4m3<true>(sums, weights.fragments[step], ptx::advance_descriptor(descriptor, 32 * step));
   ptx::wgmma_commit_group();
+  turns.pass();
   ptx::wgmma_wait_group<0>();
   ptx::pin_registers(sums);
 #pragma unroll
@@ -129,7 +150,9 @@ __device__ __forceinline__ void multiply(float* accumulators, const Weights& wei
 }
 
 template <class T>
-__device__ void consume(const Arguments& arguments, const Stage* stages, RingCursor ring, int warp) {
+__device__ void consume(const Arguments& arguments, const Stage* stages, RingBarriers<kStages>& barriers,
+                        Turns turns, int warp) {
+  RingCursor ring(barriers, kStages);
   const Output& out = arguments.output;
   ptx::griddepcontrol_wait();
   for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
@@ -143,8 +166,10 @@ __device__ void consume(const Arguments& arguments, const Stage* stages, RingCur
       ptx::pin_registers(weights.fragments);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        multiply(accumulators + half * kHalfTokens / 2, weights, stage, half, sums);
-      ring.release_in_pair_if(true);
+        multiply(accumulators + half * kHalfTokens / 2, weights, stage, half, sums, turns);
+      ring.release();  // Not `release_in_pair_if`, as racecheck follows only arrivals that are local.
+      if (lane_index() == 0)
+        ptx::mbarrier_arrive_remote(ptx::mapa(&barriers.empty[ring.stage()], blockIdx.x ^ 1));
     }
     const OutputTile tile = arguments.scheduler.tile(index);
     const int panel = (2 * tile.channel_tile + blockIdx.x) * kConsumerWarps + warp;
@@ -164,9 +189,11 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ RingBarriers<kStages> barriers;
+  __shared__ ptx::Mbarrier turns[2];
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
   if (warp == 0) barriers.init(1, 2 * kConsumerWarps);
+  if (threadIdx.x < 2) ptx::mbarrier_init(&turns[threadIdx.x], Turns::kWarps);
   __syncthreads();
   ptx::barrier_cluster_relaxed();
   auto* stages = reinterpret_cast<Stage*>(swizzled_shared);
@@ -176,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant_
     __syncwarp();
   } else {
     ptx::setmaxnreg_inc<240>();
-    consume<T>(arguments, stages, {barriers, kStages}, warp);
+    consume<T>(arguments, stages, barriers, {turns, warp}, warp);
   }
 }
 

@@ -78,6 +78,11 @@ class WeightOnlyLinear final : public ops::Linear {
 
   std::size_t bytes() const override { return storage_.bytes; }
 
+  TensorView streamed_bytes() const override {
+    const auto matrix_bytes = static_cast<std::int64_t>(storage_.layout.bytes());
+    return {part(0), DType::uint8, {format().matrices, matrix_bytes}, options().device};
+  }
+
   std::shared_ptr<Linear> blank_stack(int matrices) const override {
     const LinearFormat stacked = stacked_format(matrices);
     return std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(stacked).bytes, options()),

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "device/cuda/cluster_sum.cuh"
+#include "device/cuda/grouped_tiles.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/tma.cuh"
 #include "device/cuda/ptx/wgmma.cuh"
@@ -71,13 +72,43 @@ class WgmmaBlock {
     return !kGrouped && runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
   }
 
+  /// Called by a whole warp.
   __device__ void produce() {
+    if constexpr (kGrouped) {
+      produce_groups();
+    } else if (ptx::elect_one()) {
+      produce_matrix();
+    }
+  }
+
+  __device__ void produce_groups() {
+    ptx::prefetch_tensormap(arguments_.activations);
+    // With few rows to a matrix, its weights are read about once.
+    const ptx::CachePolicy policy = scheduler_.token_tiles < 2 * arguments_.groups.matrices
+                                        ? ptx::createpolicy_evict_first()
+                                        : ptx::createpolicy_evict_normal();
+    ptx::griddepcontrol_wait();
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const Tile tile = tile_at(index);
+      if (tile.tokens.first >= tile.tokens.end) return;
+      if (ptx::elect_one()) {  // Always the same lane, which alone knows its place in the ring.
+        for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
+          ring_.wait_until_empty();
+          load_weights(ring_, tile, k_stage, policy);
+          load_activations(tile, k_stage);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ void produce_matrix() {
     ptx::prefetch_tensormap(arguments_.activations);
     const ptx::CachePolicy policy =
         scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
 
     // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
-    int early_stages = kGrouped ? 0 : min(arguments_.memory.stages, end_stage_ - first_stage_);
+    int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
     RingCursor early = ring_;
     for (int i = 0; i < early_stages; ++i, early.advance()) {
       load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
@@ -86,7 +117,6 @@ class WgmmaBlock {
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       const Tile tile = tile_at(index);
-      if (kGrouped && tile.tokens.first >= tile.tokens.end) continue;
       for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
         if (early_stages > 0) {
           --early_stages;
@@ -118,7 +148,7 @@ class WgmmaBlock {
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       if constexpr (kGrouped) ptx::griddepcontrol_wait();
       const Tile tile = tile_at(index);
-      if (kGrouped && tile.tokens.first >= tile.tokens.end) continue;
+      if (kGrouped && tile.tokens.first >= tile.tokens.end) return;
       const int first_channel = tile.channel_tile * kChannels + panel * kTileChannels;
       const Place origin = first_place(tile.tokens.first, first_channel);
       const ScaleAndBias affine(out, origin.channel, std::int64_t{tile.earlier_panels} * kTileChannels);
@@ -147,12 +177,18 @@ class WgmmaBlock {
     TokenTile tokens;
   };
 
-  __device__ Tile tile_at(int index) const {
-    const OutputTile tile = scheduler_.tile(index);
-    const TokenTile tokens =
-        (kGrouped ? arguments_.groups : RowGroups{}).tile(tile.token_tile, arguments_.output.tokens, kTokens);
-    return {paired(arguments_) ? 2 * tile.channel_tile + static_cast<int>(blockIdx.x) : tile.channel_tile,
-            tokens.matrix * arguments_.layout.channel_tiles, tokens};
+  /// In a grouped GEMM, a whole warp calls it with growing numbers.
+  __device__ Tile tile_at(int index) {
+    const int tokens = arguments_.output.tokens;
+    if constexpr (kGrouped) {
+      const TokenTile own = grouped_tiles_.tile(arguments_.groups, tokens, index / scheduler_.channel_tiles);
+      return {index % scheduler_.channel_tiles, own.matrix * arguments_.layout.channel_tiles, own};
+    } else {
+      const OutputTile tile = scheduler_.tile(index);
+      return {paired(arguments_) ? 2 * tile.channel_tile + static_cast<int>(blockIdx.x) : tile.channel_tile,
+              0,
+              {0, tile.token_tile * kTokens, tokens}};
+    }
   }
 
   __device__ void release(const RingCursor& stage, bool condition) const {
@@ -246,6 +282,7 @@ class WgmmaBlock {
   std::byte* shared_;
   ClusterSum<kConsumerWarps, kPanels>& cluster_sum_;
   RingCursor ring_;
+  GroupedTiles<kTokens> grouped_tiles_;
   int first_stage_;
   int end_stage_;
 };
@@ -267,7 +304,7 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
   Block block(arguments, ptx::computed_once(swizzled_shared), *ptx::computed_once(&barriers));
   if (warp >= kConsumerWarps) {
     if constexpr (!Block::kLight) ptx::setmaxnreg_dec<Block::kProducerRegisters>();
-    if (warp == kConsumerWarps && ptx::elect_one()) block.produce();
+    if (warp == kConsumerWarps) block.produce();
     __syncwarp();
     if (block.divides_k()) barriers.cluster_sum.stand_by();
   } else {
@@ -299,8 +336,7 @@ inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const Ker
           static_cast<int>(stage_pieces),
           layout,
           {static_cast<int>(ceil_div(layout.channel_tiles, panels * sharing)),
-           gemm.groups.token_tiles(input.tokens, config.tile.tokens),
-           grouped ? 1 : kBandTokens / config.tile.tokens,
+           gemm.groups.token_tiles(input.tokens, config.tile.tokens), kBandTokens / config.tile.tokens,
            ceil_div(layout.k_blocks, warps_along_k(config.tile)), config.splits},
           sharing == 2,
           WgmmaMemory(config, layout),
