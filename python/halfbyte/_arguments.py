@@ -30,7 +30,10 @@ def whole_number(name: str, value: object, lowest: int, highest: int = INT32_MAX
 def real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name}: expected a number, found {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name}: expected a number that a float can hold, found a larger one") from None
 
 
 def choice(name: str, value: object, choices: Mapping[Any, _Value]) -> _Value:

@@ -19,8 +19,7 @@ Ctrl-C         clears the message, or stops an answer
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_arguments(parser)
-    common.add_sampling_arguments(parser, max_tokens=0)
-    parser.set_defaults(max_tokens=None)
+    common.add_sampling_arguments(parser, max_tokens=None)
 
 
 def run(arguments: argparse.Namespace) -> int:

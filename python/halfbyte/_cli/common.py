@@ -26,9 +26,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-invariant", action="store_true", help="use kernels whose bits do not depend on the batch")
 
 
-def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_sampling_arguments(parser: argparse.ArgumentParser, max_tokens: int | None) -> None:
     add = parser.add_argument_group("generating").add_argument
-    add("--max-tokens", type=int, default=max_tokens, metavar="N", help="new tokens (default: %(default)s)")
+    limit = max_tokens or "no limit"
+    add("--max-tokens", type=int, default=max_tokens, metavar="N", help=f"new tokens (default: {limit})")
     add("--temperature", type=float, metavar="T", help="0 is greedy; a conversation has the model's default")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that reach P")

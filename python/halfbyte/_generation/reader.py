@@ -99,7 +99,10 @@ class Reader:
 
     def _allow(self, index: int) -> None:
         if (token_mask := self._token_masks[index]) is not None:
-            mask = token_mask(self.continuations[index].tokens.copy())
+            try:
+                mask = token_mask(self.continuations[index].tokens.copy())
+            except (StopIteration, StopAsyncIteration) as error:  # A loop would take it for the stream's end.
+                raise ArgumentError(f"token_mask: raised {type(error).__name__}") from error
             self.generation.allow(index, _mask_words(mask, self._vocabulary_size))
 
 
@@ -107,7 +110,10 @@ def _mask_words(mask: ArrayLike | None, vocabulary_size: int) -> NDArray[np.int3
     count = (vocabulary_size + 31) // 32
     if mask is None:
         return np.full(count, -1, np.int32)
-    given = np.asarray(mask)
+    try:
+        given = np.asarray(mask)
+    except ValueError as error:
+        raise ArgumentError(f"token_mask: expected an array: {error}") from None
     if given.dtype == np.bool_ and given.shape == (vocabulary_size,):
         return np.packbits(np.pad(given, (0, -vocabulary_size % 32)), bitorder="little").view(np.int32)
     if given.dtype in (np.int32, np.uint32) and given.shape == (count,):

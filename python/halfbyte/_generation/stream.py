@@ -33,12 +33,15 @@ class Stream(Iterator[_Piece], AsyncIterator[_Piece], Generic[_Piece]):
         return cast(_Piece, found[1])
 
     async def __anext__(self) -> _Piece:
-        from halfbyte._generation import awaiting  # Importing asyncio would slow every command's start.
+        import asyncio  # It would slow every command's start.
+
+        from halfbyte._generation import awaiting
 
         if self._awaited:
             raise ArgumentError("a stream can be awaited by only one task at a time")
         self._awaited = True
         try:
+            await asyncio.sleep(0)  # Other tasks get their turn even if pieces are always waiting.
             while (found := self._reader.read(wait=False)) is None:
                 if self._reader.ended:
                     raise StopAsyncIteration

@@ -185,10 +185,11 @@ def test_bits_past_the_vocabulary_allow_nothing(model):
         (np.ones(301, np.float32), "found float32"),
         (np.ones(9, np.int32), r"found int32 \[9\]"),
         ([1, 2, 3], "token_mask: expected"),
+        ([[1], 2], "token_mask: expected an array"),
         ("all", "token_mask: expected"),
         (only(), "mask: expected a token that is allowed"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_mask_ends_its_call(model, wrong, message, step):
     expected = model.generate(PROMPT, 4, ignore_eos=True)

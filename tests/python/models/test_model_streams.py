@@ -59,6 +59,19 @@ def slow_stream(load):
     return model, stream
 
 
+def test_other_tasks_run_between_pieces_that_are_already_waiting(load):
+    model = load()
+    stream = model.stream([1], 20, ignore_eos=True)
+    wait_until(lambda: model.stats().generated_tokens == 20)
+
+    async def race():
+        reading = asyncio.ensure_future(read(stream))
+        await asyncio.sleep(0)
+        return reading.done(), len(await reading)
+
+    assert run(race()) == (False, 20)
+
+
 def test_leaving_a_with_block_ends_the_request(load):
     model = load()
     with pytest.raises(ZeroDivisionError), model.stream([1], **ENDLESS) as stream:
