@@ -119,6 +119,42 @@ def test_stacked_experts_are_the_same_layer(router, gate_up, down):
     np.testing.assert_array_equal(make(stacked)(tokens(5)), make(weights)(tokens(5)))
 
 
+def fp8_stacks(block_rows):
+    """The tensors, their config, and the weights that they stand for."""
+    rng, weights = np.random.default_rng(2), dense_block()
+    tensors = {"gate.weight": weights["gate.weight"]}
+    for stack, parts in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"])):
+        rows, columns = SHAPES[parts[0]]
+        rows *= len(parts)
+        codes = rng.normal(0, 40, (COUNT, rows, columns)).astype(ml_dtypes.float8_e4m3fn)
+        scales = rng.uniform(0.001, 0.004, (COUNT, -(-rows // block_rows), columns // 64)).astype(np.float32)
+        tensors |= {f"experts.{stack}": codes, f"experts.{stack}_scale_inv": scales}
+        tensors[f"experts.{stack}_activation_scale"] = np.ones(COUNT, np.float32)
+        exact = codes.astype(np.float32) * scales.repeat(block_rows, 1)[:, :rows].repeat(64, 2)
+        for number in range(COUNT):
+            for part, weight in zip(parts, np.split(exact[number], len(parts)), strict=True):
+                weights[f"experts.{number}.{part}.weight"] = weight
+    return tensors, {"quant_method": "fp8", "weight_block_size": [block_rows, 64]}, weights
+
+
+@pytest.mark.parametrize("block_rows", [1, 32, 64, 128])
+def test_stacked_fp8_experts(device, block_rows):
+    tensors, config, weights = fp8_stacks(block_rows)
+    assert_close(make(tensors, config, device)(tokens(9)), expected(weights, tokens(9)))
+
+
+@pytest.mark.parametrize("block_rows", [40, 48, 96])
+def test_a_block_across_gate_and_up_is_refused(block_rows):
+    with pytest.raises(halfbyte.UnsupportedError, match="covers rows of both the gate and the up"):
+        make(*fp8_stacks(block_rows)[:2])
+
+
+def test_a_stack_without_its_scales_is_refused():
+    tensors, config, _ = fp8_stacks(64)
+    with pytest.raises(halfbyte.CheckpointError, match="down_proj_scale_inv: this tensor is missing"):
+        make(tensors | {"experts.down_proj_scale_inv": None}, config)
+
+
 @pytest.mark.parametrize("integers", [np.int32, np.int64])
 def test_the_callers_routing(device, integers):
     weights = dense_block()

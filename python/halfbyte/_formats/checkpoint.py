@@ -36,14 +36,14 @@ class Checkpoint:
         self.config: dict[str, Any] = read_json(self.folder / "config.json")
         self.cache_key: str | None = None
         self.unknown_settings: dict[str, Any] = {}
-        self._method: Method | None = None
+        self.method: Method | None = None
         self._warned: set[str] = set()
 
         stems = ["model"]
         if sources := find_sources(self.folder, self.config):
             with naming(self.folder / " and ".join(sources)):
                 settings = Settings(sources)
-                self._method = parse_method(settings)
+                self.method = parse_method(settings)
                 stems = _weight_file_stems(settings)
             self.unknown_settings = unknown_keys(settings)
             self.cache_key = next((key for key in CACHE_KEYS if key in self.unknown_settings), None)
@@ -53,7 +53,7 @@ class Checkpoint:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         self.tensors: dict[str, StoredTensor] = open_weights(self.folder, stems)
         self._sorted_names = sorted(self.tensors)
-        if self._method:
+        if self.method:
             self._refuse_activation_scales()
 
     def tensor(self, name: str) -> NDArray[Any]:
@@ -79,7 +79,7 @@ class Checkpoint:
         begin, end = (bisect_left(self._sorted_names, f"{module}{mark}") for mark in "./")  # "/" follows ".".
         names = (name.removeprefix(prefix) for name in self._sorted_names[begin:end])
         members = [name for name in names if not (self.cache_key and name in _CACHE_SCALES)]
-        return StoredLayer(self.tensors, prefix, module, self._method, self.folder, self._warned, members)
+        return StoredLayer(self.tensors, prefix, module, self.method, self.folder, self._warned, members)
 
     def gpt_oss_expert(self, name: str, index: int) -> StoredLayer:
         """One expert's slice of `<name>_blocks`, `<name>_scales` and any `<name>_bias`. No other is read."""
@@ -90,7 +90,7 @@ class Checkpoint:
                     tensors[part] = stacked.row(index)
         if "blocks" not in tensors:
             raise CheckpointError(f"{self.folder}: no tensor {name}_blocks")
-        return StoredLayer(tensors, "", f"{name}[{index}]", self._method, self.folder, self._warned)
+        return StoredLayer(tensors, "", f"{name}[{index}]", self.method, self.folder, self._warned)
 
     def _refuse_activation_scales(self) -> None:
         """AWQ stores these for models that have no weight to fold them into. Ignoring them gives nonsense."""

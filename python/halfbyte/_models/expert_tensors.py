@@ -37,7 +37,7 @@ class ExpertTensors:
         tensors = {str(name): _stored(name, value) for name, value in arrays.items() if value is not None}
         stacks = [tensors[name].shape for name in GATE_UP_STACKS if name in tensors]
         if stacks and stacks[0]:
-            unstack(tensors, "", stacks[0][0])
+            unstack(tensors, "", stacks[0][0], method)
         members: dict[str, list[str]] = defaultdict(list)
         for name in tensors:
             module, _, member = name.rpartition(".")

@@ -146,7 +146,7 @@ class DecoderSource:
             block = mlp.gate.name.partition("experts.{}")[0]
             parts = [linear.name.rpartition(".")[2] for linear in (mlp.gate, mlp.up, mlp.down)]
             with naming(self.checkpoint.folder):
-                found |= unstack(self.checkpoint.tensors, block, mlp.experts, parts)
+                found |= unstack(self.checkpoint.tensors, block, mlp.experts, self.checkpoint.method, parts)
         return found
 
     def _read_end_tokens(self) -> set[int]:

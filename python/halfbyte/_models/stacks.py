@@ -1,5 +1,6 @@
 """Experts that are stored as one tensor for each projection, seen as if they were stored one by one."""
 
+import itertools
 from collections.abc import MutableMapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,9 @@ from numpy.typing import NDArray
 
 from halfbyte._arguments import FLOAT_TYPES
 from halfbyte._errors import CheckpointError, UnsupportedError
-from halfbyte._formats.tensors import StoredTensor
+from halfbyte._formats.floats import Fp8Scheme
+from halfbyte._formats.method import Method
+from halfbyte._formats.tensors import E4M3, StoredTensor
 
 PARTS = ("gate_proj", "up_proj", "down_proj")
 
@@ -18,27 +21,61 @@ _DOWN_STACKS = ("experts.down_proj", "output_linear.weight")
 
 
 def unstack(
-    tensors: MutableMapping[str, StoredTensor], prefix: str, experts: int, parts: Sequence[str] = PARTS
+    tensors: MutableMapping[str, StoredTensor],
+    prefix: str,
+    experts: int,
+    method: Method | None,
+    parts: Sequence[str] = PARTS,
 ) -> bool:
-    """Replaces the stacks below `prefix` by "experts.N.<part>.weight". Returns whether there were any."""
+    """Replaces the stacks below `prefix` by "experts.N.<part>.weight", and FP8 ones' scales likewise.
+
+    Returns whether there were any.
+    """
     found = False
     for names, held in ((GATE_UP_STACKS, parts[:2]), (_DOWN_STACKS, parts[2:])):
         for name in (prefix + name for name in names if prefix + name in tensors):
-            stack, found = tensors.pop(name), True
-            _check(name, stack, experts, len(held))
-            rows = stack.shape[1] // len(held)
-            for number in range(experts):
-                for index, part in enumerate(held):
-                    single = f"{prefix}experts.{number}.{part}.weight"
+            found = True
+            for member, stack in _take_members(tensors, name, experts, len(held), method).items():
+                rows = max(stack.shape[1] // len(held), 1)  # One row of scales may serve both parts.
+                for number, (index, part) in itertools.product(range(experts), enumerate(held)):
+                    single = f"{prefix}experts.{number}.{part}.{member}"
                     if single in tensors:
                         raise CheckpointError(f"{name} and {single} both hold the same weights")
-                    read = partial(_read_rows, stack, number, slice(index * rows, (index + 1) * rows))
+                    first = index * rows if stack.shape[1] > 1 else 0
+                    read = partial(_read_rows, stack, number, slice(first, first + rows))
                     tensors[single] = StoredTensor(stack.dtype, (rows, stack.shape[2]), read, stack.file)
     return found
 
 
+def _take_members(
+    tensors: MutableMapping[str, StoredTensor], name: str, experts: int, parts: int, method: Method | None
+) -> dict[str, StoredTensor]:
+    """Removes a stack and its scales, and names them as a single layer would."""
+    stack = tensors.pop(name)
+    _check(name, stack, experts, parts)
+    if stack.dtype != E4M3:
+        return {"weight": stack}
+    tensors.pop(f"{name}_activation_scale", None)  # As in any FP8 layer, it is no part of the weights.
+    if (scales := tensors.pop(f"{name}_scale_inv", None)) is None:
+        raise CheckpointError(f"{name}_scale_inv: this tensor is missing")
+    scheme = method.scheme(name) if method else None
+    if not isinstance(scheme, Fp8Scheme):
+        raise CheckpointError(f"{name}: stored in FP8, but the config does not say so")
+    rows, block_rows = stack.shape[1], scheme.block[0] if scheme.block else 128
+    blocks = 1 if block_rows < 0 else -(-rows // block_rows)
+    if len(scales.shape) != 3 or scales.shape[:2] != (experts, blocks):
+        raise CheckpointError(
+            f"{name}_scale_inv: expected shape [{experts}, {blocks}, columns], found {list(scales.shape)}"
+        )
+    if parts > 1 and blocks > 1 and rows // parts % block_rows:
+        raise UnsupportedError(
+            f"{name}: a block of scales covers rows of both the gate and the up projection"
+        )
+    return {"weight": stack, "weight_scale_inv": scales}
+
+
 def _check(name: str, stack: StoredTensor, experts: int, parts: int) -> None:
-    if stack.dtype not in FLOAT_TYPES:
+    if stack.dtype not in (*FLOAT_TYPES, E4M3):
         raise UnsupportedError(f"{name}: stacked experts of type {stack.dtype} are not supported")
     if len(stack.shape) != 3 or stack.shape[0] != experts or stack.shape[1] % parts:
         rows = "2 * rows" if parts == 2 else "rows"

@@ -1,8 +1,10 @@
 """Mixtures of experts and Granite in `load`, against the Transformers models that wrote their checkpoints."""
 
+import copy
 import json
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,6 +111,26 @@ def test_experts_stacked_as_transformers_holds_them(tmp_path):
     model = model_of("qwen3_moe")
     model.save_pretrained(tmp_path, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    assert error_against(model, halfbyte.load(tmp_path, "cpu"), prompt_of("qwen3_moe")) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*stored dense:halfbyte.CheckpointWarning")
+def test_stacks_that_transformers_rounds_to_fp8(tmp_path):
+    from safetensors.torch import save_file as save_tensors
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    model, config = copy.deepcopy(model_of("qwen3_moe")), FineGrainedFP8Config(weight_block_size=(32, 64))
+    quantizer, state = SimpleNamespace(quantization_config=config), model.state_dict()
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            stored = Fp8Quantize(quantizer).convert({name: stack.detach()})
+            state.update(stored)
+            stack.data = Fp8Dequantize(quantizer)._dequantize_one(*stored.values(), torch.float32)
+    assert state["model.layers.0.mlp.experts.gate_up_proj_scale_inv"].shape == (5, 4, 2)
+    model.config.quantization_config = config
+    model.config.save_pretrained(tmp_path)
+    save_tensors(state, tmp_path / "model.safetensors", {"format": "pt"})
     assert error_against(model, halfbyte.load(tmp_path, "cpu"), prompt_of("qwen3_moe")) < 1e-4
 
 
