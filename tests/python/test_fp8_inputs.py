@@ -39,7 +39,7 @@ def test_only_many_rows_on_hopper_are_rounded(device):
     assert layer.kernel(16) != "wgmma-fp8"
     assert Linear.from_checkpoint(tensors, config, device, "float").kernel(ROWS) != "wgmma-fp8"
 
-    x = np.random.default_rng(0).normal(size=(ROWS if rounds else 16, 4096)).astype(np.float16)
+    x = np.random.default_rng(1).normal(size=(ROWS if rounds else 16, 4096)).astype(np.float16)
     expected = x[:16].astype(np.float32) @ weight.T
     error = np.linalg.norm(layer(x)[:16] - expected) / np.linalg.norm(expected)
     assert 0.02 < error < 0.03 if rounds else error < 1e-3

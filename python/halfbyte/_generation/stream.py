@@ -24,6 +24,7 @@ class Stream(Iterator[_Piece], AsyncIterator[_Piece], Generic[_Piece]):
         self._continuation = reader.continuations[0]
         self._reading = threading.Lock()
         self._awaited = False
+        self._owes_turn = False
 
     def __next__(self) -> _Piece:
         with self._reading:
@@ -41,13 +42,16 @@ class Stream(Iterator[_Piece], AsyncIterator[_Piece], Generic[_Piece]):
             raise ArgumentError("a stream can be awaited by only one task at a time")
         self._awaited = True
         try:
-            await asyncio.sleep(0)  # Other tasks get their turn even if pieces are always waiting.
+            if self._owes_turn:  # Other tasks must run even if pieces are always waiting.
+                self._owes_turn = False
+                await asyncio.sleep(0)
             while (found := self._reader.read(wait=False)) is None:
                 if self._reader.ended:
                     raise StopAsyncIteration
                 await awaiting.ready(self._reader.generation)
         finally:
             self._awaited = False
+        self._owes_turn = True
         return cast(_Piece, found[1])
 
     def __enter__(self) -> Stream[_Piece]:

@@ -3,7 +3,7 @@
 // As in wgmma_sm90.cuh, weights are the A operand, from the same tiles: their codes only have to be made
 // bytes again. The tensor cores sum one block of 128 columns, in fewer bits than float32 has. That sum is
 // then scaled and added to the accumulators in float32. While one warpgroup does this, the other has the
-// tensor cores: they take turns, as they would otherwise fall into step and leave them idle.
+// tensor cores.
 //
 // A tile is 128 channels by 256 tokens, multiplied in two halves so that the partial sums fit the registers.
 // L2 could not feed such tiles one by one, so blocks come in pairs, each of which copies half of their
@@ -150,9 +150,8 @@ __device__ __forceinline__ void multiply(float* accumulators, const Weights& wei
 }
 
 template <class T>
-__device__ void consume(const Arguments& arguments, const Stage* stages, RingBarriers<kStages>& barriers,
-                        Turns turns, int warp) {
-  RingCursor ring(barriers, kStages);
+__device__ void consume(const Arguments& arguments, const Stage* stages, RingCursor ring, Turns turns,
+                        int warp) {
   const Output& out = arguments.output;
   ptx::griddepcontrol_wait();
   for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
@@ -167,9 +166,7 @@ __device__ void consume(const Arguments& arguments, const Stage* stages, RingBar
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         multiply(accumulators + half * kHalfTokens / 2, weights, stage, half, sums, turns);
-      ring.release();  // Not `release_in_pair_if`, as racecheck follows only arrivals that are local.
-      if (lane_index() == 0)
-        ptx::mbarrier_arrive_remote(ptx::mapa(&barriers.empty[ring.stage()], blockIdx.x ^ 1));
+      ring.release_in_pair_if(true);
     }
     const OutputTile tile = arguments.scheduler.tile(index);
     const int panel = (2 * tile.channel_tile + blockIdx.x) * kConsumerWarps + warp;
@@ -203,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant_
     __syncwarp();
   } else {
     ptx::setmaxnreg_inc<240>();
-    consume<T>(arguments, stages, barriers, {turns, warp}, warp);
+    consume<T>(arguments, stages, {barriers, kStages}, {turns, warp}, warp);
   }
 }
 
