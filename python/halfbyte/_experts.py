@@ -9,12 +9,13 @@ from halfbyte._calls import Call
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._errors import ArgumentError
 from halfbyte._formats.loose import read_method
+from halfbyte._linear import OnDevice
 from halfbyte._models.expert_tensors import ExpertTensors
 
 _Array = TypeVar("_Array")
 
 
-class Experts:
+class Experts(OnDevice[_core.Experts]):
     """Routes each token to `top_k` SwiGLU experts and adds up their outputs. Make one with `from_checkpoint`.
 
     A layer never changes, and may be called from several threads and streams at once.
@@ -23,7 +24,7 @@ class Experts:
     def __init__(self, packed: _core.Experts) -> None:
         if not isinstance(packed, _core.Experts):
             raise ArgumentError("an Experts layer is made by Experts.from_checkpoint")
-        self._packed = packed
+        super().__init__(packed)
 
     @classmethod
     def from_checkpoint(
@@ -88,16 +89,6 @@ class Experts:
     @property
     def hidden_size(self) -> int:
         return self._packed.hidden_size
-
-    @property
-    def device(self) -> str:
-        """Either "cpu" or "cuda:N"."""
-        return str(self._packed.device)
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the packed layer takes on its device."""
-        return self._packed.bytes
 
     def __repr__(self) -> str:
         sizes = f"experts={self.experts}, top_k={self.top_k}, hidden_size={self.hidden_size}"

@@ -15,13 +15,28 @@ from halfbyte._formats import read_layer
 
 _Array = TypeVar("_Array")
 _Packed = TypeVar("_Packed", _core.Linear, _core.SvdqLinear)
+_Held = TypeVar("_Held", _core.Linear, _core.SvdqLinear, _core.Experts)
 
 
-class Layer(Generic[_Packed]):
+class OnDevice(Generic[_Held]):
+    """Packed weights, and where they lie."""
+
+    def __init__(self, packed: _Held) -> None:
+        self._packed: _Held = packed
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return str(self._packed.device)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed layer takes on its device."""
+        return self._packed.bytes
+
+
+class Layer(OnDevice[_Packed]):
     """What `Linear` and `SvdqLinear` tell about themselves."""
-
-    def __init__(self, packed: _Packed) -> None:
-        self._packed: _Packed = packed
 
     def kernel(self, rows: int = 1) -> str:
         """The name of the kernel that a call with this many rows runs."""
@@ -34,16 +49,6 @@ class Layer(Generic[_Packed]):
     @property
     def out_features(self) -> int:
         return self._packed.out_features
-
-    @property
-    def device(self) -> str:
-        """Either "cpu" or "cuda:N"."""
-        return str(self._packed.device)
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the packed layer takes on its device."""
-        return self._packed.bytes
 
 
 class Linear(Layer[_core.Linear]):

@@ -16,7 +16,7 @@ from halfbyte._models.rwkv_state import RwkvState
 TokenMask = Callable[[list[int]], ArrayLike | None]
 
 _MOST_TOKENS = 2**63 - 1
-_NUMBERS = (
+REAL_OPTIONS = (
     "temperature",
     "top_p",
     "min_p",
@@ -118,7 +118,7 @@ class Sampling:
         most = _MOST_TOKENS if self.max_tokens is None else self.max_tokens
         request.max_tokens = whole_number("max_tokens", most, 0, _MOST_TOKENS)
         request.top_k = whole_number("top_k", self.top_k, 0, INT32_MAX)
-        for name in _NUMBERS:
+        for name in REAL_OPTIONS:
             setattr(request, name, real_number(name, getattr(self, name)))
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:

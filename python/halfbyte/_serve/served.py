@@ -7,7 +7,7 @@ from typing import Any
 from halfbyte._errors import OutOfMemoryError, UnsupportedError
 from halfbyte._generation.continuations import Continuation
 from halfbyte._generation.reader import Reader
-from halfbyte._generation.sampling import Sampling, TokenMask
+from halfbyte._generation.sampling import REAL_OPTIONS, Sampling, TokenMask
 from halfbyte._model import Model, ModelParts
 from halfbyte._serve import limits
 from halfbyte._serve.errors import ApiError
@@ -19,17 +19,7 @@ from halfbyte._text.pieces import PromptTooLongError
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world_chat import WorldText
 
-_SAMPLER_PARAMETERS = {
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "penalty_decay",
-    "repetition_penalty",
-    "ignore_eos",
-}
+_SAMPLER_PARAMETERS = {*REAL_OPTIONS, "top_k", "ignore_eos"}
 
 
 class ServedModel:

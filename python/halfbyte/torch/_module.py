@@ -20,6 +20,7 @@ import torch
 from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_device
 from halfbyte._errors import ArgumentError, DeviceError, Error, UnsupportedError
+from halfbyte._formats.tensors import E4M3, E8M0
 
 Tensors = dict[str, torch.Tensor]
 
@@ -97,7 +98,7 @@ def host_copy(name: str, value: Any) -> torch.Tensor:
     array = to_numpy(name, value).copy()
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    if array.dtype.name in ("float8_e4m3fn", "float8_e8m0fnu"):
+    if array.dtype.name in (E4M3, E8M0):
         return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 

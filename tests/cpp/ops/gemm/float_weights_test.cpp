@@ -1,7 +1,6 @@
 // Linear layers with E2M1 and E4M3 weights.
 #include <array>
 #include <cmath>
-#include <set>
 
 #include "bench/native/random_weights.h"
 #include "core/minifloats.h"
@@ -29,13 +28,7 @@ std::vector<float> weights_of(const ops::Linear& layer) {
 
 TEST_P(LinearTest, SmallFloatCodesInEveryKernel) {
   for (const WeightFormat& format : float_formats(136, 1064)) {
-    const Layer layer = make_layer(format, true);
-    std::set<std::string> seen;
-    for (const std::int64_t rows : {3, 40, 260}) {
-      std::vector<std::string> fresh = kernels(layer, rows);
-      std::erase_if(fresh, [&](const std::string& kernel) { return !seen.insert(kernel).second; });
-      if (!fresh.empty()) Problem(layer, {.rows = rows}, place(), dtype()).check(fresh);
-    }
+    check_each_kernel_once(make_layer(format, true));
   }
 }
 

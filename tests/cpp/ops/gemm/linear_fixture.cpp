@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "bench/native/random_weights.h"
 #include "core/check.h"
@@ -231,6 +232,15 @@ Layer LinearTest::make_layer(const WeightFormat& format, bool with_bias) {
 
 std::vector<std::string> LinearTest::kernels(const Layer& layer, std::int64_t rows) {
   return on_gpu() ? layer.packed->kernels(rows) : std::vector{layer.packed->kernel(rows)};
+}
+
+void LinearTest::check_each_kernel_once(const Layer& layer) const {
+  std::set<std::string> seen;
+  for (const std::int64_t rows : {3, 40, 260}) {
+    std::vector<std::string> fresh = kernels(layer, rows);
+    std::erase_if(fresh, [&](const std::string& kernel) { return !seen.insert(kernel).second; });
+    if (!fresh.empty()) Problem(layer, {.rows = rows}, place(), dtype()).check(fresh);
+  }
 }
 
 void LinearTest::check(const Layer& layer, const CallSpec& spec) const {

@@ -81,6 +81,9 @@ class LinearTest : public BackendTest {
   /// Holds all of those against the reference.
   void check(const Layer& layer, const CallSpec& spec) const;
   void check(const Layer& layer, const CallSpec& spec, const std::vector<std::int64_t>& row_counts) const;
+
+  /// Each kernel with the fewest of three numbers of rows that it takes.
+  void check_each_kernel_once(const Layer& layer) const;
 };
 
 std::string describe(const WeightFormat& format);

@@ -1,6 +1,5 @@
 // Every linear kernel against the reference, over formats, shapes and fused forms.
 #include <cmath>
-#include <set>
 
 #include "bench/native/random_weights.h"
 #include "core/arithmetic.h"
@@ -19,13 +18,7 @@ using Formats = std::vector<WeightFormat>;
 TEST_P(LinearTest, SmallEveryKernel) {
   for (const WeightFormat& format :
        Formats{{264, 1064, Element::int4, 128, integer}, {264, 1064, Element::int8, 32}, dense(264, 1064)}) {
-    const Layer layer = make_layer(format, true);
-    std::set<std::string> seen;
-    for (const std::int64_t rows : {3, 40, 260}) {
-      std::vector<std::string> fresh = kernels(layer, rows);
-      std::erase_if(fresh, [&](const std::string& kernel) { return !seen.insert(kernel).second; });
-      if (!fresh.empty()) Problem(layer, {.rows = rows}, place(), dtype()).check(fresh);
-    }
+    check_each_kernel_once(make_layer(format, true));
   }
 }
 
