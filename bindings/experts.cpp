@@ -70,7 +70,8 @@ Results run(const Experts& layer, nb::handle converter, nb::handle x, nb::handle
 
 void bind_experts(nb::module_& module) {
   nb::class_<ExpertsConfig>(module, "ExpertsConfig")
-      .def(nb::init<int, int, bool, DType>(), "experts"_a, "top_k"_a, "normalize"_a, "dtype"_a)
+      .def(nb::init<int, int, bool, DType, Gating>(), "experts"_a, "top_k"_a, "normalize"_a, "dtype"_a,
+           "gating"_a = Gating())
       .def_ro("experts", &ExpertsConfig::experts)
       .def_ro("top_k", &ExpertsConfig::top_k);
   nb::class_<Experts>(module, "Experts")

@@ -61,12 +61,14 @@ void bind_kv_cache(nb::module_& module) {
           "__init__",
           [](KvCache* self, Device device, int sequences, int kv_heads, int head_size, DType dtype,
              int key_bits, int value_bits, std::vector<float> rope_frequencies, std::size_t max_bytes,
-             bool batch_invariant) {
+             bool batch_invariant, double scale, int window, float soft_cap, std::vector<float> sinks) {
             new (self) KvCache({device, sequences, kv_heads, head_size, dtype, key_bits, value_bits,
-                                std::move(rope_frequencies), max_bytes, batch_invariant});
+                                std::move(rope_frequencies), max_bytes, batch_invariant, scale, window,
+                                soft_cap, std::move(sinks)});
           },
           "device"_a, "sequences"_a, "kv_heads"_a, "head_size"_a, "dtype"_a, "key_bits"_a, "value_bits"_a,
-          "rope_frequencies"_a, "max_bytes"_a, "batch_invariant"_a)
+          "rope_frequencies"_a, "max_bytes"_a, "batch_invariant"_a, "scale"_a = 0, "window"_a = 0,
+          "soft_cap"_a = 0, "sinks"_a = std::vector<float>())
       .def("run", run, "call"_a, "arrays"_a, "counts"_a.none())
       .def("dequantize", dequantize, "sequence"_a, "keys"_a, "values"_a, "stream"_a)
       .def(

@@ -18,7 +18,10 @@ void bind_config(nb::module_& module) {
   nb::enum_<RopeScaling>(module, "RopeScaling")
       .value("none", RopeScaling::none)
       .value("linear", RopeScaling::linear)
-      .value("llama3", RopeScaling::llama3);
+      .value("llama3", RopeScaling::llama3)
+      .value("yarn", RopeScaling::yarn)
+      .value("longrope", RopeScaling::longrope)
+      .value("proportional", RopeScaling::proportional);
 
   nb::class_<RopeConfig>(module, "RopeConfig")
       .def(nb::init<>())
@@ -27,7 +30,19 @@ void bind_config(nb::module_& module) {
       .def_rw("factor", &RopeConfig::factor)
       .def_rw("low_frequency_factor", &RopeConfig::low_frequency_factor)
       .def_rw("high_frequency_factor", &RopeConfig::high_frequency_factor)
-      .def_rw("original_context", &RopeConfig::original_context);
+      .def_rw("original_context", &RopeConfig::original_context)
+      .def_rw("fraction", &RopeConfig::fraction)
+      .def_rw("attention_factor", &RopeConfig::attention_factor)
+      .def_rw("beta_fast", &RopeConfig::beta_fast)
+      .def_rw("beta_slow", &RopeConfig::beta_slow)
+      .def_rw("truncate", &RopeConfig::truncate)
+      .def_rw("short_factors", &RopeConfig::short_factors)
+      .def_rw("long_factors", &RopeConfig::long_factors);
+
+  nb::class_<Gating>(module, "Gating")
+      .def(nb::init<>())
+      .def_static("gelu", &Gating::gelu)
+      .def_static("clamped", &Gating::clamped, "limit"_a);
 
   nb::class_<LinearSpec>(module, "LinearSpec")
       .def_rw("name", &LinearSpec::name)
@@ -44,7 +59,35 @@ void bind_config(nb::module_& module) {
       .def_rw("output", &AttentionSpec::output)
       .def_rw("query_norm", &AttentionSpec::query_norm)
       .def_rw("key_norm", &AttentionSpec::key_norm)
-      .def_rw("score_scale", &AttentionSpec::score_scale);
+      .def_rw("score_scale", &AttentionSpec::score_scale)
+      .def_rw("window", &AttentionSpec::window)
+      .def_rw("soft_cap", &AttentionSpec::soft_cap)
+      .def_rw("sinks", &AttentionSpec::sinks)
+      .def_rw("normalize_values", &AttentionSpec::normalize_values)
+      .def_rw("gated", &AttentionSpec::gated);
+
+  nb::class_<DeltaNetSpec>(module, "DeltaNetSpec")
+      .def(nb::init<>())
+      .def_rw("key_heads", &DeltaNetSpec::key_heads)
+      .def_rw("value_heads", &DeltaNetSpec::value_heads)
+      .def_rw("key_size", &DeltaNetSpec::key_size)
+      .def_rw("value_size", &DeltaNetSpec::value_size)
+      .def_rw("qkv", &DeltaNetSpec::qkv)
+      .def_rw("gate", &DeltaNetSpec::gate)
+      .def_rw("decay", &DeltaNetSpec::decay)
+      .def_rw("rate", &DeltaNetSpec::rate)
+      .def_rw("output", &DeltaNetSpec::output)
+      .def_rw("convolution", &DeltaNetSpec::convolution)
+      .def_rw("decay_logs", &DeltaNetSpec::decay_logs)
+      .def_rw("decay_biases", &DeltaNetSpec::decay_biases)
+      .def_rw("norm", &DeltaNetSpec::norm);
+
+  nb::class_<SharedExpertSpec>(module, "SharedExpertSpec")
+      .def_rw("intermediate_size", &SharedExpertSpec::intermediate_size)
+      .def_rw("gate", &SharedExpertSpec::gate)
+      .def_rw("up", &SharedExpertSpec::up)
+      .def_rw("down", &SharedExpertSpec::down)
+      .def_rw("router", &SharedExpertSpec::router);
 
   nb::class_<MlpSpec>(module, "MlpSpec")
       .def_rw("intermediate_size", &MlpSpec::intermediate_size)
@@ -54,13 +97,29 @@ void bind_config(nb::module_& module) {
       .def_rw("experts", &MlpSpec::experts)
       .def_rw("top_k", &MlpSpec::top_k)
       .def_rw("normalize", &MlpSpec::normalize)
-      .def_rw("router", &MlpSpec::router);
+      .def_rw("router", &MlpSpec::router)
+      .def_rw("gating", &MlpSpec::gating)
+      .def_rw("shared", &MlpSpec::shared)
+      .def_rw("router_scale", &MlpSpec::router_scale)
+      .def_rw("expert_scales", &MlpSpec::expert_scales);
+
+  nb::class_<SideMlpSpec>(module, "SideMlpSpec")
+      .def(nb::init<>())
+      .def_rw("norm", &SideMlpSpec::norm)
+      .def_rw("mlp", &SideMlpSpec::mlp)
+      .def_rw("output_norm", &SideMlpSpec::output_norm)
+      .def_rw("own_output_norm", &SideMlpSpec::own_output_norm);
 
   nb::class_<LayerSpec>(module, "LayerSpec")
       .def_rw("attention_norm", &LayerSpec::attention_norm)
       .def_rw("attention", &LayerSpec::attention)
       .def_rw("mlp_norm", &LayerSpec::mlp_norm)
-      .def_rw("mlp", &LayerSpec::mlp);
+      .def_rw("mlp", &LayerSpec::mlp)
+      .def_rw("delta_net", &LayerSpec::delta_net)
+      .def_rw("attention_output_norm", &LayerSpec::attention_output_norm)
+      .def_rw("mlp_output_norm", &LayerSpec::mlp_output_norm)
+      .def_rw("side_mlp", &LayerSpec::side_mlp)
+      .def_rw("output_scale", &LayerSpec::output_scale);
 
   nb::class_<DecoderConfig>(module, "DecoderConfig")
       .def(nb::init<>())
@@ -85,6 +144,8 @@ void bind_config(nb::module_& module) {
       .def_rw("embedding_scale", &DecoderConfig::embedding_scale)
       .def_rw("residual_scale", &DecoderConfig::residual_scale)
       .def_rw("logit_scale", &DecoderConfig::logit_scale)
+      .def_rw("norm_offset", &DecoderConfig::norm_offset)
+      .def_rw("logit_cap", &DecoderConfig::logit_cap)
       .def("layer_spec", &DecoderConfig::layer_spec, "layer"_a)
       .def("validate", nb::overload_cast<const DecoderConfig&>(&models::validate));
 
@@ -109,10 +170,13 @@ void bind_plan(nb::module_& module) {
       .def_ro("name", &models::Projection::name)
       .def_ro("has_bias", &models::Projection::has_bias);
   nb::class_<models::ProjectionGroup>(module, "ProjectionGroup")
-      .def_ro("parts", &models::ProjectionGroup::parts);
+      .def_ro("parts", &models::ProjectionGroup::parts)
+      .def_prop_ro("is_router", [](const models::ProjectionGroup& self) {
+        return self.role == models::ProjectionGroup::Role::router;
+      });
   nb::class_<models::Modules>(module, "Modules")
       .def_ro("groups", &models::Modules::groups)
-      .def_ro("norms", &models::Modules::norms);
+      .def_ro("vectors", &models::Modules::vectors);
   module.def("decoder_modules", models::decoder_modules, "config"_a);
 
   nb::class_<models::StoredFormat>(module, "StoredFormat")
@@ -140,12 +204,11 @@ void bind_plan(nb::module_& module) {
 
   module.def("prefill_chunk", engine::prefill_chunk, "options"_a);
   module.def(
-      "cache_bytes_per_token",
-      [](const DecoderConfig& config, const ModelOptions& options) {
-        const models::PageFormat page = models::page_format(config, options);
-        return page.bytes / page.tokens;
+      "cache_bytes",
+      [](const DecoderConfig& config, const ModelOptions& options, std::int64_t length) {
+        return models::cache_format(config, options).bytes_for(length);
       },
-      "config"_a, "options"_a);
+      "config"_a, "options"_a, "length"_a);
 }
 
 }  // namespace

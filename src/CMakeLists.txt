@@ -1,12 +1,14 @@
 # cmake/sources.cmake says what each kind of file is compiled for.
 halfbyte_sources(halfbyte
-  HOST cache/checks.cpp cache/device_tables.cpp cache/kv_cache.cpp cache/page_book.cpp cache/page_pool.cpp
+  HOST cache/checks.cpp cache/device_tables.cpp cache/kv_cache.cpp cache/model_cache.cpp cache/page_book.cpp
+    cache/page_pool.cpp
     cache/prefix_cache.cpp cache/prefix_index.cpp core/check.cpp core/free_memory.cpp core/region.cpp core/runtime.cpp
     core/tensor.cpp core/tensor_checks.cpp engine/adjustments.cpp engine/engine.cpp engine/generation.cpp
     engine/job.cpp engine/limits.cpp engine/loop.cpp engine/model.cpp engine/requests.cpp engine/runner.cpp
     engine/sampler.cpp engine/scheduler.cpp engine/worker.cpp models/decoder.cpp
     models/decoder_config.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
-    models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rwkv.cpp models/rwkv_state.cpp
+    models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rope.cpp models/rwkv.cpp
+    models/rwkv_state.cpp
     models/rwkv_weights.cpp models/sequence_attention.cpp models/weight_checks.cpp models/world_tokenizer.cpp
     ops/reference.cpp ops/sequences.cpp quantize/awq.cpp quantize/float_matrix.cpp quantize/gptq.cpp
     quantize/grid.cpp quantize/rounding.cpp quantize/scores.cpp quantize/svd.cpp quantize/svdq_rounding.cpp

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "halfbyte/activation_codes.h"
+#include "halfbyte/gating.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte {
@@ -72,6 +73,8 @@ struct Epilogue {
   // Each has y's shape and type, and may be y itself.
   TensorView gate;      ///< y = silu(gate) * z
   TensorView residual;  ///< y = residual + z
+
+  Gating gating{};  ///< Takes the place of SiLU in `swiglu` and `gate`.
 };
 
 }  // namespace halfbyte

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "halfbyte/gating.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/weight.h"
 
@@ -54,6 +55,8 @@ struct ExpertsConfig {
 
   /// A GPU converts dense weights to this type, which the activations must then have.
   DType dtype = DType::bfloat16;
+
+  Gating gating{};  ///< Takes the place of SiLU in every expert.
 };
 
 /// The experts of each token, and their weights. Both are [M, top_k], with any row stride.

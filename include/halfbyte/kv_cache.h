@@ -22,8 +22,8 @@ struct KvCacheOptions {
   int key_bits = 8;
   int value_bits = 8;
 
-  /// Empty, or head_size / 2 values. The cache then rotates queries and keys: at each position, channels i
-  /// and i + head_size / 2 turn by position * rope_frequencies[i].
+  /// R values, at most head_size / 2 and on a GPU an even number. The cache then rotates queries and keys: at
+  /// each position, channels i and i + R turn by position * rope_frequencies[i].
   std::vector<float> rope_frequencies;
 
   /// A limit on the memory of the pages; 0 means none.
@@ -31,6 +31,18 @@ struct KvCacheOptions {
 
   /// Makes a token's output independent of the other sequences and of how its own was cut into calls.
   bool batch_invariant = false;
+
+  double scale = 0;  ///< Multiplies the scores. 0 stands for 1 / sqrt(head_size).
+
+  /// If not 0, a query sees itself and the `window - 1` tokens before it. Each append then gives back the
+  /// pages that none of its tokens sees, so `attend` and `crop` can go back as far as the start of the last
+  /// one.
+  int window = 0;
+
+  float soft_cap = 0;  ///< If not 0, each scaled score s becomes soft_cap * tanh(s / soft_cap).
+
+  /// Empty, or one for each query head: a further score in its softmax, which is not scaled and has no value.
+  std::vector<float> sinks;
 };
 
 /// The keys and values of one attention layer, for several sequences of uneven lengths.
@@ -56,7 +68,7 @@ class KvCache {
 
   void append(const TensorView& keys, const TensorView& values, Integers counts = {}, Stream stream = {});
 
-  /// Causal attention, with the scale 1 / sqrt(head_size), for queries at each sequence's last positions. The
+  /// Causal attention for queries at each sequence's last positions. The
   /// query heads are a multiple of the KV heads. `out` is contiguous, and of the queries' shape.
   /// A call that needs a workspace and is given none takes one from the stream-ordered allocator.
   void attend(const TensorView& queries, const TensorView& out, Integers counts = {}, Stream stream = {},
@@ -69,7 +81,8 @@ class KvCache {
   /// Enough workspace for any call with this many query heads, at the present number of sequences.
   std::size_t workspace_bytes(int query_heads) const;
 
-  /// Makes room for each of the present number of sequences to have `length` tokens.
+  /// Makes room for each of the present number of sequences to have `length` tokens. With a window, that is
+  /// room for appends of up to 64 tokens.
   void reserve(std::int32_t length, Stream stream = {});
 
   /// Lengthens every sequence by `tokens` positions, for the replay of a captured call to fill.
@@ -83,7 +96,8 @@ class KvCache {
   void crop(Integers lengths);
 
   /// Writes what is stored for one sequence to contiguous float32 host matrices [length, kv_heads *
-  /// head_size]. The keys are rotated. It waits for `stream`.
+  /// head_size]. The keys are rotated, and pages that a window has given back are zeros. It waits for
+  /// `stream`.
   void dequantize(int sequence, const TensorView& keys, const TensorView& values, Stream stream = {}) const;
 
   std::vector<std::int32_t> lengths() const;

@@ -12,6 +12,7 @@
 
 #include "halfbyte/device.h"
 #include "halfbyte/error.h"
+#include "halfbyte/gating.h"
 #include "halfbyte/generation.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/quantized_matrix.h"
@@ -23,8 +24,11 @@ namespace halfbyte {
 
 enum class RopeScaling {
   none,
-  linear,  ///< Every frequency is divided by `factor`.
-  llama3,  ///< Low frequencies are divided by `factor`, high ones kept, and those between blended.
+  linear,    ///< Every frequency is divided by `factor`.
+  llama3,    ///< Low frequencies are divided by `factor`, high ones kept, and those between blended.
+  yarn,      ///< Likewise, with YaRN's bounds.
+  longrope,  ///< Each frequency has its own factor, and another once a sequence exceeds `original_context`.
+  proportional,  ///< `linear` over the whole head, of whose pairs only the first `fraction` turn.
 };
 
 struct RopeConfig {
@@ -35,10 +39,24 @@ struct RopeConfig {
   // For `llama3` only.
   double low_frequency_factor = 1;
   double high_frequency_factor = 4;
-  std::int64_t original_context = 8192;
+
+  std::int64_t original_context = 8192;  ///< For `llama3`, `yarn` and `longrope`.
+
+  double fraction = 1;          ///< Of a head's channels, the first so many turn. It may be 0.
+  double attention_factor = 1;  ///< Multiplies the cosines and sines.
+
+  // For `yarn` only: the turns over the original context between which it blends, and whether those bounds
+  // are widened to whole pairs.
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncate = true;
+
+  // For `longrope` only, one for each pair.
+  std::vector<double> short_factors{}, long_factors{};
 };
 
-// Weights are named as their module is, without ".weight" or ".bias".
+// Matrices and norms are named as their module is, without ".weight" or ".bias". Other tensors have their
+// whole names. An empty name stands for a part that the block lacks.
 
 struct LinearSpec {
   std::string name;
@@ -51,21 +69,72 @@ struct AttentionSpec {
   int kv_heads = 0;
   int head_size = 0;
   RopeConfig rope;
-  LinearSpec query, key, value, output;  ///< The first three all have a bias, or none has.
-  std::string query_norm, key_norm;      ///< Both or neither: an RMS norm of each head, before the rotation.
-  double score_scale = 0;                ///< Multiplies the scores. 0 stands for 1 / sqrt(head_size).
+
+  /// The first three all have a bias, or none has. Without `value`, the keys before their norm are the values
+  /// too. Without `key` either, `query` has the rows of all three.
+  LinearSpec query, key, value, output;
+
+  std::string query_norm, key_norm;  ///< Both or neither: an RMS norm of each head, before the rotation.
+  double score_scale = 0;            ///< Multiplies the scores. 0 stands for 1 / sqrt(head_size).
+
+  // As in KvCacheOptions.
+  int window = 0;
+  float soft_cap = 0;
+  std::string sinks{};
+
+  bool normalize_values = false;  ///< With an RMS norm of each head that has no weight.
+
+  /// `query` gives, head by head, the queries and then as many gates, whose sigmoids multiply the head's
+  /// output.
+  bool gated = false;
+};
+
+/// Gated DeltaNet, as in Qwen3.5.
+struct DeltaNetSpec {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  std::string qkv, gate, decay, rate, output;  ///< Matrices without biases.
+  std::string convolution;                     ///< [channels, 1, 4]
+  std::string decay_logs, decay_biases;
+  std::string norm;  ///< It has no `norm_offset`.
+};
+
+/// An expert that every token takes, times sigmoid(router(x)) if it has that matrix of one row.
+struct SharedExpertSpec {
+  std::int64_t intermediate_size = 0;  ///< 0 for none.
+  std::string gate, up, down, router;  ///< Matrices without biases.
 };
 
 /// down(silu(gate(x)) * up(x)), or a mixture of such experts as in halfbyte/experts.h.
 struct MlpSpec {
   std::int64_t intermediate_size = 0;
-  LinearSpec gate, up, down;  ///< The first two both have a bias, or neither has.
+
+  /// The first two both have a bias, or neither has. Without `up`, a plain MLP's `gate` has the rows of both.
+  LinearSpec gate, up, down;
 
   /// 0 for a plain MLP. With experts, "{}" in the three names above stands for an expert's number.
   int experts = 0;
   int top_k = 0;
   bool normalize = true;  ///< The softmax is over the chosen experts alone.
   LinearSpec router{};
+
+  Gating gating{};  ///< Takes the place of SiLU.
+  SharedExpertSpec shared{};
+
+  // As in Gemma 4.
+  std::string router_scale{};   ///< The router reads rms_norm(x) * this / sqrt(hidden_size), in place of the
+                                ///< MLP's norm.
+  std::string expert_scales{};  ///< Multiplies the routing weights.
+};
+
+/// A second MLP beside a block's own. Their sum is then own_output_norm(own) + output_norm(mlp(norm(x))).
+struct SideMlpSpec {
+  std::string norm;
+  MlpSpec mlp;
+  std::string output_norm;
+  std::string own_output_norm;
 };
 
 /// One block: x += attention(attention_norm(x)), and then x += mlp(mlp_norm(x)). The norms are RMS norms.
@@ -74,9 +143,16 @@ struct LayerSpec {
   AttentionSpec attention;
   std::string mlp_norm;
   MlpSpec mlp;
+
+  std::optional<DeltaNetSpec> delta_net{};  ///< Takes the place of `attention`.
+
+  // As in Gemma.
+  std::string attention_output_norm{}, mlp_output_norm{};  ///< Of each branch, before it is added.
+  std::optional<SideMlpSpec> side_mlp{};                   ///< It needs `mlp_output_norm`, as does:
+  std::string output_scale{};                              ///< One number, which multiplies x at the end.
 };
 
-/// A Llama-style decoder: RMS norms, rotary grouped-query attention and a SwiGLU MLP.
+/// A decoder: by default a Llama, with RMS norms, rotary grouped-query attention and a SwiGLU MLP.
 struct DecoderConfig {
   std::int64_t vocabulary_size = 0;
   std::int64_t hidden_size = 0;
@@ -112,6 +188,10 @@ struct DecoderConfig {
   float embedding_scale = 1;  ///< Multiplies the embedding's rows, but not a tied head.
   float residual_scale = 1;   ///< Multiplies the outputs of each attention and each MLP.
   float logit_scale = 1;      ///< Multiplies the logits.
+
+  // As in Gemma.
+  float norm_offset = 0;  ///< Is added to the weights of the norms.
+  float logit_cap = 0;    ///< If not 0, each logit z becomes logit_cap * tanh(z / logit_cap).
 
   /// From `layer_specs`, or else what the other fields describe, with the names that Transformers gives a
   /// Llama.
@@ -184,7 +264,7 @@ struct ModelStats {
   std::int64_t running = 0;  ///< Requests that have their pages.
   std::int64_t waiting = 0;
 
-  // A page of a decoder holds 64 tokens, and one of RWKV-7 a state.
+  // A page holds 64 tokens of the layers with a window, or of those without, or a recurrent state.
   std::int64_t pages = 0;
   std::int64_t held_pages = 0;  ///< By requests.
   std::int64_t idle_pages = 0;  ///< Prefixes that no request holds. The others are free.

@@ -146,6 +146,10 @@ struct StateUpdateCall {
   TensorView out;  ///< Output: [rows, C]
   Stream stream;
   Workspace workspace;  ///< Without one, a call that needs it allocates on the stream.
+
+  /// Lets a GPU take long runs in chunks on the tensor cores, whose operands are rounded to the inputs' type.
+  /// The bits then depend on how a sequence is cut into calls.
+  bool chunked = false;
 };
 void update_state(const StateUpdateCall& call);
 

@@ -28,11 +28,15 @@ KvCacheOptions checked(const KvCacheOptions& options) {
   check_bits("key_bits", options.key_bits, options.dtype);
   check_bits("value_bits", options.value_bits, options.dtype);
   const std::vector<float>& frequencies = options.rope_frequencies;
-  if (!frequencies.empty() && std::ssize(frequencies) != options.head_size / 2) {
-    fail("rope_frequencies: expected ", options.head_size / 2, " values, found ", frequencies.size());
-  }
+  check_turned_pairs(options.device, options.head_size, std::ssize(frequencies));
   for (const float frequency : frequencies) {
     if (!std::isfinite(frequency)) fail("rope_frequencies: expected finite values, found ", frequency);
+  }
+  if (options.scale != 0) check_positive("scale", options.scale);
+  check_range("window", options.window, 0);
+  check_not_negative("soft_cap", options.soft_cap);
+  for (const float sink : options.sinks) {
+    if (!(sink < INFINITY)) fail("sinks: expected finite values or minus infinity, found ", sink);
   }
   return options;
 }
@@ -51,6 +55,10 @@ int check_queries(const AttentionCall& call, const KvCacheOptions& options) {
   if (columns == 0 || columns % unit != 0 || columns / options.head_size > kMaxHeads) {
     fail("queries: expected a multiple of ", options.kv_heads, " heads of ", options.head_size, ", found ",
          columns, " channels");
+  }
+  if (!options.sinks.empty() && std::ssize(options.sinks) != columns / options.head_size) {
+    fail("queries: expected ", options.sinks.size(), " heads, one for each sink, found ",
+         columns / options.head_size);
   }
   check_tensor("out", call.out, {call.queries.shape[0], columns}, options.dtype, options.device);
   return static_cast<int>(columns / options.head_size);

@@ -47,10 +47,12 @@ class KvCache::State {
  public:
   explicit State(const KvCacheOptions& given)
       : options(ops::checked(given)), pool(pool_of(options)), book(pool, options.sequences) {
-    if (options.rope_frequencies.empty()) return;
+    std::vector<float> constants = options.rope_frequencies;
+    constants.insert(constants.end(), options.sinks.begin(), options.sinks.end());
+    if (constants.empty()) return;
     Runtime& runtime = Runtime::of(options.device);
-    frequencies_ = runtime.allocate(frequency_bytes());
-    runtime.copy_now(frequencies_.get(), options.rope_frequencies.data(), frequency_bytes());
+    constants_ = runtime.allocate(constant_bytes());
+    runtime.copy_now(constants_.get(), constants.data(), constant_bytes());
   }
 
   /// `call` has its checked tensors, its query heads, its stream and its workspace.
@@ -75,12 +77,20 @@ class KvCache::State {
       book.crop(before);
       throw;
     }
+    if (call.keys) book.slide(counts, options.window);
   }
 
   void reserve(std::int32_t length, Stream stream) {
     std::int64_t pages = 0;
-    for (const std::int32_t present : book.lengths())
-      pages += ceil_div(std::max(present, length), kPageTokens);
+    for (std::size_t s = 0; s < book.lengths().size(); ++s) {
+      const std::int64_t all = ceil_div(std::max(book.lengths()[s], length), kPageTokens);
+      // A window holds what it has now, or else the pages of two appends and those before them.
+      const std::int64_t held =
+          std::ssize(book.pages_of(s)) - std::ranges::count(book.pages_of(s), cache::kNoPage);
+      pages += options.window == 0
+                   ? all
+                   : std::min(all, std::max<std::int64_t>(held + 1, options.window / kPageTokens + 4));
+    }
     fit_pages(pages, 0, stream);
     fit_tables(length);
   }
@@ -94,6 +104,7 @@ class KvCache::State {
     }
     AttentionCall call{.stream = stream};
     tables_.describe(book, counts, call);
+    book.slide(counts, options.window);
   }
 
   void check_not_capturing(const char* name, Stream stream) const {
@@ -101,7 +112,7 @@ class KvCache::State {
       fail<UnsupportedError>(name, " cannot be captured in a graph");
   }
 
-  std::size_t bytes() const { return pool.bytes() + tables_.bytes() + frequency_bytes(); }
+  std::size_t bytes() const { return pool.bytes() + tables_.bytes() + constant_bytes(); }
 
   std::mutex mutex;
   KvCacheOptions options;
@@ -110,20 +121,29 @@ class KvCache::State {
   bool captured = false;  ///< A graph holds the addresses of the pages and the tables.
 
  private:
-  std::size_t frequency_bytes() const { return options.rope_frequencies.size() * sizeof(float); }
+  std::size_t constant_bytes() const {
+    return (options.rope_frequencies.size() + options.sinks.size()) * sizeof(float);
+  }
 
   void check_queries_fit(std::size_t sequence, std::int32_t count) const {
     const std::int32_t length = book.lengths()[sequence];
-    if (count <= length) return;
-    fail("queries: expected at most ", length, " for sequence ", sequence, ", its length, found ", count);
+    if (count > length)
+      fail("queries: expected at most ", length, " for sequence ", sequence, ", its length, found ", count);
+    if (!book.reaches(sequence, length - count, options.window))
+      fail("queries: the first of ", count, " for sequence ", sequence,
+           " sees pages that the window has given back");
   }
 
   void launch(AttentionCall& call) const {
     describe(options, pool, call);
-    if (frequencies_) {
-      call.rope_frequencies =
-          TensorView(frequencies_.get(), DType::float32, {options.head_size / 2}, options.device);
-    }
+    const std::int64_t pairs = std::ssize(options.rope_frequencies);
+    auto* constants = static_cast<float*>(constants_.get());
+    if (pairs > 0) call.rope_frequencies = {constants, DType::float32, {pairs}, options.device};
+    if (call.queries && !options.sinks.empty())
+      call.sinks = {constants + pairs, DType::float32, {call.query_heads}, options.device};
+    call.scale = options.scale;
+    call.window = options.window;
+    call.soft_cap = options.soft_cap;
     call.batch_invariant = options.batch_invariant;
     ops::attention(call);
   }
@@ -184,7 +204,7 @@ class KvCache::State {
   }
 
   ops::DeviceTables tables_;
-  std::shared_ptr<void> frequencies_;
+  std::shared_ptr<void> constants_;  ///< The frequencies, and then the sinks.
 };
 
 KvCache::KvCache(const KvCacheOptions& options) : state_(std::make_unique<State>(options)) {}
@@ -258,6 +278,11 @@ void KvCache::select(Integers indices) {
 void KvCache::crop(Integers lengths) {
   const std::scoped_lock lock(state_->mutex);
   ops::check_per_sequence("lengths", lengths, state_->options.sequences);
+  for (std::size_t s = 0; s < lengths.size(); ++s) {
+    if (lengths[s] > 0 && !state_->book.reaches(s, lengths[s], state_->options.window))
+      fail("lengths: the window of sequence ", s, " has given back the pages that ", lengths[s],
+           " tokens would need");
+  }
   state_->book.crop(lengths);
 }
 
@@ -277,7 +302,8 @@ void KvCache::dequantize(int sequence, const TensorView& keys, const TensorView&
   cache::PagePool host(Device::cpu(), state_->pool.page_bytes());
   host.grow(std::ssize(pages), {});
   Runtime& runtime = Runtime::of(options.device);
-  for (std::int64_t i = 0; i < std::ssize(pages); ++i)
+  const std::int64_t gone = std::ranges::count(pages, cache::kNoPage);
+  for (std::int64_t i = gone; i < std::ssize(pages); ++i)
     runtime.copy(host.address(i), state_->pool.address(pages[i]), host.page_bytes(), stream);
   runtime.synchronize(stream);
   std::vector<std::int32_t> table(ceil_div(length, kPageTokens));
@@ -285,12 +311,17 @@ void KvCache::dequantize(int sequence, const TensorView& keys, const TensorView&
   AttentionCall call{.page_table = TensorView(table.data(), DType::int32, {1, std::ssize(table)}),
                      .lengths = TensorView(&length, DType::int32, {1})};
   describe(options, host, call);
+  call.rope_frequencies = {
+      options.rope_frequencies.data(), DType::float32, {std::ssize(options.rope_frequencies)}};
+  const std::int64_t skipped = gone * kPageTokens * size;
   for (int head = 0; head < options.kv_heads; ++head) {
-    const reference::StoredHead stored = reference::stored_head(call, options.dtype, 0, head);
+    const reference::StoredHead stored =
+        reference::stored_head(call, options.dtype, 0, head, static_cast<int>(gone * kPageTokens));
     for (std::int64_t i = 0; i < length * size; ++i) {
       const std::int64_t index = (i / size * options.kv_heads + head) * size + i % size;
-      static_cast<float*>(keys.data)[index] = static_cast<float>(stored.keys[i]);
-      static_cast<float*>(values.data)[index] = static_cast<float>(stored.values[i]);
+      static_cast<float*>(keys.data)[index] = i < skipped ? 0 : static_cast<float>(stored.keys[i - skipped]);
+      static_cast<float*>(values.data)[index] =
+          i < skipped ? 0 : static_cast<float>(stored.values[i - skipped]);
     }
   }
 }

@@ -47,6 +47,23 @@ std::vector<cache::PageCopy> PageBook::extend(Integers counts) {
   return taken;
 }
 
+void PageBook::release(std::int32_t page) {
+  if (page != cache::kNoPage) pool_.release(page);
+}
+
+void PageBook::slide(Integers counts, int window) {
+  for (std::size_t s = 0; s < counts.size(); ++s) {
+    int end = counts[s] > 0 ? first_seen_page(lengths_[s] - counts[s], window) : 0;
+    for (; end > 0 && tables_[s][end - 1] != cache::kNoPage; --end)
+      release(std::exchange(tables_[s][end - 1], cache::kNoPage));
+  }
+}
+
+bool PageBook::reaches(std::size_t sequence, std::int32_t position, int window) const {
+  return position >= lengths_[sequence] ||
+         tables_[sequence][first_seen_page(position, window)] != cache::kNoPage;
+}
+
 void PageBook::select(Integers indices) {
   std::vector<std::int32_t> lengths;
   std::vector<std::vector<std::int32_t>> tables;
@@ -55,10 +72,12 @@ void PageBook::select(Integers indices) {
     tables.push_back(tables_[index]);
   }
   for (const auto& table : tables) {
-    for (const std::int32_t page : table) pool_.share(page);
+    for (const std::int32_t page : table) {
+      if (page != cache::kNoPage) pool_.share(page);
+    }
   }
   for (const auto& table : tables_) {
-    for (const std::int32_t page : table) pool_.release(page);
+    for (const std::int32_t page : table) release(page);
   }
   lengths_ = std::move(lengths);
   tables_ = std::move(tables);
@@ -68,7 +87,7 @@ void PageBook::crop(Integers lengths) {
   for (std::size_t s = 0; s < lengths.size(); ++s) {
     lengths_[s] = std::min(lengths_[s], lengths[s]);
     for (auto& table = tables_[s]; std::ssize(table) > pages_for(lengths_[s]); table.pop_back()) {
-      pool_.release(table.back());
+      release(table.back());
     }
   }
 }

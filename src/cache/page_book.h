@@ -26,10 +26,18 @@ class PageBook {
   /// whose contents it must be given, or `kNoPage`.
   std::vector<cache::PageCopy> extend(Integers counts);
 
+  /// Gives up the pages that the last `counts` tokens of each sequence do not see. Their places hold
+  /// `kNoPage`.
+  void slide(Integers counts, int window);
+
+  /// Whether the pages that the token at `position` sees are still held.
+  bool reaches(std::size_t sequence, std::int32_t position, int window) const;
+
   void select(Integers indices);
   void crop(Integers lengths);
 
  private:
+  void release(std::int32_t page);
   bool writes_to_last_page(std::size_t sequence, std::int32_t count) const;
 
   cache::PagePool& pool_;

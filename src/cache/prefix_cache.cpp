@@ -1,22 +1,29 @@
 #include "cache/prefix_cache.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "halfbyte/error.h"
 
 namespace halfbyte::cache {
+namespace {
+
+/// What a companion is listed by.
+constexpr std::array<std::int32_t, 1> kCompanion{};
+
+}  // namespace
 
 PrefixCache::PrefixCache(Device device, const PageFormat& format, const CacheLimits& limits, Stream stream)
     : format_(format), limits_(limits), stream_(stream), pool_(device, format.bytes, limits.max_pages) {}
 
-PrefixCache::Hit PrefixCache::find(Tokens tokens) const {
+PrefixCache::Hit PrefixCache::find(Tokens tokens, std::int32_t root) const {
   if (format_.is_state()) {
-    const PrefixIndex::Entry state = index_.longest_prefix(kNoPage, tokens);
-    return {.source = state.page, .tokens = state.tokens, .common = index_.nearest(kNoPage, tokens).common};
+    const PrefixIndex::Entry state = index_.longest_prefix(root, tokens);
+    return {.source = state.page, .tokens = state.tokens, .common = index_.nearest(root, tokens).common};
   }
   Hit hit;
-  for (std::int32_t parent = kNoPage;;) {
+  for (std::int32_t parent = root;;) {
     const PrefixIndex::Entry entry = index_.nearest(parent, tokens.subspan(hit.tokens));
     hit.common = hit.tokens += entry.common;
     if (entry.common < format_.tokens) {
@@ -78,10 +85,11 @@ void PrefixCache::grow(std::int64_t least, std::int64_t wanted, bool alone) {
   }
 }
 
-void PrefixCache::publish(Tokens tokens, std::vector<std::int32_t>& pages, std::int64_t first) {
+void PrefixCache::publish(Tokens tokens, std::vector<std::int32_t>& pages, std::int64_t first,
+                          std::int32_t root) {
   for (std::int64_t i = first / format_.tokens; i < format_.pages_for(std::ssize(tokens)); ++i) {
-    const std::int32_t parent = i == 0 ? kNoPage : pages[i - 1];
-    if (parent != kNoPage && !index_.contains(parent)) return;
+    const std::int32_t parent = i == 0 ? root : pages[i - 1];
+    if (i > 0 && !index_.contains(parent)) return;
     const Tokens rest = tokens.subspan(i * format_.tokens);
     const Tokens own = rest.first(std::min(std::ssize(rest), format_.tokens));
     const PrefixIndex::Entry nearest = index_.nearest(parent, own);
@@ -101,6 +109,21 @@ void PrefixCache::publish(Tokens tokens, std::vector<std::int32_t>& pages, std::
   }
 }
 
+void PrefixCache::attach(std::int32_t other, std::int32_t page) {
+  if (companion(other) != kNoPage) return;
+  if (lists(page)) forget(page);
+  index_.insert(other, kCompanion, page);
+  pool_.share(page);
+}
+
+void PrefixCache::detach(std::int32_t other) {
+  if (const std::int32_t page = companion(other); page != kNoPage) forget(page);
+}
+
+std::int32_t PrefixCache::companion(std::int32_t other) const {
+  return index_.nearest(other, kCompanion).page;
+}
+
 void PrefixCache::release(std::vector<std::int32_t>& pages) {
   for (; !pages.empty(); pages.pop_back()) release(pages.back());
 }
@@ -115,6 +138,7 @@ void PrefixCache::hold(std::int32_t page) {
 }
 
 void PrefixCache::release(std::int32_t page) {
+  if (page == kNoPage) return;
   pool_.release(page);
   if (pool_.owners(page) == 1 && index_.contains(page)) idle_places_[page] = idle_.insert(idle_.end(), page);
 }
@@ -122,6 +146,7 @@ void PrefixCache::release(std::int32_t page) {
 void PrefixCache::forget(std::int32_t page) {
   leave_idle(page);
   index_.erase(page);
+  if (on_forget) on_forget(page);
   pool_.release(page);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <list>
 #include <unordered_map>
@@ -52,7 +53,8 @@ class PrefixCache {
   /// A small pool is moved on `stream` when it grows.
   PrefixCache(Device device, const PageFormat& format, const CacheLimits& limits, Stream stream = {});
 
-  Hit find(Tokens tokens) const;
+  /// Sequences with different `roots`, which are negative, share nothing.
+  Hit find(Tokens tokens, std::int32_t root = kNoPage) const;
 
   /// Gives a sequence that has no pages `count` of them, which begin with the hit. Returns false, with
   /// `pages` still empty, if there is no room. The copy that it adds must run before any page is written.
@@ -66,10 +68,21 @@ class PrefixCache {
 
   /// Lists the pages that hold `tokens`, from the one that has position `first`. The work that fills them has
   /// been queued. A full page whose tokens are listed already is exchanged for the listed one.
-  void publish(Tokens tokens, std::vector<std::int32_t>& pages, std::int64_t first);
+  void publish(Tokens tokens, std::vector<std::int32_t>& pages, std::int64_t first,
+               std::int32_t root = kNoPage);
+  bool lists(std::int32_t page) const { return index_.contains(page); }
+
+  // Pages can instead be listed as the companions of another cache's, by the numbers of those.
+  void attach(std::int32_t other, std::int32_t page);
+  void detach(std::int32_t other);
+  std::int32_t companion(std::int32_t other) const;
+
+  /// Is told of each page that is no longer listed.
+  std::function<void(std::int32_t)> on_forget;
 
   /// Gives up a sequence's pages, and clears the list.
   void release(std::vector<std::int32_t>& pages);
+  void release(std::int32_t page);
 
   /// Empties the index, for when some page may not hold what it says.
   void forget_all();
@@ -82,7 +95,6 @@ class PrefixCache {
  private:
   void grow(std::int64_t least, std::int64_t wanted, bool alone);
   void hold(std::int32_t page);
-  void release(std::int32_t page);
   void forget(std::int32_t page);
   void leave_idle(std::int32_t page);
 

@@ -27,7 +27,7 @@ class PrefixIndex {
     std::int64_t common = 0;  ///< How many of those the query begins with.
   };
 
-  // `parent` is a listed page, or `kNoPage` at the start of a sequence.
+  // `parent` is a listed page, or a negative root at the start of a sequence.
 
   /// The entry that has the most tokens in common with `tokens`, if any has one.
   Entry nearest(std::int32_t parent, Tokens tokens) const;

@@ -17,6 +17,10 @@ inline void check_range(std::string_view name, std::int64_t value, std::int64_t 
   }
 }
 
+inline void check_positive(std::string_view name, double value) {
+  if (!std::isfinite(value) || value <= 0) fail(name, ": expected a positive number, found ", value);
+}
+
 inline void check_not_negative(std::string_view name, float value) {
   if (!std::isfinite(value) || value < 0) {
     fail(name, ": expected a finite value of at least 0, found ", value);

@@ -14,7 +14,7 @@ namespace halfbyte::engine {
 Engine::Engine(const std::shared_ptr<const models::Network>& network, const ModelOptions& options)
     : network_(network),
       reuses_prefixes_(options.reuse_prefixes),
-      max_pages_(max_pages(info(), options)),
+      longest_sequence_(longest_sequence(info(), options)),
       loop_(network, options),
       worker_(info().device, [this] { return turn(); }) {
   cpu::dismiss_team();
@@ -40,11 +40,10 @@ Task Engine::task_for(Request request) const {
   check_request(request, info().vocabulary_size, info().max_context);
   if (request.state) recurrent_network().check_state(*request.state);
   const std::int64_t length = std::ssize(request.prompt);
-  const cache::PageFormat& page = info().page;
   // Such a prompt would hold up all later ones until the others had ended.
-  const std::size_t bytes = page.pages_for(length) * page.bytes;
+  const std::size_t bytes = info().cache.bytes_for(length);
   const std::size_t owned = memory_use().cache_bytes;
-  if (page.pages_for(length) > max_pages_ ||
+  if (length > longest_sequence_ ||
       (bytes > owned && bytes > owned + Runtime::of(info().device).free_bytes())) {
     throw cache_too_small(info(), length);
   }
@@ -53,8 +52,7 @@ Task Engine::task_for(Request request) const {
   task.adjustments = Adjustments(request);
   task.prompt_tokens = length;
   // The last token is never run, so it needs no place in the context.
-  const std::int64_t context = std::min(info().max_context, max_pages_ * page.tokens);
-  task.max_length = length + std::min(request.max_tokens, context - length + 1);
+  task.max_length = length + std::min(request.max_tokens, longest_sequence_ - length + 1);
   task.next_logits = request.prompt_logprobs ? 0 : length - 1;
   task.shares_prefixes = reuses_prefixes_ && !request.state;
   task.ended = request.max_tokens == 0 && !request.prompt_logprobs;

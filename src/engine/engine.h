@@ -48,7 +48,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   std::shared_ptr<const models::Network> network_;
   bool reuses_prefixes_;
-  std::int64_t max_pages_;
+  std::int64_t longest_sequence_;
   std::atomic<int> cpu_threads_ = 1;  ///< The last caller's setting.
   Loop loop_;
   Worker worker_;

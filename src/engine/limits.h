@@ -14,10 +14,10 @@ SchedulerOptions scheduler_options(const models::Network& network, const ModelOp
 /// Of one step, with those that waited for a mask.
 std::int64_t most_logit_rows(const models::Network& network, const ModelOptions& options);
 
-/// The pages that `max_cache_tokens` allows.
-std::int64_t max_pages(const models::NetworkInfo& info, const ModelOptions& options);
+/// The longest sequence that the model and `max_cache_tokens` allow.
+std::int64_t longest_sequence(const models::NetworkInfo& info, const ModelOptions& options);
 
-cache::CacheLimits cache_limits(const models::Network& network, const ModelOptions& options);
+cache::ByKind<cache::CacheLimits> cache_limits(const models::Network& network, const ModelOptions& options);
 
 /// For a sequence that does not fit even alone.
 OutOfMemoryError cache_too_small(const models::NetworkInfo& info, std::int64_t tokens);

@@ -36,7 +36,7 @@ Loop::Loop(std::shared_ptr<const models::Network> network, const ModelOptions& o
       runtime_(&Runtime::of(network_->info().device)),
       overlaps_(uses_gpu(network_->info().device)),
       stream_(runtime_->create_stream()),
-      cache_(network_->info().device, network_->info().page, cache_limits(*network_, options),
+      cache_(network_->info().device, network_->info().cache, cache_limits(*network_, options),
              {stream_.get()}),
       scheduler_(cache_, scheduler_options(*network_, options)),
       sampler_(network_->info().device, most_logit_rows(*network_, options), {stream_.get()}),
@@ -147,16 +147,16 @@ void Loop::queue(Batch& batch) {
         task_of(batch.starved).job,
         std::make_exception_ptr(cache_too_small(network_->info(), std::ssize(batch.starved->tokens))));
   }
-  if (batch.chunks.empty() && batch.copies.empty() && holding_.empty() && failures.empty()) return;
+  if (batch.chunks.empty() && batch.copies == cache::Copies{} && holding_.empty() && failures.empty()) return;
   try {
-    runner_.prepare(batch, cache_.pool(), std::ssize(holding_));
+    runner_.prepare(batch, cache_, std::ssize(holding_));
   } catch (const OutOfMemoryError&) {
     if (batch.chunks.empty()) throw;
     if (batch.tokens() == 1) failures.emplace_back(in_step_.front(), std::current_exception());
     scheduler_.retract(batch);
     batch = {};
   }
-  runner_.forward(batch, cache_.pool());
+  runner_.forward(batch, cache_);
   steps_ += batch.chunks.empty() ? 0 : 1;
   for (const auto& [job, error] : failures) fail_job(*job, error);
 }
@@ -183,7 +183,7 @@ void Loop::write_outputs(const Batch& batch) {
       });
     } else if (task.final_state != nullptr && chunk.end() == task.prompt_tokens) {
       const RwkvState state = dynamic_cast<const models::RecurrentNetwork&>(*network_).read_state(
-          cache_.pool().address(task.pages[0]), stream);
+          cache_.pool(cache::kState).address(task.held.pages[cache::kState][0]), stream);
       if (!std::ranges::all_of(std::array{state.wkv(), state.att_shift(), state.ffn_shift()}, is_finite))
         fault = "state is";
       task.job->write_output([&] { *task.final_state = state; });
@@ -351,7 +351,7 @@ void Loop::deliver() {
     const std::scoped_lock lock(mutex_);
     stats_ = scheduler_.stats();
     stats_.steps = steps_;
-    memory_use_.cache_bytes = cache_.pool().bytes();
+    memory_use_.cache_bytes = cache_.counts().bytes;
     memory_use_.buffer_bytes = runner_.bytes() + sampler_.bytes() + held_logits_.bytes();
   }
   for (Job* job : std::exchange(with_news_, {})) {

@@ -89,7 +89,7 @@ class Loop {
   Runtime* runtime_;
   bool overlaps_;
   std::shared_ptr<void> stream_;
-  cache::PrefixCache cache_;
+  cache::ModelCache cache_;
   Scheduler scheduler_;
   Sampler sampler_;
   Runner runner_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <tuple>
 #include "core/arena.h"
 #include "ops/sample/sample.h"
 
@@ -13,6 +14,19 @@ constexpr std::size_t kMaxGraphs = 256;
 constexpr std::int64_t kMinTableWidth = 16;
 
 std::int32_t* integers(const TensorView& tensor) { return static_cast<std::int32_t*>(tensor.data); }
+
+void fill_table(const Batch& batch, const cache::ModelCache& cache, cache::PageKind kind,
+                const TensorView& table) {
+  std::int32_t* row = integers(table);
+  const auto add = [&](std::span<const std::int32_t> pages) {
+    std::fill(std::ranges::copy(pages, row).out, row + table.shape[1], 0);
+    row += table.shape[1];
+  };
+  for (const Chunk& chunk : batch.chunks)
+    add(std::span(chunk.sequence->held.pages[kind])
+            .first(kind == cache::kState ? 1 : cache.format().pages_for(chunk.end())));
+  for (const std::int32_t& page : cache.pool(kind).free().last(batch.padding)) add({&page, 1});
+}
 
 }  // namespace
 
@@ -39,7 +53,13 @@ Runner::Inputs Runner::lay_out(void* memory, Device device) const {
   inputs.step.tokens = arena.take(DType::int32, {size_.tokens});
   inputs.step.token_starts = arena.take(DType::int32, {size_.sequences + 1});
   inputs.step.lengths = arena.take(DType::int32, {size_.sequences});
-  inputs.step.page_table = arena.take(DType::int32, {size_.sequences, table_width_});
+  const cache::CacheFormat& format = network_->info().cache;
+  for (const cache::PageKind kind : cache::kPageKinds) {
+    if (format.has(kind))
+      inputs.step.pools[kind].table =
+          arena.take(DType::int32, {size_.sequences, kind == cache::kState ? 1 : table_width_});
+  }
+  if (format.short_context != 0) inputs.step.long_sequences = arena.take(DType::int32, {size_.sequences});
   inputs.step.logit_rows = arena.take(DType::int32, {size_.logit_rows});
   inputs.plan_lists = arena.take(DType::int32, {std::ssize(plan_.lists)});
   inputs.bytes = arena.used_bytes();
@@ -50,12 +70,14 @@ TensorView Runner::logits(std::int64_t rows) const {
   return {logits_.data(), DType::float32, {rows, network_->info().vocabulary_size}, network_->info().device};
 }
 
-void Runner::prepare(const Batch& batch, const cache::PagePool& pool, std::int64_t spare_rows) {
-  for (const cache::PageCopy& copy : batch.copies) pool.copy(copy, stream_);
+void Runner::prepare(const Batch& batch, const cache::ModelCache& cache, std::int64_t spare_rows) {
+  for (const cache::PageKind kind : cache::kPageKinds) {
+    for (const cache::PageCopy& copy : batch.copies[kind]) cache.pool(kind).copy(copy, stream_);
+  }
   const auto fit = [&](Buffer& buffer, std::size_t bytes) {
     if (buffer.fit(bytes)) graphs_.clear();
   };
-  const std::int64_t padding = std::ssize(batch.padding);
+  const std::int64_t padding = batch.padding;
   size_ = {batch.tokens(), std::ssize(batch.chunks) + padding, batch.logit_rows() + padding};
   fit(logits_, logits(rounded_size(size_.logit_rows + spare_rows)).elements() * sizeof(float));
   if (batch.chunks.empty()) return;
@@ -72,7 +94,7 @@ void Runner::prepare(const Batch& batch, const cache::PagePool& pool, std::int64
   for (std::int64_t i = 0; i < padding; ++i) add(1, 1);
   // A graph holds the table's width, so the width changes only when the longest sequence has doubled.
   table_width_ =
-      rounded_size(std::max(network_->info().page.pages_for(std::ranges::max(lengths_)), kMinTableWidth));
+      rounded_size(std::max(network_->info().cache.pages_for(std::ranges::max(lengths_)), kMinTableWidth));
   plan_ = network_->plan(token_starts_, lengths_, batch.replayable ? static_cast<int>(table_width_) : 0);
 
   const std::size_t input_bytes = rounded_size(lay_out(nullptr, {}).bytes);
@@ -88,18 +110,13 @@ void Runner::prepare(const Batch& batch, const cache::PagePool& pool, std::int64
   scratch_capacity_ = capacity;
 }
 
-void Runner::fill(const Batch& batch, const Inputs& host) const {
+void Runner::fill(const Batch& batch, const cache::ModelCache& cache, const Inputs& host) const {
   std::ranges::copy(token_starts_, integers(host.step.token_starts));
   std::ranges::copy(lengths_, integers(host.step.lengths));
   std::ranges::copy(plan_.lists, integers(host.plan_lists));
   std::int32_t* tokens = integers(host.step.tokens);
-  std::int32_t* table = integers(host.step.page_table);
   std::int32_t* logit_rows = integers(host.step.logit_rows);
   std::int32_t row = 0;
-  const auto add_pages = [&](std::span<const std::int32_t> pages) {
-    std::fill(std::ranges::copy(pages, table).out, table + table_width_, 0);
-    table += table_width_;
-  };
   for (const Chunk& chunk : batch.chunks) {
     const Sequence& sequence = *chunk.sequence;
     for (std::int64_t position = chunk.first; position < chunk.end(); ++position, ++row) {
@@ -107,27 +124,31 @@ void Runner::fill(const Batch& batch, const Inputs& host) const {
                                                            : FeedCall::placeholder(sequence.drawing);
       if (position >= chunk.end() - chunk.logit_rows) *logit_rows++ = row;
     }
-    add_pages(std::span(sequence.pages).first(network_->info().page.pages_for(chunk.end())));
   }
-  for (const std::int32_t& page : batch.padding) {
+  for (std::int64_t i = 0; i < batch.padding; ++i) {
     tokens[row] = 0;
     *logit_rows++ = row++;
-    add_pages({&page, 1});
   }
+  for (const cache::PageKind kind : cache::kPageKinds) {
+    if (host.step.pools[kind].table) fill_table(batch, cache, kind, host.step.pools[kind].table);
+  }
+  for (std::int64_t s = 0; host.step.long_sequences && s < size_.sequences; ++s)
+    integers(host.step.long_sequences)[s] =
+        s < std::ssize(batch.chunks) && batch.chunks[s].sequence->held.is_long ? 1 : 0;
 }
 
-void Runner::forward(const Batch& batch, const cache::PagePool& pool) {
+void Runner::forward(const Batch& batch, const cache::ModelCache& cache) {
   if (batch.chunks.empty()) return;
   int max_new_tokens = 1;
   for (const Chunk& chunk : batch.chunks) {
     max_new_tokens = std::max(max_new_tokens, static_cast<int>(chunk.count));
     if (const RwkvState* state = chunk.sequence->initial_state; state != nullptr && chunk.first == 0) {
       dynamic_cast<const models::RecurrentNetwork&>(*network_).write_state(
-          *state, pool.address(chunk.sequence->pages[0]), stream_);
+          *state, cache.pool(cache::kState).address(chunk.sequence->held.pages[cache::kState][0]), stream_);
     }
   }
   const Inputs host = lay_out(staging_[0].data(), Device::cpu());
-  fill(batch, host);
+  fill(batch, cache, host);
   runtime_->copy(inputs_.data(), staging_[0].data(), host.bytes, stream_);
   std::swap(staging_[0], staging_[1]);
 
@@ -137,16 +158,18 @@ void Runner::forward(const Batch& batch, const cache::PagePool& pool) {
   step.logits = logits(size_.logit_rows);
   step.plan_counts = plan_.counts;
   step.plan_lists = integers(device.plan_lists);
-  step.cache = pool.data();
-  step.cache_pages = pool.addressable_pages();
+  for (const cache::PageKind kind : cache::kPageKinds) {
+    if (!step.pools[kind].table) continue;
+    const std::pair now(cache.pool(kind).data(), cache.pool(kind).addressable_pages());
+    std::tie(step.pools[kind].data, step.pools[kind].pages) = now;
+    if (std::exchange(recorded_pools_[kind], now) != now) graphs_.clear();
+  }
   step.scratch = {scratch_.data(), scratch_.bytes()};
   step.stream = stream_;
   const auto work = [&] {
     ops::feed_tokens({step.tokens, drawn_, stream_});
     network_->forward(step);
   };
-  if (const std::pair now(step.cache, step.cache_pages); std::exchange(recorded_pool_, now) != now)
-    graphs_.clear();
   batch.replayable ? replay(work) : work();
 }
 

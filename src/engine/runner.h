@@ -24,11 +24,11 @@ class Runner {
 
   /// Makes the batch's copies, and readies its step with room for `spare_rows` more logits. An
   /// OutOfMemoryError comes after the copies, and leaves all else as it was.
-  void prepare(const Batch& batch, const cache::PagePool& pool, std::int64_t spare_rows);
+  void prepare(const Batch& batch, const cache::ModelCache& cache, std::int64_t spare_rows);
 
   /// Queues that step. The step before the last must have ended, since this one takes its staging memory. A
   /// replayable batch is recorded as a graph when its shape first comes.
-  void forward(const Batch& batch, const cache::PagePool& pool);
+  void forward(const Batch& batch, const cache::ModelCache& cache);
 
   /// float32 [rows, vocabulary]: each chunk's rows in turn, and then the spare ones.
   TensorView logits(std::int64_t rows) const;
@@ -43,7 +43,7 @@ class Runner {
   struct Inputs;
 
   Inputs lay_out(void* memory, Device device) const;
-  void fill(const Batch& batch, const Inputs& host) const;
+  void fill(const Batch& batch, const cache::ModelCache& cache, const Inputs& host) const;
   void replay(const std::function<void()>& work);
 
   std::shared_ptr<const models::Network> network_;
@@ -65,9 +65,9 @@ class Runner {
   models::StepSize scratch_capacity_;
 
   /// By the sequences, the table's width and the plan's counts. One that could not be made is empty. They
-  /// hold the addresses of the buffers and of the pool.
+  /// hold the addresses of the buffers and of the pools.
   std::map<std::vector<std::int32_t>, std::function<void()>> graphs_;
-  std::pair<void*, std::int64_t> recorded_pool_;
+  cache::ByKind<std::pair<void*, std::int64_t>> recorded_pools_;
 };
 
 }  // namespace halfbyte::engine

@@ -33,7 +33,7 @@ void add_chunk(Sequence& sequence, std::int64_t count, Batch& batch) {
 }  // namespace
 
 std::int64_t Batch::tokens() const {
-  std::int64_t tokens = std::ssize(padding);
+  std::int64_t tokens = padding;
   for (const Chunk& chunk : chunks) tokens += chunk.count;
   return tokens;
 }
@@ -51,7 +51,7 @@ void Scheduler::add(Sequence& sequence) {
 }
 
 void Scheduler::remove(Sequence& sequence) {
-  if (!sequence.pages.empty()) vacate(sequence);
+  if (!sequence.held.empty()) vacate(sequence);
   waiting_.erase(sequence.arrival);
   --sequences_;
 }
@@ -60,7 +60,7 @@ void Scheduler::set_resting(Sequence& sequence, bool resting) {
   sequence.resting = resting;
   if (resting) {
     waiting_.erase(sequence.arrival);
-  } else if (sequence.pages.empty()) {
+  } else if (sequence.held.empty()) {
     waiting_.emplace(sequence.arrival, &sequence);
   }
 }
@@ -72,7 +72,7 @@ void Scheduler::commit(Sequence& sequence, std::int32_t token) {
 }
 
 void Scheduler::retract(const Batch& batch) {
-  most_tokens_ = std::max<std::int64_t>((batch.tokens() - std::ssize(batch.padding)) / 2, 1);
+  most_tokens_ = std::max<std::int64_t>((batch.tokens() - batch.padding) / 2, 1);
   steps_until_retry_ = kShortSteps;
   for (const Chunk& chunk : batch.chunks) {
     chunk.sequence->computed = chunk.first;
@@ -84,16 +84,23 @@ ModelStats Scheduler::stats() const {
   ModelStats stats = counts_;
   stats.running = std::ssize(running_);
   stats.waiting = sequences_ - stats.running;
-  stats.pages = cache_.pool().pages();
-  stats.held_pages = cache_.held_pages();
-  stats.idle_pages = cache_.idle_pages();
+  const cache::ModelCache::Counts counts = cache_.counts();
+  stats.pages = counts.pages;
+  stats.held_pages = counts.held;
+  stats.idle_pages = counts.idle;
   return stats;
 }
 
 Batch Scheduler::next() {
   if (--steps_until_retry_ == 0) most_tokens_ = std::numeric_limits<std::int64_t>::max();
   Batch batch;
-  for (Sequence* sequence : running_) publish(*sequence, batch);
+  for (Sequence* sequence : running_) {
+    publish(*sequence, batch);
+    cache_.slide(sequence->held, sequence->computed);
+    // A prompt keeps the room that its window has just left.
+    if (sequence->unread() > 1)
+      cache_.extend(sequence->held, sequence->computed + std::min(sequence->unread(), options_.step_tokens));
+  }
   schedule_decoding(batch);
   schedule_prompts(batch);
   std::ranges::stable_sort(batch.chunks, {},
@@ -105,41 +112,40 @@ Batch Scheduler::next() {
 /// Lets others find what the earlier steps have read.
 void Scheduler::publish(Sequence& sequence, Batch& batch) {
   if (!sequence.shares_prefixes || sequence.computed < kLeastReuse) return;
-  const cache::PageFormat& format = cache_.format();
+  const std::int64_t page_tokens = cache_.format().page_tokens;
   const cache::Tokens read = std::span(sequence.tokens).first(sequence.computed);
-  if (format.is_state()) {
-    if (sequence.snapshots.erase(sequence.computed) == 0 || !cache_.make_room(1)) return;
-    std::vector<std::int32_t> snapshot{cache_.take()};
-    batch.copies.push_back({snapshot[0], sequence.pages[0]});
-    cache_.publish(read, snapshot, 0);
-    cache_.release(snapshot);
-  } else if (sequence.published < std::min(sequence.computed, sequence.prompt_tokens) ||
-             sequence.published / format.tokens < sequence.computed / format.tokens) {
-    cache_.publish(read, sequence.pages, std::exchange(sequence.published, sequence.computed));
+  if (sequence.snapshots.erase(sequence.computed) > 0) cache_.snapshot(read, sequence.held, batch.copies);
+  if (page_tokens > 0 && (sequence.published < std::min(sequence.computed, sequence.prompt_tokens) ||
+                          sequence.published / page_tokens < sequence.computed / page_tokens)) {
+    cache_.publish(read, sequence.held, std::exchange(sequence.published, sequence.computed));
   }
 }
 
 void Scheduler::schedule_decoding(Batch& batch) {
   for (const std::vector<Sequence*> all = running_; Sequence * sequence : all) {
-    if (sequence->resting || sequence->pages.empty() || sequence->unread() != 1) continue;
-    if (std::ssize(batch.chunks) < most_tokens_ && extend(*sequence, batch)) add_chunk(*sequence, 1, batch);
+    if (sequence->resting || sequence->held.empty() || sequence->unread() < 1 ||
+        std::ssize(batch.chunks) >= most_tokens_)
+      continue;
+    if (cache_.format().is_long(sequence->computed + 1) && !sequence->held.is_long) {
+      preempt(*sequence, batch);  // All of its keys must be made again.
+    } else if (extend(*sequence, batch) && sequence->unread() == 1) {
+      add_chunk(*sequence, 1, batch);
+    }
   }
 }
 
 /// Finds a page for the next token. Only sequences that rest or came later lose theirs, so none that is in
 /// the batch.
 bool Scheduler::extend(Sequence& sequence, Batch& batch) {
-  if (std::ssize(sequence.pages) >= cache_.format().pages_for(sequence.computed + 1)) return true;
-  while (!cache_.make_room(1, /*alone=*/running_.size() == 1)) {
+  while (!cache_.extend(sequence.held, sequence.computed + 1, /*alone=*/running_.size() == 1)) {
     if (preempt_resting(batch)) continue;
-    if (running_.size() == 1) {
+    if (running_.size() == 1 && !cache_.has_rival_pools()) {
       batch.starved = &sequence;
       return false;
     }
     preempt(*running_.back(), batch);
-    if (sequence.pages.empty()) return false;
+    if (sequence.held.empty()) return false;
   }
-  sequence.pages.push_back(cache_.take());
   return true;
 }
 
@@ -160,10 +166,11 @@ void Scheduler::schedule_prompts(Batch& batch) {
     for (std::size_t i = 0; i < readers.size() && budget > 0; ++i) {
       const Sequence& sequence = *readers[i];
       const std::int64_t end = sequence.computed + counts[i];
-      const std::int64_t depth = decoding > 0 && !cache_.format().is_state() ? sequence.computed : 0;
+      const std::int64_t depth = decoding > 0 && cache_.format().has(cache::kWhole) ? sequence.computed : 0;
       const std::int64_t affordable =
           ceil_div(std::min(share, budget) * kDoublingDepth, kDoublingDepth + depth);
-      std::int64_t count = std::min(sequence.unread() - counts[i], affordable);
+      std::int64_t count =
+          std::min({sequence.unread() - counts[i], affordable, cache_.capacity(sequence.held) - end});
       if (!sequence.snapshots.empty()) count = std::min(count, *sequence.snapshots.begin() - end);
       if (sequence.next_logits + 1 < sequence.prompt_tokens) {
         const std::int64_t unscored = std::max<std::int64_t>(sequence.next_logits - end, 0);
@@ -196,8 +203,13 @@ void Scheduler::admit(std::int64_t budget, std::vector<Sequence*>& readers, Batc
       continue;
     }
     if (full) preempt_resting(batch);
-    while (!begin(sequence, batch)) {
+    for (bool cleared = false; !begin(sequence, batch);) {
       if (preempt_resting(batch)) continue;
+      if (running_.empty() && cache_.has_rival_pools() && !std::exchange(cleared, true)) {
+        cache_.clear();
+        batch.copies = {};
+        continue;
+      }
       if (running_.empty()) batch.starved = &sequence;
       return;
     }
@@ -207,10 +219,11 @@ void Scheduler::admit(std::int64_t budget, std::vector<Sequence*>& readers, Batc
   }
 }
 
-cache::PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
-  if (!sequence.shares_prefixes) return {};
-  const cache::PrefixCache::Hit hit = cache_.find(reusable(sequence));
-  return hit.tokens >= kLeastReuse ? hit : cache::PrefixCache::Hit{.common = hit.common};
+cache::ModelCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
+  const bool is_long = cache_.format().is_long(std::ssize(sequence.tokens));
+  if (!sequence.shares_prefixes) return {.is_long = is_long};
+  const cache::ModelCache::Hit hit = cache_.find(reusable(sequence), is_long);
+  return hit.tokens >= kLeastReuse ? hit : cache::ModelCache::Hit{.common = hit.common, .is_long = is_long};
 }
 
 /// Whether another sequence is about to read much more of this one's prompt than the `found` tokens. It then
@@ -222,15 +235,15 @@ bool Scheduler::follows_reader(const Sequence& sequence, std::int64_t found,
     if (!reader->shares_prefixes) return false;
     const std::int64_t common = cache::common_tokens(reader->tokens, reusable(sequence));
     if (common < found + kLeastReuse || common <= reader->computed) return false;
-    if (cache_.format().is_state()) reader->snapshots.insert(common);
+    if (cache_.format().has(cache::kState)) reader->snapshots.insert(common);
     return true;
   });
 }
 
 bool Scheduler::begin(Sequence& sequence, Batch& batch) {
-  const cache::PageFormat& format = cache_.format();
-  const cache::PrefixCache::Hit hit = find_prefix(sequence);
-  if (!cache_.begin(hit, format.pages_for(std::ssize(sequence.tokens)), sequence.pages, batch.copies))
+  const cache::ModelCache::Hit hit = find_prefix(sequence);
+  if (!cache_.begin(hit, std::ssize(sequence.tokens), hit.tokens + options_.step_tokens, sequence.held,
+                    batch.copies))
     return false;
   running_.insert(std::ranges::upper_bound(running_, sequence.arrival, {}, &Sequence::arrival), &sequence);
   sequence.computed = sequence.published = hit.tokens;
@@ -239,7 +252,7 @@ bool Scheduler::begin(Sequence& sequence, Batch& batch) {
   sequence.cached_tokens = hit.tokens;
   counts_.prompt_tokens += sequence.prompt_tokens;
   counts_.cached_tokens += hit.tokens;
-  if (format.is_state() && sequence.shares_prefixes) {
+  if (cache_.format().has(cache::kState) && sequence.shares_prefixes) {
     // Where it leaves an earlier prompt, as after a system message; and all that the next turn is sure to
     // repeat.
     for (const std::int64_t length : {hit.common, sequence.prompt_tokens - 1}) {
@@ -268,10 +281,10 @@ void Scheduler::preempt(Sequence& sequence, Batch& batch) {
 
 /// Its pages stay in the cache for as long as nobody needs the room.
 void Scheduler::vacate(Sequence& sequence) {
-  if (sequence.shares_prefixes && sequence.computed >= kLeastReuse &&
-      sequence.computed <= std::ssize(sequence.tokens))
-    cache_.publish(std::span(sequence.tokens).first(sequence.computed), sequence.pages, sequence.published);
-  cache_.release(sequence.pages);
+  const bool kept = sequence.shares_prefixes && sequence.computed >= kLeastReuse &&
+                    sequence.computed <= std::ssize(sequence.tokens);
+  cache_.release(std::span(sequence.tokens).first(kept ? sequence.computed : 0), sequence.held,
+                 sequence.published);
   sequence.computed = sequence.published = 0;
   sequence.snapshots.clear();
   std::erase(running_, &sequence);
@@ -282,8 +295,7 @@ void Scheduler::pad(Batch& batch) {
   if (sequences == 0 || batch.tokens() != sequences || batch.logit_rows() != sequences) return;
   const std::int64_t missing = bucket(sequences) - sequences;
   if (sequences + missing > most_tokens_ || !cache_.make_room(missing)) return;
-  const std::span<const std::int32_t> free = cache_.pool().free().last(missing);
-  batch.padding.assign(free.begin(), free.end());
+  batch.padding = missing;
   batch.replayable = true;
 }
 

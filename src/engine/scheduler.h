@@ -4,7 +4,7 @@
 // A step has one token of every sequence that is past its prompt, and fills the rest of its budget from
 // prompts. Sequences are admitted in the order in which they came, each with the pages for the tokens that it
 // has, and take further pages as they grow. When there are none, the sequence that came last gives up its own
-// and waits.
+// and waits. Windowed pages are taken only a step ahead, and given back as the window moves on.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@
 #include <set>
 #include <vector>
 
-#include "cache/prefix_cache.h"
+#include "cache/model_cache.h"
 #include "halfbyte/model.h"
 
 namespace halfbyte::engine {
@@ -40,7 +40,7 @@ struct Sequence {
   std::uint64_t arrival = 0;
   bool resting = false;
   bool was_admitted = false;
-  std::vector<std::int32_t> pages;   ///< Empty unless it is running.
+  cache::Holdings held;              ///< Empty unless it is running.
   std::int64_t computed = 0;         ///< Tokens that are in its pages, once the queued steps are done.
   std::int64_t published = 0;        ///< How many of those others can find.
   std::int64_t cached_tokens = 0;    ///< Of the prompt, what it did not have to read.
@@ -65,15 +65,15 @@ struct Chunk {
 
 struct Batch {
   /// To be made in this order, before the step, even if that has no chunks.
-  std::vector<cache::PageCopy> copies;
+  cache::Copies copies;
 
   /// Those of one token come first, by falling length.
   std::vector<Chunk> chunks;
 
-  /// A decode step whose size is a bucket's, with a made-up sequence of one token on each of these free
-  /// pages.
+  /// A decode step whose size is a bucket's, with so many made-up sequences of one token. Those take the last
+  /// free pages of each pool.
   bool replayable = false;
-  std::vector<std::int32_t> padding;
+  std::int64_t padding = 0;
 
   std::vector<Sequence*> preempted;
 
@@ -100,7 +100,7 @@ class Scheduler {
 
   static constexpr std::int64_t kShortSteps = 256;
 
-  Scheduler(cache::PrefixCache& cache, const SchedulerOptions& options) : cache_(cache), options_(options) {}
+  Scheduler(cache::ModelCache& cache, const SchedulerOptions& options) : cache_(cache), options_(options) {}
 
   /// The sequence must stay where it is until it is removed.
   void add(Sequence& sequence);
@@ -129,7 +129,7 @@ class Scheduler {
   bool extend(Sequence& sequence, Batch& batch);
   void schedule_prompts(Batch& batch);
   void admit(std::int64_t budget, std::vector<Sequence*>& readers, Batch& batch);
-  cache::PrefixCache::Hit find_prefix(const Sequence& sequence) const;
+  cache::ModelCache::Hit find_prefix(const Sequence& sequence) const;
   bool follows_reader(const Sequence& sequence, std::int64_t found,
                       const std::vector<Sequence*>& readers) const;
   bool begin(Sequence& sequence, Batch& batch);
@@ -138,7 +138,7 @@ class Scheduler {
   void vacate(Sequence& sequence);
   void pad(Batch& batch);
 
-  cache::PrefixCache& cache_;
+  cache::ModelCache& cache_;
   SchedulerOptions options_;
   std::int64_t most_tokens_ = std::numeric_limits<std::int64_t>::max();
   std::int64_t steps_until_retry_ = 0;

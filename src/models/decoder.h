@@ -1,4 +1,4 @@
-// The Llama-style decoder.
+// The decoder.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +24,8 @@ class LayerSource {
   /// By default from `linears`, whose layers must then have one input order for all experts.
   virtual ops::PackedExpert expert(const ExpertsStep& step, int number);
 
-  /// `name` is without ".weight".
-  virtual std::vector<float> norm_weight(const std::string& name, std::int64_t size) = 0;
+  /// Any tensor but a matrix, by its whole name.
+  virtual std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) = 0;
 };
 
 std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,
@@ -36,6 +36,6 @@ std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const M
                                             const WeightReader& weights);
 
 /// The cache of a decoder.
-PageFormat page_format(const DecoderConfig& config, const ModelOptions& options);
+cache::CacheFormat cache_format(const DecoderConfig& config, const ModelOptions& options);
 
 }  // namespace halfbyte::models

@@ -1,8 +1,7 @@
 #include "models/decoder_config.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numbers>
+#include <set>
 
 #include "core/check.h"
 #include "core/check_number.h"
@@ -12,23 +11,30 @@
 namespace halfbyte::models {
 namespace {
 
-void check_positive(const char* name, double value) {
-  if (!std::isfinite(value) || value <= 0) fail(name, ": expected a positive number, found ", value);
+void check_named(std::initializer_list<std::pair<const char*, const std::string&>> parts) {
+  for (const auto& [part, name] : parts) {
+    if (name.empty()) fail(part, ": expected a name, found none");
+  }
 }
 
-void validate(const RopeConfig& rope) {
-  check_positive("rope theta", rope.theta);
-  check_positive("rope factor", rope.factor);
-  if (rope.scaling != RopeScaling::llama3) return;
-  check_positive("rope original_context", static_cast<double>(rope.original_context));
-  check_positive("rope low_frequency_factor", rope.low_frequency_factor);
-  check_positive("rope high_frequency_factor - low_frequency_factor",
-                 rope.high_frequency_factor - rope.low_frequency_factor);
+void check_same_biases(const LinearSpec& first, const LinearSpec& other) {
+  if (!other.name.empty() && other.bias != first.bias)
+    fail<UnsupportedError>(
+        "layer_specs: of the projections that read one input, all or none must have a bias");
 }
 
-void validate_experts(const MlpSpec& mlp) {
+void validate(const MlpSpec& mlp) {
+  check_range("intermediate_size", mlp.intermediate_size, 1, kMaxWidth);
+  check_same_biases(mlp.gate, mlp.up);
+  ops::check_gating(mlp.gating);
+  if (mlp.experts == 0) {
+    if (mlp.shared.intermediate_size != 0 || !mlp.router_scale.empty() || !mlp.expert_scales.empty())
+      fail("layer_specs: expected experts beside a shared expert or a router's scales, found none");
+    return;
+  }
   ops::check_config({.experts = mlp.experts, .top_k = mlp.top_k});
-  if (mlp.router.name.empty()) fail("router: expected a name, found none");
+  check_named({{"router", mlp.router.name}});
+  check_range("shared intermediate_size", mlp.shared.intermediate_size, 0, kMaxWidth);
   for (const LinearSpec* linear : {&mlp.gate, &mlp.up, &mlp.down}) {
     if (linear->name.find(kExpertNumber) == std::string::npos)
       fail("layer_specs: expected ", kExpertNumber, " in the name of an expert's matrix, found ",
@@ -36,9 +42,7 @@ void validate_experts(const MlpSpec& mlp) {
   }
 }
 
-void validate(const LayerSpec& layer) {
-  const AttentionSpec& attention = layer.attention;
-  check_range("intermediate_size", layer.mlp.intermediate_size, 1, kMaxWidth);
+void validate(const AttentionSpec& attention) {
   check_range("query_heads", attention.query_heads, 1, kMaxCount);
   check_range("kv_heads", attention.kv_heads, 1, kMaxCount);
   check_range("head_size", attention.head_size, 1, kMaxCount);
@@ -47,20 +51,32 @@ void validate(const LayerSpec& layer) {
          attention.query_heads);
   }
   if (attention.head_size % 2 != 0) fail("head_size: expected an even number, found ", attention.head_size);
-  validate(attention.rope);
+  models::validate(attention.rope, attention.head_size);
   if (attention.score_scale != 0) check_positive("score_scale", attention.score_scale);
-  if (layer.mlp.experts != 0) validate_experts(layer.mlp);
+  check_range("window", attention.window, 0);
+  check_not_negative("soft_cap", attention.soft_cap);
+  if (!attention.value.name.empty()) check_named({{"key", attention.key.name}});
+  check_same_biases(attention.query, attention.key);
+  check_same_biases(attention.query, attention.value);
+}
+
+void validate(const LayerSpec& layer) {
+  layer.delta_net ? ops::check_sizes(Device::cpu(), sizes_of(*layer.delta_net)) : validate(layer.attention);
+  validate(layer.mlp);
   if (layer.attention_norm.empty() || layer.mlp_norm.empty() ||
-      attention.query_norm.empty() != attention.key_norm.empty()) {
+      layer.attention.query_norm.empty() != layer.attention.key_norm.empty()) {
     fail(
         "layer_specs: expected both norms of a block, and both or neither of its heads', found one without a "
         "name");
   }
-  if (attention.key.bias != attention.query.bias || attention.value.bias != attention.query.bias ||
-      layer.mlp.up.bias != layer.mlp.gate.bias) {
-    fail<UnsupportedError>(
-        "layer_specs: of the projections that read one input, all or none must have a bias");
+  if (const std::optional<SideMlpSpec>& side = layer.side_mlp) {
+    validate(side->mlp);
+    check_named({{"side_mlp.norm", side->norm},
+                 {"side_mlp.output_norm", side->output_norm},
+                 {"side_mlp.own_output_norm", side->own_output_norm}});
   }
+  if (layer.side_mlp || !layer.output_scale.empty())
+    check_named({{"mlp_output_norm", layer.mlp_output_norm}});
 }
 
 }  // namespace
@@ -76,35 +92,42 @@ void validate(const DecoderConfig& config) {
   check_positive("logit_scale", config.logit_scale);
   check_positive("embedding_scale / residual_scale", embedding_factor(config));
   check_positive("norm_epsilon / residual_scale^2", hidden_epsilon(config));
-  if (config.final_norm.empty()) fail("final_norm: expected a name, found none");
+  check_not_negative("logit_cap", config.logit_cap);
+  check_not_negative("norm_offset", config.norm_offset);
+  check_named({{"final_norm", config.final_norm}});
   if (!config.layer_specs.empty() && std::ssize(config.layer_specs) != config.layers) {
     fail("layer_specs: expected none, or one for each of the ", config.layers, " layers, found ",
          config.layer_specs.size());
   }
-  for (int layer = 0; layer < config.layers; ++layer) validate(config.layer_spec(layer));
+  std::set<std::int64_t> short_contexts;
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const LayerSpec spec = config.layer_spec(layer);
+    validate(spec);
+    if (spec.attention.rope.scaling == RopeScaling::longrope)
+      short_contexts.insert(spec.attention.rope.original_context);
+  }
+  if (short_contexts.size() > 1)
+    fail<UnsupportedError>("layer_specs: layers with longrope must have one original_context");
 }
 
 void validate(const DecoderConfig& config, const ModelOptions& options) {
   validate(config);
   validate(options);
   if (options.state_dtype) fail("state_dtype: only an RWKV-7 model has a state; leave this option out");
-  for (int layer = 0; layer < config.layers; ++layer)
-    ops::check_head_size(options.device, config.layer_spec(layer).attention.head_size);
-}
-
-std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size) {
-  std::vector<float> frequencies(head_size / 2);
-  for (int i = 0; i < head_size / 2; ++i) {
-    const double frequency = std::pow(rope.theta, -2.0 * i / head_size);
-    double unscaled_share = rope.scaling == RopeScaling::none ? 1 : 0;
-    if (rope.scaling == RopeScaling::llama3) {
-      const double turns = static_cast<double>(rope.original_context) * frequency / (2 * std::numbers::pi);
-      const double band = rope.high_frequency_factor - rope.low_frequency_factor;
-      unscaled_share = std::clamp((turns - rope.low_frequency_factor) / band, 0.0, 1.0);
+  bool attends = false;
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const LayerSpec spec = config.layer_spec(layer);
+    if (spec.delta_net) {
+      ops::check_sizes(options.device, sizes_of(*spec.delta_net));
+      continue;
     }
-    frequencies[i] = static_cast<float>(std::lerp(frequency / rope.factor, frequency, unscaled_share));
+    const int size = spec.attention.head_size;
+    ops::check_head_size(options.device, size);
+    ops::check_turned_pairs(options.device, size, turned_pairs(spec.attention.rope, size));
+    attends = true;
   }
-  return frequencies;
+  if (!attends && options.max_cache_tokens != 0)
+    fail("max_cache_tokens: this model has no cache of tokens; max_batch limits its states");
 }
 
 }  // namespace halfbyte::models

@@ -1,11 +1,12 @@
-// What follows from a decoder's configuration alone: its checks and its rotary frequencies.
+// What follows from a decoder's configuration alone.
 #pragma once
 
 #include <string_view>
-#include <vector>
 
 #include "halfbyte/model.h"
 #include "models/options.h"
+#include "models/rope.h"
+#include "ops/recurrence/delta_net.h"
 
 namespace halfbyte::models {
 
@@ -25,7 +26,8 @@ inline float hidden_epsilon(const DecoderConfig& config) {
   return config.norm_epsilon / (config.residual_scale * config.residual_scale);
 }
 
-/// [head_size / 2]
-std::vector<float> rope_frequencies(const RopeConfig& rope, int head_size);
+constexpr DeltaNetSizes sizes_of(const DeltaNetSpec& spec) {
+  return {spec.key_heads, spec.value_heads, spec.key_size, spec.value_size};
+}
 
 }  // namespace halfbyte::models

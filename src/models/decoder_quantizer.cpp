@@ -85,10 +85,6 @@ class BlockPass {
     for (std::int32_t& input : producer.sources) input = input / size / shared * size + input % size;
   }
 
-  void operator()(const ExpertsStep& step) const {
-    fail<UnsupportedError>(step.router.parts[0].name, ": a mixture of experts cannot be calibrated");
-  }
-
   QuantizedBlock take_result() { return std::move(block_); }
 
  private:
@@ -211,17 +207,35 @@ class BlockPass {
   QuantizedBlock block_;
 };
 
+void check_can_calibrate(const DecoderConfig& config, const LayerSpec& spec) {
+  if (spec.mlp.experts != 0)
+    fail<UnsupportedError>(spec.mlp.router.name, ": a mixture of experts cannot be calibrated");
+  const AttentionSpec& attention = spec.attention;
+  for (const auto& [found, what] :
+       {std::pair{spec.delta_net.has_value(), "Gated DeltaNet"},
+        {!spec.attention_output_norm.empty() || !spec.mlp_output_norm.empty(), "norms after its branches"},
+        {config.norm_offset != 0, "an offset in its norms"},
+        {spec.mlp.gating != Gating{}, "another gate than SiLU"},
+        {attention.value.name.empty() || spec.mlp.up.name.empty(), "fused projections"},
+        {attention.rope.scaling == RopeScaling::longrope, "LongRoPE"},
+        {!attention.sinks.empty() || attention.gated || attention.normalize_values,
+         "sinks, gates or a norm of the values"}}) {
+    if (found) fail<UnsupportedError>("a block with ", what, " cannot be calibrated");
+  }
+}
+
 }  // namespace
 
 DecoderQuantizer::DecoderQuantizer(const DecoderConfig& config, const QuantizerOptions& options,
                                    const TensorView& embeddings)
     : config_(config), options_(options), sequence_tokens_(embeddings.shape[1]) {
   validate(config, {.device = options.device});
+  for (int layer = 0; layer < config.layers; ++layer) check_can_calibrate(config, config.layer_spec(layer));
   check_host_floats("embeddings", embeddings, {kAnySize, kAnySize, config.hidden_size});
   if (embeddings.elements() == 0) fail("embeddings: expected at least one token, found none");
   hidden_ = FloatMatrix(TensorView(embeddings.data, embeddings.dtype,
                                    {embeddings.shape[0] * sequence_tokens_, config.hidden_size}));
-  ops::scale(hidden_.view(), embedding_factor(config), {});
+  ops::scale({.x = hidden_.view(), .y = hidden_.view(), .factor = embedding_factor(config)});
 }
 
 QuantizedBlock DecoderQuantizer::quantize_next_block(const WeightReader& weights,
@@ -229,7 +243,10 @@ QuantizedBlock DecoderQuantizer::quantize_next_block(const WeightReader& weights
   if (next_block_ == config_.layers) fail("all ", config_.layers, " blocks have been quantized");
   Buffers buffers{std::move(hidden_)};
   BlockPass pass(config_, options_, weights, progress, buffers, sequence_tokens_);
-  for (const BlockStep& step : block_steps(config_, next_block_++)) std::visit(pass, step);
+  for (const BlockStep& step : block_steps(config_, next_block_++)) {
+    const auto* gemm = std::get_if<GemmStep>(&step);
+    gemm != nullptr ? pass(*gemm) : pass(std::get<AttentionStep>(step));
+  }
   hidden_ = std::move(buffers[kHidden]);
   return pass.take_result();
 }

@@ -3,12 +3,15 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/floats.h"
 #include "models/decoder.h"
 #include "models/plan.h"
 #include "models/weight_checks.h"
+#include "quantize/float_matrix.h"
 #include "quantize/rounding.h"
 #include "weights/join.h"
 #include "weights/matrix.h"
+#include "weights/slice.h"
 
 namespace halfbyte::models {
 namespace {
@@ -21,17 +24,51 @@ struct Part {
 
 /// Copies the rows of each part, as `rows_of` finds them, to their places in the joined layer.
 template <class Rows>
-void join_rows(const ProjectionGroup& group, std::size_t row_bytes, const Rows& rows_of, void* joined) {
-  const std::size_t stride = group.interleaved ? group.parts.size() : 1;
+void join_rows(const ProjectionGroup& group, const std::vector<Part>& parts, std::size_t row_bytes,
+               const Rows& rows_of, void* joined) {
+  const std::size_t stride = group.interleaved ? parts.size() : 1;
   std::size_t first = 0;
-  for (std::size_t i = 0; i < group.parts.size(); ++i) {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
     const auto* rows = reinterpret_cast<const char*>(rows_of(i));
-    for (std::int64_t row = 0; row < group.parts[i].out_features; ++row) {
+    for (std::int64_t row = 0; row < parts[i].format.out_features; ++row) {
       std::memcpy(static_cast<char*>(joined) + (first + row * stride) * row_bytes, rows + row * row_bytes,
                   row_bytes);
     }
-    first += group.interleaved ? 1 : group.parts[i].out_features;
+    first += group.interleaved ? 1 : parts[i].format.out_features;
   }
+}
+
+/// The upper rows, or with `index` 1 the lower.
+Part half_of(const Part& part, int index) {
+  Part half{.format = part.format};
+  const std::int64_t rows = half.format.out_features /= 2;
+  if (const auto* dense = std::get_if<DenseWeight>(&part.matrix)) {
+    DenseWeight own = *dense;
+    own.tensor = own.tensor.slice(0, index * rows, rows);
+    half.matrix = own;
+  } else {
+    half.matrix = layouts::slice_outputs(std::get<QuantizedMatrix>(part.matrix), index * rows, rows);
+  }
+  if (!part.bias.empty())
+    half.bias.assign(part.bias.begin() + index * rows, part.bias.begin() + (index + 1) * rows);
+  return half;
+}
+
+/// A run of rows at a time, as all of an embedding in float32 can take gigabytes.
+Part densified(const Part& part, DType dtype) {
+  constexpr std::int64_t kRunRows = 4096;
+  const auto* codes = std::get_if<QuantizedMatrix>(&part.matrix);
+  if (codes == nullptr) return part;
+  const std::int64_t columns = codes->in_features;
+  const auto memory = std::make_shared<std::vector<std::uint16_t>>(codes->out_features * columns);
+  for (std::int64_t first = 0; first < codes->out_features; first += kRunRows) {
+    const quantize::FloatMatrix run = quantize::dequantize(
+        layouts::slice_outputs(*codes, first, std::min(kRunRows, codes->out_features - first)));
+    for (std::int64_t row = 0; row < run.rows(); ++row)
+      std::ranges::transform(run[row], memory->data() + (first + row) * columns,
+                             [&](float value) { return to_16_bits(value, dtype); });
+  }
+  return {DenseWeight{{memory->data(), dtype, {codes->out_features, columns}}, memory}};
 }
 
 /// Nothing if the parts must stay apart.
@@ -50,7 +87,7 @@ std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& 
     const std::size_t row_bytes = format->in_features * size_of(format->dense_dtype());
     const auto memory = std::make_shared<std::vector<std::byte>>(format->out_features * row_bytes);
     const auto rows_of = [&](std::size_t i) { return std::get<DenseWeight>(parts[i].matrix).tensor.data; };
-    join_rows(group, row_bytes, rows_of, memory->data());
+    join_rows(group, parts, row_bytes, rows_of, memory->data());
     joined.matrix = DenseWeight{
         {memory->data(), format->dense_dtype(), {format->out_features, format->in_features}}, memory};
   } else {
@@ -62,7 +99,7 @@ std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& 
   if (!parts.front().bias.empty()) {
     joined.bias.resize(format->out_features);
     join_rows(
-        group, sizeof(float), [&](std::size_t i) { return parts[i].bias.data(); }, joined.bias.data());
+        group, parts, sizeof(float), [&](std::size_t i) { return parts[i].bias.data(); }, joined.bias.data());
   }
   return joined;
 }
@@ -75,10 +112,14 @@ class NamedLayers final : public LayerSource {
     std::vector<ops::LinearPtr> layers;
     std::vector<Part> parts;
     for (const Projection& projection : group.parts) {
-      Part& part = parts.emplace_back(read_part(group, projection));
-      if (is_untied(group, options_)) layers.push_back(pack(part));
+      Part& part = parts.emplace_back(read_part(projection));
+      if (has_dense_copy(group, part.format, options_)) {
+        layers.push_back(pack(densified(part, activation_dtype(options_))));
+        if (!group.tied) return layers;
+      }
       round_or_check(group, projection, part);
     }
+    if (group.interleaved && parts.size() == 1) parts = {half_of(parts[0], 0), half_of(parts[0], 1)};
     if (std::optional<Part> joined = parts.size() > 1 ? join(group, parts) : std::nullopt) {
       parts.clear();
       parts.push_back(std::move(*joined));
@@ -90,7 +131,7 @@ class NamedLayers final : public LayerSource {
 
   ops::PackedExpert expert(const ExpertsStep& step, int number) override {
     const auto read = [&](const ProjectionGroup& group, std::size_t index) {
-      Part part = read_part(group, group.parts[index]);
+      Part part = read_part(group.parts[index]);
       round_or_check(group, group.parts[index], part);
       return LinearWeights{std::move(part.matrix), std::move(part.bias)};
     };
@@ -99,16 +140,16 @@ class NamedLayers final : public LayerSource {
                             linear_options(options_));
   }
 
-  std::vector<float> norm_weight(const std::string& name, std::int64_t size) override {
-    return checked_vector(name + ".weight", required_weight(reader_, name + ".weight"), size);
+  std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) override {
+    return checked_floats(name, required_weight(reader_, name), shape);
   }
 
  private:
-  Part read_part(const ProjectionGroup& group, const Projection& projection) const {
+  Part read_part(const Projection& projection) const {
     const std::string name = projection.name + ".weight";
     Part part{required_weight(reader_, name)};
     part.format = checked_format(name, part.matrix);
-    check_format(group, projection, part.format);
+    check_format(projection, part.format);
     part.bias = read_bias(projection);
     return part;
   }

@@ -6,19 +6,18 @@
 #include <span>
 #include <vector>
 
-#include "cache/prefix_cache.h"
+#include "cache/cache_format.h"
+#include "halfbyte/rwkv_ops.h"
 #include "halfbyte/rwkv_state.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::models {
 
-using cache::PageFormat;
-
 struct NetworkInfo {
   Device device;
   std::int64_t vocabulary_size = 0;
   std::int64_t max_context = 0;
-  PageFormat page;
+  cache::CacheFormat cache;
   std::size_t weight_bytes = 0;
 };
 
@@ -34,6 +33,16 @@ struct StepPlan {
   std::vector<std::int32_t> lists;   ///< For the device.
 };
 
+/// The pages of one kind, if the network has it.
+struct StepPool {
+  void* data = nullptr;
+  std::int64_t pages = 0;  ///< A bound on their numbers.
+
+  /// int32 [sequences, any]. A sequence whose length is that of its new tokens starts afresh, whatever its
+  /// state holds.
+  TensorView table;
+};
+
 /// The new tokens of several sequences, one sequence after another. Those of one token come first, by falling
 /// length. All but `plan_counts` is on the model's device.
 struct Step {
@@ -42,7 +51,6 @@ struct Step {
   // As in AttentionCall.
   TensorView token_starts;
   TensorView lengths;
-  TensorView page_table;
   int max_new_tokens = 1;
 
   TensorView logits;      ///< Output: float32 [logit_rows, vocabulary]. It may have no rows.
@@ -52,11 +60,20 @@ struct Step {
   std::span<const std::int32_t> plan_counts;
   const std::int32_t* plan_lists = nullptr;
 
-  void* cache = nullptr;
-  std::int64_t cache_pages = 0;  ///< A bound on the page numbers.
+  cache::ByKind<StepPool> pools;
+  TensorView long_sequences;  ///< With a `short_context`, int32 [sequences]: 1 for those beyond it, else 0.
 
   Workspace scratch;
   Stream stream;
+
+  /// For the operators that keep a state.
+  rwkv::Batch state_batch() const {
+    const std::int64_t sequences = lengths.shape[0];
+    return {static_cast<int>(sequences),
+            token_starts,
+            {pools[cache::kState].table.data, DType::int32, {sequences}, lengths.device},
+            lengths};
+  }
 };
 
 /// Immutable.
@@ -81,8 +98,7 @@ class Network {
   virtual void forward(const Step& step) const = 0;
 };
 
-/// A network whose state has a fixed size. A sequence has one page: its slot. A
-/// sequence whose length in a step is that of its new tokens starts afresh, whatever its slot holds.
+/// A network that keeps nothing but a state, which callers can read and give back.
 class RecurrentNetwork : public Network {
  public:
   /// Throws an ArgumentError unless the state has this network's shape.

@@ -21,13 +21,10 @@ WeightFormat device_format(WeightFormat format, const ModelOptions& options) {
 
 }  // namespace
 
-void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format) {
+void check_format(const Projection& part, const WeightFormat& format) {
   if (format.out_features != part.out_features || format.in_features != part.in_features) {
     fail<CheckpointError>(part.name, ".weight: expected shape [", part.out_features, ", ", part.in_features,
                           "] from the config, found [", format.out_features, ", ", format.in_features, "]");
-  }
-  if (group.role == Role::embedding && !format.dense()) {
-    fail<UnsupportedError>(part.name, ": a quantized embedding is not supported");
   }
 }
 
@@ -37,8 +34,9 @@ int rounded_bits(const ProjectionGroup& group, const WeightFormat& format, const
   return group.role == Role::head || group.tied ? options.head_bits : 0;
 }
 
-bool is_untied(const ProjectionGroup& group, const ModelOptions& options) {
-  return group.tied && options.head_bits != 0 && options.device.kind == DeviceKind::cuda;
+bool has_dense_copy(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options) {
+  return group.role == Role::embedding && options.device.kind == DeviceKind::cuda &&
+         (!format.dense() || rounded_bits(group, format, options) != 0);
 }
 
 std::optional<WeightFormat> joined_format(std::span<const WeightFormat> parts) {
@@ -80,8 +78,13 @@ std::vector<PlannedLayer> plan_decoder(const DecoderConfig& config, const ModelO
     std::vector<std::int64_t> inputs;
     for (const Projection& part : group.parts) {
       auto [format, inputs_id] = formats(part.name);
-      check_format(group, part, format);
-      if (is_untied(group, options)) add_layer(group, {part.name}, format);
+      check_format(part, format);
+      if (has_dense_copy(group, format, options)) {
+        add_layer(group, {part.name},
+                  dense_format({nullptr, DType::float32, {format.out_features, format.in_features}},
+                               DType::float32));
+        if (!group.tied) return;
+      }
       if (const int bits = rounded_bits(group, format, options)) {
         format = quantize::rounded_format(format.out_features, format.in_features, bits);
       }

@@ -15,13 +15,14 @@
 namespace halfbyte::models {
 
 /// Throws a CheckpointError unless a matrix of this format can stand for `part`.
-void check_format(const ProjectionGroup& group, const Projection& part, const WeightFormat& format);
+void check_format(const Projection& part, const WeightFormat& format);
 
 /// The bits that loading rounds this matrix to, or 0 if it stays as it is.
 int rounded_bits(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options);
 
-/// Whether a tied embedding becomes two layers: itself, and the rounded head. A GPU gathers only dense rows.
-bool is_untied(const ProjectionGroup& group, const ModelOptions& options);
+/// A GPU gathers only dense rows. Whether it therefore holds a dense copy of an embedding of this format,
+/// which is or becomes quantized. The codes are then kept only as a tied head.
+bool has_dense_copy(const ProjectionGroup& group, const WeightFormat& format, const ModelOptions& options);
 
 /// The format of one layer that holds the rows of all parts, if there is one. The parts must also order and
 /// round their inputs alike, which a format does not say.

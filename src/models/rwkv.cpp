@@ -116,7 +116,7 @@ Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightRe
       info_{options.device,
             config.vocabulary_size,
             config.max_context,
-            {PageFormat::kState, slot_bytes(config, options)},
+            {.bytes = {0, 0, slot_bytes(config, options)}},
             weights_.bytes} {
   // Steps run on a stream that does not wait for the default one.
   Runtime::of(info_.device).synchronize({});
@@ -178,18 +178,14 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
   Pass pass = lay_out(scratch, step.tokens.shape[0], step.logits.shape[0]);
   pass.workspace = {scratch.take(0), step.scratch.bytes - scratch.used_bytes()};
   pass.stream = step.stream;
-  pass.batch = {.sequences = static_cast<int>(sequences),
-                .token_starts = step.token_starts,
-                .slots = {step.page_table.data, DType::int32, {sequences}, info_.device},
-                .lengths = step.lengths};
-  pass.batch.slots.strides[0] = step.page_table.strides[0];
+  pass.batch = step.state_batch();
   if (!step.plan_counts.empty()) {
     pass.decoding = step.plan_counts[0];
     pass.prompt_starts = {step.plan_lists, DType::int32, {sequences - pass.decoding + 1}, info_.device};
   }
-  Arena cache(step.cache, info_.device);
-  pass.first_slot = lay_out_slot(config_, state_dtype_, cache);
-  pass.slots = step.cache_pages;
+  Arena slots(step.pools[cache::kState].data, info_.device);
+  pass.first_slot = lay_out_slot(config_, state_dtype_, slots);
+  pass.slots = step.pools[cache::kState].pages;
 
   rwkv::layer_norm({norm_of(weights_.embedding, weights_.first_norm), step.tokens, pass.x, step.stream});
   for (int layer = 0; layer < config_.layers; ++layer) {
@@ -203,13 +199,14 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
 
 void Rwkv::mix_time(int layer, const Pass& pass) const {
   const TimeMixWeights& weights = weights_.time_mixes[layer];
-  rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
-                     .batch = pass.batch,
-                     .shift = in_all_slots(pass.first_slot.att_shift, layer, pass.slots, info_.page.bytes),
-                     .count = rwkv::kMaxMixes,
-                     .mixes = weights.mixes,
-                     .outs = pass.mixed,
-                     .stream = pass.stream});
+  rwkv::token_shift(
+      {.norm = norm_of(pass.x, weights.norm),
+       .batch = pass.batch,
+       .shift = in_all_slots(pass.first_slot.att_shift, layer, pass.slots, info_.cache.bytes[cache::kState]),
+       .count = rwkv::kMaxMixes,
+       .mixes = weights.mixes,
+       .outs = pass.mixed,
+       .stream = pass.stream});
   const TensorView& value = layer == 0 ? pass.first_value : pass.value;
   const auto [down, up] = branches(weights, pass);
   rwkv::products(down);
@@ -234,11 +231,12 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
       .norm_weight = weights.head_norm.weight,
       .norm_bias = weights.head_norm.bias,
       .batch = pass.batch,
-      .state = in_all_slots(pass.first_slot.wkv, layer, pass.slots, info_.page.bytes),
+      .state = in_all_slots(pass.first_slot.wkv, layer, pass.slots, info_.cache.bytes[cache::kState]),
       .initial_state = weights.initial_state,
       .out = heads,
       .stream = pass.stream,
-      .workspace = pass.workspace};
+      .workspace = pass.workspace,
+      .chunked = !batch_invariant_};
   if (const int decoding = pass.decoding; decoding > 0) {
     rwkv::update_state(part_of(update, 0, decoding, decoding, {}));
     rwkv::update_state(part_of(update, decoding, pass.batch.sequences - decoding, pass.x.shape[0] - decoding,
@@ -275,12 +273,13 @@ std::array<rwkv::ProductsCall, 2> Rwkv::branches(const TimeMixWeights& weights, 
 
 void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) const {
   const ChannelMixWeights& weights = weights_.channel_mixes[layer];
-  rwkv::token_shift({.norm = norm_of(pass.x, weights.norm),
-                     .batch = pass.batch,
-                     .shift = in_all_slots(pass.first_slot.ffn_shift, layer, pass.slots, info_.page.bytes),
-                     .mixes = {weights.mix},
-                     .outs = {pass.mixed[0]},
-                     .stream = pass.stream});
+  rwkv::token_shift(
+      {.norm = norm_of(pass.x, weights.norm),
+       .batch = pass.batch,
+       .shift = in_all_slots(pass.first_slot.ffn_shift, layer, pass.slots, info_.cache.bytes[cache::kState]),
+       .mixes = {weights.mix},
+       .outs = {pass.mixed[0]},
+       .stream = pass.stream});
   run_after_gap({{weights.key.get(), pass.linear(pass.mixed[0], pass.hidden)}});
   if (observe) observe(pass.hidden);
   weights.value({pass.hidden, pass.x, pass.x, pass.stream, pass.workspace});
@@ -308,7 +307,7 @@ void Rwkv::write_state(const RwkvState& state, void* slot, Stream stream) const 
 }
 
 RwkvState Rwkv::read_state(const void* slot, Stream stream) const {
-  std::vector<std::byte> copy(info_.page.bytes);
+  std::vector<std::byte> copy(info_.cache.bytes[cache::kState]);
   Runtime& runtime = Runtime::of(info_.device);
   runtime.copy(copy.data(), slot, copy.size(), stream);
   runtime.synchronize(stream);

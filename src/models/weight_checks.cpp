@@ -54,10 +54,11 @@ void check_finite(const std::string& name, const TensorView& tensor) {
   }
 }
 
-std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size) {
+std::vector<float> checked_floats(const std::string& name, const Weight& weight,
+                                  std::initializer_list<std::int64_t> shape) {
   const auto* dense = std::get_if<DenseWeight>(&weight);
   if (dense == nullptr) fail<CheckpointError>(name, ": expected a float vector, found a quantized matrix");
-  check_dense(name, dense->tensor, {size});
+  check_dense(name, dense->tensor, shape);
   check_finite(name, dense->tensor);
   return to_floats(dense->tensor);
 }

@@ -34,6 +34,10 @@ void check_finite(const std::string& name, const TensorView& tensor);
 
 Weight required_weight(const WeightReader& reader, const std::string& name);
 WeightFormat checked_format(const std::string& name, const Weight& weight);
-std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size);
+std::vector<float> checked_floats(const std::string& name, const Weight& weight,
+                                  std::initializer_list<std::int64_t> shape);
+inline std::vector<float> checked_vector(const std::string& name, const Weight& weight, std::int64_t size) {
+  return checked_floats(name, weight, {size});
+}
 
 }  // namespace halfbyte::models

@@ -1,4 +1,5 @@
 #include "ops/reference.h"
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -19,6 +20,13 @@ void rms_norm(std::span<double> values, const TensorView& weight, float epsilon)
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
     values[i] *= load_float(weight.data, weight.dtype, i) / rms;
   }
+}
+
+double gated(const Gating& gating, double gate, double up) {
+  const double limit = gating.limit;
+  const double g = std::min(gate, limit);
+  return g * sigmoid(g * (gating.slope + gating.cubic * g * g)) *
+         (std::clamp(up, -limit, limit) + gating.shift);
 }
 
 double silu(double value) { return value / (1 + std::exp(-value)); }

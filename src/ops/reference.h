@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "halfbyte/gating.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::reference {
@@ -33,5 +34,6 @@ Values normalize(Values values, const Values& weight, const Values& bias, double
 double sigmoid(double value);
 double silu(double value);
 double gelu(double value);
+double gated(const Gating& gating, double gate, double up);
 
 }  // namespace halfbyte::reference

@@ -45,13 +45,13 @@ struct TensorMap {
   const std::byte* data;
   int element_bytes;
   bool swizzle;
-  std::array<std::int64_t, 3> sizes;
-  std::array<std::int64_t, 3> strides;  ///< In bytes.
-  std::array<int, 3> box;
+  std::array<std::int64_t, 4> sizes;
+  std::array<std::int64_t, 4> strides;  ///< In bytes.
+  std::array<int, 4> box;
 
   int box_bytes() const { return box[0] * box[1] * box[2] * element_bytes; }
 
-  void read_box(std::uint32_t to, std::array<int, 3> corner) const {
+  void read_box(std::uint32_t to, std::array<int, 4> corner) const {
     const int row_bytes = box[0] * element_bytes;
     for (int row = 0; row < box[1] * box[2]; ++row) {
       const std::int64_t y = corner[1] + row % box[1];
@@ -61,8 +61,8 @@ struct TensorMap {
         std::byte* piece = shared_pointer(swizzle ? swizzled(to) : to);
         std::memset(piece, 0, 16);
         const std::int64_t inside = std::min<std::int64_t>(sizes[0] * element_bytes - x, 16);
-        if (inside > 0 && y < sizes[1] && z < sizes[2]) {
-          std::memcpy(piece, data + x + y * strides[1] + z * strides[2], inside);
+        if (inside > 0 && y < sizes[1] && z < sizes[2] && corner[3] < sizes[3]) {
+          std::memcpy(piece, data + x + y * strides[1] + z * strides[2] + corner[3] * strides[3], inside);
         }
       }
     }
@@ -122,7 +122,7 @@ void bulk_copy(void* to, const void* from, int bytes, void* barrier) {
   });
 }
 
-void tensor_copy(void* to, const CUtensorMap& map, std::array<int, 3> corner, void* barrier) {
+void tensor_copy(void* to, const CUtensorMap& map, std::array<int, 4> corner, void* barrier) {
   TensorMap tensor{};
   std::memcpy(&tensor, &map, sizeof(tensor));
   check_alignment(to, tensor.swizzle ? 1024 : 128);
@@ -143,9 +143,9 @@ CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_
   TensorMap tensor{static_cast<const std::byte*>(data),
                    type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : word_bytes,
                    swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
-                   {1, 1, 1},
+                   {1, 1, 1, 1},
                    {},
-                   {1, 1, 1}};
+                   {1, 1, 1, 1}};
   bool valid = data != nullptr && reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
   for (cuuint32_t axis = 0; axis < rank; ++axis) {
     tensor.sizes.at(axis) = static_cast<std::int64_t>(sizes[axis]);

@@ -21,7 +21,7 @@ void commit_thread_copies();
 void wait_for_thread_copies(int pending_groups);
 
 void bulk_copy(void* to, const void* from, int bytes, void* barrier);
-void tensor_copy(void* to, const CUtensorMap& map, std::array<int, 3> corner, void* barrier);
+void tensor_copy(void* to, const CUtensorMap& map, std::array<int, 4> corner, void* barrier);
 
 /// Where the 128-byte swizzle puts a byte of shared memory.
 constexpr std::uint32_t swizzled(std::uint32_t address) { return address ^ (address >> 7 & 7) << 4; }

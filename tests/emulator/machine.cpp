@@ -240,6 +240,10 @@ void suspend_until(bool (*ready)(const void*), const void* context) {
 
 void block_barrier() { arrive_and_wait(block().barriers[0], block().live); }
 void named_barrier(int name, int threads) { arrive_and_wait(block().barriers.at(name), threads); }
+void arrive_at_barrier(int name, int threads) {
+  Barrier& barrier = block().barriers.at(name);
+  if (++barrier.arrived >= threads) barrier = {0, barrier.generation + 1};
+}
 void cluster_barrier() { arrive_and_wait(machine.cluster_barrier, machine.live); }
 
 void* const* meet(std::uint32_t mask, void* operands, const void* instruction) {

@@ -68,6 +68,7 @@ void wait_until(const Condition& condition) {
 /// Threads that have exited count as arrived at a barrier of the whole block or cluster.
 void block_barrier();
 void named_barrier(int name, int threads);
+void arrive_at_barrier(int name, int threads);
 void cluster_barrier();
 
 /// Waits for the lanes of `mask`. One of them then gets the operands of all, null for those that have exited;

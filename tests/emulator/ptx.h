@@ -42,6 +42,9 @@ void bar_sync() {
   emulator::named_barrier(kBarrier, kThreads);
 }
 
+inline void bar_sync(int barrier, int threads) { emulator::named_barrier(barrier, threads); }
+inline void bar_arrive(int barrier, int threads) { emulator::arrive_at_barrier(barrier, threads); }
+
 using Mbarrier = std::uint64_t;
 using emulator::mbarrier_init;
 using emulator::mbarrier_test_wait;
@@ -101,6 +104,13 @@ inline void cp_async_bulk_tensor_3d(void* to, const CUtensorMap& map, int3 at, M
                                     CachePolicy) {
   emulator::tensor_copy(to, map, {at.x, at.y, at.z}, barrier);
 }
+inline void cp_async_bulk_tensor_4d(void* to, const CUtensorMap& map, int4 at, Mbarrier* barrier) {
+  emulator::tensor_copy(to, map, {at.x, at.y, at.z, at.w}, barrier);
+}
+inline void mbarrier_expect_tx(Mbarrier* barrier, int bytes) {
+  emulator::mbarrier_complete_bytes(barrier, -bytes);
+}
+inline void fence_proxy_async() {}
 inline void cp_async_bulk_tensor_2d_multicast(void* to, const CUtensorMap& map, int2 at, Mbarrier* barrier,
                                               std::uint16_t blocks) {
   for (int rank = 0; rank < 16; ++rank) {
@@ -148,6 +158,9 @@ template <int kRegisters>
 void setmaxnreg_dec() {}
 
 inline std::uint64_t swizzled_descriptor(std::uint32_t address) { return address; }
+inline std::uint64_t transposed_descriptor(std::uint32_t address, unsigned slab_bytes) {
+  return std::uint64_t{slab_bytes} << 32 | address;
+}
 inline std::uint64_t advance_descriptor(std::uint64_t descriptor, unsigned bytes) {
   return descriptor + bytes;
 }
@@ -156,13 +169,18 @@ template <class T, int kCount>
 void wgmma(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
   emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b);
 }
-template <bool kAdds>
-void wgmma_e4m3(float (&d)[64], const std::uint32_t (&a)[4], std::uint64_t b) {
-  if (!kAdds) std::fill_n(d, 64, 0.0F);
-  emulator::wgmma(emulator::Element::e4m3, 128, d, a, 0, b);
+template <class T, int kCount>
+void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
+  emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b, b >> 32);
 }
-template <class T, int kColumns, class Sum, int kCount>
+template <bool kAdds>
+void wgmma_e4m3(float (&d)[32], const std::uint32_t (&a)[4], std::uint64_t b) {
+  if (!kAdds) std::fill_n(d, 32, 0.0F);
+  emulator::wgmma(emulator::Element::e4m3, 64, d, a, 0, b);
+}
+template <class T, int kColumns, bool kAdds = true, class Sum, int kCount>
 void wgmma_shared(Sum (&d)[kCount], std::uint64_t a, std::uint64_t b) {
+  if (!kAdds) std::fill_n(d, kColumns / 2, 0);
   emulator::wgmma(element_of<T>(), kColumns, d, nullptr, a, b);
 }
 

@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -103,6 +104,7 @@ struct PendingWgmma {
   bool a_in_registers = false;
   std::uint32_t a_address = 0;
   std::uint32_t b_address = 0;
+  std::uint32_t b_slab_bytes = 0;
 };
 
 std::deque<PendingWgmma>& pending_wgmmas() {
@@ -117,12 +119,24 @@ Row swizzled_row(std::uint32_t address, int row) {
   return words;
 }
 
+Row transposed_row(std::uint32_t address, std::uint32_t slab_bytes, int column) {
+  std::array<std::uint16_t, 16> elements;
+  for (int k = 0; k < 16; ++k) {
+    std::memcpy(&elements[k],
+                shared_pointer(swizzled(address + column / 64 * slab_bytes + k * 128 + column % 64 * 2)), 2);
+  }
+  return std::bit_cast<Row>(elements);
+}
+
 void execute(PendingWgmma& pending) {
   const int first_row = static_cast<int>(threadIdx.x) / kLanes % 4 * 16;
   for (int row = 0; !pending.a_in_registers && row < 16; ++row) {
     pending.product.a[row] = swizzled_row(pending.a_address, first_row + row);
   }
-  pending.product.add(pending.columns, [&](int column) { return swizzled_row(pending.b_address, column); });
+  pending.product.add(pending.columns, [&](int column) {
+    return pending.b_slab_bytes == 0 ? swizzled_row(pending.b_address, column)
+                                     : transposed_row(pending.b_address, pending.b_slab_bytes, column);
+  });
 }
 
 }  // namespace
@@ -168,14 +182,14 @@ void ldmatrix(std::uint32_t* to, const void* row,
 }
 
 void wgmma(Element type, int columns, void* d, const std::uint32_t* a, std::uint32_t a_address,
-           std::uint32_t b_address) {
+           std::uint32_t b_address, std::uint32_t b_slab_bytes) {
   struct Operands {
     void* d;
     const std::uint32_t* a;
   } mine{d, a};
   across_warp(mine, [&](Operands* const* lanes) {
     check_whole_warp(lanes);
-    PendingWgmma pending{{type, type}, columns, a != nullptr, a_address, b_address};
+    PendingWgmma pending{{type, type}, columns, a != nullptr, a_address, b_address, b_slab_bytes};
     for (int lane = 0; lane < kLanes; ++lane)
       pending.product.take_fragment(lane, lanes[lane]->a, lanes[lane]->d);
     pending_wgmmas().push_back(pending);

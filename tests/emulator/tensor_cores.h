@@ -14,9 +14,10 @@ void mma(Element a_type, Element b_type, void* d, const std::uint32_t* a, std::u
 void ldmatrix(std::uint32_t* to, const void* row, bool transposed);
 
 /// One m64 instruction over 32 bytes of K. A is `a`, or lies at `a_address` if that is null; B lies at
-/// `b_address`. Shared memory is read, and `d` written, only when the warp waits for the result.
+/// `b_address`, transposed if it has `b_slab_bytes`. Shared memory is read, and `d` written, only when the
+/// warp waits for the result.
 void wgmma(Element type, int columns, void* d, const std::uint32_t* a, std::uint32_t a_address,
-           std::uint32_t b_address);
+           std::uint32_t b_address, std::uint32_t b_slab_bytes = 0);
 void wgmma_commit();
 void wgmma_wait(int pending_groups);
 

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
     config, options = source.config, source.options
-    per_token = _core.cache_bytes_per_token(config, options)
+    per_token = _core.cache_bytes(config, options, 64) // 64
     whole = terminal.size_text(per_token * config.max_context)
     width = f"int{options.kv_cache_bits}" if options.kv_cache_bits else source.dtype.name
     return {

@@ -74,7 +74,7 @@ class DecoderSource:
         modules = _core.decoder_modules(self.config)
         self.projections = [part for group in modules.groups for part in group.parts]
         self._matrices = [part.name for part in self.projections]
-        self._check_tensor_names(modules.norms)
+        self._check_tensor_names(modules.vectors)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
             raise ArgumentError(f"weights: {folder} is already quantized; leave this option out")
         self._end_tokens = self._read_end_tokens()
@@ -166,9 +166,8 @@ class DecoderSource:
         stored = self.checkpoint.describe(module).format
         return stored.out_features * stored.in_features
 
-    def _check_tensor_names(self, norms: list[str]) -> None:
+    def _check_tensor_names(self, vectors: list[str]) -> None:
         folder, tensors = self.checkpoint.folder, self.checkpoint.tensors
-        vectors = [f"{norm}.weight" for norm in norms]
         missing = [module for module in self._matrices if not self.checkpoint.has_module(module)]
         missing += [name for name in vectors if name not in tensors]
         if missing:

@@ -142,6 +142,7 @@ def _gpu_cases() -> Iterator[Case]:
         ("bf16", block, "bfloat16"),
         ("zeros", tuple(replace(matrix, zero_points=True) for matrix in block), "float16"),
         ("g64", tuple(replace(matrix, group_size=64) for matrix in block), "float16"),
+        ("g32", tuple(replace(matrix, group_size=32) for matrix in block), "float16"),
         ("actorder", tuple(replace(matrix, act_order=True) for matrix in block), "float16"),
     )
     for name, matrices, dtype in variants:

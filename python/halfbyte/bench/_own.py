@@ -68,7 +68,7 @@ def _measure_decoder(target: Target, decoder: Decoder, problem: _core.ModelProbl
         setattr(config, name, size)
     options.device = _core.Device(target.device)
     block_format = _format(decoder.block()[0])
-    return _core.measure_decoder(config, options, block_format, problem)
+    return _core.measure_decoder(config, options, _core.BlockFormats(block_format, block_format), problem)
 
 
 def time_model(target: Target, case: ModelCase) -> dict[str, float]:

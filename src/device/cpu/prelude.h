@@ -19,6 +19,7 @@
 #include "core/arithmetic.h"
 #include "core/floats.h"
 #include "device/cpu/threads.h"
+#include "halfbyte/gating.h"
 
 #define HALFBYTE_PRAGMA(text) _Pragma(#text)
 

@@ -172,14 +172,23 @@ HALFBYTE_INLINE SineCosine sine_cosine(Floats angles) {
 
 HALFBYTE_INLINE Floats silu(Floats x) { return x / (1.0F + exponential(-x)); }
 
-/// values * weight / sqrt(mean(values^2) + epsilon). `values` is padded with zeros to whole vectors.
+HALFBYTE_INLINE Floats gated(const Gating& gating, Floats gate, Floats up) {
+  const Floats limit = broadcast(gating.limit);
+  const Floats g = -larger(-gate, -limit);
+  const Floats u = -larger(-larger(up, -limit), -limit);
+  return g / (1.0F + exponential(-g * (gating.slope + gating.cubic * g * g))) * (u + gating.shift);
+}
+
+/// values * weight / sqrt(mean(values^2) + epsilon), where a null weight is 1. `values` is padded with zeros
+/// to whole vectors.
 inline void rms_norm(float* values, std::int64_t count, const float* weight, float epsilon) {
   Floats squares{};
   for (std::int64_t i = 0; i < count; i += kLanes) {
     squares = multiply_add(load<Floats>(values + i), load<Floats>(values + i), squares);
   }
   const float factor = 1 / std::sqrt(sum_of_lanes(squares) / static_cast<float>(count) + epsilon);
-  for (std::int64_t i = 0; i < count; ++i) values[i] = values[i] * factor * weight[i];
+  for (std::int64_t i = 0; i < count; ++i)
+    values[i] = values[i] * factor * (weight != nullptr ? weight[i] : 1);
 }
 
 /// Asks for memory that a loop over `bytes` at a time will reach a little later.
@@ -206,6 +215,11 @@ HALFBYTE_INLINE Floats load_some(const TensorView& tensor, std::int64_t index, s
 }
 
 HALFBYTE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exponential(-x)); }
+
+/// cap * tanh(x / cap), within about 1e-7 of the cap.
+HALFBYTE_INLINE Floats soft_capped(Floats x, float cap) {
+  return cap - 2 * cap / (1.0F + exponential(x * (2 / cap)));
+}
 
 /// Layer norm in place, with the parameters from element `first`. `values` is padded with zeros.
 inline void layer_normalize(float* values, std::int64_t count, const TensorView& weight,

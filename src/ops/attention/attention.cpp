@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/arithmetic.h"
+#include "core/check_number.h"
 #include "core/runtime.h"
 #include "core/tensor_checks.h"
 
@@ -51,7 +52,8 @@ void check_heads(std::string_view name, const TensorView& matrix, const Attentio
   }
   if (call.queries) {
     if (&matrix == &first)
-      check_tensor("out", call.out, {first.shape[0], first.shape[1]}, first.dtype, first.device);
+      check_tensor("out", call.out, {first.shape[0], std::int64_t{call.query_heads} * call.head_size},
+                   first.dtype, first.device);
     check_disjoint("out", call.out, name, matrix);
   }
 }
@@ -84,6 +86,20 @@ void check_pages(std::string_view name, const CachePages& pages, const Attention
   }
 }
 
+void check_options(const AttentionCall& call) {
+  const Device device = leading(call).device;
+  check_range("window", call.window, 0);
+  check_not_negative("soft_cap", call.soft_cap);
+  if (call.sinks) check_tensor("sinks", call.sinks, {call.query_heads}, DType::float32, device);
+  if (call.rope_tables) {
+    check_tensor("rope_tables", call.rope_tables, {call.lengths.shape[0]}, DType::int32, device);
+    check_tensor("rope_frequencies", call.rope_frequencies, {kAnySize, kAnySize}, DType::float32, device);
+  } else if (call.rope_frequencies) {
+    check_tensor("rope_frequencies", call.rope_frequencies, {kAnySize}, DType::float32, device);
+  }
+  check_turned_pairs(device, call.head_size, call.turned_pairs());
+}
+
 void check_tensors(const AttentionCall& call) {
   if (!leading(call)) fail("queries: expected queries, or keys and values, found neither");
   const Device device = leading(call).device;
@@ -93,13 +109,11 @@ void check_tensors(const AttentionCall& call) {
   }
   check_head_size(device, call.head_size);
   const std::int64_t size = call.head_size;
-  if (call.queries || call.out) check_heads("queries", call.queries, call, call.query_heads);
+  if (call.queries || call.out)
+    check_heads("queries", call.queries, call, call.gated ? 2 * call.query_heads : call.query_heads);
   if (call.keys || call.values) {
     check_heads("keys", call.keys, call, call.kv_heads);
     check_heads("values", call.values, call, call.kv_heads);
-  }
-  if (call.rope_frequencies) {
-    check_tensor("rope_frequencies", call.rope_frequencies, {size / 2}, DType::float32, device);
   }
   if (call.query_norm_weight || call.key_norm_weight) {
     check_tensor("query_norm_weight", call.query_norm_weight, {size}, DType::float32, device);
@@ -115,6 +129,7 @@ void check_tensors(const AttentionCall& call) {
     fail(call.queries ? "queries" : "keys", ": expected 1 to ", call.max_new_tokens, " rows for each of ",
          sequences, " sequences, found ", leading(call).shape[0]);
   }
+  check_options(call);
   check_workspace(call.workspace);
 }
 
@@ -137,7 +152,8 @@ void check_sequences(const AttentionCall& call) {
       fail("lengths: expected ", count, " to ", width * kPageTokens, ", found ", lengths[s]);
     }
     const auto* pages = static_cast<const std::int32_t*>(call.page_table.data) + s * width;
-    for (const std::int32_t page : std::span(pages, ceil_div(lengths[s], kPageTokens))) {
+    const int first = first_seen_page(lengths[s] - static_cast<int>(count), call.queries ? call.window : 1);
+    for (const std::int32_t page : std::span(pages, ceil_div(lengths[s], kPageTokens)).subspan(first)) {
       if (page < 0 || page >= call.key_pages.memory.shape[0]) {
         fail("page_table: expected 0 to ", call.key_pages.memory.shape[0] - 1, ", found ", page);
       }
@@ -157,6 +173,13 @@ void check_head_size(Device device, int head_size) {
   std::string sizes;
   for (const int size : cuda::kHeadSizes) sizes += concat(sizes.empty() ? "" : ", ", size);
   fail<UnsupportedError>("head_size: expected one of ", sizes, " on a GPU, found ", head_size);
+}
+
+void check_turned_pairs(Device device, int head_size, std::int64_t pairs) {
+  if (pairs > head_size / 2)
+    fail("rope_frequencies: expected at most ", head_size / 2, " values, found ", pairs);
+  if (device.kind == DeviceKind::cuda && pairs % 2 != 0)
+    fail<UnsupportedError>("rope_frequencies: expected an even number of values on a GPU, found ", pairs);
 }
 
 std::size_t attention_workspace_bytes(Device device, int query_heads, int head_size, int sequences) {

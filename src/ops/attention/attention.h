@@ -61,7 +61,7 @@ struct AttentionPlan {
 
 /// One layer's causal self-attention for the new tokens of several sequences, which lie one after another.
 /// It normalizes and rotates the queries and keys (if asked), appends the keys and values to the cache, and
-/// attends to each sequence's whole cache as it is then stored, with scores times `score_scale`.
+/// attends to each sequence's cache as it is then stored, with scores times `score_scale`.
 ///
 /// Without `queries` and `out` it only appends. Without `keys` and `values` it only attends: the queries then
 /// belong to each sequence's last positions.
@@ -79,11 +79,11 @@ struct AttentionCall {
   TensorView keys;     ///< [tokens, kv_heads * head_size]
   TensorView values;   ///< As keys.
 
-  TensorView out;  ///< Contiguous, of the queries' shape and type.
+  TensorView out;  ///< Contiguous [tokens, query_heads * head_size], of the queries' type.
 
-  /// float32 [head_size / 2]. Channels i and i + head_size / 2 turn by the float32 product position *
-  /// frequency[i].
-  TensorView rope_frequencies;  ///< Optional.
+  /// Optional float32 [R], with R at most head_size / 2 and even on a GPU. Channels i and i + R turn by the
+  /// float32 product position * frequency[i]. With `rope_tables` it is [tables, R].
+  TensorView rope_frequencies;
 
   /// float32 [head_size], both or neither: an RMS norm of each query and key head, before the rotation.
   TensorView query_norm_weight;
@@ -117,6 +117,27 @@ struct AttentionCall {
 
   double scale = 0;  ///< Positive, or 0 for 1 / sqrt(head_size).
   double score_scale() const { return scale != 0 ? scale : 1 / std::sqrt(head_size); }
+
+  /// A query sees itself and the `window - 1` tokens before it, or with 0 all of them. Pages that no query
+  /// sees are not read, and need not be in the table.
+  int window = 0;
+
+  float soft_cap = 0;  ///< If not 0, each scaled score s becomes soft_cap * tanh(s / soft_cap).
+
+  /// Optional float32 [query_heads]: one more score in each softmax, which is not scaled and has no value.
+  TensorView sinks;
+
+  TensorView rope_tables;         ///< Optional int32 [sequences]: each one's row of `rope_frequencies`.
+  float turned_factor = 1;        ///< Multiplies the queries' channels that turn.
+  bool normalize_values = false;  ///< With an RMS norm of each head that has no weight.
+
+  /// Each query head is followed by as many gates, whose sigmoids multiply its output.
+  bool gated = false;
+
+  int turned_pairs() const {
+    return rope_frequencies ? static_cast<int>(rope_frequencies.shape[rope_frequencies.rank - 1]) : 0;
+  }
+  int query_stride() const { return gated ? 2 * head_size : head_size; }
 };
 
 namespace ops {
@@ -129,6 +150,9 @@ std::size_t attention_workspace_bytes(Device device, int query_heads, int head_s
 /// Throws an UnsupportedError unless the device has kernels for this head size.
 void check_head_size(Device device, int head_size);
 
+/// Throws unless the device can turn so many pairs of such a head.
+void check_turned_pairs(Device device, int head_size, std::int64_t pairs);
+
 }  // namespace ops
 
 HALFBYTE_DECLARE_KERNELS(void attention(const AttentionCall& call);
@@ -139,7 +163,7 @@ namespace cpu {
 inline constexpr int kMaxHeadSize = 512;
 }
 namespace cuda {
-inline constexpr std::array kHeadSizes{64, 96, 128, 256};
+inline constexpr std::array kHeadSizes{64, 96, 128, 256, 512};
 }
 
 }  // namespace halfbyte

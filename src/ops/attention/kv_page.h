@@ -27,6 +27,20 @@ namespace halfbyte {
 
 inline constexpr int kPageTokens = 64;
 
+/// Keys are stored so that channels i and i + head_size / 2 are a rotary pair. If only the first `turned`
+/// pairs of a head turn, and so pair i with i + turned, that moves channels: this is the caller's for a
+/// stored one.
+HALFBYTE_HOST_DEVICE constexpr int given_channel(int head_size, int turned, int pair, bool high) {
+  if (pair < turned) return high ? pair + turned : pair;
+  return high ? pair + head_size / 2 : pair + turned;
+}
+
+/// The first page of which the query at `position` sees anything, in a window of so many tokens or 0 for
+/// none.
+HALFBYTE_HOST_DEVICE constexpr int first_seen_page(int position, int window) {
+  return window == 0 || position < window ? 0 : (position - window + 1) / kPageTokens;
+}
+
 /// The value that channels `pair` and `pair + head_size / 2` have in a page's first key, after the key norm
 /// and before the rotation. At each position it is turned by the float32 product position * frequency.
 ///

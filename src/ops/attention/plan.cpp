@@ -55,7 +55,9 @@ std::vector<int> divide(const std::vector<int>& pages, int tasks, bool exactly) 
 void plan_decode(const AttentionShape& shape, Integers lengths, int graph_pages, int multiprocessors,
                  AttentionPlan& plan, std::vector<AttentionTask>& tasks) {
   std::vector<int> pages;
-  for (const std::int32_t length : lengths) pages.push_back(ceil_div(length, kPageTokens));
+  for (const std::int32_t length : lengths)
+    pages.push_back(ceil_div(length, kPageTokens) - first_seen_page(length - 1, shape.window));
+  graph_pages = cuda::most_seen_pages(graph_pages, shape.window);
   const std::vector<int> parts =
       divide(pages, count_decode_tasks(shape, pages, graph_pages, multiprocessors), graph_pages > 0);
   std::vector<AttentionTask> merges;
@@ -75,14 +77,15 @@ void plan_decode(const AttentionShape& shape, Integers lengths, int graph_pages,
 void plan_prompts(const AttentionShape& shape, Integers starts, Integers lengths, AttentionPlan& plan,
                   std::vector<AttentionTask>& tasks) {
   const int group = shape.query_heads / shape.kv_heads;
+  const int tile_rows = cuda::prompt_tile_rows(shape.head_size, shape.hopper);
   const std::ptrdiff_t first = std::ssize(tasks);
   for (int s = plan.decode_sequences; s < std::ssize(lengths); ++s) {
-    const int tiles = ceil_div((starts[s + 1] - starts[s]) * group, cuda::kPromptTileRows);
+    const int tiles = ceil_div((starts[s + 1] - starts[s]) * group, tile_rows);
     for (int tile = 0; tile < tiles; ++tile) tasks.push_back({s, tile});
   }
   std::ranges::sort(tasks.begin() + first, tasks.end(), std::greater{}, [&](const AttentionTask& task) {
     const int s = task.sequence;
-    return lengths[s] - (starts[s + 1] - starts[s]) + task.part * cuda::kPromptTileRows / group;
+    return lengths[s] - (starts[s + 1] - starts[s]) + task.part * tile_rows / group;
   });
   plan.prompt_tasks = static_cast<int>(std::ssize(tasks) - first);
 }

@@ -16,6 +16,8 @@ struct AttentionShape {
   int head_size = 0;
   int bits = 16;  ///< The wider of the keys' and the values'.
   bool batch_invariant = false;
+  int window = 0;
+  bool hopper = false;  ///< As `GpuInfo::hopper_kernels`.
 
   friend bool operator==(const AttentionShape&, const AttentionShape&) = default;
 };

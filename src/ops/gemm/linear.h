@@ -66,9 +66,6 @@ class Linear {
   /// Makes matrix `index` that of number `source` in a layer of the same weight format and device.
   virtual void copy_matrix(int index, const Linear& layer, int source);
 
-  /// On a GPU, what a weight-only layer's kernels stream: uint8 [matrices, bytes]. Otherwise no tensor.
-  virtual TensorView streamed_bytes() const { return {}; }
-
   const LinearFormat& format() const { return format_; }
   const LinearOptions& options() const { return options_; }
 

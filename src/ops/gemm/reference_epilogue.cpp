@@ -14,7 +14,7 @@ std::vector<double> apply_elementwise(const GemmCall& call, std::vector<double> 
   const Nonlinearity nonlinearity = call.epilogue.nonlinearity;
   if (is_gated(nonlinearity)) {
     for (std::size_t j = 0; j < z.size() / 2; ++j) {
-      z[j] = nonlinearity == Nonlinearity::swiglu ? silu(z[2 * j]) * z[2 * j + 1]
+      z[j] = nonlinearity == Nonlinearity::swiglu ? gated(call.epilogue.gating, z[2 * j], z[2 * j + 1])
                                                   : z[2 * j] * gelu(z[2 * j + 1]);
     }
     z.resize(z.size() / 2);
@@ -26,7 +26,7 @@ std::vector<double> apply_elementwise(const GemmCall& call, std::vector<double> 
     const TensorView& operand = epilogue_operand(call.epilogue);
     if (!operand) continue;
     const double other = load_float(operand.data, operand.dtype, i / width * operand.strides[0] + i % width);
-    z[i] = call.epilogue.residual ? other + z[i] : silu(other) * z[i];
+    z[i] = call.epilogue.residual ? other + z[i] : gated(call.epilogue.gating, other, z[i]);
   }
   return z;
 }

@@ -83,16 +83,6 @@ void check_expert_numbers(const TensorView& numbers, int experts) {
   }
 }
 
-/// As `DispatchCall::weights`. Experts of several formats have none.
-std::array<TensorView, 3> streamed_weights(const std::vector<ExpertGroup>& groups) {
-  std::array<TensorView, 3> weights{};
-  if (groups.size() == 1) {
-    std::ranges::transform(groups.front().stacks, weights.begin(),
-                           [](const MatrixStack& stack) { return stack.layer->streamed_bytes(); });
-  }
-  return weights;
-}
-
 }  // namespace
 
 struct Experts::Buffers {
@@ -208,6 +198,10 @@ void Experts::check(const ExpertsCall& call) const {
     check_tensor("norm_weight", call.norm_weight, {hidden_size_}, DType::float32, device_);
     check_epsilon(call.norm_epsilon);
   }
+  if (call.router_norm_weight)
+    check_tensor("router_norm_weight", call.router_norm_weight, {hidden_size_}, DType::float32, device_);
+  if (call.expert_scales)
+    check_tensor("expert_scales", call.expert_scales, {config_.experts}, DType::float32, device_);
   const auto& [numbers, weights] = call.routing;
   if (numbers || weights) {
     check_shape("experts", numbers, {rows, config_.top_k});
@@ -245,7 +239,11 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
   Buffers buffers = lay_out(arena, call.x.shape[0], call.x.dtype);
   buffers.workspace = {arena.take(0), bytes - arena.used_bytes()};
 
-  if (!call.routing.experts) router_->run(token_gemm(call, buffers.logits, buffers.workspace));
+  if (!call.routing.experts) {
+    GemmCall logits = token_gemm(call, buffers.logits, buffers.workspace);
+    if (call.router_norm_weight) logits.norm_weight = call.router_norm_weight;
+    router_->run(logits);
+  }
   const DispatchCall dispatch{.config = config_,
                               .x = call.x,
                               .norm_weight = call.norm_weight,
@@ -253,24 +251,14 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
                               .logits = call.routing.experts ? TensorView{} : buffers.logits,
                               .routing = call.routing,
                               .places = places_,
-                              .weights = streamed_weights(groups_),
+                              .expert_scales = call.expert_scales,
                               .pair_rows = buffers.pair_rows,
                               .pair_weights = buffers.pair_weights,
                               .row_starts = buffers.row_starts,
                               .sorted = buffers.sorted,
                               .counts = buffers.counts,
                               .stream = call.stream};
-  HALFBYTE_ON_DEVICE(device_, dispatch_tokens(dispatch));
-
-  std::int64_t place = 0;
-  for (const ExpertGroup& group : groups_) {
-    const GemmCall gemm{.x = buffers.sorted,
-                        .row_starts = buffers.row_starts.slice(0, place, std::ssize(group.experts) + 1),
-                        .stream = call.stream,
-                        .workspace = buffers.workspace};
-    run_group(group, gemm, buffers.inner, buffers.reordered);
-    place += std::ssize(group.experts);
-  }
+  if (!run_unsorted(dispatch, token_gemm(call, {}, {}), buffers)) run_sorted(dispatch, buffers);
   if (!shared_.empty()) run_shared(call, buffers);
 
   const CombineCall combine{.sorted = buffers.sorted,
@@ -284,11 +272,40 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
   HALFBYTE_ON_DEVICE(device_, combine_experts(combine));
 }
 
+bool Experts::run_unsorted(const DispatchCall& dispatch, const GemmCall& tokens,
+                           const Buffers& buffers) const {
+  const std::vector<MatrixStack>& stacks = groups_.front().stacks;
+  if (groups_.size() > 1 || stacks.size() > 2 || reordered_columns_ > 0) return false;
+  GemmCall gate_up = tokens;
+  gate_up.y = buffers.inner.slice(1, 0, inner_size(groups_.front()));
+  gate_up.epilogue = {.nonlinearity = Nonlinearity::swiglu, .gating = config_.gating};
+  const GemmCall down{.x = gate_up.y, .y = buffers.sorted};
+  return HALFBYTE_CPU_OR_CUDA(
+      device_, false,
+      cuda::multiply_unsorted(dispatch, {stacks[0].layer.get(), gate_up}, {stacks[1].layer.get(), down}));
+}
+
+void Experts::run_sorted(const DispatchCall& dispatch, const Buffers& buffers) const {
+  HALFBYTE_ON_DEVICE(device_, dispatch_tokens(dispatch));
+  std::int64_t place = 0;
+  for (const ExpertGroup& group : groups_) {
+    const GemmCall gemm{.x = buffers.sorted,
+                        .row_starts = buffers.row_starts.slice(0, place, std::ssize(group.experts) + 1),
+                        .epilogue = {.gating = config_.gating},
+                        .stream = dispatch.stream,
+                        .workspace = buffers.workspace};
+    run_group(group, gemm, buffers.inner, buffers.reordered);
+    place += std::ssize(group.experts);
+  }
+}
+
 void Experts::run_shared(const ExpertsCall& call, const Buffers& buffers) const {
   if (shared_gate_) shared_gate_->run(token_gemm(call, buffers.shared_logits, buffers.workspace));
   const TensorView inner =
       buffers.inner.slice(0, 0, call.x.shape[0]).slice(1, 0, shared_.back()->format().in_features);
-  run_mlp(shared_.size(), token_gemm(call, {}, buffers.workspace), inner, buffers.shared,
+  GemmCall first = token_gemm(call, {}, buffers.workspace);
+  first.epilogue.gating = config_.gating;
+  run_mlp(shared_.size(), first, inner, buffers.shared,
           [&](std::size_t index, const GemmCall& gemm) { shared_[index]->run(gemm); });
 }
 

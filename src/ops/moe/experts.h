@@ -5,6 +5,8 @@
 //     inner  = swiglu(gate_up(sorted))                                            (grouped GEMMs, once for
 //     sorted = down(inner)                                                         each format)
 //     y      = each token's weighted sum of its rows, and the shared expert       (combine)
+//
+// On Hopper, a few tokens skip the sort.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +16,7 @@
 #include <vector>
 
 #include "core/arena.h"
+#include "ops/moe/kernels.h"
 #include "ops/moe/packing.h"
 
 namespace halfbyte {
@@ -23,11 +26,13 @@ struct ExpertsCall {
   TensorView y;     ///< Of x's shape and type. It may be x.
   Routing routing;  ///< Without tensors, the layer's router makes it.
 
-  /// As in GemmCall, for the router and all experts.
+  /// As in GemmCall, for all experts, and for the router unless that has its own.
   TensorView norm_weight;
+  TensorView router_norm_weight;
   float norm_epsilon = 0;
 
-  bool residual = false;  ///< Adds x, as it was before the norm.
+  TensorView expert_scales;  ///< As in DispatchCall.
+  bool residual = false;     ///< Adds x, as it was before the norm.
   Stream stream;
   Workspace workspace;
 };
@@ -66,6 +71,8 @@ class Experts {
   void check(const ExpertsCall& call) const;
   Buffers lay_out(Arena& arena, std::int64_t tokens, DType dtype) const;
   void run_piece(const ExpertsCall& call, void* memory, std::size_t bytes) const;
+  bool run_unsorted(const DispatchCall& dispatch, const GemmCall& tokens, const Buffers& buffers) const;
+  void run_sorted(const DispatchCall& dispatch, const Buffers& buffers) const;
   void run_shared(const ExpertsCall& call, const Buffers& buffers) const;
 
   ExpertsConfig config_;

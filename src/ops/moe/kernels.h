@@ -5,12 +5,12 @@
 // and the activations' type on a GPU, and their rows start on multiples of 16 bytes.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "core/arithmetic.h"
 #include "device/dispatch.h"
 #include "halfbyte/experts.h"
+#include "ops/gemm/linear.h"
 
 namespace halfbyte {
 
@@ -31,10 +31,8 @@ struct DispatchCall {
   float norm_epsilon = 0;
   TensorView logits;  ///< Contiguous float32 [M, experts], or else:
   Routing routing;
-  TensorView places;  ///< Optional int32 [experts].
-
-  /// Optional: each projection's `streamed_bytes`. If few are chosen, a GPU starts to fetch them into L2.
-  std::array<TensorView, 3> weights;
+  TensorView places;         ///< Optional int32 [experts].
+  TensorView expert_scales;  ///< Optional float32 [experts]: multiplies the weights that the logits give.
 
   // Outputs.
   TensorView pair_rows;     ///< int32 [M, top_k]; -1 for a pair without an expert.
@@ -74,5 +72,11 @@ struct CombineCall {
 HALFBYTE_DECLARE_KERNELS(void dispatch_tokens(const DispatchCall& call);
                          void reorder_inputs(const ReorderCall& call);
                          void combine_experts(const CombineCall& call);)
+
+namespace cuda {
+/// Takes the place of `dispatch_tokens` and both grouped GEMMs, of which the first reads the tokens
+/// themselves. Returns false, having done nothing, unless they are few enough for that to be faster.
+bool multiply_unsorted(const DispatchCall& call, const ops::LayerCall& gate_up, const ops::LayerCall& down);
+}  // namespace cuda
 
 }  // namespace halfbyte

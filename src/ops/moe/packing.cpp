@@ -165,6 +165,13 @@ class GroupBuilder {
 void check_config(const ExpertsConfig& config) {
   check_range("experts", config.experts, 1, ExpertsConfig::kMaxExperts);
   check_range("top_k", config.top_k, 1, std::min(config.experts, ExpertsConfig::kMaxTopK));
+  check_gating(config.gating);
+}
+
+void check_gating(const Gating& gating) {
+  if (!(gating.limit > 0) || !std::isfinite(gating.slope + gating.cubic + gating.shift))
+    fail("gating: expected a positive limit and finite terms, found the limit ", gating.limit,
+         " and the slope ", gating.slope);
 }
 
 LinearPtr pack_projection(const LinearWeights& weights, DType gpu_dtype, const LinearOptions& options) {

@@ -44,6 +44,8 @@ constexpr std::int64_t piece_tokens(std::int64_t tokens, Device device) {
 /// Throws unless the numbers of experts are within the limits.
 void check_config(const ExpertsConfig& config);
 
+void check_gating(const Gating& gating);
+
 LinearPtr pack_projection(const LinearWeights& weights, DType gpu_dtype, const LinearOptions& options);
 PackedExpert pack_expert(ExpertWeights weights, DType gpu_dtype, const LinearOptions& options);
 

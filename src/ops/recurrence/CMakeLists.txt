@@ -1,5 +1,6 @@
 halfbyte_sources(halfbyte
-  HOST recurrence.cpp reference.cpp cuda/choice.cpp
-  SIMD cpu/recurrence.cpp
+  HOST delta_net.cpp recurrence.cpp reference.cpp cuda/choice.cpp
+  SIMD cpu/delta_net.cpp cpu/recurrence.cpp
   CUDA_HOST cuda/recurrence.cpp
-  CUDA cuda/update_divided_heads.cu cuda/update_one_token.cu cuda/update_whole_heads.cu)
+  CUDA cuda/delta_net_chunks.cu cuda/delta_net_steps.cu cuda/update_chunks.cu cuda/update_divided_heads.cu
+    cuda/update_one_token.cu cuda/update_whole_heads.cu)

@@ -50,7 +50,52 @@ Values step_head(const rwkv::StateUpdateCall& call, std::int64_t row, std::int64
   return y;
 }
 
+/// One part of a value head's inputs, after the convolution.
+Values convolved(const DeltaNetCall& call, std::int64_t row, int part, int head) {
+  constexpr std::int64_t kTaps = DeltaNetSizes::kTaps;
+  const std::int64_t size = part < 2 ? call.sizes.key_size : call.sizes.value_size;
+  const std::int64_t first = call.sizes.column(part, head);
+  const Values taps = read(call.convolution, first * kTaps, size * kTaps);
+  Values sums(size);
+  for (std::int64_t age = 0; age < kTaps && age <= row; ++age) {
+    const Values inputs = read(call.x, (row - age) * call.x.strides[0] + first, size);
+    for (std::int64_t i = 0; i < size; ++i) sums[i] += inputs[i] * taps[(i + 1) * kTaps - 1 - age];
+  }
+  for (double& sum : sums) sum = silu(sum);
+  const double length =
+      std::sqrt((dot(sums, sums) + DeltaNetSizes::kKeyEpsilon) * static_cast<double>(part == 0 ? size : 1));
+  for (double& sum : sums) sum /= part < 2 ? length : 1;
+  return sums;
+}
+
 }  // namespace
+
+Values delta_net(const DeltaNetCall& call) {
+  const DeltaNetSizes& sizes = call.sizes;
+  const Values logs = all_of(call.decay_logs);
+  const Values biases = all_of(call.decay_biases);
+  std::vector states(sizes.value_heads, std::vector(sizes.value_size, Values(sizes.key_size)));
+  Values out;
+  for (std::int64_t row = 0; row < call.x.shape[0]; ++row) {
+    const Values rates = row_of(call.rates, row);
+    for (int head = 0; head < sizes.value_heads; ++head) {
+      const Values q = convolved(call, row, 0, head);
+      const Values k = convolved(call, row, 1, head);
+      Values y = convolved(call, row, 2, head);
+      const double decay = std::pow(sigmoid(-rates[head] - biases[head]), std::exp(logs[head]));
+      for (int i = 0; i < sizes.value_size; ++i) {
+        Values& s = states[head][i];
+        const double change = sigmoid(rates[sizes.value_heads + head]) * (y[i] - decay * dot(s, k));
+        for (int j = 0; j < sizes.key_size; ++j) s[j] = decay * s[j] + change * k[j];
+        y[i] = dot(s, q);
+      }
+      rms_norm(y, call.norm_weight, call.norm_epsilon);
+      const Values gates = read(call.x, row * call.x.strides[0] + sizes.column(3, head), sizes.value_size);
+      for (int i = 0; i < sizes.value_size; ++i) out.push_back(y[i] * silu(gates[i]));
+    }
+  }
+  return out;
+}
 
 Updated update_state(const rwkv::StateUpdateCall& call) {
   const std::int64_t heads = call.state.shape[1];

@@ -199,8 +199,10 @@ TEST(ModelBench, RefusesWrongDecodeStepsAndNaNs) {
 }
 
 TEST(ModelBench, CountsTheCacheApart) {
-  const ModelMeasurement one = measure_decoder(kConfig, {}, kFormat, {.sequences = 1, .context = 100});
-  const ModelMeasurement four = measure_decoder(kConfig, {}, kFormat, {.sequences = 4, .context = 100});
+  const ModelMeasurement one =
+      measure_decoder(kConfig, {}, {.others = kFormat}, {.sequences = 1, .context = 100});
+  const ModelMeasurement four =
+      measure_decoder(kConfig, {}, {.others = kFormat}, {.sequences = 4, .context = 100});
   EXPECT_GT(one.seconds, 0);
   EXPECT_EQ(four.memory.weight_bytes, one.memory.weight_bytes);
   EXPECT_GE(four.memory.cache_bytes, 4U * 100 * kConfig.layers * 2 * kConfig.head_size * 4);

@@ -48,7 +48,7 @@ class Counter final : public models::Network {
 
  private:
   models::NetworkInfo info_{
-      .vocabulary_size = kVocabulary, .max_context = 1000, .page = {.tokens = 4, .bytes = 1}};
+      .vocabulary_size = kVocabulary, .max_context = 1000, .cache = {.bytes = {1}, .page_tokens = 4}};
 };
 
 class Loop : public ::testing::Test {

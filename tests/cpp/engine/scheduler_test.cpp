@@ -18,8 +18,11 @@ using Tokens = std::vector<std::int32_t>;
 using Steps = std::vector<std::string>;
 
 constexpr std::int64_t kPage = 8;
-constexpr cache::PageFormat kKeys{kPage, 1};
-constexpr cache::PageFormat kStates{cache::PageFormat::kState, 1};
+constexpr cache::CacheFormat kKeys{{1, 0, 0}, kPage};
+constexpr cache::CacheFormat kStates{{0, 0, 1}};
+constexpr cache::CacheFormat kWindows{{0, 1, 0}, kPage, 11};
+constexpr cache::CacheFormat kHybrid{{1, 0, 1}, kPage};
+constexpr cache::CacheFormat kAllKinds{{1, 1, 1}, kPage, 17, 33};
 
 Tokens counting(std::int64_t count, std::int32_t first = 0) {
   Tokens tokens(count);
@@ -40,9 +43,11 @@ std::int32_t next_token(const Tokens& history) {
 class Machine {
  public:
   /// With `overlaps`, a step's tokens are committed only after the next has been scheduled, as on a GPU.
-  Machine(const cache::PageFormat& format, const SchedulerOptions& options,
+  Machine(const cache::CacheFormat& format, const SchedulerOptions& options,
           const cache::CacheLimits& limits = {}, bool overlaps = false)
-      : cache(Device::cpu(), format, limits), scheduler(cache, options), overlaps_(overlaps) {}
+      : cache(Device::cpu(), format, {limits, limits, limits}),
+        scheduler(cache, options),
+        overlaps_(overlaps) {}
 
   Sequence& add(Tokens prompt, std::int64_t max_tokens, bool scored = false) {
     const std::int64_t length = std::ssize(prompt);
@@ -62,9 +67,14 @@ class Machine {
     last = scheduler.next();
     const bool busy =
         !last.chunks.empty() || !last.preempted.empty() || last.starved != nullptr || !drawing_.empty();
-    for (const auto& [to, from] : last.copies) memory_[to] = memory_.at(from);
+    for (const cache::PageKind kind : cache::kPageKinds) {
+      for (const auto& [to, from] : last.copies[kind]) memory_[kind][to] = memory_[kind].at(from);
+    }
     if (!fits && last.tokens() > 1) scheduler.retract(std::exchange(last, {}));
-    for (const std::int32_t page : last.padding) memory_[page] = {-1};
+    for (const cache::PageKind kind : cache::kPageKinds) {
+      if (!cache.format().has(kind)) continue;
+      for (const std::int32_t page : cache.pool(kind).free().last(last.padding)) memory_[kind][page] = {-1};
+    }
     if (last.starved != nullptr) end(*last.starved);
     commit();
     std::string sizes;
@@ -84,7 +94,7 @@ class Machine {
     return steps;
   }
 
-  cache::PrefixCache cache;
+  cache::ModelCache cache;
   Scheduler scheduler;
   std::set<Sequence*> live;
   std::map<const Sequence*, std::int64_t> logit_rows;
@@ -92,23 +102,39 @@ class Machine {
   Steps steps;  ///< Each as "<tokens of each sequence>><rows of logits>".
 
  private:
-  void run(const Chunk& chunk) {
-    Sequence& sequence = *chunk.sequence;
-    if (!live.contains(&sequence)) return;
-    const std::int64_t size = cache.format().tokens;
-    Tokens history;
-    for (std::int64_t position = 0; position < chunk.end(); ++position) {
-      Tokens& page = memory_[sequence.pages.at(position / size)];
-      if (position == chunk.first && cache.format().is_state() && position > 0) {
+  /// Writes the chunk's tokens, and reads back those that it sees. Long sequences store other numbers for
+  /// them.
+  void use_pages(const Chunk& chunk, cache::PageKind kind) {
+    const Sequence& sequence = *chunk.sequence;
+    const std::int64_t size = kind == cache::kState ? chunk.end() : cache.format().page_tokens;
+    const std::int64_t first =
+        kind == cache::kWindowed ? std::max<std::int64_t>(chunk.first - cache.format().window + 1, 0) : 0;
+    for (std::int64_t position = first; position < chunk.end(); ++position) {
+      const std::int32_t number = sequence.held.pages[kind].at(position / size);
+      ASSERT_NE(number, cache::kNoPage);
+      Tokens& page = memory_[kind][number];
+      const std::int32_t stored = sequence.tokens.at(position) + (sequence.held.is_long ? 1000000 : 0);
+      if (position == chunk.first && kind == cache::kState && position > 0) {
         ASSERT_EQ(std::ssize(page), position) << "a state cannot be cut back";
       }
       if (position >= chunk.first) {
         page.resize(position % size);
-        page.push_back(sequence.tokens.at(position));
+        page.push_back(stored);
       }
-      history.push_back(page.at(position % size));
+      ASSERT_EQ(page.at(position % size), stored);
     }
-    ASSERT_EQ(history, Tokens(sequence.tokens.begin(), sequence.tokens.begin() + chunk.end()));
+  }
+
+  void run(const Chunk& chunk) {
+    Sequence& sequence = *chunk.sequence;
+    if (!live.contains(&sequence)) return;
+    for (const cache::PageKind kind : cache::kPageKinds) {
+      if (cache.format().has(kind)) use_pages(chunk, kind);
+    }
+    if (chunk.logit_rows > 0 && chunk.end() >= sequence.prompt_tokens) {
+      ASSERT_EQ(sequence.held.is_long, cache.format().is_long(chunk.end()));
+    }
+    const Tokens history(sequence.tokens.begin(), sequence.tokens.begin() + chunk.end());
     logit_rows[&sequence] += chunk.logit_rows;
     if (chunk.logit_rows == 0 || chunk.end() < sequence.prompt_tokens) return;
     sequence.drawing = 0;
@@ -125,7 +151,7 @@ class Machine {
 
   bool overlaps_;
   std::deque<Sequence> sequences_;
-  std::map<std::int32_t, Tokens> memory_;
+  cache::ByKind<std::map<std::int32_t, Tokens>> memory_;
   std::vector<std::pair<Sequence*, std::int32_t>> drawing_;
 };
 
@@ -145,7 +171,7 @@ TEST(Scheduler, AShortPromptDoesNotWaitForALongOne) {
 }
 
 TEST(Scheduler, ChunksShrinkWithDepthOnlyWhileOthersDecode) {
-  Machine machine({64, 1}, {.step_tokens = 2048});
+  Machine machine({{1}, 64}, {.step_tokens = 2048});
   Sequence& deep = machine.add(counting(40000), 1);
   while (deep.computed < 32768) machine.step();
   EXPECT_EQ(machine.steps, Steps(16, "2048>0"));
@@ -167,9 +193,9 @@ TEST(Scheduler, TakesPagesAsTokensAreMade) {
   const Sequence& sequence = machine.add(counting(7), 1000000);
   for (const int pages : {1, 1, 2}) {
     machine.step();
-    EXPECT_EQ(sequence.pages.size(), pages);
+    EXPECT_EQ(sequence.held.pages[cache::kWhole].size(), pages);
   }
-  EXPECT_EQ(machine.cache.pool().pages(), 2);
+  EXPECT_EQ(machine.cache.counts().pages, 2);
 }
 
 TEST(Scheduler, TheLatestSequenceIsPreemptedAndResumesFromWhatIsLeft) {
@@ -205,7 +231,7 @@ TEST(Scheduler, ARestingSequenceGivesUpItsPlaceOnlyWhenThatIsWanted) {
   machine.step();
   machine.scheduler.set_resting(unread, true);
   EXPECT_EQ(machine.finish(), Steps{});
-  EXPECT_FALSE(unread.pages.empty());
+  EXPECT_FALSE(unread.held.empty());
   machine.add({9}, 1);
   EXPECT_EQ(machine.finish(), Steps{"1>1"});
   machine.scheduler.set_resting(unread, false);
@@ -221,7 +247,7 @@ TEST(Scheduler, StepsAreShorterForAWhileAfterOneDidNotFit) {
   EXPECT_EQ(steps[Scheduler::kShortSteps], "8>0");
 }
 
-class Reuse : public ::testing::TestWithParam<cache::PageFormat> {};
+class Reuse : public ::testing::TestWithParam<cache::CacheFormat> {};
 
 TEST_P(Reuse, TheNextTurnReadsOnlyWhatIsNew) {
   Machine machine(GetParam(), {});
@@ -235,7 +261,7 @@ TEST_P(Reuse, TheNextTurnReadsOnlyWhatIsNew) {
   const Sequence& rewritten = machine.add(counting(29) + counting(9, 70), 1);
   machine.finish();
   EXPECT_EQ(rewritten.cached_tokens, 29);
-  EXPECT_EQ(machine.cache.held_pages(), 0);
+  EXPECT_EQ(machine.cache.counts().held, 0);
 }
 
 TEST_P(Reuse, SamplesOfOnePromptReadItOnce) {
@@ -254,7 +280,7 @@ TEST_P(Reuse, PromptsShareASystemMessage) {
     cached.push_back(sequence.cached_tokens);
   }
   // A state is kept at the fork only once that has been seen.
-  EXPECT_EQ(cached, (std::vector<std::int64_t>{0, GetParam().is_state() ? 0 : 21, 21}));
+  EXPECT_EQ(cached, (std::vector<std::int64_t>{0, GetParam().has(cache::kState) ? 0 : 21, 21}));
 }
 
 TEST_P(Reuse, AScoredPromptIsReadInFull) {
@@ -268,26 +294,28 @@ TEST_P(Reuse, AScoredPromptIsReadInFull) {
 }
 
 TEST_P(Reuse, IdlePagesStayWithinTheirLimitAndTheOldestGo) {
-  const std::int64_t each = GetParam().is_state() ? 2 : 3;
+  const std::int64_t each = GetParam().page_tokens == 0 ? 2 : 3;
   Machine machine(GetParam(), {}, {.max_idle_pages = 3 * each});
   for (int i = 0; i < 50; ++i) {
     machine.add(counting(20, 100 * i), 1);
     machine.finish();
   }
-  EXPECT_LE(machine.cache.pool().pages(), 5 * each);
+  EXPECT_LE(machine.cache.counts().pages, 5 * each * (machine.cache.has_rival_pools() ? 2 : 1));
   EXPECT_EQ(machine.cache.find(counting(20, 4800)).tokens, 20);
   EXPECT_EQ(machine.cache.find(counting(20, 100)).tokens, 0);
 }
 
+class Histories : public Reuse {};
+
 // The machine checks each chunk's history. What is left to check is that all end, and all pages come back.
-TEST_P(Reuse, RandomHistories) {
+TEST_P(Histories, Random) {
   ModelStats total;
   for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
     const SchedulerOptions options{1 + below(12), 1 + below(60), /*pads=*/below(2) == 0};
-    const std::int64_t pages = GetParam().is_state() ? 1 + below(12) : 12 + below(30);
+    const std::int64_t pages = GetParam().page_tokens == 0 ? 1 + below(12) : 12 + below(30);
     Machine machine(GetParam(), options, {pages, below(20)}, /*overlaps=*/below(2) == 0);
     std::vector<Sequence*> all;
     std::map<Sequence*, std::int64_t> wanted_rows;
@@ -315,16 +343,15 @@ TEST_P(Reuse, RandomHistories) {
       machine.step(/*fits=*/below(100) > 0);
       ASSERT_EQ(machine.last.starved, nullptr);
       ASSERT_LE(machine.scheduler.stats().running, options.max_batch);
-      ASSERT_LE(machine.last.tokens() - std::ssize(machine.last.padding),
-                options.max_batch + options.step_tokens);
+      ASSERT_LE(machine.last.tokens() - machine.last.padding, options.max_batch + options.step_tokens);
     }
     for (Sequence* sequence : machine.live) machine.scheduler.set_resting(*sequence, false);
     machine.finish();
     ASSERT_TRUE(machine.live.empty());
-    ASSERT_EQ(machine.cache.held_pages(), 0);
+    ASSERT_EQ(machine.cache.counts().held, 0);
     for (const auto& [sequence, rows] : wanted_rows) ASSERT_EQ(machine.logit_rows[sequence], rows);
     machine.cache.forget_all();
-    ASSERT_EQ(machine.cache.pool().free_pages(), machine.cache.pool().pages());
+    ASSERT_EQ(machine.cache.counts().held + machine.cache.counts().idle, 0);
     total.preemptions += machine.scheduler.stats().preemptions;
     total.cached_tokens += machine.scheduler.stats().cached_tokens;
   }
@@ -332,8 +359,25 @@ TEST_P(Reuse, RandomHistories) {
   EXPECT_GT(total.cached_tokens, 5000);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Reuse, ::testing::Values(kKeys, kStates),
-                         [](const auto& test) { return test.index == 0 ? "pages" : "states"; });
+std::string format_name(const ::testing::TestParamInfo<cache::CacheFormat>& test) {
+  return std::array{"pages", "states", "windows", "hybrid", "all"}.at(test.index);
+}
+INSTANTIATE_TEST_SUITE_P(, Reuse, ::testing::Values(kKeys, kStates, kWindows, kHybrid), format_name);
+INSTANTIATE_TEST_SUITE_P(, Histories, ::testing::Values(kKeys, kStates, kWindows, kHybrid, kAllKinds),
+                         format_name);
+
+TEST(Scheduler, AWindowHoldsOnlyItsOwnPagesAndThoseOfAStep) {
+  Machine machine(kWindows, {.step_tokens = 16}, {.max_idle_pages = 0});
+  machine.add(counting(1000), 1000);
+  machine.finish();
+  EXPECT_LE(machine.cache.counts().pages, ceil_div(kWindows.window + 16, kPage) + 2);
+}
+
+TEST(Scheduler, ASequenceIsReadAgainOnceItIsLong) {
+  Machine machine({{1}, kPage, 0, 20}, {});
+  machine.add(counting(19), 4);
+  EXPECT_EQ(machine.finish(), (Steps{"19>1", "1>1", "21>1", "1>1"}));
+}
 
 TEST(Scheduler, PadsDecodeStepsToBucketsWhileThereIsRoom) {
   for (const auto& [pages, padding] : {std::pair{8, 3}, {7, 0}}) {
@@ -342,7 +386,7 @@ TEST(Scheduler, PadsDecodeStepsToBucketsWhileThereIsRoom) {
     machine.step();
     EXPECT_FALSE(machine.last.replayable);
     machine.step();
-    EXPECT_EQ(machine.last.padding.size(), padding);
+    EXPECT_EQ(machine.last.padding, padding);
     EXPECT_EQ(machine.last.replayable, padding > 0);
   }
 }

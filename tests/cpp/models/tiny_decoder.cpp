@@ -40,8 +40,8 @@ void TinyDecoder::make_weights() {
   };
   const models::Modules modules = models::decoder_modules(config);
   std::ranges::for_each(modules.groups, add);
-  for (const std::string& norm : modules.norms) {
-    weights[norm + ".weight"] =
+  for (const std::string& norm : modules.vectors) {
+    weights[norm] =
         dense_weight(random_floats(config.hidden_size, weights.size(), 1.5F), {config.hidden_size});
   }
 }

@@ -38,6 +38,10 @@ class RwkvStateTest : public RwkvTest {
          call.k_a, call.r_k, call.norm_weight, call.norm_bias, call.state, call.initial_state);
     host_batch(call.batch);
     const reference::Updated expected = reference::update_state(call);
+    if (call.chunked) {
+      expect_chunked(call.out, expected.out);
+      return expect_chunked(state, expected.state);
+    }
     expect_near(call.out, expected.out, kFloatNoise);
     expect_near(state, expected.state, kFloatNoise);
   }
@@ -64,6 +68,34 @@ TEST_P(RwkvStateTest, SmallStateUpdatesWithHeadsWholeAndDivided) {
   }
   rwkv::StateUpdateCall call = random_update(70, 1, 3, DType::float16);
   call.batch = ragged({3, 67});
+  check_update(call);
+}
+
+TEST_P(RwkvStateTest, SmallChunkedUpdatesOfAnyLengths) {
+  for (const DType state_type : {DType::float32, DType::float16}) {
+    rwkv::StateUpdateCall call = random_update(199, 2, 5, state_type);
+    call.batch = ragged({149, 33, 1, 16});
+    call.chunked = true;
+    if (state_type == DType::float32) call.initial_state = random(DType::float32, {2, 64, 64});
+    check_update(call);
+  }
+}
+
+TEST_P(RwkvStateTest, SmallChunkedUpdatesWithLargeKeysAndTheSteepestDecay) {
+  rwkv::StateUpdateCall call = random_update(40, 1, 1, DType::float32);
+  call.key = random(dtype(), {40, 64}, 2000);
+  call.r_k = random(DType::float32, {64}, 1e-3F);
+  call.w0 = random(DType::float32, {64}, 0, {}, 20);
+  call.chunked = true;
+  check_update(call);
+}
+
+TEST_P(RwkvStateTest, ChunkedUpdatesOfOneRepeatedToken) {
+  rwkv::StateUpdateCall call = random_update(3000, 2, 1, DType::float32);
+  for (TensorView* input : {&call.receptance, &call.decay, &call.key, &call.value, &call.rate, &call.gate})
+    *input = repeated(*input);
+  call.a0 = random(DType::float32, {128}, 1, {}, 4);
+  call.chunked = true;
   check_update(call);
 }
 

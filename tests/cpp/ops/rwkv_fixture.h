@@ -89,6 +89,25 @@ class RwkvTest : public BackendTest {
     EXPECT_TRUE(matches(owner(found).download(), expected));
   }
 
+  /// For a GPU's chunked kernels, which round some ten operands of each result to the activations' type.
+  void expect_chunked(const TensorView& found, const std::vector<double>& values) {
+    if (!on_gpu()) return expect_near(found, values, kFloatNoise);
+    const double roundoff = unit_roundoff(dtype());
+    const double size = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
+                                  static_cast<double>(values.size()));
+    Expected expected{values, {}, 3 * roundoff, found.shape[found.rank - 1]};
+    for (const double value : values)
+      expected.tolerances.push_back(roundoff * (4 * std::abs(value) + 32 * size));
+    EXPECT_TRUE(matches(owner(found).download(), expected));
+  }
+
+  /// Every row is the first.
+  TensorView repeated(const TensorView& matrix) {
+    std::vector<float> values = owner(matrix).initial();
+    for (std::size_t i = matrix.shape[1]; i < values.size(); ++i) values[i] = values[i - matrix.shape[1]];
+    return filled(matrix.dtype, {matrix.shape[0], matrix.shape[1]}, values);
+  }
+
   /// Some hundred float32 roundings, and exponentials that are good to a few units in the last place.
   static constexpr double kFloatNoise = 2e-5;
 

@@ -23,6 +23,7 @@ namespace {
 
 constexpr std::int64_t kSampledSequences = 3;
 constexpr std::int64_t kSampledHeads = 2;
+constexpr std::int64_t kSampledTokens = 5;
 constexpr double kRopeBase = 500000;
 
 /// The query, the probabilities and the output are each rounded to the type.
@@ -40,7 +41,8 @@ TensorView random_heads(Tensors& tensors, Device device, const AttentionProblem&
                           [&](std::int64_t i) { return random_bell(seed, i) + biases[i % size]; });
 }
 
-/// A decode step on a cache that holds all earlier tokens. The pages lie in random order.
+/// A decode step on a cache that holds all earlier tokens, or prompts on one that holds them. The pages lie
+/// in random order.
 AttentionCall prepare_step(Tensors& tensors, Device device, const AttentionProblem& problem, Stream stream) {
   Runtime& runtime = Runtime::of(device);
   const std::int64_t sequences = problem.sequences;
@@ -72,7 +74,7 @@ AttentionCall prepare_step(Tensors& tensors, Device device, const AttentionProbl
       .stream = stream};
 
   // Sequence s is the rows from s on, so that few random numbers make a different cache for each.
-  const int earlier = problem.context - 1;
+  const int earlier = problem.prompt ? problem.context : problem.context - 1;
   const std::int64_t rows = earlier + sequences;
   const TensorView keys = random_heads(tensors, device, problem, rows, problem.kv_heads, 2, problem.key_bias);
   const TensorView values = random_heads(tensors, device, problem, rows, problem.kv_heads, 3);
@@ -88,13 +90,16 @@ AttentionCall prepare_step(Tensors& tensors, Device device, const AttentionProbl
   }
 
   std::vector<std::int32_t> starts(sequences + 1);
-  std::iota(starts.begin(), starts.end(), 0);
+  call.max_new_tokens = problem.prompt ? problem.context : 1;
+  for (int s = 0; s <= sequences; ++s) starts[s] = s * call.max_new_tokens;
   call.token_starts = tensors.integers(device, starts);
   call.lengths = tensors.integers(device, std::vector<std::int32_t>(sequences, problem.context));
-  call.queries = random_heads(tensors, device, problem, sequences, problem.query_heads, 4);
-  call.keys = keys.slice(0, earlier, sequences);
-  call.values = values.slice(0, earlier, sequences);
-  call.out = tensors.empty(device, problem.dtype, {sequences, call.queries.shape[1]});
+  call.queries = random_heads(tensors, device, problem, starts.back(), problem.query_heads, 4);
+  if (!problem.prompt) {
+    call.keys = keys.slice(0, earlier, sequences);
+    call.values = values.slice(0, earlier, sequences);
+  }
+  call.out = tensors.empty(device, problem.dtype, {starts.back(), call.queries.shape[1]});
   call.workspace = tensors.workspace(
       device, ops::attention_workspace_bytes(device, problem.query_heads, size, problem.sequences));
   runtime.synchronize(stream);
@@ -107,10 +112,13 @@ class StepCheck {
   StepCheck(const AttentionCall& step, int context) {
     for (const std::int64_t sequence : sample_indices(step.lengths.shape[0], kSampledSequences)) {
       for (const std::int64_t head : sample_indices(step.kv_heads, kSampledHeads)) {
-        const std::vector<double> out = attend(step, context, sequence, head);
-        expected_.insert(expected_.end(), out.begin(), out.end());
-        for (std::int64_t i = 0; i < std::ssize(out); ++i) {
-          indices_.push_back(sequence * step.out.shape[1] + head * std::ssize(out) + i);
+        for (const std::int64_t token : sample_indices(step.max_new_tokens, kSampledTokens)) {
+          const std::int64_t row = sequence * step.max_new_tokens + token;
+          const auto length = static_cast<int>(context - step.max_new_tokens + token + 1);
+          const std::vector<double> out = attend(step, length, sequence, row, head);
+          expected_.insert(expected_.end(), out.begin(), out.end());
+          for (std::int64_t i = 0; i < std::ssize(out); ++i)
+            indices_.push_back(row * step.out.shape[1] + head * std::ssize(out) + i);
         }
       }
     }
@@ -128,13 +136,13 @@ class StepCheck {
 
  private:
   static std::vector<double> attend(const AttentionCall& step, int context, std::int64_t sequence,
-                                    std::int64_t head) {
+                                    std::int64_t row, std::int64_t head) {
     const Device cpu = Device::cpu();
     Runtime& runtime = Runtime::of(step.out.device);
     Tensors host;
     const TensorView table = host.copy_to(cpu, step.page_table.slice(0, sequence, 1));
     auto* numbers = static_cast<std::int32_t*>(table.data);
-    const std::int64_t width = table.shape[1];
+    const std::int64_t width = ceil_div(context, kPageTokens);
     const auto gather = [&](const CachePages& pages) {
       const TensorView memory = host.empty(cpu, DType::uint8, {width, 1, pages.memory.shape[2]});
       for (std::int64_t i = 0; i < width; ++i) {
@@ -146,7 +154,7 @@ class StepCheck {
 
     const int group = step.query_heads / step.kv_heads;
     const std::int64_t columns = std::int64_t{group} * step.head_size;
-    const TensorView queries = host.copy_to(cpu, step.queries.slice(0, sequence, 1));
+    const TensorView queries = host.copy_to(cpu, step.queries.slice(0, row, 1));
     const AttentionCall call{.query_heads = group,
                              .kv_heads = 1,
                              .head_size = step.head_size,

@@ -1,4 +1,5 @@
-// Checks and times one decode step of attention: rotate, append, attend.
+// Checks and times attention: one decode step, which rotates, appends and attends; or whole prompts, whose
+// queries are rotated and whose keys are in the cache.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +18,7 @@ struct AttentionProblem {
   int bits = 16;  ///< Of keys and values, as in PageLayout.
   DType dtype = DType::float16;
   float key_bias = 0;  ///< Added to four channels of every key head, from fast-turning to slow ones.
+  bool prompt = false;
 };
 
 /// The error is against the reference on the same stored bytes.

@@ -11,6 +11,7 @@
 #include "bench/native/experts_bench.h"
 #include "bench/native/linear_bench.h"
 #include "bench/native/model_bench.h"
+#include "bench/native/recurrence_bench.h"
 #include "bench/native/rwkv_bench.h"
 #include "bench/native/svdq_bench.h"
 #include "bench/native/timing.h"
@@ -66,9 +67,16 @@ void bind_attention_bench(nb::module_& module) {
       .def_ro("cache_bytes", &AttentionMeasurement::cache_bytes)
       .def_ro("copies", &AttentionMeasurement::copies);
   nb::class_<bench::AttentionProblem>(module, "AttentionProblem")
-      .def(nb::init<int, int, int, int, int, int, DType, float>(), "sequences"_a, "context"_a,
-           "query_heads"_a, "kv_heads"_a, "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a);
+      .def(nb::init<int, int, int, int, int, int, DType, float, bool>(), "sequences"_a, "context"_a,
+           "query_heads"_a, "kv_heads"_a, "head_size"_a, "bits"_a, "dtype"_a, "key_bias"_a,
+           "prompt"_a = false);
   module.def("measure_attention", bench::measure_attention, "device"_a, "problem"_a, "rotation_bytes"_a);
+}
+
+void bind_recurrence_bench(nb::module_& module) {
+  module.def("measure_state_update", bench::measure_state_update, "device"_a, "tokens"_a, "heads"_a);
+  module.def("measure_delta_net", bench::measure_delta_net, "device"_a, "tokens"_a, "key_heads"_a,
+             "value_heads"_a);
 }
 
 void bind_vecquant_bench(nb::module_& module) {
@@ -130,8 +138,9 @@ void bind_model_bench(nb::module_& module) {
       .def_prop_ro("cache_bytes", [](const ModelMeasurement& self) { return self.memory.cache_bytes; });
   nb::class_<bench::ModelProblem>(module, "ModelProblem")
       .def(nb::init<int, std::int64_t, bool>(), "sequences"_a, "context"_a, "prefill"_a);
-  module.def("measure_decoder", bench::measure_decoder, "config"_a, "options"_a, "block_format"_a,
-             "problem"_a);
+  nb::class_<bench::BlockFormats>(module, "BlockFormats")
+      .def(nb::init<WeightFormat, WeightFormat>(), "experts"_a, "others"_a);
+  module.def("measure_decoder", bench::measure_decoder, "config"_a, "options"_a, "formats"_a, "problem"_a);
 
   using bench::RwkvBench;
   nb::class_<RwkvBench>(module, "RwkvBench")
@@ -151,6 +160,7 @@ void bind_bench(nb::module_& module) {
   bind_timing(module);
   bind_linear_bench(module);
   bind_attention_bench(module);
+  bind_recurrence_bench(module);
   bind_vecquant_bench(module);
   bind_experts_bench(module);
   bind_svdq_bench(module);

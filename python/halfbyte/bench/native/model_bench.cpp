@@ -28,14 +28,14 @@ constexpr std::int64_t kCheckedNewTokens = 4;
 /// Layers of random weights, made on the device. It can give the same weights again, dense and on the host.
 class RandomLayers final : public models::LayerSource {
  public:
-  RandomLayers(const ModelOptions& options, const WeightFormat& block_format)
-      : options_(options), block_format_(block_format) {}
+  RandomLayers(const ModelOptions& options, const BlockFormats& formats)
+      : options_(options), formats_(formats) {}
 
   std::vector<ops::LinearPtr> linears(const models::ProjectionGroup& group) override {
     const bool bfloat16 = models::activation_dtype(options_) == DType::bfloat16;
     const WeightFormat dense{.element = bfloat16 ? Element::bfloat16 : Element::float16};
-    WeightFormat format =
-        group.role == models::ProjectionGroup::Role::block && !block_format_.dense() ? block_format_ : dense;
+    WeightFormat format = group.mixture ? formats_.experts : formats_.others;
+    if (group.role != models::ProjectionGroup::Role::block || format.dense()) format = dense;
     format.out_features = group.out_features();
     format.in_features = group.parts.front().in_features;
     if (format.ordered_columns > 0) format.ordered_columns = format.in_features;
@@ -48,9 +48,11 @@ class RandomLayers final : public models::LayerSource {
     return {ops::pack_dense_linear(weight, {}, DType::float32, {})};
   }
 
-  std::vector<float> norm_weight(const std::string& /*name*/, std::int64_t size) override {
-    std::vector<float> ones(size, 1.0F);
-    return ones;
+  /// Ones, but for decays that leave a state some tens of tokens.
+  std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) override {
+    std::vector<float> values(TensorView(nullptr, DType::float32, shape).elements(),
+                              name.ends_with("A_log") ? -3.0F : 1.0F);
+    return values;
   }
 
   void start_again(bool on_host) {
@@ -60,7 +62,7 @@ class RandomLayers final : public models::LayerSource {
 
  private:
   ModelOptions options_;
-  WeightFormat block_format_;
+  BlockFormats formats_;
   std::uint64_t layers_made_ = 0;
   bool on_host_ = false;
 };
@@ -189,19 +191,23 @@ void check_logits(const NetworkPtr& network, const NetworkPtr& independent, cons
 }
 
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
-                                 const WeightFormat& block_format, const ModelProblem& problem) {
+                                 const BlockFormats& formats, const ModelProblem& problem) {
   constexpr std::int64_t kCheckedVocabulary = 4096;
+  constexpr std::int64_t kMostCheckedTokens = 2304;  // More than one step.
+  config.norm_offset = 0;
   config.max_context = problem.context + kMostDecodedTokens;
-  RandomLayers layers(options, block_format);
+  RandomLayers layers(options, formats);
   {
-    DecoderConfig first_blocks = config;
-    first_blocks.layers = std::min(config.layers, kCheckedLayers);
-    first_blocks.vocabulary_size = std::min(config.vocabulary_size, kCheckedVocabulary);
-    const NetworkPtr network = models::make_decoder(first_blocks, options, layers);
+    DecoderConfig two_blocks = config;
+    two_blocks.layers = std::min(config.layers, kCheckedLayers);
+    two_blocks.layer_specs = {config.layer_spec(0), config.layer_spec(config.layers - 1)};
+    two_blocks.layer_specs.resize(two_blocks.layers);
+    two_blocks.vocabulary_size = std::min(config.vocabulary_size, kCheckedVocabulary);
+    const NetworkPtr network = models::make_decoder(two_blocks, options, layers);
     layers.start_again(/*on_host=*/true);
-    check_logits(network,
-                 models::make_decoder(first_blocks, {.kv_cache_bits = options.kv_cache_bits}, layers),
-                 options, problem);
+    check_logits(network, models::make_decoder(two_blocks, {.kv_cache_bits = options.kv_cache_bits}, layers),
+                 options,
+                 {problem.sequences, std::min(problem.context, kMostCheckedTokens), problem.prefill});
   }
   layers.start_again(/*on_host=*/false);
   const std::size_t free_before = Runtime::of(options.device).free_bytes();

@@ -13,14 +13,19 @@ namespace halfbyte::bench {
 
 using NetworkPtr = std::shared_ptr<const models::Network>;
 
-/// A model is checked by its first blocks, which the CPU can follow at any context. All blocks run the same
-/// kernels.
+/// A model is checked by so many blocks, which the CPU can follow. The others run the same kernels.
 inline constexpr int kCheckedLayers = 2;
 
 struct ModelProblem {
   int sequences = 1;
   std::int64_t context = 0;  ///< Prompt tokens of each sequence.
   bool prefill = false;      ///< Times the reading of the prompts, not the steps that follow it.
+};
+
+/// Of the matrices in a decoder's blocks. Their sizes are not read.
+struct BlockFormats {
+  WeightFormat experts;
+  WeightFormat others;
 };
 
 struct ModelMeasurement {
@@ -35,9 +40,10 @@ struct ModelMeasurement {
 ModelMeasurement measure_network(const NetworkPtr& network, const ModelOptions& options,
                                  const ModelProblem& problem, std::size_t free_before);
 
-/// Checks and times a decoder of random weights. It sets `config.max_context` itself.
+/// Checks and times a decoder of random weights. The check has its first and its last block, and at most 2304
+/// tokens of each prompt. It sets `config.max_context` itself.
 ModelMeasurement measure_decoder(DecoderConfig config, const ModelOptions& options,
-                                 const WeightFormat& block_format, const ModelProblem& problem);
+                                 const BlockFormats& formats, const ModelProblem& problem);
 
 /// Runs the problem's batch at its context, and throws an Error unless the last sequence's last logits are
 /// those that `independent`, the same network in float32 on the CPU, gives for its whole text.

@@ -12,6 +12,16 @@ __device__ void bar_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
+/// The same for a barrier or a number of threads that is known only at run time.
+__device__ inline void bar_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/// Counts towards a barrier without waiting for it.
+__device__ inline void bar_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 using Mbarrier = std::uint64_t;
 
 __device__ inline void mbarrier_init(Mbarrier* barrier, int arrivals) {

@@ -67,6 +67,23 @@ __device__ inline void cp_async_bulk_tensor_3d(void* to, const CUtensorMap& map,
       : "memory");
 }
 
+__device__ inline void cp_async_bulk_tensor_4d(void* to, const CUtensorMap& map, int4 at, Mbarrier* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier))
+      : "memory");
+}
+
+/// Counts further bytes on a barrier, without arriving at it.
+__device__ inline void mbarrier_expect_tx(Mbarrier* barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+/// Shows this thread's stores in shared memory to the wgmma instructions after the next barrier.
+__device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

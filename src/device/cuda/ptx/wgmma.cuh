@@ -60,6 +60,12 @@ __device__ inline std::uint64_t swizzled_descriptor(std::uint32_t address) {
   return kSwizzle128 | kEightColumnStride | (address & 0x3FFFF) >> 4;
 }
 
+/// Describes a B operand whose rows of 128 bytes are 64 columns at one k. The next 64 columns lie
+/// `slab_bytes` on.
+__device__ inline std::uint64_t transposed_descriptor(std::uint32_t address, unsigned slab_bytes) {
+  return swizzled_descriptor(address) | (slab_bytes >> 4) << 16;
+}
+
 __device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, unsigned bytes) {
   return descriptor + (bytes >> 4);
 }
@@ -90,18 +96,18 @@ __device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, uns
 #define HALFBYTE_D32(i) HALFBYTE_D16(i), HALFBYTE_D16((i) + 16)
 #define HALFBYTE_D64(i) HALFBYTE_D32(i), HALFBYTE_D32((i) + 32)
 
-#define HALFBYTE_WGMMA_ASM(N, TYPES, INPUTS, ...)                                          \
+#define HALFBYTE_WGMMA_ASM(N, TYPES, INPUTS, TRANSPOSED, ...)                              \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES                     \
-               " {" HALFBYTE_NAMES_##N "}, " INPUTS ", 1, 1, 1, 0;"                        \
+               " {" HALFBYTE_NAMES_##N "}, " INPUTS ", 1, 1, 1, " #TRANSPOSED ";"          \
                : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
 #define HALFBYTE_WGMMA(N, INPUTS, ...)                                                     \
   template <class T>                                                                       \
   __device__ void wgmma(float (&d)[N / 2], const std::uint32_t (&a)[4], std::uint64_t b) { \
     if constexpr (std::is_same_v<T, half>) {                                               \
-      HALFBYTE_WGMMA_ASM(N, "f16.f16", INPUTS, __VA_ARGS__);                               \
+      HALFBYTE_WGMMA_ASM(N, "f16.f16", INPUTS, 0, __VA_ARGS__);                            \
     } else {                                                                               \
-      HALFBYTE_WGMMA_ASM(N, "bf16.bf16", INPUTS, __VA_ARGS__);                             \
+      HALFBYTE_WGMMA_ASM(N, "bf16.bf16", INPUTS, 0, __VA_ARGS__);                          \
     }                                                                                      \
   }
 
@@ -117,44 +123,66 @@ HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_
                HALFBYTE_D8(112))
 HALFBYTE_WGMMA(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
 
-/// Starts d[64, 128] = a[64, 32] * b[32, 128] in E4M3, or with `kAdds` adds that to d.
+/// The same with b's rows in place of its columns in shared memory, as `transposed_descriptor` describes it.
+template <class T, int kCount>
+__device__ void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
+#define HALFBYTE_WGMMA_TRANSPOSED(TYPES)                                                                 \
+  if constexpr (kCount == 32) {                                                                          \
+    HALFBYTE_WGMMA_ASM(64, TYPES, "{%32, %33, %34, %35}, %36", 1, HALFBYTE_D32(0));                      \
+  } else if constexpr (kCount == 64) {                                                                   \
+    HALFBYTE_WGMMA_ASM(128, TYPES, "{%64, %65, %66, %67}, %68", 1, HALFBYTE_D64(0));                     \
+  } else {                                                                                               \
+    static_assert(kCount == 128);                                                                        \
+    HALFBYTE_WGMMA_ASM(256, TYPES, "{%128, %129, %130, %131}, %132", 1, HALFBYTE_D64(0), HALFBYTE_D64(64)); \
+  }
+  if constexpr (std::is_same_v<T, half>) {
+    HALFBYTE_WGMMA_TRANSPOSED("f16.f16")
+  } else {
+    HALFBYTE_WGMMA_TRANSPOSED("bf16.bf16")
+  }
+}
+
+/// Starts d[64, 64] = a[64, 32] * b[32, 64] in E4M3, or with `kAdds` adds that to d.
 template <bool kAdds>
-__device__ void wgmma_e4m3(float (&d)[64], const std::uint32_t (&a)[4], std::uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" HALFBYTE_NAMES_128 "}, "
-               "{%64, %65, %66, %67}, %68, %69, 1, 1;"
-               : HALFBYTE_D64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}));
+__device__ void wgmma_e4m3(float (&d)[32], const std::uint32_t (&a)[4], std::uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" HALFBYTE_NAMES_64 "}, "
+               "{%32, %33, %34, %35}, %36, %37, 1, 1;"
+               : HALFBYTE_D32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}));
 }
 
 #define HALFBYTE_WGMMA_SHARED_ASM(N, FORM, INPUTS, ...)                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" HALFBYTE_NAMES_##N "}, " INPUTS ";" \
-               : __VA_ARGS__ : "l"(a), "l"(b))
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kAdds}))
 
-#define HALFBYTE_WGMMA_SHARED(FORM, FLAGS)                                                        \
-  if constexpr (kColumns == 128) {                                                                \
-    HALFBYTE_WGMMA_SHARED_ASM(128, FORM, "%64, %65, " FLAGS, HALFBYTE_D64(0));                    \
-  } else {                                                                                        \
-    static_assert(kColumns == 256);                                                               \
-    HALFBYTE_WGMMA_SHARED_ASM(256, FORM, "%128, %129, " FLAGS, HALFBYTE_D64(0), HALFBYTE_D64(64)); \
+#define HALFBYTE_WGMMA_SHARED(FORM, FLAGS)                                                             \
+  if constexpr (kColumns == 64) {                                                                      \
+    HALFBYTE_WGMMA_SHARED_ASM(64, FORM, "%32, %33, %34" FLAGS, HALFBYTE_D32(0));                       \
+  } else if constexpr (kColumns == 128) {                                                              \
+    HALFBYTE_WGMMA_SHARED_ASM(128, FORM, "%64, %65, %66" FLAGS, HALFBYTE_D64(0));                      \
+  } else {                                                                                             \
+    static_assert(kColumns == 256);                                                                    \
+    HALFBYTE_WGMMA_SHARED_ASM(256, FORM, "%128, %129, %130" FLAGS, HALFBYTE_D64(0), HALFBYTE_D64(64)); \
   }
 
-/// Starts d[64, kColumns] += a * b over 32 bytes of K, with both operands in shared memory.
-template <class T, int kColumns, int kCount>
+/// Starts d[64, kColumns] += a * b over 32 bytes of K, with both operands in shared memory. Without `kAdds`
+/// the product replaces d.
+template <class T, int kColumns, bool kAdds = true, int kCount>
 __device__ void wgmma_shared(float (&d)[kCount], std::uint64_t a, std::uint64_t b) {
   if constexpr (std::is_same_v<T, __nv_fp8_e4m3>) {
-    HALFBYTE_WGMMA_SHARED("k32.f32.e4m3.e4m3", "1, 1, 1")
+    HALFBYTE_WGMMA_SHARED("k32.f32.e4m3.e4m3", ", 1, 1")
   } else if constexpr (std::is_same_v<T, half>) {
-    HALFBYTE_WGMMA_SHARED("k16.f32.f16.f16", "1, 1, 1, 0, 0")
+    HALFBYTE_WGMMA_SHARED("k16.f32.f16.f16", ", 1, 1, 0, 0")
   } else {
-    HALFBYTE_WGMMA_SHARED("k16.f32.bf16.bf16", "1, 1, 1, 0, 0")
+    HALFBYTE_WGMMA_SHARED("k16.f32.bf16.bf16", ", 1, 1, 0, 0")
   }
 }
 
 #undef HALFBYTE_D
 #define HALFBYTE_D(i) "+r"(d[i])
-template <class T, int kColumns, int kCount>
+template <class T, int kColumns, bool kAdds = true, int kCount>
 __device__ void wgmma_shared(int (&d)[kCount], std::uint64_t a, std::uint64_t b) {
   static_assert(std::is_same_v<T, std::int8_t>);
-  HALFBYTE_WGMMA_SHARED("k32.s32.s8.s8", "1")
+  HALFBYTE_WGMMA_SHARED("k32.s32.s8.s8", "")
 }
 // clang-format on
 

@@ -14,7 +14,8 @@ struct TokenRun {
   int count;
 };
 
-inline void choose_offsets(const AttentionCall& call, const float* key, KeyOffset* offsets) {
+inline void choose_offsets(const AttentionCall& call, const Rotation& rotation, const float* key,
+                           KeyOffset* offsets) {
   const int half = call.head_size / 2;
   float sizes[kMaxHeadSize / 2] = {};
   float sorted[kMaxHeadSize / 2];
@@ -23,12 +24,11 @@ inline void choose_offsets(const AttentionCall& call, const float* key, KeyOffse
   }
   std::nth_element(sorted, sorted + half / 2, sorted + half);
   const float threshold = kOutlierRatio * sorted[half / 2];
-  const auto* frequencies = static_cast<const float*>(call.rope_frequencies.data);
   for (int i = 0; i < kKeyOffsets; ++i) {
     const auto pair = static_cast<int>(std::max_element(sizes, sizes + half) - sizes);
     offsets[i] = {};
     if (sizes[pair] <= threshold) continue;
-    offsets[i] = {pair, call.rope_frequencies ? frequencies[pair] : 0, key[pair], key[pair + half]};
+    offsets[i] = {pair, rotation.frequency(pair), key[pair], key[pair + half]};
     sizes[pair] = 0;
   }
 }
@@ -78,14 +78,15 @@ inline void append_run(const AttentionCall& call, const TokenRun& run) {
   const int size = call.head_size;
   const HeadPages keys(call, true, run.sequence, run.kv_head);
   const HeadPages values(call, false, run.sequence, run.kv_head);
-  Rotation rotation(call);
+  const std::int64_t column = std::int64_t{run.kv_head} * size;
+  Rotation rotation(call, run.sequence);
   alignas(kLineBytes) float head[kMaxHeadSize];
   for (int token = run.first; token < run.first + run.count; ++token) {
     const int position = position_of(call, run.sequence, token);
-    read_head(call, call.keys, token, run.kv_head, call.key_norm_weight, head, round_up(size, kLanes));
+    read_head(call, call.keys, token, column, call.key_norm_weight, head, round_up(size, kLanes));
     if (keys.quantized()) {
       KeyOffset* offsets = keys.offsets(keys.page_of(position));
-      if (position % kPageTokens == 0) choose_offsets(call, head, offsets);
+      if (position % kPageTokens == 0) choose_offsets(call, rotation, head, offsets);
       for (int i = 0; i < used_offsets(offsets, size); ++i) {
         head[offsets[i].pair] -= offsets[i].low;
         head[offsets[i].pair + size / 2] -= offsets[i].high;
@@ -95,7 +96,8 @@ inline void append_run(const AttentionCall& call, const TokenRun& run) {
     if (keys.quantized()) hadamard(head, size);
     store_head(keys, position, head);
 
-    read_head(call, call.values, token, run.kv_head, {}, head, round_up(size, kLanes));
+    read_row(call.values, token * call.values.strides[0] + column, size, head, round_up(size, kLanes));
+    if (call.normalize_values) rms_norm(head, size, nullptr, call.norm_epsilon);
     store_head(values, position, head);
   }
 }

@@ -49,10 +49,11 @@ void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width, Upcomin
 }
 
 struct RunningSoftmax {
-  /// Turns a page of scores, of which the first `visible` count, into weights. Returns the factor by which
-  /// earlier weights have shrunk.
-  HALFBYTE_INLINE float add(float* scores, int visible) {
-    for (int t = std::max(visible, 0); t < kPageTokens; ++t) scores[t] = -kInfinity;
+  /// Turns a page of scores, of which those from `first` up to `end` count, into weights. Returns the factor
+  /// by which earlier weights have shrunk.
+  HALFBYTE_INLINE float add(float* scores, int first, int end) {
+    for (int t = 0; t < std::min(first, kPageTokens); ++t) scores[t] = -kInfinity;
+    for (int t = std::max(end, 0); t < kPageTokens; ++t) scores[t] = -kInfinity;
     Floats highs = broadcast(largest);
     for (int t = 0; t < kPageTokens; t += kLanes) highs = larger(highs, load<Floats>(scores + t));
     const float high = largest_lane(highs);
@@ -98,13 +99,21 @@ inline void add_offsets(const HeadPages& keys, int start, int tokens, Rows queri
 }
 
 /// `sums` has the columns of the staged values.
-inline void write_output(const AttentionCall& call, std::int64_t first, const float* sums, float factor) {
+inline void write_output(const AttentionCall& call, std::int64_t token, std::int64_t index, const float* sums,
+                         const RunningSoftmax& softmax) {
   const int bits = call.value_pages.bits;
-  float head[kMaxHeadSize];
-  for (int i = 0; i < call.head_size; ++i) {
+  const int size = call.head_size;
+  const float sink =
+      call.sinks ? std::exp(static_cast<const float*>(call.sinks.data)[index] - softmax.largest) : 0;
+  const float factor = 1 / (softmax.sum + sink);
+  float head[kMaxHeadSize] = {};
+  for (int i = 0; i < size; ++i) {
     head[i] = factor * sums[bits == 4 ? staged_column<4>(i) : bits == 8 ? staged_column<8>(i) : i];
   }
-  write_row(call.out, first, call.head_size, head);
+  const std::int64_t gates = token * call.queries.strides[0] + (2 * index + 1) * size;
+  for (int i = 0; call.gated && i < size; i += kLanes)
+    store(head + i, load<Floats>(head + i) * sigmoid(load_some(call.queries, gates + i, size - i)));
+  write_row(call.out, token * call.out.shape[1] + index * size, size, head);
 }
 
 inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float* scratch) {
@@ -121,18 +130,19 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   alignas(kLineBytes) float score_memory[kMaxTileQueries * kPageTokens];
   const Rows scores{score_memory, kPageTokens};
   RunningSoftmax softmax[kMaxTileQueries];
-  int lengths[kMaxTileQueries];
-  std::int64_t destinations[kMaxTileQueries];
+  int lengths[kMaxTileQueries] = {};
+  const auto token_of = [&](int q) {
+    return int_at(call.token_starts, tile.sequence) + (tile.first + q) / ratio;
+  };
+  const auto head_of = [&](int q) { return std::int64_t{tile.kv_head} * ratio + (tile.first + q) % ratio; };
 
-  Rotation rotation(call);
+  Rotation rotation(call, tile.sequence);
   int length = 0;
   for (int q = 0; q < tile.count; ++q) {
-    const int token = int_at(call.token_starts, tile.sequence) + (tile.first + q) / ratio;
-    const std::int64_t head = tile.kv_head * ratio + (tile.first + q) % ratio;
-    length = lengths[q] = position_of(call, tile.sequence, token) + 1;
-    destinations[q] = token * call.out.shape[1] + head * size;
-    read_head(call, call.queries, token, head, call.query_norm_weight, queries[q], width);
-    rotation.apply(queries[q], length - 1);
+    length = lengths[q] = position_of(call, tile.sequence, token_of(q)) + 1;
+    read_head(call, call.queries, token_of(q), head_of(q) * call.query_stride(), call.query_norm_weight,
+              queries[q], width);
+    rotation.apply(queries[q], length - 1, call.turned_factor);
     scale_row(queries[q], width, static_cast<float>(call.score_scale()));
     if (!keys.quantized()) continue;
     std::copy_n(queries[q], width, spread[q]);
@@ -140,7 +150,8 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   }
   std::fill(outputs[0], outputs[tile.count], 0.0F);
 
-  for (int start = 0; start < length; start += kPageTokens) {
+  for (int start = first_seen_page(lengths[0] - 1, call.window) * kPageTokens; start < length;
+       start += kPageTokens) {
     const int tokens = std::min(kPageTokens, length - start);
     const Rows page_keys = stage_keys(keys, start, tokens, staged.data, {values, start});
     Upcoming next_keys;
@@ -149,13 +160,16 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     add_product(scores, spread, page_keys, tile.count, size, tokens, next_keys);
     if (keys.quantized()) add_offsets(keys, start, tokens, queries, tile.count, scores);
     for (int q = 0; q < tile.count; ++q) {
-      scale_row(outputs[q], width, softmax[q].add(scores[q], lengths[q] - start));
+      for (int t = 0; call.soft_cap != 0 && t < kPageTokens; t += kLanes)
+        store(scores[q] + t, soft_capped(load<Floats>(scores[q] + t), call.soft_cap));
+      const int first = call.window == 0 ? 0 : std::max(lengths[q] - call.window, 0) - start;
+      scale_row(outputs[q], width, softmax[q].add(scores[q], first, lengths[q] - start));
     }
     add_product(outputs, scores, stage_values(values, start, tokens, staged), tile.count, tokens,
                 values.quantized() ? width : size, next_keys);
   }
 
-  for (int q = 0; q < tile.count; ++q) write_output(call, destinations[q], outputs[q], 1 / softmax[q].sum);
+  for (int q = 0; q < tile.count; ++q) write_output(call, token_of(q), head_of(q), outputs[q], softmax[q]);
 }
 
 }  // namespace

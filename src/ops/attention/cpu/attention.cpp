@@ -47,7 +47,8 @@ void attend(const AttentionCall& call) {
     for (int end = queries; end > 0; end -= tile_queries) {
       const int count = std::min(end, tile_queries);
       for (int h = 0; h < call.kv_heads; ++h) tiles.push_back({s, h, end - count, count});
-      cycles += std::int64_t{lengths[s]} * call.kv_heads * call.head_size * (count + 8) / 16;
+      const int seen = call.window == 0 ? lengths[s] : std::min(lengths[s], call.window);
+      cycles += std::int64_t{seen} * call.kv_heads * call.head_size * (count + 8) / 16;
     }
   }
 

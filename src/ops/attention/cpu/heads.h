@@ -50,36 +50,46 @@ HALFBYTE_INLINE void scale_row(float* values, int count, float factor) {
   for (int i = 0; i < count; i += kLanes) store(values + i, load<Floats>(values + i) * factor);
 }
 
-/// Reads a head of a matrix, filled up to `padded` with zeros, and normalizes it if there is a weight.
-inline void read_head(const AttentionCall& call, const TensorView& matrix, int token, std::int64_t index,
+/// Reads a query or key head from column `first`, filled up to `padded` with zeros. It is normalized if there
+/// is a weight, and has the pages' order of channels.
+inline void read_head(const AttentionCall& call, const TensorView& matrix, int token, std::int64_t first,
                       const TensorView& weight, float* head, int padded) {
-  read_row(matrix, token * matrix.strides[0] + index * call.head_size, call.head_size, head, padded);
+  read_row(matrix, token * matrix.strides[0] + first, call.head_size, head, padded);
   if (weight) rms_norm(head, call.head_size, static_cast<const float*>(weight.data), call.norm_epsilon);
+  const std::int64_t turned = call.turned_pairs();
+  std::rotate(head + turned, head + 2 * turned, head + turned + call.head_size / 2);
 }
 
-/// The rotary embedding. It keeps the angles of the last position.
+/// The rotary embedding of one sequence. It keeps the angles of the last position.
 class Rotation {
  public:
-  explicit Rotation(const AttentionCall& call) : half_(call.rope_frequencies ? call.head_size / 2 : 0) {
-    read_row(call.rope_frequencies, 0, half_, frequencies_, round_up(half_, kLanes));
+  Rotation(const AttentionCall& call, int sequence)
+      : half_(call.head_size / 2), turned_(call.turned_pairs()) {
+    const std::int64_t table = call.rope_tables ? int_at(call.rope_tables, sequence) : 0;
+    read_row(call.rope_frequencies, table * turned_, turned_, frequencies_, round_up(half_, kLanes));
   }
 
-  void apply(float* head, int position) {
-    for (int i = 0; i < half_ && position != position_; i += kLanes) {
+  float frequency(int pair) const { return frequencies_[pair]; }
+
+  /// `factor` multiplies the channels that turn.
+  void apply(float* head, int position, float factor = 1) {
+    for (int i = 0; i < turned_ && position != position_; i += kLanes) {
       const auto [cosine, sine] = sine_cosine(load<Floats>(frequencies_ + i) * static_cast<float>(position));
       store(cosines_ + i, cosine);
       store(sines_ + i, sine);
     }
     position_ = position;
-    for (int i = 0; i < half_; ++i) {
-      const float low = head[i];
-      head[i] = low * cosines_[i] - head[i + half_] * sines_[i];
-      head[i + half_] = head[i + half_] * cosines_[i] + low * sines_[i];
+    for (int i = 0; i < turned_; ++i) {
+      const float low = head[i] * factor;
+      const float high = head[i + half_] * factor;
+      head[i] = low * cosines_[i] - high * sines_[i];
+      head[i + half_] = high * cosines_[i] + low * sines_[i];
     }
   }
 
  private:
   int half_;
+  int turned_;
   int position_ = -1;
   float frequencies_[kMaxHeadSize / 2];
   float cosines_[kMaxHeadSize / 2];

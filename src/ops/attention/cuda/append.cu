@@ -25,16 +25,16 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
     append_kernel(const __grid_constant__ AppendArguments arguments) {
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  const Rotary<kHeadSize> rotary(arguments.rope_frequencies);
   const int row = arguments.first_token + blockIdx.x;
   const int sequence = sequence_of(arguments, row);
+  const Rotary<kHeadSize> rotary(arguments, sequence);
   const int position_of_row_0 = arguments.lengths[sequence] - arguments.token_starts[sequence + 1];
   for (int head = warp_index(); head < arguments.kv_heads; head += kWarps) {
     const NewToken token{row, sequence, head, position_of_row_0 + row,
                          position_of_row_0 + arguments.token_starts[sequence]};
     const PageWriter<T, kHeadSize> writer(arguments, rotary, token);
-    const auto key = HeadFragment<kHeadSize>::load(arguments.keys.at<T, kHeadSize>(row, head));
-    writer.write_value(HeadFragment<kHeadSize>::load(arguments.values.at<T, kHeadSize>(row, head)));
+    const auto key = HeadFragment<kHeadSize>::template load<T>(arguments.keys, row, head);
+    writer.write_value(HeadFragment<kHeadSize>::template load<T>(arguments.values, row, head));
     writer.write_key(key);
   }
 }

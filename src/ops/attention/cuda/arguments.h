@@ -10,15 +10,18 @@
 
 namespace halfbyte::cuda {
 
-/// The queries, keys or values of the new tokens. `data` is null if the call has none.
+/// The queries, gates, keys or values of the new tokens. `data` is null if the call has none.
 struct NewHeads {
   const void* data;
   std::int64_t stride;
   const float* norm_weight;
+  int head_stride;
+  int turned_pairs;
+  bool normalized;
 
-  template <class T, int kHeadSize>
+  template <class T>
   HALFBYTE_HOST_DEVICE const T* at(std::int64_t token, int head) const {
-    return static_cast<const T*>(data) + token * stride + head * kHeadSize;
+    return static_cast<const T*>(data) + token * stride + head * head_stride;
   }
 };
 
@@ -35,6 +38,7 @@ struct PagedHeads {
 
 struct AttentionArguments {
   NewHeads queries;
+  NewHeads gates;
   NewHeads keys;
   NewHeads values;
   void* out;
@@ -44,8 +48,14 @@ struct AttentionArguments {
   const std::int32_t* token_starts;
   const std::int32_t* lengths;
   const float* rope_frequencies;
+  const std::int32_t* rope_tables;
+  const float* sinks;
+  float turned_factor;
   float norm_epsilon;
-  float log2_scale;  ///< Takes a score to the exponent of 2 that softmax needs.
+  float log2_scale;    ///< Takes a score to the exponent of 2 that softmax needs.
+  float soft_cap;      ///< Of a score that is not yet scaled, or 0.
+  float cap_exponent;  ///< Takes such a score to the exponent of 2 in its tanh.
+  int window;          ///< Longer than any sequence if there is none.
   int cache_pages;
   int page_table_width;
   int sequences;
@@ -102,6 +112,7 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace);
 
 /// For any number of query tokens, over a cache that already holds their keys. A token's result does not
 /// depend on the others in the call.
-void prefill_attention(const AttentionLaunch& call, int max_new_tokens);
+void prompt_attention_sm80(const AttentionLaunch& call, int max_new_tokens);
+void prompt_attention_sm90(const AttentionLaunch& call, int max_new_tokens);
 
 }  // namespace halfbyte::cuda

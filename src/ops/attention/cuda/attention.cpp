@@ -9,8 +9,12 @@
 namespace halfbyte::cuda {
 namespace {
 
-NewHeads new_heads(const TensorView& matrix, const TensorView& norm_weight) {
-  return {matrix.data, matrix.strides[0], static_cast<const float*>(norm_weight.data)};
+constexpr int kNoWindow = 1 << 30;
+
+NewHeads new_heads(const TensorView& matrix, int head_stride, const TensorView& norm_weight,
+                   int turned_pairs) {
+  return {matrix.data, matrix.strides[0], static_cast<const float*>(norm_weight.data),
+          head_stride, turned_pairs,      static_cast<bool>(norm_weight)};
 }
 
 PagedHeads paged_heads(const CachePages& pages) {
@@ -22,24 +26,37 @@ AttentionArguments arguments_of(const AttentionCall& call) {
   const auto integers = [](const TensorView& tensor) {
     return static_cast<const std::int32_t*>(tensor.data);
   };
-  return {.queries = new_heads(call.queries, call.query_norm_weight),
-          .keys = new_heads(call.keys, call.key_norm_weight),
-          .values = new_heads(call.values, {}),
-          .out = call.out.data,
-          .key_pages = paged_heads(call.key_pages),
-          .value_pages = paged_heads(call.value_pages),
-          .page_table = integers(call.page_table),
-          .token_starts = integers(call.token_starts),
-          .lengths = integers(call.lengths),
-          .rope_frequencies = static_cast<const float*>(call.rope_frequencies.data),
-          .norm_epsilon = call.norm_epsilon,
-          .log2_scale = static_cast<float>(std::numbers::log2e * call.score_scale()),
-          .cache_pages =
-              static_cast<int>(std::min(call.key_pages.memory.shape[0], call.value_pages.memory.shape[0])),
-          .page_table_width = static_cast<int>(call.page_table.shape[1]),
-          .sequences = static_cast<int>(call.lengths.shape[0]),
-          .query_heads = call.query_heads,
-          .kv_heads = call.kv_heads};
+  const int size = call.head_size;
+  const TensorView gates = call.gated ? call.queries.slice(1, size, size) : TensorView{};
+  NewHeads values = new_heads(call.values, size, {}, 0);
+  values.normalized = call.normalize_values;
+  const double soft_cap = call.soft_cap / call.score_scale();
+  return {
+      .queries = new_heads(call.queries, call.query_stride(), call.query_norm_weight, call.turned_pairs()),
+      .gates = new_heads(gates, call.query_stride(), {}, 0),
+      .keys = new_heads(call.keys, size, call.key_norm_weight, call.turned_pairs()),
+      .values = values,
+      .out = call.out.data,
+      .key_pages = paged_heads(call.key_pages),
+      .value_pages = paged_heads(call.value_pages),
+      .page_table = integers(call.page_table),
+      .token_starts = integers(call.token_starts),
+      .lengths = integers(call.lengths),
+      .rope_frequencies = static_cast<const float*>(call.rope_frequencies.data),
+      .rope_tables = integers(call.rope_tables),
+      .sinks = static_cast<const float*>(call.sinks.data),
+      .turned_factor = call.turned_factor,
+      .norm_epsilon = call.norm_epsilon,
+      .log2_scale = static_cast<float>(std::numbers::log2e * call.score_scale()),
+      .soft_cap = static_cast<float>(soft_cap),
+      .cap_exponent = static_cast<float>(soft_cap == 0 ? 0 : 2 * std::numbers::log2e / soft_cap),
+      .window = call.window == 0 ? kNoWindow : std::min(call.window, kNoWindow),
+      .cache_pages =
+          static_cast<int>(std::min(call.key_pages.memory.shape[0], call.value_pages.memory.shape[0])),
+      .page_table_width = static_cast<int>(call.page_table.shape[1]),
+      .sequences = static_cast<int>(call.lengths.shape[0]),
+      .query_heads = call.query_heads,
+      .kv_heads = call.kv_heads};
 }
 
 }  // namespace
@@ -68,7 +85,11 @@ void attention(const AttentionCall& call) {
   if (decoded > 0) decode_attention(launch, {memory.get(), bytes});
   if (decoded == launch.arguments.sequences) return;
   if (call.keys) append_to_cache(launch, decoded, static_cast<int>(call.keys.shape[0]));
-  if (call.queries) prefill_attention(launch, call.max_new_tokens);
+  if (!call.queries) return;
+#ifdef HALFBYTE_HOPPER
+  if (gpu_info(device).hopper_kernels) return prompt_attention_sm90(launch, call.max_new_tokens);
+#endif
+  prompt_attention_sm80(launch, call.max_new_tokens);
 }
 
 }  // namespace halfbyte::cuda

@@ -15,8 +15,6 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kWarpKeys = kPageTokens / kAttentionWarps;
-
 struct DecodeArguments : AttentionArguments {
   SplitResults results;
   const AttentionTask* tasks;
@@ -34,12 +32,14 @@ template <class T, int kHeadSize, int kBits>
 class DecodeBlock {
  public:
   static constexpr int kBufferedPages = kHeadSize > 128 ? 1 : kBits == 4 ? 3 : 2;
+  static constexpr int kKeyParts = kAttentionWarps / channel_parts(kHeadSize);
+  static constexpr int kWarpKeys = kPageTokens / kKeyParts;
   using Stream = PageStream<kHeadSize, kBufferedPages>;
   using Queries = QueryRows<T, kHeadSize>;
 
   /// The queries, then the pages, whose place the warps' results take at the end.
   static constexpr int shared_bytes(const AttentionArguments& arguments) {
-    const int results = std::min(arguments.group(), kQueryRows) * kAttentionWarps * sizeof(WarpResult);
+    const int results = std::min(arguments.group(), kQueryRows) * kKeyParts * sizeof(WarpResult);
     return Queries::bytes(arguments) + std::max(Stream::bytes(arguments), results);
   }
 
@@ -79,12 +79,12 @@ class DecodeBlock {
 
   __device__ void run() {
     // Requested before the length is known, so that the latencies overlap.
-    const Rotary<kHeadSize> rotary(arguments_.rope_frequencies);
+    const Rotary<kHeadSize> rotary(arguments_, task_.sequence);
     Fragment query = load_query(min(warp_, rows_ - 1));
     const bool has_new_token = arguments_.keys.data != nullptr;
     const NewHeads own_part = warp_ == 0 ? NewHeads(arguments_.keys) : NewHeads(arguments_.values);
     const Fragment new_part = has_new_token && warp_ < 2
-                                  ? Fragment::load(own_part.at<T, kHeadSize>(task_.sequence, kv_head_))
+                                  ? Fragment::template load<T>(own_part, task_.sequence, kv_head_)
                                   : Fragment{};
 
     const int length = arguments_.lengths[task_.sequence];
@@ -101,10 +101,13 @@ class DecodeBlock {
 #pragma unroll 1
     for (int row = warp_; row < rows_; row += kAttentionWarps) {
       if (row > warp_) query = load_query(row);
-      queries_.set(arguments_, row, query, rotary, length - 1);
+      query.normalize(arguments_.queries, arguments_.norm_epsilon);
+      query.turn(rotary.query_turns(arguments_, length - 1));
+      queries_.set(arguments_, row, query);
     }
 
-    RunningAttention<T, kHeadSize, kWarpKeys> attention(arguments_, queries_, warp_ * kWarpKeys);
+    RunningAttention<T, kHeadSize, kWarpKeys> attention(arguments_, queries_, warp_ % kKeyParts * kWarpKeys,
+                                                        warp_ / kKeyParts);
     for (int page = run.first_page; page < run.end_page; ++page) {
       attention.add_keys(stream.keys(page), page, {length, length});
       attention.add_values(stream.values(page));
@@ -117,29 +120,30 @@ class DecodeBlock {
  private:
   using Fragment = HeadFragment<kHeadSize>;
 
-  /// One warp's part of one row.
+  /// What one part of each page's keys gives one row.
   struct alignas(8) WarpResult {
     float outputs[kHeadSize];
     float maximum;
     float total;
   };
 
-  __device__ WarpResult& result(int row, int warp) const {
-    return reinterpret_cast<WarpResult*>(buffers_)[row * kAttentionWarps + warp];
+  __device__ WarpResult& result(int row, unsigned warp) const {
+    return reinterpret_cast<WarpResult*>(buffers_)[row * kKeyParts + warp % kKeyParts];
   }
 
   __device__ PageRun run_of(int length) const {
-    const int pages = ceil_div(length, kPageTokens);
+    const int first = first_seen_page(length - 1, arguments_.window);
+    const int pages = ceil_div(length, kPageTokens) - first;
     return {task_.sequence,
             kv_head_,
-            split_start(pages, task_.parts, task_.part),
-            split_start(pages, task_.parts, task_.part + 1),
+            first + split_start(pages, task_.parts, task_.part),
+            first + split_start(pages, task_.parts, task_.part + 1),
             length,
             task_.parts == 1};
   }
 
   __device__ Fragment load_query(int row) const {
-    return Fragment::load(arguments_.queries.at<T, kHeadSize>(task_.sequence, first_head_ + row));
+    return Fragment::template load<T>(arguments_.queries, task_.sequence, first_head_ + row);
   }
 
   /// With more than 16 query heads to a key head, several blocks store the same bytes.
@@ -158,7 +162,7 @@ class DecodeBlock {
       const float total = attention.total_weight(i);
       const int row = lane_index() / 4 + 8 * i;
       if (row >= rows_) continue;
-      if (lane_index() % 4 == 0) {
+      if (lane_index() % 4 == 0 && warp_ < kKeyParts) {
         result(row, warp_).maximum = attention.maximum(i);
         result(row, warp_).total = total;
       }
@@ -171,32 +175,37 @@ class DecodeBlock {
 
   __device__ void merge_warps() const {
     for (int row = warp_; row < rows_; row += kAttentionWarps) {
-      float maximum = kNoScore;
+      const int head = first_head_ + row;
+      const float sink = task_.part == 0 ? sink_of(arguments_, head) : -INFINITY;
+      float maximum = fmaxf(kNoScore, sink);
 #pragma unroll
-      for (int warp = 0; warp < kAttentionWarps; ++warp) maximum = fmaxf(maximum, result(row, warp).maximum);
-      float shares[kAttentionWarps];
-      float total = 0;
+      for (int warp = 0; warp < kKeyParts; ++warp) maximum = fmaxf(maximum, result(row, warp).maximum);
+      float shares[kKeyParts];
+      float total = ptx::ex2(sink - maximum);
 #pragma unroll
-      for (int warp = 0; warp < kAttentionWarps; ++warp) {
+      for (int warp = 0; warp < kKeyParts; ++warp) {
         shares[warp] = ptx::ex2(result(row, warp).maximum - maximum);
         total += shares[warp] * result(row, warp).total;
       }
       const float inverse = total == 0 ? 0 : 1 / total;  // A split may have no pages.
 
-      const std::int64_t head = first_head_ + row;
       const std::int64_t slot =
           task_.parts == 1 ? std::int64_t{task_.sequence} * arguments_.query_heads + head
                            : task_.first_result * arguments_.query_heads + head * task_.parts + task_.part;
 #pragma unroll
-      for (int channel = lane_index(); channel < kHeadSize; channel += kWarpThreads) {
-        float sum = 0;
+      for (int channel = 2 * lane_index(); channel < kHeadSize; channel += 2 * kWarpThreads) {
+        float2 sum{};
 #pragma unroll
-        for (int warp = 0; warp < kAttentionWarps; ++warp)
-          sum += shares[warp] * result(row, warp).outputs[channel];
+        for (int warp = 0; warp < kKeyParts; ++warp) {
+          const float2 part = *reinterpret_cast<const float2*>(&result(row, warp).outputs[channel]);
+          sum = make_float2(sum.x + shares[warp] * part.x, sum.y + shares[warp] * part.y);
+        }
+        sum = make_float2(sum.x * inverse, sum.y * inverse);
         if (task_.parts == 1) {
-          static_cast<T*>(arguments_.out)[slot * kHeadSize + channel] = T(sum * inverse);
+          *reinterpret_cast<std::uint32_t*>(static_cast<T*>(arguments_.out) + slot * kHeadSize + channel) =
+              gated_pair<T>(sum, arguments_.gates, task_.sequence, head, channel);
         } else {
-          arguments_.results.outputs[slot * kHeadSize + channel] = sum * inverse;
+          *reinterpret_cast<float2*>(arguments_.results.outputs + slot * kHeadSize + channel) = sum;
         }
       }
       if (task_.parts > 1 && lane_index() == 0)
@@ -252,7 +261,8 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
   TaskList merges{call.tasks + plan.decode_tasks, plan.merge_tasks};
   if (call.tasks == nullptr) {
     const int bits = occupancy_bits(call.head_size, std::max(common.key_pages.bits, common.value_pages.bits));
-    splits = choose_splits(common.sequences * head_blocks, common.page_table_width, bits, multiprocessors);
+    splits = choose_splits(common.sequences * head_blocks,
+                           most_seen_pages(common.page_table_width, common.window), bits, multiprocessors);
     blocks = dim3(splits, head_blocks, common.sequences);
     merges = {nullptr, common.sequences};
   }
@@ -262,10 +272,15 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
   const DecodeArguments arguments{common, {splits, outputs, outputs + results * call.head_size}, call.tasks};
   with_type(call.dtype, [&]<class T>() {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
-      if (common.key_pages.bits != common.value_pages.bits)
-        return launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
-      with_bits(common.key_pages.bits,
-                [&]<int kBits>() { launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments); });
+      // The largest heads are rare, and not worth a kernel for each width.
+      if constexpr (kHeadSize <= 256) {
+        if (common.key_pages.bits == common.value_pages.bits) {
+          return with_bits(common.key_pages.bits, [&]<int kBits>() {
+            launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments);
+          });
+        }
+      }
+      launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
     });
   });
   if (splits > 1) merge_splits(call, arguments.results, merges);

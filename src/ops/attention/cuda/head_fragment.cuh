@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "device/cuda/numeric.cuh"
-#include "ops/attention/kv_page.h"
+#include "ops/attention/cuda/arguments.h"
 
 namespace halfbyte::cuda {
 
@@ -39,16 +39,22 @@ struct HeadFragment {
     return i / 2 * 2 * kWarpThreads + 2 * lane + i % 2;
   }
   static __device__ bool exists(int i) { return pair_index(i) < kHalf; }
+  static __device__ int channel(const NewHeads& heads, int i, bool high) {
+    return given_channel(kHeadSize, heads.turned_pairs, pair_index(i / 2 * 2), high) + i % 2;
+  }
 
+  /// In the pages' order of channels.
   template <class T>
-  static __device__ HeadFragment load(const T* head) {
+  static __device__ HeadFragment load(const NewHeads& heads, int token, int index) {
+    const T* head = heads.at<T>(token, index);
     HeadFragment fragment;
 #pragma unroll
     for (int i = 0; i < kPairs; i += 2) {
       if (!exists(i)) continue;
-      const float2 low = unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i)));
+      const float2 low =
+          unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + channel(heads, i, false)));
       const float2 high =
-          unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + pair_index(i) + kHalf));
+          unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(head + channel(heads, i, true)));
       fragment.pairs[i] = make_float2(low.x, high.x);
       fragment.pairs[i + 1] = make_float2(low.y, high.y);
     }
@@ -73,9 +79,10 @@ struct HeadFragment {
     });
   }
 
-  /// Does nothing without a weight.
-  __device__ void normalize(const float* weight, float epsilon) {
-    if (weight == nullptr) return;
+  /// If the heads that it came from ask for that.
+  __device__ void normalize(const NewHeads& heads, float epsilon) {
+    if (!heads.normalized) return;
+    const float* weight = heads.norm_weight;
     float squares = 0;
 #pragma unroll
     for (const float2 pair : pairs) squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
@@ -83,9 +90,14 @@ struct HeadFragment {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if (!exists(i)) continue;
-      pairs[i].x = __fmul_rn(pairs[i].x * factor, weight[pair_index(i)]);
-      pairs[i].y = __fmul_rn(pairs[i].y * factor, weight[pair_index(i) + kHalf]);
+      pairs[i].x = __fmul_rn(pairs[i].x * factor, weight != nullptr ? weight[channel(heads, i, false)] : 1);
+      pairs[i].y = __fmul_rn(pairs[i].y * factor, weight != nullptr ? weight[channel(heads, i, true)] : 1);
     }
+  }
+
+  __device__ void turn(const HeadFragment& turns) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = turned(pairs[i], turns.pairs[i]);
   }
 
   /// Multiplies by the Hadamard matrix of ops/attention/kv_page.h.
@@ -116,26 +128,40 @@ struct HeadFragment {
   }
 };
 
-/// The rotary embedding of a warp's heads. Without frequencies it changes nothing.
+/// The rotary embedding of one sequence's heads. Pairs that do not turn have the frequency 0.
 template <int kHeadSize>
 class Rotary {
  public:
   using Fragment = HeadFragment<kHeadSize>;
 
-  __device__ explicit Rotary(const float* frequencies) {
+  __device__ Rotary(const AttentionArguments& arguments, int sequence) {
+    const int turned = arguments.keys.turned_pairs;
+    const float* frequencies = arguments.rope_frequencies;
+    if (arguments.rope_tables != nullptr) frequencies += arguments.rope_tables[sequence] * turned;
 #pragma unroll
-    for (int i = 0; i < Fragment::kPairs; ++i) {
-      frequencies_[i] =
-          frequencies != nullptr && Fragment::exists(i) ? frequencies[Fragment::pair_index(i)] : 0;
-    }
+    for (int i = 0; i < Fragment::kPairs; ++i)
+      frequencies_[i] = Fragment::pair_index(i) < turned ? frequencies[Fragment::pair_index(i)] : 0;
   }
 
   __device__ float frequency(int i) const { return frequencies_[i]; }
 
-  __device__ void apply(Fragment& head, int position) const {
+  /// Each pair's cosine and sine.
+  __device__ Fragment key_turns(int position) const {
+    Fragment turns;
 #pragma unroll
-    for (int i = 0; i < Fragment::kPairs; ++i)
-      head.pairs[i] = turned(head.pairs[i], rotation_at(position, frequencies_[i]));
+    for (int i = 0; i < Fragment::kPairs; ++i) turns.pairs[i] = rotation_at(position, frequencies_[i]);
+    return turns;
+  }
+
+  __device__ Fragment query_turns(const AttentionArguments& arguments, int position) const {
+    Fragment turns = key_turns(position);
+#pragma unroll
+    for (int i = 0; i < Fragment::kPairs; ++i) {
+      const float factor =
+          Fragment::pair_index(i) < arguments.keys.turned_pairs ? arguments.turned_factor : 1;
+      turns.pairs[i] = make_float2(turns.pairs[i].x * factor, turns.pairs[i].y * factor);
+    }
+    return turns;
   }
 
  private:

@@ -4,7 +4,7 @@
 #include "device/cuda/numeric.cuh"
 #include "device/cuda/ptx/approximate.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
-#include "ops/attention/cuda/arguments.h"
+#include "ops/attention/cuda/scores.cuh"
 #include "ops/attention/cuda/splits.h"
 
 namespace halfbyte::cuda {
@@ -18,6 +18,7 @@ struct Arguments {
   SplitResults results;
   const AttentionTask* tasks;
   void* out;
+  NewHeads gates;
   int query_heads;
   int head_size;
 };
@@ -75,8 +76,8 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
   auto* out = reinterpret_cast<std::uint32_t*>(
       static_cast<T*>(arguments.out) +
       (std::int64_t{task.sequence} * arguments.query_heads + head) * arguments.head_size + channel);
-  out[0] = pack_pair<T>(sum.x, sum.y);
-  out[1] = pack_pair<T>(sum.z, sum.w);
+  out[0] = gated_pair<T>(make_float2(sum.x, sum.y), arguments.gates, task.sequence, head, channel);
+  out[1] = gated_pair<T>(make_float2(sum.z, sum.w), arguments.gates, task.sequence, head, channel + 2);
 }
 
 }  // namespace
@@ -85,9 +86,9 @@ void merge_splits(const AttentionLaunch& call, const SplitResults& results, Task
   const Grid grid{dim3(merges.count * call.arguments.query_heads, ceil_div(call.head_size, 4 * kVec4s)),
                   ceil_div(results.splits, kThreadSplits) * kWarpThreads};
   with_type(call.dtype, [&]<class T>() {
-    launch<merge_splits_kernel<T>>(
-        call.queue, grid,
-        Arguments{results, merges.tasks, call.arguments.out, call.arguments.query_heads, call.head_size});
+    launch<merge_splits_kernel<T>>(call.queue, grid,
+                                   Arguments{results, merges.tasks, call.arguments.out, call.arguments.gates,
+                                             call.arguments.query_heads, call.head_size});
   });
 }
 

@@ -27,10 +27,13 @@ class PageWriter {
         page_(arguments.pages_of(token.sequence)[token.position / kPageTokens]),
         slot_(token.position % kPageTokens) {}
 
-  __device__ void write_value(const Fragment& value) const { write_row(value, arguments_.value_pages); }
+  __device__ void write_value(Fragment value) const {
+    value.normalize(arguments_.values, arguments_.norm_epsilon);
+    write_row(value, arguments_.value_pages);
+  }
 
   __device__ void write_key(Fragment key) const {
-    key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
+    key.normalize(arguments_.keys, arguments_.norm_epsilon);
     const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
     if (layout.quantized()) {
       auto* entries = reinterpret_cast<KeyOffset*>(arguments_.key_pages.at(page_, token_.kv_head) +
@@ -45,15 +48,15 @@ class PageWriter {
         key.pairs[i] = make_float2(key.pairs[i].x - offsets.pairs[i].x, key.pairs[i].y - offsets.pairs[i].y);
       }
     }
-    rotary_.apply(key, token_.position);
+    key.turn(rotary_.key_turns(token_.position));
     if (layout.quantized()) key.spread();
     write_row(key, arguments_.key_pages);
   }
 
  private:
   __device__ Fragment normalized_key(int row) const {
-    Fragment key = Fragment::load(arguments_.keys.at<T, kHeadSize>(row, token_.kv_head));
-    key.normalize(arguments_.keys.norm_weight, arguments_.norm_epsilon);
+    Fragment key = Fragment::template load<T>(arguments_.keys, row, token_.kv_head);
+    key.normalize(arguments_.keys, arguments_.norm_epsilon);
     return key;
   }
 

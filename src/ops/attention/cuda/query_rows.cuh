@@ -26,11 +26,8 @@ struct QueryRows {
       : rotated(reinterpret_cast<Row*>(memory)),
         operand(rotated + (arguments.key_pages.bits < 16 ? kQueryRows : 0)) {}
 
-  /// Called by a whole warp.
-  __device__ void set(const AttentionArguments& arguments, int row, HeadFragment<kHeadSize> query,
-                      const Rotary<kHeadSize>& rotary, int position) const {
-    query.normalize(arguments.queries.norm_weight, arguments.norm_epsilon);
-    rotary.apply(query, position);
+  /// Called by a whole warp, with a rotated query.
+  __device__ void set(const AttentionArguments& arguments, int row, HeadFragment<kHeadSize> query) const {
     query.store(rotated[row].values);
     if (operand == rotated) return;
     query.spread();

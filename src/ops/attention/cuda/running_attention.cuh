@@ -10,20 +10,22 @@
 #include "device/cuda/ptx/mma.cuh"
 #include "device/cuda/with_bits.h"
 #include "ops/attention/cuda/query_rows.cuh"
+#include "ops/attention/cuda/scores.cuh"
 
 namespace halfbyte::cuda {
 
-/// The running maximum before any key. It is finite, so that a row with nothing visible makes no NaN.
-inline constexpr float kNoScore = -1e30F;
-
-/// The warp takes `kKeys` slots of each page, from `first_slot`. Rows 0 and 1 are a lane's two, lane / 4 and
-/// lane / 4 + 8.
+/// The warp takes `kKeys` slots of each page, from `first_slot`, and one of the values' `channel_parts`.
 template <class T, int kHeadSize, int kKeys>
 class RunningAttention {
  public:
+  static constexpr int kChannels = kHeadSize / channel_parts(kHeadSize);
+
   __device__ RunningAttention(const AttentionArguments& arguments, QueryRows<T, kHeadSize> queries,
-                              int first_slot)
-      : arguments_(arguments), queries_(queries), first_slot_(first_slot) {}
+                              int first_slot, int channel_part)
+      : arguments_(arguments),
+        queries_(queries),
+        first_slot_(first_slot),
+        first_channel_(kChannels < kHeadSize ? channel_part * kChannels : 0) {}
 
   /// `keys` is a SharedPage. A row sees the positions below `visible[row]`.
   __device__ void add_keys(const std::byte* keys, int page, const int (&visible)[2]) {
@@ -40,13 +42,7 @@ class RunningAttention {
       const SharedPage layout{{kHeadSize, arguments_.key_pages.bits, true}};
       add_offsets(reinterpret_cast<const KeyOffset*>(keys + layout.offsets_byte()), first_position);
     }
-    if (__any_sync(kAllLanes, min(visible[0], visible[1]) < first_position + kKeys)) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        if (first_position + i / 4 * 8 + lane_index() % 4 * 2 + i % 2 >= visible[i % 4 / 2])
-          scores_[i / 4][i % 4] = -INFINITY;
-      }
-    }
+    cap_and_mask<kKeys>(&scores_[0][0], arguments_, first_position, visible);
   }
 
   /// The values of the keys last added.
@@ -54,7 +50,7 @@ class RunningAttention {
     branch_on_bits(arguments_.value_pages.bits, [&]<int kBits>() {
       constexpr SharedPage kPage{{kHeadSize, kBits}};
       weigh<(kBits < 16)>(values + kPage.scales_byte());
-      multiply_values<kBits>(values);
+      multiply_values<kBits>(values + first_channel_ * kBits / 8);
     });
   }
 
@@ -71,14 +67,14 @@ class RunningAttention {
     branch_on_bits(arguments_.value_pages.bits, [&]<int kBits>() {
       const int column = lane_index() % 4 * 2;
 #pragma unroll
-      for (int block = 0; block < kHeadSize / 8; ++block) {
+      for (int block = 0; block < kChannels / 8; ++block) {
         if constexpr (kBits == 16) {
-          function(value_channel(kBits, block, column),
+          function(first_channel_ + value_channel(kBits, block, column),
                    make_float2(outputs_[block][2 * row], outputs_[block][2 * row + 1]));
         } else {  // Neighbouring channels are in neighbouring blocks.
           const int even = block / 2 * 2;
           const int i = 2 * row + block % 2;
-          function(value_channel(kBits, even, column + block % 2),
+          function(first_channel_ + value_channel(kBits, even, column + block % 2),
                    make_float2(outputs_[even][i] / kCentredStep, outputs_[even + 1][i] / kCentredStep));
         }
       }
@@ -139,9 +135,7 @@ class RunningAttention {
     }
   }
 
-  /// Adds the queries' products with the page's offsets, as one more tensor core step whose k runs over their
-  /// pairs. The offsets are far larger than the differences between scores, so each is split into two 16-bit
-  /// parts.
+  /// Adds the queries' products with the page's offsets.
   __device__ void add_offsets(const KeyOffset* entries, int first_position) {
 #pragma unroll 1
     for (int first = 0; first < kKeyOffsets && (entries[first].low != 0 || entries[first].high != 0);
@@ -156,13 +150,8 @@ class RunningAttention {
       }
 #pragma unroll
       for (int block = 0; block < kKeys / 8; ++block) {
-        const float2 offset =
-            turned(make_float2(entry.low, entry.high),
-                   rotation_at(first_position + block * 8 + lane_index() / 4, entry.frequency));
-        const std::uint32_t head = pack_pair<T>(offset.x, offset.y);
-        const float2 rounded = unpack_pair<T>(head);
-        ptx::mma_m16n8k16<T>(scores_[block], a, head,
-                             pack_pair<T>(offset.x - rounded.x, offset.y - rounded.y));
+        const uint2 b = turned_offset<T>(entry, first_position + block * 8 + lane_index() / 4);
+        ptx::mma_m16n8k16<T>(scores_[block], a, b.x, b.y);
       }
     }
   }
@@ -216,7 +205,7 @@ class RunningAttention {
   template <int kBits>
   __device__ void multiply_values(const std::byte* values) {
     constexpr int kPerUnit = 16 / kBits;
-    constexpr int kRowBytes = kHeadSize * kBits / 8;
+    constexpr int kRowBytes = kChannels * kBits / 8;
 #pragma unroll
     for (int slot = 0; slot < kKeys; slot += 16) {
       std::uint32_t weights[4];
@@ -234,7 +223,7 @@ class RunningAttention {
           const auto b = [&](int keys) {
             return centred_codes<T, kBits>(words[i / kPerUnit * 2 + keys], i % kPerUnit);
           };
-          if (block < kHeadSize / 8) ptx::mma_m16n8k16<T>(outputs_[block], weights, b(0), b(1));
+          if (block < kChannels / 8) ptx::mma_m16n8k16<T>(outputs_[block], weights, b(0), b(1));
         }
       }
     }
@@ -243,8 +232,9 @@ class RunningAttention {
   const AttentionArguments& arguments_;
   QueryRows<T, kHeadSize> queries_;
   int first_slot_;
+  int first_channel_;
   float scores_[kKeys / 8][4];
-  float outputs_[kHeadSize / 8][4] = {};
+  float outputs_[kChannels / 8][4] = {};
   float maxima_[2] = {kNoScore, kNoScore};
   float totals_[2] = {};
 };

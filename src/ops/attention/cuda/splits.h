@@ -4,15 +4,25 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "ops/attention/kv_page.h"
 
 namespace halfbyte::cuda {
 
 /// The queries of one warp's tensor core operand.
 inline constexpr int kQueryRows = 16;
 
-/// The pairs of a token and a query head in one block of the prompt kernel.
-inline constexpr int kPromptTileRows = 64;
+/// A warp's registers hold the outputs of up to 256 channels, so several share a larger head.
+HALFBYTE_HOST_DEVICE constexpr int channel_parts(int head_size) { return ceil_div(head_size, 256); }
+
+/// The pairs of a token and a query head in one tile of a prompt kernel.
+HALFBYTE_HOST_DEVICE constexpr int prompt_tile_rows(int head_size, bool hopper) {
+  return (hopper ? 8 : 4) * kQueryRows / channel_parts(head_size);
+}
+
+/// Of a sequence of up to `pages` pages, for one query.
+constexpr int most_seen_pages(int pages, int window) {
+  return window == 0 ? pages : std::min(pages, window / kPageTokens + 2);
+}
 
 inline constexpr int kMaxSplits = 64;
 

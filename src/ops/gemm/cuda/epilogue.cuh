@@ -14,6 +14,7 @@
 
 #include "device/cuda/numeric.cuh"
 #include "device/cuda/ptx/cp_async.cuh"
+#include "device/cuda/ptx/max.cuh"
 #include "ops/gemm/cuda/output.h"
 
 namespace halfbyte::cuda {
@@ -25,6 +26,12 @@ struct Place {
 };
 
 __device__ inline float silu(float x) { return __fdividef(x, 1.0F + __expf(-x)); }
+
+__device__ inline float gated(const Gating& gating, float gate, float up) {
+  const float g = -ptx::max_nan(-gate, -gating.limit);
+  const float u = -ptx::max_nan(-ptx::max_nan(up, -gating.limit), -gating.limit);
+  return __fdividef(g, 1.0F + __expf(-g * fmaf(gating.cubic * g, g, gating.slope))) * (u + gating.shift);
+}
 
 /// Reads and writes pairs as single words, if `Output::paired`.
 template <class T>
@@ -115,7 +122,9 @@ struct CombineWithOperand {
   }
   __device__ float2 apply(float2 pair, float2 operand) const {
     if (combine == Combine::residual) return make_float2(pair.x + operand.x, pair.y + operand.y);
-    if (combine == Combine::gate) return make_float2(pair.x * silu(operand.x), pair.y * silu(operand.y));
+    if (combine == Combine::gate)
+      return make_float2(gated(access.out.gating, operand.x, pair.x),
+                         gated(access.out.gating, operand.y, pair.y));
     return pair;
   }
 };
@@ -128,7 +137,7 @@ struct Store {
 
   __device__ void operator()(Place at, float2 pair) const {
     if (combine == Combine::swiglu) {
-      access.write(at.token, at.channel / 2, silu(pair.x) * pair.y);
+      access.write(at.token, at.channel / 2, gated(access.out.gating, pair.x, pair.y));
     } else {
       access.write_pair(at, pair);
     }

@@ -32,6 +32,7 @@ struct Output {
   Combine combine;
   bool float32;  ///< The type of y and operand; otherwise that of the activations.
   bool paired;   ///< Channels 2i and 2i + 1 always form one aligned vector.
+  Gating gating;
 };
 
 inline Output make_output(const GemmCall& call, std::int64_t channels, const ChannelAffine* affine) {
@@ -51,7 +52,8 @@ inline Output make_output(const GemmCall& call, std::int64_t channels, const Cha
           static_cast<int>(channels),
           combine_of(call.epilogue),
           float32,
-          channels % 2 == 0 && pair_aligned(call.y) && pair_aligned(operand)};
+          channels % 2 == 0 && pair_aligned(call.y) && pair_aligned(operand),
+          call.epilogue.gating};
 }
 
 }  // namespace halfbyte::cuda

@@ -44,7 +44,12 @@ void choose_experts(const float* logits, const ExpertsConfig& config, std::int32
 void route_token(const DispatchCall& call, std::int64_t token) {
   auto* experts = row_of<std::int32_t>(call.pair_rows, token);
   auto* weights = row_of<float>(call.pair_weights, token);
-  if (call.logits) return choose_experts(row_of<float>(call.logits, token), call.config, experts, weights);
+  if (call.logits) {
+    choose_experts(row_of<float>(call.logits, token), call.config, experts, weights);
+    for (int slot = 0; call.expert_scales && slot < call.config.top_k; ++slot)
+      weights[slot] *= static_cast<const float*>(call.expert_scales.data)[experts[slot]];
+    return;
+  }
   const auto& [numbers, given] = call.routing;
   for (int slot = 0; slot < call.config.top_k; ++slot) {
     const std::int64_t number = expert_number(numbers.data, numbers.dtype, token * numbers.strides[0] + slot);

@@ -2,11 +2,8 @@
 //
 // Many tokens take three kernels: one routes chunks of tokens and counts their pairs, one adds up the counts,
 // and one copies. The order of an expert's rows may differ from run to run, which changes no bit of a result.
-// Up to 16 tokens take one kernel, in which every block routes all tokens for itself. The GEMMs
-// cannot fetch weights ahead, as others do. So where L2 holds all that were chosen, further blocks ask for
-// them.
+// Up to 64 tokens take one kernel, in which every block routes all tokens for itself.
 #include "device/cuda/launch.h"
-#include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/warp_scan.cuh"
 #include "ops/moe/cuda/routing.cuh"
@@ -19,15 +16,7 @@ constexpr int kMaxExperts = ExpertsConfig::kMaxExperts;
 constexpr int kMaxTopK = ExpertsConfig::kMaxTopK;
 constexpr int kCopyThreads = 512;
 constexpr int kCopyWarps = kCopyThreads / kWarpThreads;
-constexpr int kFewTokens = kCopyWarps;
-constexpr int kPrefetchBlocks = 64;
-constexpr std::int64_t kMostPrefetchedBytes = 24 << 20;  ///< Half of an H100's L2.
-
-/// One projection of every expert.
-struct Stack {
-  const std::byte* matrices;
-  std::int64_t matrix_bytes;
-};
+constexpr int kFewTokens = 64;
 
 struct Arguments {
   Router router;
@@ -40,22 +29,7 @@ struct Arguments {
   float* pair_weights;
   std::int32_t* row_starts;
   std::int32_t* counts;
-  std::array<Stack, 3> stacks;
 };
-
-/// A warp asks for one share of each matrix that its token chose.
-__device__ void prefetch_weights(const Arguments& arguments, int token, int share) {
-  const int place = arguments.router.route(token).place;
-#pragma unroll
-  for (const auto& [matrices, matrix_bytes] : arguments.stacks) {
-    const int bytes = static_cast<int>(matrix_bytes);
-    const int most = round_up(ceil_div(bytes, kPrefetchBlocks), 128);
-    const int own = min(most, bytes - share * most);
-    if (place >= 0 && own > 0)
-      ptx::cp_async_bulk_prefetch_l2(matrices + place * matrix_bytes + share * most, own);
-    __syncwarp();
-  }
-}
 
 /// One block's copy of one token. Both kernels that copy use it, so a row's bits do not depend on its batch.
 template <bool kWhole>
@@ -123,8 +97,8 @@ class TokenCopy {
   Vec4 first_weights_{};
 };
 
-/// One block copies one token, and each of its warps routes one. A pair's row is the number of pairs that
-/// sort before it.
+/// One block copies one token, and its warps route all of them. A pair's row is the number of pairs that sort
+/// before it.
 template <bool kWhole>
 __global__ void __launch_bounds__(kCopyThreads)
     dispatch_few_kernel(const __grid_constant__ Arguments arguments) {
@@ -139,35 +113,36 @@ __global__ void __launch_bounds__(kCopyThreads)
   const int pairs = arguments.tokens * top_k;
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
-  if (token >= arguments.tokens) {
-    if (warp < arguments.tokens) prefetch_weights(arguments, warp, token - arguments.tokens);
-    return;
-  }
 
   const TokenCopy<kWhole> copy(arguments, squares);
-  if (warp < arguments.tokens) {
-    const RoutedPair pair = arguments.router.route(warp);
-    if (lane < top_k) places[warp * top_k + lane] = pair.place < 0 ? experts : pair.place;
-    if (lane < top_k && warp == token) arguments.pair_weights[token * top_k + lane] = pair.weight;
+#pragma unroll 1
+  for (int other = warp; other < arguments.tokens; other += kCopyWarps) {
+    const RoutedPair pair = arguments.router.route(other);
+    if (lane < top_k) places[other * top_k + lane] = pair.place < 0 ? experts : pair.place;
+    if (lane < top_k && other == token) arguments.pair_weights[token * top_k + lane] = pair.weight;
   }
   copy.add_squares();
   __syncthreads();
 
+  // Pairs at `place` itself count if their number is below `end`.
+  const auto pairs_before = [&](int place, int end) {
+    int count = 0;
+#pragma unroll 4
+    for (int other = lane; other - lane < pairs; other += kWarpThreads)
+      count +=
+          __popc(__ballot_sync(kAllLanes, other < pairs && places[other] < place + (other < end ? 1 : 0)));
+    return count;
+  };
   for (int slot = warp; slot < top_k; slot += kCopyWarps) {
     const int own = token * top_k + slot;
-    int row = 0;
-    for (int other = lane; other - lane < pairs; other += kWarpThreads) {
-      const bool earlier = other < pairs && places[other] < places[own] + (other < own ? 1 : 0);
-      row += __popc(__ballot_sync(kAllLanes, earlier));
-    }
+    const int row = pairs_before(places[own], own);
     if (lane == 0) arguments.pair_rows[own] = rows[slot] = places[own] == experts ? -1 : row;
   }
-  // The last warps have the least to do.
-  for (int place = kCopyThreads - 1 - threadIdx.x; token == 0 && place <= experts; place += kCopyThreads) {
-    int start = 0;
-#pragma unroll 8
-    for (int other = 0; other < pairs; ++other) start += places[other] < place ? 1 : 0;
-    arguments.row_starts[place] = start;
+  // The blocks share the starts. Their last warps have the least to do.
+  for (int place = (kCopyWarps - 1 - warp) * arguments.tokens + token; place <= experts;
+       place += kCopyWarps * arguments.tokens) {
+    const int start = pairs_before(place, 0);
+    if (lane == 0) arguments.row_starts[place] = start;
   }
   __syncthreads();
   copy.store(rows);
@@ -255,14 +230,8 @@ __global__ void __launch_bounds__(kCopyThreads) scatter_kernel(const __grid_cons
 
 template <bool kWhole>
 void launch_kernels(const Queue& queue, const Arguments& arguments) {
-  if (arguments.tokens <= kFewTokens) {
-    std::int64_t chosen_bytes = 0;
-    for (const Stack& stack : arguments.stacks)
-      chosen_bytes += stack.matrix_bytes * arguments.tokens * arguments.router.config.top_k;
-    const bool prefetches = chosen_bytes > 0 && chosen_bytes <= kMostPrefetchedBytes;
-    const Grid grid{dim3(arguments.tokens + (prefetches ? kPrefetchBlocks : 0)), kCopyThreads};
-    return launch<dispatch_few_kernel<kWhole>>(queue, grid, arguments);
-  }
+  if (arguments.tokens <= kFewTokens)
+    return launch<dispatch_few_kernel<kWhole>>(queue, {dim3(arguments.tokens), kCopyThreads}, arguments);
   launch<route_kernel>(queue, {dim3(ceil_div(arguments.tokens, kChunkTokens)), kChunkTokens * kWarpThreads},
                        arguments);
   launch<add_counts_kernel>(queue, {dim3(1), round_up(arguments.router.config.experts, kWarpThreads)},
@@ -273,10 +242,6 @@ void launch_kernels(const Queue& queue, const Arguments& arguments) {
 }  // namespace
 
 void dispatch_tokens(const DispatchCall& call) {
-  const auto stack = [&](int index) {
-    const TensorView& weights = call.weights.at(index);
-    return weights ? Stack{static_cast<const std::byte*>(weights.data), weights.shape[1]} : Stack{};
-  };
   const Arguments arguments{Router(call),
                             FloatRows(call.x),
                             FloatRows(call.norm_weight),
@@ -286,8 +251,7 @@ void dispatch_tokens(const DispatchCall& call) {
                             static_cast<std::int32_t*>(call.pair_rows.data),
                             static_cast<float*>(call.pair_weights.data),
                             static_cast<std::int32_t*>(call.row_starts.data),
-                            static_cast<std::int32_t*>(call.counts.data),
-                            {stack(0), stack(1), stack(2)}};
+                            static_cast<std::int32_t*>(call.counts.data)};
   const bool whole = arguments.x.in_units_of(4) && arguments.norm_weight.in_units_of(4);
   (whole ? launch_kernels<true> : launch_kernels<false>)({call.x.device, call.stream}, arguments);
 }

@@ -27,7 +27,8 @@ class Router {
         number_stride_(call.routing.experts.strides[0]),
         number_dtype_(call.routing.experts.dtype),
         weights_(call.routing.weights),
-        places_(static_cast<const std::int32_t*>(call.places.data)) {}
+        places_(static_cast<const std::int32_t*>(call.places.data)),
+        scales_(static_cast<const float*>(call.expert_scales.data)) {}
 
   /// Called by a whole warp.
   __device__ RoutedPair route(int token) const {
@@ -94,6 +95,7 @@ class Router {
       for (int i = 0; i < kHeld; ++i) total += expf(keys[i] - top);
     }
     pair.weight /= warp_sum(total);
+    if (scales_ != nullptr && pair.place >= 0) pair.weight *= scales_[pair.place];
     return pair;
   }
 
@@ -103,6 +105,7 @@ class Router {
   DType number_dtype_;
   FloatRows weights_;
   const std::int32_t* places_;
+  const float* scales_;
 };
 
 }  // namespace halfbyte::cuda

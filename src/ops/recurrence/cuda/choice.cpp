@@ -14,8 +14,7 @@ bool takes_one_token_kernel(const rwkv::StateUpdateCall& call) {
 }
 
 int blocks_per_head(std::int64_t rows, std::int64_t sequences, std::int64_t heads, const GpuInfo& gpu) {
-  constexpr std::int64_t kLeastTokens = 32;
-  if (rows < kLeastTokens * sequences) return 1;
+  if (!has_long_runs(rows, sequences)) return 1;
   // Half a head takes half the time, so two rounds of halves never lose, and gain if the prompts are uneven.
   const std::int64_t room = gpu.multiprocessors / (sequences * heads);
   return room >= 4 ? 4 : room >= 1 ? 2 : 1;

@@ -55,6 +55,38 @@ struct alignas(16) HeadToken {
   float v[rwkv::kHeadSize];
 };
 
+struct MixedKeys {
+  Octet k, n, minus_na;
+  float bonus;  ///< Of the whole head.
+};
+
+/// From the inputs `receptance`, `key` and `rate`.
+template <class Parameter>
+__device__ MixedKeys mix_keys(const Octet& r, Octet k, Octet a, Parameter parameter) {
+  const Octet a0 = parameter(kA0);
+  const Octet k_a = parameter(kKA);
+  const Octet r_k = parameter(kRK);
+  Octet n = parameter(kKK);
+  float squares = 0;
+  float bonus = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    a.at[i] = sigmoid(a0.at[i] + a.at[i]);
+    n.at[i] *= k.at[i];
+    k.at[i] *= fmaf(a.at[i], k_a.at[i], 1 - k_a.at[i]);
+    squares = fmaf(n.at[i], n.at[i], squares);
+    bonus = fmaf(r.at[i] * k.at[i], r_k.at[i], bonus);
+  }
+  const float factor =
+      rsqrtf(fmaxf(warp_sum<kTokenLanes>(squares), rwkv::kLeastKeyNorm * rwkv::kLeastKeyNorm));
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    n.at[i] *= factor;
+    a.at[i] *= -n.at[i];
+  }
+  return {k, n, a, warp_sum<kTokenLanes>(bonus)};
+}
+
 /// Returns the head's bonus. If it `writes`, the lane's channels go into `token`, from `first`.
 /// `parameter(which)` gives those of a `HeadParameter`.
 template <class Parameter>
@@ -73,34 +105,12 @@ __device__ float prepare_token(const uint4 (&inputs)[kHeadInputs], DType dtype, 
   write(token.w, w);
 
   const Octet r = input(kReceptance);
-  const Octet a0 = parameter(kA0);
-  const Octet k_a = parameter(kKA);
-  const Octet r_k = parameter(kRK);
-  Octet a = input(kRate);
-  Octet k = input(kKey);
-  Octet n = parameter(kKK);
-  float squares = 0;
-  float bonus = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    a.at[i] = sigmoid(a0.at[i] + a.at[i]);
-    n.at[i] *= k.at[i];
-    k.at[i] *= fmaf(a.at[i], k_a.at[i], 1 - k_a.at[i]);
-    squares = fmaf(n.at[i], n.at[i], squares);
-    bonus = fmaf(r.at[i] * k.at[i], r_k.at[i], bonus);
-  }
   write(token.r, r);
-  write(token.k, k);
-  const float factor =
-      rsqrtf(fmaxf(warp_sum<kTokenLanes>(squares), rwkv::kLeastKeyNorm * rwkv::kLeastKeyNorm));
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    n.at[i] *= factor;
-    a.at[i] *= -n.at[i];
-  }
-  write(token.n, n);
-  write(token.minus_na, a);
-  return warp_sum<kTokenLanes>(bonus);
+  const MixedKeys keys = mix_keys(r, input(kKey), input(kRate), parameter);
+  write(token.k, keys.k);
+  write(token.n, keys.n);
+  write(token.minus_na, keys.minus_na);
+  return keys.bonus;
 }
 
 /// The lane's channels of `out`, in a 16-bit type.

@@ -81,7 +81,8 @@ void check_offsets(const std::byte* found_bytes, const std::byte* expected_bytes
 }
 
 /// Adds the number of codes that are one step off to `ties`.
-void check_row(const Slot& slot, const Bytes& found, const Bytes& expected, std::int64_t& ties) {
+void check_row(const Slot& slot, bool computed, const Bytes& found, const Bytes& expected,
+               std::int64_t& ties) {
   const std::vector<double> numbers = slot.numbers(found);
   const std::vector<double> wanted = slot.numbers(expected);
   const double step = std::abs(slot.scale(expected));
@@ -89,10 +90,11 @@ void check_row(const Slot& slot, const Bytes& found, const Bytes& expected, std:
     ASSERT_TRUE(std::isnan(slot.scale(found))) << "the scale is " << slot.scale(found);
     return;
   }
-  // Values need no arithmetic. What is left of a key without its offsets keeps the whole key's error.
-  ASSERT_NEAR(std::abs(slot.scale(found)), step, slot.layout.keys ? 1e-3 * step : 0) << "the scale";
-  const double slack = slot.layout.keys ? kRowError * largest_of(wanted) : 0;
-  const double relative = slot.layout.keys && !slot.layout.quantized() ? 2 * unit_roundoff(slot.dtype) : 0;
+  // Values without a norm need no arithmetic. What is left of a key without its offsets keeps the whole key's
+  // error.
+  ASSERT_NEAR(std::abs(slot.scale(found)), step, computed ? 1e-3 * step : 0) << "the scale";
+  const double slack = computed ? kRowError * largest_of(wanted) : 0;
+  const double relative = computed && !slot.layout.quantized() ? 2 * unit_roundoff(slot.dtype) : 0;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     const double error = std::abs(numbers[i] - wanted[i]);
     if (error <= 1.2 * step + slack + relative * std::abs(wanted[i])) {
@@ -119,7 +121,9 @@ void check_pages(const AttentionProblem& problem, const Cache& cache, const Byte
               << where();
           accept(slot.offsets_byte, kKeyOffsets * sizeof(KeyOffset));
         }
-        ASSERT_NO_FATAL_FAILURE(check_row(slot, found, expected, ties)) << where();
+        ASSERT_NO_FATAL_FAILURE(
+            check_row(slot, cache.layout.keys || spec.normalize_values, found, expected, ties))
+            << where();
         accept(slot.codes_byte, cache.layout.row_bytes());
         if (cache.layout.quantized()) accept(slot.scale_byte, 4);
       }

@@ -34,10 +34,20 @@ DeviceTensor make_rows(const AttentionSpec& spec, Place place, DType dtype, std:
 
 int stored_bits(int width, DType dtype) { return width != 0 ? width : 8 * size_of(dtype); }
 
-std::vector<float> rope_frequencies(int head_size) {
-  std::vector<float> values(head_size / 2);
-  for (int i = 0; i < head_size / 2; ++i) values[i] = static_cast<float>(std::pow(1e4, -2.0 * i / head_size));
-  return values;
+DeviceTensor rope_frequencies(const AttentionSpec& spec, Place place) {
+  const int pairs = spec.turned_pairs != 0 ? spec.turned_pairs : spec.head_size / 2;
+  std::vector<float> values(spec.two_tables ? 2 * pairs : pairs);
+  for (int i = 0; i < std::ssize(values); ++i)
+    values[i] = static_cast<float>(std::pow(1e4, -1.0 * (i % pairs) / pairs) / (i < pairs ? 1 : 3));
+  if (spec.two_tables) return {place, DType::float32, {2, pairs}, values};
+  return {place, DType::float32, {pairs}, values};
+}
+
+/// 1 for the first sequence, and then 0 and 1 in turn.
+DeviceTensor alternating(const AttentionSpec& spec, Place place) {
+  std::vector<std::int32_t> values(spec.sequences.size());
+  for (std::size_t s = 0; s < values.size(); s += 2) values[s] = 1;
+  return {place, {std::ssize(values)}, values};
 }
 
 AttentionCall make_call(const AttentionProblem& problem, TensorView (DeviceTensor::*view)() const) {
@@ -60,7 +70,15 @@ AttentionCall make_call(const AttentionProblem& problem, TensorView (DeviceTenso
           .token_starts = given(true, problem.starts),
           .lengths = given(true, problem.lengths),
           .max_new_tokens = problem.paging.most_fresh,
-          .batch_invariant = spec.invariant};
+          .batch_invariant = spec.invariant,
+          .scale = spec.scale,
+          .window = spec.window,
+          .soft_cap = spec.soft_cap,
+          .sinks = given(spec.sinks, problem.sinks),
+          .rope_tables = given(spec.two_tables, problem.rope_tables),
+          .turned_factor = spec.turned_pairs != 0 ? 1.25F : 1,
+          .normalize_values = spec.normalize_values,
+          .gated = spec.gated};
 }
 
 void fill_cache(const AttentionProblem& problem) {
@@ -111,7 +129,12 @@ std::ostream& operator<<(std::ostream& out, const AttentionSpec& spec) {
                                   {!spec.rotary, "no rotary"},
                                   {spec.invariant, "invariant"},
                                   {spec.strided, "strided"},
-                                  {spec.garbage, "garbage"}}) {
+                                  {spec.garbage, "garbage"},
+                                  {spec.window != 0, "window"},
+                                  {spec.soft_cap != 0, "soft cap"},
+                                  {spec.sinks, "sinks"},
+                                  {spec.turned_pairs != 0, "partial rope"},
+                                  {spec.gated, "gated"}}) {
     if (set) out << ", " << name;
   }
   return out;
@@ -154,11 +177,12 @@ AttentionProblem::AttentionProblem(const AttentionSpec& spec, Place place, DType
     : spec(spec),
       paging(spec),
       place(place),
-      queries(make_rows(spec, place, dtype, spec.query_heads, spec.sequences, 1)),
+      queries(make_rows(spec, place, dtype, spec.gated ? 2 * spec.query_heads : spec.query_heads,
+                        spec.sequences, 1)),
       keys(make_rows(spec, place, dtype, spec.kv_heads, spec.sequences, 2, spec.edit_key)),
       values(make_rows(spec, place, dtype, spec.kv_heads, spec.sequences, 3, spec.edit_value)),
-      out(place, dtype, {paging.starts.back(), queries.view().shape[1]}),
-      frequencies(place, DType::float32, {spec.head_size / 2}, rope_frequencies(spec.head_size)),
+      out(place, dtype, {paging.starts.back(), std::int64_t{spec.query_heads} * spec.head_size}),
+      frequencies(rope_frequencies(spec, place)),
       query_norm(place, DType::float32, {spec.head_size}, random_floats(spec.head_size, 3, kAmplitude)),
       key_norm(place, DType::float32, {spec.head_size}, random_floats(spec.head_size, 4, kAmplitude)),
       table(place, {std::ssize(paging.lengths), paging.width}, paging.table),
@@ -170,9 +194,17 @@ AttentionProblem::AttentionProblem(const AttentionSpec& spec, Place place, DType
               spec.workspace ? ops::attention_workspace_bytes(place.device, spec.query_heads, spec.head_size,
                                                               static_cast<int>(paging.lengths.size()))
                              : 0)}),
+      sinks(place, DType::float32, {spec.query_heads}, random_floats(spec.query_heads, 5, 6)),
+      rope_tables(alternating(spec, place)),
       key_cache(spec, paging.pages, place, dtype, true),
       value_cache(spec, paging.pages, place, dtype, false) {
   fill_cache(*this);
+  // Pages that no query sees must not be read.
+  for (std::int64_t s = 0; s < std::ssize(spec.sequences); ++s) {
+    std::fill_n(static_cast<std::int32_t*>(table.host().data) + s * paging.width,
+                first_seen_page(spec.sequences[s].cached, spec.window), -1000000);
+  }
+  table.reset();
 }
 
 AttentionCall AttentionProblem::call() const {

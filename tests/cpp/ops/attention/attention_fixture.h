@@ -50,6 +50,16 @@ struct AttentionSpec {
   Edit edit_key;
   Edit edit_value;
 
+  // As in AttentionCall.
+  int window = 0;
+  float soft_cap = 0;
+  double scale = 0;
+  bool sinks = false;
+  int turned_pairs = 0;  ///< If fewer than all. The queries' then get a factor.
+  bool two_tables = false;
+  bool normalize_values = false;
+  bool gated = false;
+
   friend std::ostream& operator<<(std::ostream& out, const AttentionSpec& spec);
 };
 
@@ -100,7 +110,7 @@ struct AttentionProblem {
   Paging paging;
   Place place;
   DeviceTensor queries, keys, values, out, frequencies, query_norm, key_norm, table, starts, lengths,
-      workspace;
+      workspace, sinks, rope_tables;
   Cache key_cache, value_cache;
 };
 

@@ -22,7 +22,7 @@ TEST_P(AttentionTest, SmallEveryHeadSizeAndWidth) {
 }
 
 TEST_P(AttentionTest, EveryHeadSizeAndPairOfWidths) {
-  for (const int size : {64, 96, 128, 256}) {
+  for (const int size : {64, 96, 128, 256, 512}) {
     for (const Widths widths : kAllWidths) check_decode_and_prefill({2, 1, size, {}, widths}, 90);
   }
 }
@@ -30,7 +30,7 @@ TEST_P(AttentionTest, EveryHeadSizeAndPairOfWidths) {
 TEST_P(AttentionTest, HeadSizesOfTheCpu) {
   if (on_gpu()) {
     EXPECT_EQ(error_of([&] { ops::check_head_size(place().device, 80); }),
-              "UnsupportedError: head_size: expected one of 64, 96, 128, 256 on a GPU, found 80");
+              "UnsupportedError: head_size: expected one of 64, 96, 128, 256, 512 on a GPU, found 80");
     return;
   }
   for (const int size : {2, 16, 38, 80, 512}) {

@@ -69,20 +69,23 @@ std::vector<double> product_tolerances(const Layer& layer, const GemmCall& call,
 
 /// Carries the products' tolerances through the epilogue.
 std::vector<double> epilogue_tolerances(const Layer& layer, GemmCall call, std::vector<double> tolerances) {
+  const Gating& gating = call.epilogue.gating;
+  const auto factor = [&](double gate) {
+    return std::abs(reference::gated({gating.slope, gating.cubic}, std::min<double>(gate, gating.limit), 1));
+  };
   if (call.epilogue.gate) {
     const std::int64_t columns = call.y.shape[1];
     for (std::int64_t i = 0; i < std::ssize(tolerances); ++i) {
       const std::int64_t index = i / columns * call.epilogue.gate.strides[0] + i % columns;
-      tolerances[i] *=
-          std::abs(reference::silu(load_float(call.epilogue.gate.data, call.epilogue.gate.dtype, index)));
+      tolerances[i] *= factor(load_float(call.epilogue.gate.data, call.epilogue.gate.dtype, index));
     }
   } else if (call.epilogue.nonlinearity == Nonlinearity::swiglu) {
-    constexpr double kSteepestSilu = 1.1;
+    const double steepest = gating.cubic == 0 ? 1.1 : 1.13;
     call.epilogue.nonlinearity = Nonlinearity::none;
     const std::vector<double> p = reference::linear(call, layer.weight, layer.bias);
     for (std::size_t i = 0; i < p.size(); i += 2) {
-      tolerances[i / 2] = kSteepestSilu * tolerances[i] * (std::abs(p[i + 1]) + tolerances[i + 1]) +
-                          std::abs(reference::silu(p[i])) * tolerances[i + 1];
+      tolerances[i / 2] = steepest * tolerances[i] * (std::abs(p[i + 1]) + gating.shift + tolerances[i + 1]) +
+                          factor(p[i]) * tolerances[i + 1];
     }
     tolerances.resize(p.size() / 2);
   }
@@ -144,6 +147,7 @@ GemmCall Problem::call_with(TensorView (DeviceTensor::*view)() const) const {
   if (norm_weight_) call.norm_weight = (*norm_weight_.*view)();
   if (row_scales_) call.epilogue.row_scales = (*row_scales_.*view)();
   call.epilogue = combined(spec_.combine, other_ ? (*other_.*view)() : call.y, call.epilogue);
+  call.epilogue.gating = spec_.gating;
   if (workspace_)
     call.workspace = {workspace_->view().data, static_cast<std::size_t>(workspace_->view().shape[0])};
   return call;

@@ -30,6 +30,7 @@ struct CallSpec {
   bool in_place = false;  ///< `other` is y.
   bool float32_y = false;
   bool workspace = false;
+  Gating gating{};
 };
 
 /// The tensors of one call, with random inputs.

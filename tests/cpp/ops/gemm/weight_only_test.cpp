@@ -41,6 +41,8 @@ TEST_P(LinearTest, SmallFusedForms) {
              {.rows = 3, .row_scales = true},
              {.rows = 35, .row_scales = true, .combine = Combine::residual, .float32_y = true},
              {.rows = 35, .norm = true, .combine = Combine::swiglu, .workspace = true},
+             {.rows = 2, .combine = Combine::swiglu, .gating = Gating::clamped(0.5F)},
+             {.rows = 5, .combine = Combine::gate, .gating = Gating::gelu()},
              {.rows = 35, .x = {1, 1}, .combine = Combine::gate, .float32_y = true},
          }) {
       Problem(layer, spec, place(), dtype()).check({layer.packed->kernel(spec.rows)});

@@ -11,7 +11,7 @@ inline void apply_elementwise(const GemmCall& call, std::int64_t row, float* z, 
   if (is_gated(nonlinearity)) {
     for (std::int64_t n = 0; n < width / 2; n += kLanes) {
       const Pairs pairs(z + 2 * n);
-      store(z + n, nonlinearity == Nonlinearity::swiglu ? silu(pairs.even) * pairs.odd
+      store(z + n, nonlinearity == Nonlinearity::swiglu ? gated(call.epilogue.gating, pairs.even, pairs.odd)
                                                         : pairs.even * gelu(pairs.odd));
     }
   } else if (nonlinearity != Nonlinearity::none) {
@@ -23,7 +23,8 @@ inline void apply_elementwise(const GemmCall& call, std::int64_t row, float* z, 
     const std::int64_t first = row * operand.strides[0];
     for (std::int64_t n = 0; n < width; n += kLanes) {
       const Floats other = load_within(operand.data, operand.dtype, first + n, first + width, 0);
-      store(z + n, call.epilogue.residual ? other + load<Floats>(z + n) : silu(other) * load<Floats>(z + n));
+      store(z + n, call.epilogue.residual ? other + load<Floats>(z + n)
+                                          : gated(call.epilogue.gating, other, load<Floats>(z + n)));
     }
   }
 }

@@ -115,7 +115,8 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& c
     for (int i = 0; i < elements; i += 2 * kLanes) {
       const auto a = load<Floats>(products + i);
       const auto b = load<Floats>(products + i + kLanes);
-      store(products + i / 2, silu(shuffle<alternate_lane<0>>(a, b)) * shuffle<alternate_lane<1>>(a, b));
+      store(products + i / 2,
+            gated(call.epilogue.gating, shuffle<alternate_lane<0>>(a, b), shuffle<alternate_lane<1>>(a, b)));
     }
     width /= 2;
     first /= 2;
@@ -130,7 +131,8 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& c
         const Floats other = count < kPanelChannels ? load<Floats>(padded + c)
                                                     : load_floats(operand.data, operand.dtype, start + c);
         const auto product = load<Floats>(products + c);
-        store(products + c, call.epilogue.residual ? other + product : silu(other) * product);
+        store(products + c,
+              call.epilogue.residual ? other + product : gated(call.epilogue.gating, other, product));
       }
     }
     write_row(call.y, row * call.y.strides[0] + first, count, products);

@@ -111,7 +111,7 @@ class Finisher {
     subtile.for_each([&](const Eight& z, int run, int half) {
       Values<4> v;
       if (finish_.combine == Combine::swiglu) {
-        v.update([&](float, int i) { return silu(z[2 * i]) * z[2 * i + 1]; });
+        v.update([&](float, int i) { return cuda::gated(finish_.gating, z[2 * i], z[2 * i + 1]); });
       } else {
         v.update([&](float, int i) { return z[2 * i] * gelu(z[2 * i + 1]); });
       }
@@ -124,7 +124,7 @@ class Finisher {
     const auto combine = [&](Eight& v, const Eight& operand) {
       if (finish_.combine == Combine::residual)
         return v.update([&](float z, int i) { return z + operand[i]; });
-      v.update([&](float z, int i) { return z * silu(operand[i]); });
+      v.update([&](float z, int i) { return cuda::gated(finish_.gating, operand[i], z); });
     };
     const auto cell = [&](int run, int half) {
       return Cell{subtile.at.nearest_row(half), subtile.at.column(run)};

@@ -36,6 +36,7 @@ struct Finish {
 
   Nonlinearity nonlinearity = Nonlinearity::none;
   Combine combine = Combine::none;
+  Gating gating;
   Matrix operand;
   std::array<Matrix, 2> outputs;  ///< Both get the same values, if they have data.
   Stage stage = Stage::none;

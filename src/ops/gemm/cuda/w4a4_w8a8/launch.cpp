@@ -186,6 +186,7 @@ class Launcher {
     const cuda::Combine combine = cuda::combine_of(call_.epilogue);
     finish = {combine == cuda::Combine::swiglu ? Nonlinearity::none : call_.epilogue.nonlinearity,
               combine,
+              call_.epilogue.gating,
               Matrix::of(epilogue_operand(call_.epilogue)),
               {Matrix::of(call_.y), Matrix::of(scratch_.hidden)}};
     if (const auto* stage = std::get_if<Requantization>(&call_.epilogue.stage)) {

@@ -2,12 +2,12 @@
 //
 // As in wgmma_sm90.cuh, weights are the A operand, from the same tiles: their codes only have to be made
 // bytes again. The tensor cores sum one block of 128 columns, in fewer bits than float32 has. That sum is
-// then scaled and added to the accumulators in float32. While one warpgroup does this, the other has the
-// tensor cores.
+// then scaled and added to the accumulators in float32. Two sets of sums alternate, so that the tensor cores
+// fill one while the other is added.
 //
-// A tile is 128 channels by 256 tokens, multiplied in two halves so that the partial sums fit the registers.
-// L2 could not feed such tiles one by one, so blocks come in pairs, each of which copies half of their
-// activations into both.
+// A tile is 128 channels by 256 tokens, multiplied in quarters so that those sums fit the registers. L2 could
+// not feed such tiles one by one, so blocks come in pairs, each of which copies half of their activations
+// into both.
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/tma.cuh"
 #include "device/cuda/ptx/wgmma.cuh"
@@ -22,6 +22,7 @@ namespace {
 
 constexpr int kTokens = kFp8Tile.tokens;
 constexpr int kHalfTokens = kTokens / 2;
+constexpr int kQuarterTokens = kTokens / 4;
 constexpr int kStages = 4;
 constexpr int kThreads = (kConsumerWarps + 4) * kWarpThreads;
 constexpr int kSteps = kTileColumns / 32;
@@ -31,7 +32,7 @@ constexpr int kTilePieces = 2;  ///< A side of a box has at most 2 KiB.
 
 struct alignas(1024) Stage {
   std::byte activations[2][kHalfTokens * kTileColumns];
-  float4 token_scales[2][kHalfTokens / 4];
+  float4 token_scales[4][kQuarterTokens / 4];
   std::byte weights[kConsumerWarps][kTileBytes];
 };
 constexpr int kCopiedBytes =
@@ -42,8 +43,7 @@ static_assert(kFp8Tile.channels == kConsumerWarps * kTileChannels &&
 struct Arguments {
   CUtensorMap activations;
   CUtensorMap weights;
-  const float* token_scales;
-  int scale_pitch;
+  CUtensorMap token_scales;
   TileScheduler scheduler;  ///< Its channel tiles are those of both blocks.
   Output output;
 };
@@ -55,9 +55,8 @@ __device__ void produce(const Arguments& arguments, Stage* stages, RingCursor ri
     const OutputTile tile = arguments.scheduler.tile(index);
     const int first_panel = (2 * tile.channel_tile + blockIdx.x) * kConsumerWarps;
     const int first_token = tile.token_tile * kTokens;
-    const float* scales = arguments.token_scales + first_token;
 #pragma unroll 1
-    for (int k = 0; k < arguments.scheduler.stages; ++k, ring.advance(), scales += arguments.scale_pitch) {
+    for (int k = 0; k < arguments.scheduler.stages; ++k, ring.advance()) {
       Stage& stage = stages[ring.stage()];
       ring.wait_until_empty();
       ring.expect_bytes(kCopiedBytes);
@@ -67,7 +66,8 @@ __device__ void produce(const Arguments& arguments, Stage* stages, RingCursor ri
           0b11);
       ptx::cp_async_bulk_tensor_3d(stage.weights, arguments.weights, {0, k * kTilePieces, first_panel},
                                    ring.full_barrier(), policy);
-      ptx::cp_async_bulk(stage.token_scales, scales, sizeof(stage.token_scales), ring.full_barrier(), policy);
+      ptx::cp_async_bulk_tensor_3d(stage.token_scales, arguments.token_scales, {first_token / 2, k, 0},
+                                   ring.full_barrier(), policy);
     }
   }
   ring.wait_until_all_empty();
@@ -103,69 +103,64 @@ struct Weights {
   }
 };
 
-/// One warpgroup's turns to give the tensor cores work. The first warpgroup begins.
-class Turns {
- public:
-  static constexpr int kWarps = kConsumerWarps / 2;
+using Sums = float[kQuarterTokens / 2];
 
-  __device__ Turns(ptx::Mbarrier* barriers, int warp) : barriers_(barriers), group_(warp / kWarps) {}
-
-  /// A warpgroup has a turn for each half of a stage.
-  __device__ void take(int half) const { ptx::mbarrier_wait(barriers_ + group_, half ^ group_ ^ 1); }
-  __device__ void pass() const {
-    if (lane_index() == 0) ptx::mbarrier_arrive(barriers_ + (group_ ^ 1));
-    __syncwarp();
-  }
-
- private:
-  ptx::Mbarrier* barriers_;
-  int group_;
-};
-
-/// Adds one block of columns for half of the tokens to their `accumulators`.
-__device__ __forceinline__ void multiply(float* accumulators, const Weights& weights, const Stage& stage,
-                                         int half, float (&sums)[kHalfTokens / 2], const Turns& turns) {
-  const std::uint64_t descriptor = ptx::swizzled_descriptor(ptx::shared_address(stage.activations[half]));
-  turns.take(half);
+__device__ __forceinline__ void start_product(Sums& sums, const Weights& weights, std::uint64_t activations) {
   ptx::pin_registers(sums);
   ptx::wgmma_fence();
-  ptx::wgmma_e4m3<false>(sums, weights.fragments[0], descriptor);
+  ptx::wgmma_e4m3<false>(sums, weights.fragments[0], activations);
 #pragma unroll
   for (int step = 1; step < kSteps; ++step)
-    ptx::wgmma_e4m3<true>(sums, weights.fragments[step], ptx::advance_descriptor(descriptor, 32 * step));
+    ptx::wgmma_e4m3<true>(sums, weights.fragments[step], ptx::advance_descriptor(activations, 32 * step));
   ptx::wgmma_commit_group();
-  turns.pass();
-  ptx::wgmma_wait_group<0>();
+}
+
+__device__ __forceinline__ void add_scaled(float* accumulators, Sums& sums, float2 channel_scales,
+                                           const float4* token_scales) {
   ptx::pin_registers(sums);
 #pragma unroll
-  for (int run = 0; run < kHalfTokens / 16; ++run) {
-    const float4 four = stage.token_scales[half][4 * run + lane_index() % 4];
-    const float token_scales[] = {four.x, four.y, four.z, four.w};
+  for (int run = 0; run < kQuarterTokens / 16; ++run) {
+    const float4 four = token_scales[4 * run + lane_index() % 4];
+    const float own[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float scale = token_scales[i / 4 * 2 + i % 2] * (i % 4 < 2 ? weights.scales.x : weights.scales.y);
+      const float scale = own[i / 4 * 2 + i % 2] * (i % 4 < 2 ? channel_scales.x : channel_scales.y);
       accumulators[8 * run + i] = fmaf(sums[8 * run + i], scale, accumulators[8 * run + i]);
     }
   }
 }
 
+/// Adds one block of columns.
+__device__ __forceinline__ void multiply(float* accumulators, Sums (&sums)[2], const Stage& stage, int warp) {
+  Weights weights(stage.weights[warp]);
+  ptx::pin_registers(weights.fragments);
+  const std::uint64_t activations = ptx::swizzled_descriptor(ptx::shared_address(stage.activations));
+  start_product(sums[0], weights, activations);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    if (quarter < 3) {
+      start_product(sums[(quarter + 1) % 2], weights,
+                    ptx::advance_descriptor(activations, (quarter + 1) * kQuarterTokens * kTileColumns));
+      ptx::wgmma_wait_group<1>();
+    } else {
+      ptx::wgmma_wait_group<0>();
+    }
+    add_scaled(accumulators + quarter * kQuarterTokens / 2, sums[quarter % 2], weights.scales,
+               stage.token_scales[quarter]);
+  }
+}
+
 template <class T>
-__device__ void consume(const Arguments& arguments, const Stage* stages, RingCursor ring, Turns turns,
-                        int warp) {
+__device__ void consume(const Arguments& arguments, const Stage* stages, RingCursor ring, int warp) {
   const Output& out = arguments.output;
   ptx::griddepcontrol_wait();
   for (int index = blockIdx.y; index < arguments.scheduler.tiles(); index += gridDim.y) {
     float accumulators[kTokens / 2] = {};
-    float sums[kHalfTokens / 2] = {};
+    Sums sums[2] = {};
 #pragma unroll 1
     for (int k = 0; k < arguments.scheduler.stages; ++k, ring.advance()) {
-      const Stage& stage = stages[ring.stage()];
       ring.wait_until_full();
-      Weights weights(stage.weights[warp]);
-      ptx::pin_registers(weights.fragments);
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        multiply(accumulators + half * kHalfTokens / 2, weights, stage, half, sums, turns);
+      multiply(accumulators, sums, stages[ring.stage()], warp);
       ring.release_in_pair_if(true);
     }
     const OutputTile tile = arguments.scheduler.tile(index);
@@ -186,11 +181,9 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ RingBarriers<kStages> barriers;
-  __shared__ ptx::Mbarrier turns[2];
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
   if (warp == 0) barriers.init(1, 2 * kConsumerWarps);
-  if (threadIdx.x < 2) ptx::mbarrier_init(&turns[threadIdx.x], Turns::kWarps);
   __syncthreads();
   ptx::barrier_cluster_relaxed();
   auto* stages = reinterpret_cast<Stage*>(swizzled_shared);
@@ -200,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_kernel(const __grid_constant_
     __syncwarp();
   } else {
     ptx::setmaxnreg_inc<240>();
-    consume<T>(arguments, stages, {barriers, kStages}, {turns, warp}, warp);
+    consume<T>(arguments, stages, {barriers, kStages}, warp);
   }
 }
 
@@ -217,8 +210,9 @@ void launch_fp8(const Queue& queue, const Gemm& gemm, const void* rounded) {
                      {kPieceWords, static_cast<unsigned>(kTilePieces * layout.k_blocks),
                       static_cast<unsigned>(layout.channel_tiles)},
                      {kPieceWords, kTilePieces, kConsumerWarps}),
-      reinterpret_cast<const float*>(static_cast<const std::byte*>(rounded) + input.scales_byte()),
-      input.scale_pitch(),
+      word_array_map(queue.device, static_cast<const std::byte*>(rounded) + input.scales_byte(),
+                     {input.scale_pitch() / 2U, static_cast<unsigned>(layout.k_blocks), 1},
+                     {kTokens / 2, 1, 1}),
       {ceil_div(layout.channel_tiles, 2 * kConsumerWarps), ceil_div(input.tokens, kTokens), kBandTiles,
        layout.k_blocks, 1},
       gemm.output};

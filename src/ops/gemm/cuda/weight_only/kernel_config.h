@@ -46,7 +46,7 @@ inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
 inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
 
 /// Those of the wgmma tiles that also take grouped GEMMs, without dividing K.
-inline constexpr std::array<TileShape, 3> kGroupedTiles{{{128, 16}, {128, 32}, {128, 96}}};
+inline constexpr std::array<TileShape, 4> kGroupedTiles{{{128, 16}, {128, 32}, {128, 64}, {128, 96}}};
 
 /// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
 template <const auto& kTiles, std::size_t kIndex = 0, class Function>

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "device/cuda/launch.h"
@@ -12,6 +13,10 @@
 #include "ops/gemm/cuda/output.h"
 #include "ops/gemm/cuda/weight_only/input_order.h"
 #include "ops/gemm/cuda/weight_only/kernel_config.h"
+
+namespace halfbyte::ops {
+class Linear;
+}
 
 namespace halfbyte::cuda {
 
@@ -40,6 +45,13 @@ struct Gemm {
   DType dtype;
   RowGroups groups;  ///< The tiles and the `affine` of each matrix follow those of the one before.
 };
+
+/// What a weight-only layer makes of a call, if it gives `rows` rows to the gemv kernel.
+struct Gemv {
+  Gemm gemm;
+  KernelConfig config;
+};
+std::optional<Gemv> as_gemv(const ops::Linear& layer, const GemmCall& call, std::int64_t rows);
 
 /// Writes the input as contiguous rows of `columns` values, a multiple of 8: normalized, reordered and
 /// padded.

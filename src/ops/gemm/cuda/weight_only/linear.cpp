@@ -78,9 +78,10 @@ class WeightOnlyLinear final : public ops::Linear {
 
   std::size_t bytes() const override { return storage_.bytes; }
 
-  TensorView streamed_bytes() const override {
-    const auto matrix_bytes = static_cast<std::int64_t>(storage_.layout.bytes());
-    return {part(0), DType::uint8, {format().matrices, matrix_bytes}, options().device};
+  std::optional<Gemv> as_gemv(const GemmCall& call, std::int64_t rows) const {
+    const KernelConfig& config = ops::weight_only_kernel(choose({rows}));
+    if (config.family != Family::gemv) return std::nullopt;
+    return Gemv{gemm_of(call), config};
   }
 
   std::shared_ptr<Linear> blank_stack(int matrices) const override {
@@ -224,6 +225,10 @@ class WeightOnlyLinear final : public ops::Linear {
 };
 
 }  // namespace
+
+std::optional<Gemv> as_gemv(const ops::Linear& layer, const GemmCall& call, std::int64_t rows) {
+  return dynamic_cast<const WeightOnlyLinear&>(layer).as_gemv(call, rows);
+}
 
 ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format,
                                 const LinearOptions& options) {

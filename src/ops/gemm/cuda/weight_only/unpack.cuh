@@ -21,25 +21,25 @@ namespace halfbyte::cuda {
 
 /// Each is a main loop of its own.
 enum class Unpacking {
-  symmetric,   ///< No zeros, and groups of 64 or 128. Also dense weights.
-  with_zeros,  ///< Integer zeros, and groups of 64 or 128.
-  general,     ///< Also smaller groups and offsets.
-  floats       ///< E2M1 or E4M3 codes.
+  symmetric,     ///< No zeros, and groups of 64 or 128. Also dense weights.
+  with_zeros,    ///< Integer zeros, and groups of 64 or 128.
+  small_groups,  ///< No zeros, and 4-bit groups of 16 or 32.
+  general,       ///< Any groups, zeros and offsets.
+  floats         ///< E2M1 or E4M3 codes.
 };
 
 /// The layouts that a kernel has main loops for. Dense weights count as integers.
-enum class Codes { integers, floats, any };
+enum class Codes { integers, floats };
 
 /// Calls `function.operator()<kUnpacking>()`.
-template <int kBits, Codes kCodes = Codes::any, class Function>
+template <int kBits, Codes kCodes, class Function>
 __device__ __forceinline__ void with_unpacking(const TileLayout& layout, Function function) {
   if constexpr (kBits == 16) {
     function.template operator()<Unpacking::symmetric>();
   } else if constexpr (kCodes == Codes::floats) {
     function.template operator()<Unpacking::floats>();
-  } else if constexpr (kCodes == Codes::any) {
-    layout.float_codes ? with_unpacking<kBits, Codes::floats>(layout, function)
-                       : with_unpacking<kBits, Codes::integers>(layout, function);
+  } else if (kBits == 4 && layout.groups > 2 && !layout.has(Plane::zeros)) {
+    if constexpr (kBits == 4) function.template operator()<Unpacking::small_groups>();
   } else if (layout.groups > 2 || layout.has(Plane::offsets)) {
     function.template operator()<Unpacking::general>();
   } else if (layout.has(Plane::zeros)) {
@@ -129,15 +129,22 @@ class HalfTile : public HalfTileCodes<kBits> {
       parameters_ = address.parameters[half] + offset;
       first_group_ = load_group(parameters_, layout);
     }
+    if constexpr (kUnpacking == Unpacking::small_groups) {
+#pragma unroll
+      for (int step = 1; step < kHalfTileSteps; ++step) {
+        const int group = layout.groups == 8 ? step : step / 2;
+        later_scales_[step - 1] = *reinterpret_cast<const std::uint32_t*>(parameters_ + group * kPlaneBytes);
+      }
+    }
   }
 
   __device__ void unpack(Fragments& fragments, const TileLayout& layout) const {
 #pragma unroll
     for (int step = 0; step < kHalfTileSteps; ++step) {
-      const Group group =
-          kUnpacking == Unpacking::general && step > 0
-              ? load_group(parameters_ + (step * layout.groups >> 3) * layout.group_bytes(), layout)
-              : first_group_;
+      Group group = kUnpacking == Unpacking::general && step > 0
+                        ? load_group(parameters_ + (step * layout.groups >> 3) * layout.group_bytes(), layout)
+                        : first_group_;
+      if (kUnpacking == Unpacking::small_groups && step > 0) group.scales = later_scales_[step - 1];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         fragments[step][i] = isolate_codes<kBits>(this->word(step, i), i % this->kPairsPerWord);
@@ -175,7 +182,7 @@ class HalfTile : public HalfTileCodes<kBits> {
     const auto zeros = bit_cast<Pair<T>>(group.zeros);
     const Pair<T> scales =
         convert_parameters<T>(group.scales, 0x1p109F);  // 2^109 * 2^-133 is float16's 2^-24.
-    if constexpr (kUnpacking == Unpacking::symmetric) {
+    if constexpr (kUnpacking == Unpacking::symmetric || kUnpacking == Unpacking::small_groups) {
       return bit_cast<std::uint32_t>(__hfma2(q, own(scales), own(__hmul2(scales, __hneg2(zeros)))));
     } else if constexpr (kUnpacking == Unpacking::with_zeros) {
       return bit_cast<std::uint32_t>(__hmul2(__hsub2(q, own(zeros)), own(scales)));
@@ -187,6 +194,7 @@ class HalfTile : public HalfTileCodes<kBits> {
 
   const std::byte* parameters_ = nullptr;  ///< Of the half tile's first group.
   Group first_group_{};
+  std::uint32_t later_scales_[kHalfTileSteps - 1] = {};  ///< Of small groups, for each step but the first.
 };
 
 /// The same for float codes.

@@ -1,0 +1,187 @@
+// The delta rule in chunks of 16 tokens on tensor cores, for RWKV-7 and Gated DeltaNet.
+//
+// Within a chunk, what each token adds to the state depends on what the earlier ones added, through a
+// triangular system. Its inverse and the other products among a chunk's tokens need no state. So a block,
+// which has one head, has two kinds of warp. Helpers take the chunks in turn: each prepares one in shared
+// memory, and later finishes its outputs. Walkers carry the state through the chunks in float32 accumulators.
+// Each has 16 value channels as its rows, so they never exchange anything, and each result is already laid
+// out as the next product's A operand.
+#pragma once
+
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "device/cuda/launch.h"
+#include "device/cuda/numeric.cuh"
+#include "device/cuda/ptx/barrier.cuh"
+#include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/mma.cuh"
+
+namespace halfbyte::cuda {
+
+inline constexpr int kChunkRows = 16;
+
+/// The A operand of 16 by 16.
+struct Operand {
+  std::uint32_t words[4];
+};
+
+/// A row for each token, padded so that ldmatrix meets no bank conflicts.
+template <class T, int kColumns>
+struct alignas(16) ChunkMatrix {
+  T rows[kChunkRows][kColumns + 8];
+
+  // Of the 16 columns from `column`.
+  __device__ Operand operand(int column) const {
+    Operand a;
+    ptx::ldmatrix_x4(a.words, own_row(column));
+    return a;
+  }
+  __device__ Operand transposed(int column) const {
+    std::uint32_t words[4];
+    ptx::ldmatrix_x4_trans(words, own_row(column));
+    return {{words[0], words[2], words[1], words[3]}};
+  }
+
+ private:
+  __device__ const T* own_row(int column) const {
+    return &rows[lane_index() % 16][column + lane_index() / 16 * 8];
+  }
+};
+
+/// A warp's accumulators of 16 by 16.
+template <class T>
+struct Square {
+  float at[8] = {};
+
+  /// Calls `function(element, row, column)` for the lane's own.
+  template <class Function>
+  __device__ void for_each(Function function) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      function(at[i], lane_index() / 4 + i % 4 / 2 * 8, i / 4 * 8 + lane_index() % 4 * 2 + i % 2);
+  }
+
+  /// Adds a * b^T.
+  __device__ void add(const Operand& a, const Operand& b) {
+    ptx::mma_m16n8k16<T>(at, a.words, b.words[0], b.words[2]);
+    ptx::mma_m16n8k16<T>(at + 4, a.words, b.words[1], b.words[3]);
+  }
+
+  /// `factors` is aligned to 8 bytes.
+  __device__ void scale_columns(const float* factors) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const float2 pair = reinterpret_cast<const float2*>(factors)[i / 4 * 4 + lane_index() % 4];
+      at[i] *= pair.x;
+      at[i + 1] *= pair.y;
+    }
+  }
+
+  __device__ Operand rounded() const {
+    return {{pack_pair<T>(at[0], at[1]), pack_pair<T>(at[2], at[3]), pack_pair<T>(at[4], at[5]),
+             pack_pair<T>(at[6], at[7])}};
+  }
+};
+
+/// An operand that one warp leaves for others, each lane for the same lane.
+struct alignas(16) KeptOperand {
+  uint4 lanes[kWarpThreads];
+
+  __device__ void set(const Operand& operand) { lanes[lane_index()] = bit_cast<uint4>(operand); }
+  __device__ Operand get() const { return bit_cast<Operand>(lanes[lane_index()]); }
+};
+
+/// What the walkers leave for a helper.
+template <int kValues>
+struct alignas(16) ChunkOutputs {
+  float rows[kChunkRows][kValues + 4];
+
+  template <class T>
+  __device__ void set(int first_value, Square<T> transposed) {
+    transposed.for_each(
+        [&](float value, int channel, int token) { rows[token][first_value + channel] = value; });
+  }
+};
+
+/// Writes inverse(I - L), where L is the part of `lower` below the diagonal, with column j times lane j's
+/// `factor`. This is forward substitution in float32: a series in powers of L cancels badly on a run of equal
+/// keys.
+template <class T, int kValues>
+__device__ void invert(Square<T> lower, float factor, ChunkOutputs<kValues>& scratch,
+                       ChunkMatrix<T, kChunkRows>& inverse) {
+  lower.for_each([&](float value, int row, int column) { scratch.rows[row][column] = value; });
+  __syncwarp();
+  const int own = lane_index() % kChunkRows;
+  float column[kChunkRows];
+#pragma unroll
+  for (int row = 0; row < kChunkRows; ++row) {
+    column[row] = row == own ? factor : 0;
+#pragma unroll
+    for (int earlier = 0; earlier < row; ++earlier)
+      column[row] = fmaf(scratch.rows[row][earlier], column[earlier], column[row]);
+  }
+#pragma unroll
+  for (int row = 0; row < kChunkRows; ++row) {
+    if (lane_index() < kChunkRows) inverse.rows[row][own] = T(column[row]);
+  }
+}
+
+/// A `Rule` is made by the whole block, for one head of one sequence, and has
+///   kWalkers, kMostHelpers; Arguments, Constants, Chunk and State, of which the middle two are shared memory
+///   tokens()
+///   prefetch(first token), prepare(chunk, first), finish(chunk, first)   for a helper
+///   load(state, warp), walk(state, chunk, warp), store(state, warp)      for a walker
+template <class Rule>
+__global__ void __launch_bounds__((Rule::kWalkers + Rule::kMostHelpers) * kWarpThreads, 1)
+    chunks_kernel(const __grid_constant__ typename Rule::Arguments arguments) {
+  extern __shared__ uint4 memory[];
+  __shared__ typename Rule::Constants constants;
+  auto* chunks = reinterpret_cast<typename Rule::Chunk*>(memory);
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  const Rule rule(arguments, constants);
+  __syncthreads();
+  const int warp = warp_index();
+  const int helpers = blockDim.x / kWarpThreads - Rule::kWalkers;
+  const int count = ceil_div(rule.tokens(), kChunkRows);
+
+  // Before each chunk, the walkers meet its helper and that of the chunk before.
+  const auto meet = [&](int chunk, int helper) {
+    ptx::bar_sync(1 + helper,
+                  (Rule::kWalkers + (chunk > 0 ? 1 : 0) + (chunk < count ? 1 : 0)) * kWarpThreads);
+  };
+  const auto after = [&](int helper) { return helper + 1 == helpers ? 0 : helper + 1; };
+  if (warp < Rule::kWalkers) {
+    typename Rule::State state;
+    rule.load(state, warp);
+    meet(0, 0);
+#pragma unroll 1
+    for (int chunk = 0, helper = 0; chunk < count; meet(++chunk, helper = after(helper)))
+      rule.walk(state, chunks[helper], warp);
+    rule.store(state, warp);
+    return;
+  }
+  const int helper = warp - Rule::kWalkers;
+#pragma unroll 1
+  for (int chunk = helper; chunk < count; chunk += helpers) {
+    rule.prepare(chunks[helper], chunk * kChunkRows);
+    rule.prefetch((chunk + helpers) * kChunkRows);
+    meet(chunk, helper);
+    meet(chunk + 1, after(helper));
+    rule.finish(chunks[helper], chunk * kChunkRows);
+    __syncwarp();
+  }
+}
+
+template <class Rule>
+void launch_chunks(const Queue& queue, int blocks, const typename Rule::Arguments& arguments) {
+  constexpr int kChunkBytes = sizeof(typename Rule::Chunk);
+  const int room =
+      gpu_info(queue.device).shared_bytes_per_block - static_cast<int>(sizeof(typename Rule::Constants));
+  const int helpers = std::min(room / kChunkBytes, Rule::kMostHelpers);
+  launch<chunks_kernel<Rule>>(
+      queue, {dim3(blocks), (Rule::kWalkers + helpers) * kWarpThreads, helpers * kChunkBytes}, arguments);
+}
+
+}  // namespace halfbyte::cuda
