@@ -26,10 +26,11 @@ class Checkpoint:
 
     A `module` is a tensor name without its last part, such as "model.layers.0.mlp.up_proj".
     `cache_key` is the key, if any, by which the config asks for a quantized cache. `unknown_settings` has the
-    keys of the quantization config that halfbyte does not know.
+    keys of the quantization config that halfbyte does not know. `activation_scales` names AWQ's scales of
+    activations, which are refused unless the caller `scales_activations`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], scales_activations: bool = False) -> None:
         self.folder = Path(folder)
         _check_folder(self.folder)
         _refuse_adapter(self.folder)
@@ -53,8 +54,12 @@ class Checkpoint:
             warnings.warn(message, CheckpointWarning, stacklevel=2)
         self.tensors: dict[str, StoredTensor] = open_weights(self.folder, stems)
         self._sorted_names = sorted(self.tensors)
-        if self.method:
-            self._refuse_activation_scales()
+        self.activation_scales = self._activation_scales() if self.method else []
+        if self.activation_scales and not scales_activations:
+            name = self.activation_scales[0]
+            raise UnsupportedError(
+                f"{self.tensors[name].file}: {name}: AWQ activation scales are not supported"
+            )
 
     def tensor(self, name: str) -> NDArray[Any]:
         """The values of a tensor, in its stored type."""
@@ -92,12 +97,14 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder}: no tensor {name}_blocks")
         return StoredLayer(tensors, "", f"{name}[{index}]", self.method, self.folder, self._warned)
 
-    def _refuse_activation_scales(self) -> None:
+    def _activation_scales(self) -> list[str]:
         """AWQ stores these for models that have no weight to fold them into. Ignoring them gives nonsense."""
-        for name, tensor in self.tensors.items():
-            module, _, last = name.rpartition(".")
-            if last == "scales" and len(tensor.shape) == 1 and not self.has_module(module):
-                raise UnsupportedError(f"{tensor.file}: {name}: AWQ activation scales are not supported")
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if name.rpartition(".")[2] == "scales" and len(tensor.shape) == 1
+            if not self.has_module(name.rpartition(".")[0])
+        ]
 
 
 def _check_folder(folder: Path) -> None:

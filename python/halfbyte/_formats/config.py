@@ -44,7 +44,10 @@ _MODELOPT_FILE = "hf_quant_config.json"
 def find_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, object]:
     """The quantization configs of a folder by file name, the most trusted first. A dense one has none."""
     sources: dict[str, object] = {}
-    if inline := config.get("quantization_config") or config.get("compression_config"):
+    nested = _text_quantization(config)
+    if not isinstance(nested, Mapping) or "quant_method" not in nested:  # As Transformers requires.
+        nested = None
+    if inline := config.get("quantization_config") or config.get("compression_config") or nested:
         sources["config.json"] = flattened(inline)
     keys = sources.get("config.json")
     keys = keys if isinstance(keys, Mapping) else {}
@@ -91,10 +94,14 @@ def refuse_features_elsewhere(folder: Path, config: Mapping[str, Any]) -> None:
     with naming(folder / "config.json"):
         # AutoRound puts its rotations at the top level of a model that has no quantization_config.
         own = {key: config.get(key) for key in ("rotation_config", "spinquant_config")}
-        text_config = config.get("text_config")
-        nested = text_config.get("quantization_config") if isinstance(text_config, Mapping) else None
+        nested = _text_quantization(config)
         refuse_features(Settings({"config.json": own, "text_config.quantization_config": nested or {}}))
     copy = folder / "quantization_config.json"  # AutoRound's, which can outlive the one in config.json.
     settings = Settings({copy.name: optional_json(copy)})
     with naming(copy):
         refuse_features(settings)
+
+
+def _text_quantization(config: Mapping[str, Any]) -> Any:
+    text_config = config.get("text_config")
+    return text_config.get("quantization_config") if isinstance(text_config, Mapping) else None
