@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from halfbyte import _core, _linear
 from halfbyte._arguments import dtype_name, optional_string
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._errors import ArgumentError
-from halfbyte._formats.layers import StoredLayer
+from halfbyte._formats.layers import StoredLayer, Weights
 from halfbyte._formats.loose import loose_layer, read_method
 from halfbyte._formats.method import Method
 from halfbyte.torch._library import DTYPES, Sizes, current_stream, define, needs_dispatcher, new_empty
@@ -113,6 +114,17 @@ class Shard:
     axis: Literal["outputs", "inputs"]
     first: int
     count: int
+
+    def cut(self, weights: Weights) -> Weights:
+        matrix, bias, part = weights.matrix, weights.bias, slice(self.first, self.first + self.count)
+        outputs = self.axis == "outputs"
+        if isinstance(matrix, _core.QuantizedMatrix):
+            matrix = (_core.slice_outputs if outputs else _core.slice_inputs)(matrix, self.first, self.count)
+        else:
+            matrix = np.ascontiguousarray(matrix[part] if outputs else matrix[:, part])
+        if bias is not None and outputs:
+            return Weights(matrix, bias[part])
+        return Weights(matrix, None if self.first else bias)
 
 
 class Linear(PackedModule):
@@ -216,17 +228,14 @@ class Linear(PackedModule):
             raise ArgumentError(
                 f"tensors: expected a layer of shape {list(self._shape)}, found {list(shape)}"
             )
-        bias = weights.bias
-        if (shard := self._shard) and shard.axis == "outputs":
-            matrix = _core.slice_outputs(matrix, shard.first, shard.count)
-            bias = None if bias is None else bias[shard.first : shard.first + shard.count]
-        elif shard:
-            matrix = _core.slice_inputs(matrix, shard.first, shard.count)
-            bias = None if shard.first else bias
+        if self._shard:
+            weights = self._shard.cut(weights)
+            assert isinstance(weights.matrix, _core.QuantizedMatrix)
+            matrix = weights.matrix
         options = _core.LinearOptions(
             resolve_device(device), resolve_activations(self._activations), self._batch_invariant
         )
-        return PackedLinear(_core.Linear(matrix, bias, options))
+        return PackedLinear(_core.Linear(matrix, weights.bias, options))
 
 
 def tensor_names(method: Method, module: str | None) -> list[str]:

@@ -64,9 +64,9 @@ def packed_of(handle: torch.Tensor) -> Any:
     return entry.packed
 
 
-def check_tensor(x: object) -> None:
+def check_tensor(x: object, name: str = "x") -> None:
     if not isinstance(x, (torch.Tensor, torch.fx.Proxy)):
-        raise ArgumentError(f"x: expected a tensor, found {type(x).__name__}")
+        raise ArgumentError(f"{name}: expected a tensor, found {type(x).__name__}")
 
 
 def check_device(x: torch.Tensor, handle: torch.Tensor) -> None:
@@ -111,7 +111,7 @@ class PackedModule(torch.nn.Module):
     """
 
     def __init__(self, tensors: Tensors) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # Not that of another base, which would make dense weights.
         self._tensors = tensors
         self._packed: Any = None  # None on the meta device.
         self._entry: _Entry | None = None
