@@ -1,13 +1,59 @@
-"""What takes the place of a model's dense modules."""
+"""What takes the place of a model's linear layers and activations."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+import halfbyte.torch
 from halfbyte._errors import CheckpointError, UnsupportedError
-from halfbyte.torch import Linear
+
+_PACKED = (
+    "this needs the dense weight of a quantized layer, which can only be called. Merging an adapter, DoRA "
+    "and PiSSA need the dense model"
+)
+
+
+class Linear(halfbyte.torch.Linear, torch.nn.Linear):
+    """Also a `torch.nn.Linear`, since PEFT wraps only the kinds of layer that it knows."""
+
+    _is_hf_initialized = True
+
+
+class Marker(torch.Tensor):
+    """An empty tensor that tells models a layer's type and device. Computing with it is an error."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # An empty matrix fits no product or sum, but it does have decompositions and norms.
+        if getattr(function, "__name__", "").startswith(("linalg_", "svd")):
+            raise UnsupportedError(_PACKED)
+        try:
+            result = super().__torch_function__(function, types, args, kwargs)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            raise UnsupportedError(_PACKED) from error
+        if isinstance(result, Marker):
+            with torch._C.DisableTorchFunctionSubclass():
+                if result.numel():  # As from `x.type_as(weight)`.
+                    return result.as_subclass(torch.Tensor)
+        return result
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.clone()
+
+
+class ScaledActivation(torch.nn.Module):
+    """AWQ divides an activation's output by `scales` where no weight before it could take them."""
+
+    def __init__(self, act: torch.nn.Module, scales: torch.Tensor) -> None:
+        super().__init__()
+        self.act = act
+        self.register_buffer("scales", scales)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.act(x) / self.scales).to(x.dtype)
 
 
 def is_linear(module: torch.nn.Module) -> bool:
@@ -26,73 +72,38 @@ def replace_linear(model: torch.nn.Module, name: str, layer: Linear) -> None:
     dense = model.get_submodule(name)
     if not is_linear(dense):
         raise UnsupportedError(f"only linear layers can be quantized, and this is a {type(dense).__name__}")
-    _check_fit(layer, dense_weight(dense).shape, dense.bias is not None)
-    _add_markers(layer, dense.weight, dense.bias is not None)
+    check_layer(layer, dense)
+    # With two axes, since a model's `_init_weights` may ask for its number of inputs.
+    weight = dense.weight.detach().new_empty(0, 1)
+    layer.register_buffer("weight", weight.as_subclass(Marker), persistent=False)
+    layer.register_buffer("bias", None if dense.bias is None else weight.new_empty(0), persistent=False)
     model.set_submodule(name, layer.train(dense.training))
 
 
-def _check_fit(layer: Linear, shape: tuple[int, ...], biased: bool) -> None:
-    if (found := [layer.out_features, layer.in_features]) != list(shape):
-        raise CheckpointError(f"expected a layer of shape {list(shape)}, as in config.json, found {found}")
-    if biased and "bias" not in layer.state_dict():
+def check_layer(layer: Linear, dense: torch.nn.Module) -> None:
+    check_shape((layer.out_features, layer.in_features), dense_weight(dense).shape)
+    check_bias("bias" in layer._tensors, getattr(dense, "bias", None) is not None)
+
+
+def check_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if list(found) != list(expected):
+        raise CheckpointError(
+            f"expected a layer of shape {list(expected)}, as in config.json, found {list(found)}"
+        )
+
+
+def check_bias(found: bool, expected: bool) -> None:
+    if expected and not found:
         raise CheckpointError("no bias, though the model in config.json has one")
 
 
-def _add_markers(layer: Linear, like: torch.Tensor, biased: bool) -> None:
-    """Models ask a layer's `weight` for its type and device. Being empty, it fails in any product."""
-    # With two axes, since a model's `_init_weights` may ask for its number of inputs.
-    layer.register_buffer("weight", like.detach().new_empty(0, 1), persistent=False)
-    layer.register_buffer("bias", like.detach().new_empty(0) if biased else None, persistent=False)
-
-
-class Experts(torch.nn.ModuleList):
-    """A layer's experts, each with its own projections as in the checkpoint.
-
-    Transformers stacks them into two dense parameters, of which `projections` names the parts: the gate, if
-    there is one, then up, then down.
-    """
-
-    def __init__(
-        self, stacked: torch.nn.Module, projections: list[str], layers: Mapping[tuple[int, str], Linear]
-    ) -> None:
-        parameters = dict(stacked.named_parameters())
-        gated = "gate_up_proj" in parameters
-        if (
-            parameters.keys() != {"gate_up_proj" if gated else "up_proj", "down_proj"}
-            or len(projections) != 2 + gated
-            or not getattr(stacked, "is_concatenated", False)
-            or getattr(stacked, "is_transposed", True)
-            or getattr(stacked, "has_post_expert_norm", False)
-        ):
-            raise UnsupportedError(f"quantized experts are not supported in a {type(stacked).__name__}")
-        count, outer, inner = stacked.down_proj.shape
-        if set(layers) != {(index, name) for index in range(count) for name in projections}:
-            raise CheckpointError(
-                f"expected {len(projections)} quantized layers for each of {count} experts, "
-                f"found {len(layers)} in all"
-            )
-        for (_, name), layer in layers.items():
-            _check_fit(layer, (outer, inner) if name == projections[-1] else (inner, outer), biased=False)
-            _add_markers(layer, stacked.down_proj, biased=False)
-        super().__init__(
-            torch.nn.ModuleDict({name: layers[index, name] for name in projections}) for index in range(count)
-        )
-        for name in parameters:
-            delattr(stacked, name)
-        self.projections = projections
-        self._activation: Any = stacked._apply_gate if gated else stacked.act_fn.forward
-
-    def forward(
-        self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-    ) -> torch.Tensor:
-        total = torch.zeros_like(x)
-        order = top_k_index.flatten().argsort()
-        sizes = top_k_index.flatten().bincount(minlength=len(self)).tolist()
-        tokens, shares = order // top_k_index.shape[-1], top_k_weights.flatten()[order, None]
-        for expert, rows, share in zip(self, tokens.split(sizes), shares.split(sizes), strict=False):
-            if len(rows):
-                *first, down = expert.values()
-                routed = x[rows]
-                hidden = self._activation(torch.cat([layer(routed) for layer in first], dim=-1))
-                total.index_add_(0, rows, (down(hidden) * share).to(total.dtype))
-        return total
+def scale_activation(model: torch.nn.Module, name: str, scales: torch.Tensor) -> None:
+    """The loader then fills in the scales, as it does any dense tensor."""
+    act, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    if next(act.parameters(), None) is not None or "weight" in act._buffers:
+        raise UnsupportedError(f"activation scales are not supported on a {type(act).__name__}")
+    if not any(getattr(layer, "in_features", None) == len(scales) for layer in parent.children()):
+        raise CheckpointError(f"expected a scale for each input of the next layer, found {len(scales)}")
+    if not (scales.is_floating_point() and scales.isfinite().all() and scales.all()):
+        raise CheckpointError("expected finite floats other than 0")
+    model.set_submodule(name, ScaledActivation(act, torch.empty_like(scales, device="meta")))

@@ -17,12 +17,12 @@ from halfbyte._formats.config import find_sources
 from halfbyte._formats.files import first_of, naming
 from halfbyte._models.hub import find_folder
 from halfbyte.torch import Linear
-from halfbyte.torch._module import META, torch_device
+from halfbyte.torch._module import META, PackedModule, torch_device
 from halfbyte.torch._parallel import rank_count
 from halfbyte.transformers._parallel import shard_model
-from halfbyte.transformers._quantizer import Request, quantized_modules
+from halfbyte.transformers._quantizer import Request
 
-_MERGE = "merge the adapter into the dense model, and quantize that"
+_APART = "keep the adapter in a folder of its own, and pass that to the model's load_adapter"
 
 # Arguments of `from_pretrained` that would make it load other tensors than halfbyte does, or none.
 _REFUSED = {
@@ -32,7 +32,7 @@ _REFUSED = {
     "subfolder": "name the folder itself",
     "tp_plan": "use tensor_parallel",
     "distributed_config": "use tensor_parallel",
-    "adapter_kwargs": _MERGE,
+    "adapter_kwargs": _APART,
     "quantization_config": "the checkpoint's is used",
     "ignore_mismatched_sizes": "it would leave layers with random weights",
     **dict.fromkeys(("gguf_file", "key_mapping", "output_loading_info", "variant"), "leave it out"),
@@ -49,7 +49,7 @@ def load(
     revision: str | None = None,
     **options: Any,
 ) -> Any:
-    """Loads an AWQ, GPTQ, AutoRound or compressed-tensors checkpoint, as `from_pretrained` would.
+    """Loads an AWQ, GPTQ, AutoRound, compressed-tensors, FP8 or FP4 checkpoint, as `from_pretrained` would.
 
     Args:
         model_class: By default the one that the config names in `architectures`.
@@ -61,8 +61,10 @@ def load(
     _check_options(options, device, tensor_parallel)
     resolve_activations(activations)
     target = None if device is None else torch_device(device)
-    checkpoint = Checkpoint(find_folder(path_or_hub_id, revision, check=lambda config: None))
-    if not quantized_modules(checkpoint):
+    folder = find_folder(path_or_hub_id, revision, check=lambda config: None)
+    checkpoint = Checkpoint(folder, scales_activations=True)
+    request = Request(checkpoint, activations)
+    if not request.modules and not request.stacks:
         raise ArgumentError(
             f"model: {checkpoint.folder} is not quantized; load it with from_pretrained, then call quantize"
         )
@@ -73,12 +75,13 @@ def load(
     if on_hub:
         revision = checkpoint.folder.name  # The snapshot's commit, which the branch may have left.
     if find_adapter_config_file(os.fspath(source), revision=revision):  # On the Hub it is not in the folder.
-        raise UnsupportedError(f"{source}: adapter_config.json: an adapter is not applied; {_MERGE}")
+        raise UnsupportedError(f"{source}: adapter_config.json: an adapter is not applied; {_APART}")
     config = copy.deepcopy(options.pop("config", None)) or transformers.AutoConfig.from_pretrained(
         source, revision=revision, trust_remote_code=options.get("trust_remote_code")
     )
     for name in ("quantization_config", "compression_config"):
         vars(config).pop(name, None)
+        vars(getattr(config, "text_config", None) or config).pop(name, None)
     config.transformers_weights = _weights_file(checkpoint)
     # Unasked, Transformers would fetch kernels from the Hub for a model on a GPU, and fail without a network.
     options.setdefault("use_kernels", options.get("kernel_config") is not None)
@@ -86,7 +89,7 @@ def load(
         source,
         config=config,
         revision=revision,
-        quantization_config=Request(checkpoint, activations),
+        quantization_config=request,
         output_loading_info=True,
         **options,
     )
@@ -156,8 +159,10 @@ def _place(model: Any, device: torch.device | None, folder: Path) -> None:
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise UnsupportedError("device_map: quantized layers cannot be offloaded to the CPU or the disk")
     for layer in model.modules():
-        if isinstance(layer, Linear) and layer.device == META:
+        if isinstance(layer, PackedModule) and layer.device == META:
+            marker = layer.weight if isinstance(layer, Linear) else layer.handle
             with naming(folder):
-                layer._place(device or torch_device(layer.weight.device))
+                layer._place(device or torch_device(marker.device))
+            layer.to(layer.device)
     if device is not None:
         model.to(device)

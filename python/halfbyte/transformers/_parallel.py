@@ -10,7 +10,8 @@ from torch import distributed
 from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte.torch import ColumnParallelLinear, Linear, RowParallelLinear
 from halfbyte.torch._parallel import rank_count
-from halfbyte.transformers._layers import Experts
+from halfbyte.transformers._experts import Experts
+from halfbyte.transformers._layers import ScaledActivation
 
 _GATHERED = partial(ColumnParallelLinear, gather_output=True)
 _SPLIT = partial(RowParallelLinear, split_input=True)
@@ -49,6 +50,8 @@ def shard_model(model: Any, group: Any) -> None:
             raise UnsupportedError(f"tensor_parallel: {name}: a {type(module).__name__} cannot be {style}")
         elif _DIVIDED[style] is not _GATHERED or (name not in tied and module.out_features % ranks == 0):
             model.set_submodule(name, _divide(module, _DIVIDED[style], group).eval())
+    for parent in model.modules():
+        _shard_activation_scales(parent, group)
 
 
 def _divide(layer: torch.nn.Module, parallel: Any, group: Any) -> Any:
@@ -60,11 +63,16 @@ def _divide(layer: torch.nn.Module, parallel: Any, group: Any) -> Any:
 
 def _shard_experts(experts: Experts, group: Any) -> None:
     """Every rank runs a part of every expert, and one sum serves them all."""
-    for expert in experts:
-        for name in experts.projections:
-            parallel = RowParallelLinear if name == experts.projections[-1] else ColumnParallelLinear
-            expert[name] = _divide(expert[name], parallel, group).shard
+    experts.keep_part(distributed.get_rank(group), rank_count(group))
     experts.register_forward_hook(lambda module, inputs, total: _summed(total, group))
+
+
+def _shard_activation_scales(parent: torch.nn.Module, group: Any) -> None:
+    """Before a layer that takes only its rank's inputs."""
+    if any(isinstance(layer, RowParallelLinear) and not layer._split_input for layer in parent.children()):
+        for act in parent.children():
+            if isinstance(act, ScaledActivation):
+                act.scales = act.scales.chunk(rank_count(group))[distributed.get_rank(group)]
 
 
 def _summed(part: torch.Tensor, group: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Quantizing a dense model that is already loaded."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -14,30 +15,32 @@ from transformers.pytorch_utils import Conv1D
 
 from halfbyte import _core
 from halfbyte._arguments import as_list
-from halfbyte._arrays import to_numpy
 from halfbyte._devices import resolve_activations
 from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._formats.files import first_of
 from halfbyte._formats.loose import read_method
-from halfbyte._formats.writers import CompressedWriter
-from halfbyte.torch import Linear
 from halfbyte.torch._library import DTYPES
-from halfbyte.torch._module import host_copy, torch_device
-from halfbyte.transformers._layers import dense_weight, is_linear, replace_linear
+from halfbyte.torch._module import torch_device
+from halfbyte.transformers._expert_rounding import EXPERT_LAYERS, ExpertRounding, can_round
+from halfbyte.transformers._layers import Linear, dense_weight, is_linear, replace_linear
 from halfbyte.transformers._reads import used_directly
+from halfbyte.transformers._rounder import Rounder
+from halfbyte.transformers._saving import Saver
+from halfbyte.transformers._stacks import LLAMA4, Stack, find_routers, find_stacks
 
 
 def quantize(
     model: Any, weights: str = "int4", *, activations: str = "auto", skip: Iterable[str] = ()
 ) -> Any:
-    """Rounds the model's linear layers in place, as `halfbyte.load(weights=...)` does, and returns it.
+    """Rounds the model's linear layers and experts in place, and returns it.
 
-    The head, tied layers, LoRAs and layers whose weights the model uses itself stay dense. `save_pretrained`
-    then writes a compressed-tensors checkpoint.
+    The head, routers, tied layers, LoRAs and layers whose weights the model uses itself stay dense.
+    `save_pretrained` then writes a compressed-tensors checkpoint.
 
     Args:
         weights: "int4" or "int8".
         activations: As for `halfbyte.Linear`.
-        skip: The names of further layers to leave dense, in which `*` stands for anything.
+        skip: The names of further layers or experts to leave dense, in which `*` stands for anything.
     """
     if not isinstance(model, transformers.PreTrainedModel):
         raise ArgumentError(f"model: expected a Transformers model, found {type(model).__name__}")
@@ -53,29 +56,52 @@ def quantize(
         for name, module in model.named_modules(remove_duplicate=False)
         if is_linear(module) or isinstance(module, torch.nn.Linear)
     }
-    saved = _saved_names(model, linears)
+    bits, stacks = int(weights[3:]), find_stacks(model)
+    _check_skip(patterns, [*linears, *stacks])
+    routers = find_routers(model, stacks)
+    saved = _saved_names(model, linears.keys() | routers)
     needed = used_directly(model) | _adapters(model) | _in_towers(model) | (linears.keys() - saved.keys())
-    formats = _plan(model, linears, int(weights[3:]), patterns, needed)
+    chosen = _choose_stacks(model, stacks, bits, patterns)
+    # The experts' scheme would claim these.
+    needed |= {name for name in linears if chosen and re.match(EXPERT_LAYERS, name)}
+    formats = _plan(model, linears, bits, patterns, needed | routers)
+    rounded = [name for name, stored in formats.items() if not stored.dense]
+    if not rounded and not chosen:
+        raise ArgumentError("model: expected linear layers to quantize, found none")
+    for name in sorted(routers - linears.keys()):  # Other readers take a router for a linear layer.
+        outputs, inputs = model.get_submodule(name).weight.shape
+        formats[name] = _core.WeightFormat(outputs, inputs, _core.Element.float16)
     # Transformers looks a layer up by its name in the model, and other readers by that in the file.
-    aliases = {alias: formats[name] for name in saved for alias in (_unwrapped(name), saved[name])}
-    # Transformers 5.17 does not give the model's type to scales that it renames while loading.
-    renamed = any(_unwrapped(name) != saved[name] for name in saved)
-    scale_type = DTYPES.get(model.dtype if renamed else None, _core.DType.float16)
-    writer = CompressedWriter(formats | aliases, scale_type)
-    config = writer.config()
-    method = read_method(config)
+    formats |= {alias: formats[name] for name in saved for alias in (_unwrapped(name), saved[name])}
 
     # All are rounded before any is replaced, so that a bad weight leaves the model as it was.
     layers = {}
-    for name, stored in formats.items():
-        if not stored.dense:
-            tensors = _round(name, model.get_submodule(name), stored, writer, scale_type)
+    config: dict[str, Any] = {"config_groups": {}, "ignore": list(formats)}
+    if rounded:
+        # Transformers 5.17 does not give the model's type to scales that it renames while loading.
+        renamed = any(_unwrapped(name) != saved[name] for name in saved.keys() - routers)
+        rounder = Rounder(formats, DTYPES.get(model.dtype if renamed else None, _core.DType.float16))
+        config, method = rounder.config, read_method(rounder.config)
+        for name in rounded:
+            tensors = rounder.round(name, dense_weight(linears[name]), linears[name].bias)
             layers[name] = Linear(tensors, method, name, activations)
-    if kind := _misread_kind(model, layers):
+    blocks = {}
+    if chosen:
+        rounding = ExpertRounding(model, chosen, bits)
+        blocks = {name: rounding.round(name, activations) for name in chosen}
+        config = rounding.config(config["config_groups"], config["ignore"])
+        if rounding.saved_dense:
+            model.hf_quantizer = Saver(None)
+            model.hf_quantizer.dense_experts = tuple(rounding.saved_dense)
+
+    if kind := _misread_kind(model, {*layers, *blocks}):
         model.save_pretrained = partial(_refuse_saving, kind)
+    linears.clear()  # So that each dense layer is freed as it is replaced.
     for name, layer in layers.items():
         layer._place(torch_device(model.get_submodule(name).weight.device))
         replace_linear(model, name, layer)
+    for name, experts in blocks.items():
+        experts.to(torch_device(chosen[name].module.down_proj.device)).install(model, name)
     model.config.quantization_config = config
     return model
 
@@ -83,7 +109,7 @@ def quantize(
 def _misread_kind(model: Any, rounded: Collection[str]) -> str | None:
     """With compressed-tensors, Transformers expects a Conv1D dense and Llama 4's experts packed."""
     for name, module in model.named_modules():
-        if (isinstance(module, Conv1D) and name in rounded) or type(module).__name__ == "Llama4TextExperts":
+        if isinstance(module, Conv1D) if name in rounded else type(module).__name__ == LLAMA4:
             return type(module).__name__
     return None
 
@@ -100,11 +126,11 @@ def _unwrapped(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def _saved_names(model: Any, linears: Mapping[str, Any]) -> dict[str, str]:
+def _saved_names(model: Any, linears: Collection[str]) -> dict[str, str]:
     """Their names in a file. Missing are those whose weights `save_pretrained` splits, joins or permutes."""
     state = {_unwrapped(key): tensor.to("meta") for key, tensor in model.state_dict().items()}
     keys = {id(tensor): key for key, tensor in revert_weight_conversion(model, state).items()}
-    found = {name: keys.get(id(state.get(f"{_unwrapped(name)}.weight"))) for name in linears}
+    found = {name: keys.get(id(state.get(f"{_unwrapped(name)}.weight"))) for name in sorted(linears)}
     return {name: key.removesuffix(".weight") for name, key in found.items() if key}
 
 
@@ -144,9 +170,6 @@ def _plan(
     model: Any, linears: Mapping[str, Any], bits: int, skip: list[str], needed: set[str]
 ) -> dict[str, _core.WeightFormat]:
     """Every linear layer's format, the dense ones too. `needed` names those that must stay dense."""
-    for pattern in skip:
-        if not any(_matches(name, pattern) for name in linears):
-            raise ArgumentError(f"skip: expected names of linear layers, found {pattern!r}")
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     head = model.get_output_embeddings()
     heads = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
@@ -167,27 +190,35 @@ def _plan(
             or any(_matches(name, pattern) for pattern in skip)
         )
         formats[name] = _core.WeightFormat(outputs, inputs, _core.Element.float16) if stays_dense else rounded
-    if all(stored.dense for stored in formats.values()):
-        raise ArgumentError("model: expected linear layers to quantize, found none")
-    if any(weight.ndim == 3 and name.endswith("down_proj") for name, weight in model.named_parameters()):
-        warnings.warn(
-            "the model's experts stay dense: they are no linear layers", RuntimeWarning, stacklevel=3
-        )
     return formats
+
+
+def _check_skip(skip: list[str], names: list[str]) -> None:
+    for pattern in skip:
+        if not any(_matches(name, pattern) for name in names):
+            raise ArgumentError(f"skip: expected names of linear layers or experts, found {pattern!r}")
+
+
+def _choose_stacks(model: Any, stacks: Mapping[str, Stack], bits: int, skip: list[str]) -> dict[str, Stack]:
+    """The experts to round. Any that stay dense unasked earn a warning."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    chosen, left = {}, []
+    for name, module in model.named_modules():
+        weights = [weight for weight in module.parameters(recurse=False) if weight.ndim > 1]
+        is_experts = name in stacks or re.search("Expert(s|GLU)$", type(module).__name__)
+        if not weights or not is_experts or any(_matches(name, pattern) for pattern in skip):
+            continue
+        if any(weight.is_meta for weight in weights):
+            raise ArgumentError(f"model: expected weights in memory, found {name} on the meta device")
+        plain = name == _unwrapped(name) and all(uses[id(w)] == 1 and w.dtype == model.dtype for w in weights)
+        if name in stacks and plain and can_round(stacks[name], bits):
+            chosen[name] = stacks[name]
+        else:
+            left.append(name)
+    if left:
+        warnings.warn(f"the experts {first_of(left)} stay dense", RuntimeWarning, stacklevel=3)
+    return chosen
 
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(_unwrapped(name), pattern)
-
-
-def _round(
-    name: str, module: Any, stored: _core.WeightFormat, writer: CompressedWriter, scale_type: _core.DType
-) -> dict[str, torch.Tensor]:
-    symmetric, coarse = stored.zero_kind == _core.ZeroKind.symmetric, scale_type == _core.DType.bfloat16
-    rule = _core.GridRule(stored.bits, stored.group_size, symmetric, bfloat16_scales=coarse)
-    try:
-        matrix = _core.round_to_nearest(to_numpy("weight", dense_weight(module)), rule)
-    except ArgumentError as error:
-        raise ArgumentError(f"{name}: {error}") from None
-    tensors = writer.tensors(name, matrix) | ({} if module.bias is None else {"bias": module.bias})
-    return {key: host_copy(key, array) for key, array in tensors.items()}

@@ -160,12 +160,14 @@ def test_shards_keep_their_weights(device, name, first):
     ("method", "name", "dtype"),
     [("mxfp4", "experts.down_proj_blocks", "uint8"), ("fp8", "experts.down_proj", "float8_e4m3fn")],
 )
-def test_the_adapter_refuses_stacked_experts(tmp_path, method, name, dtype):
+def test_the_adapter_refuses_stacks_that_the_model_lacks(tmp_path, method, name, dtype):
     model = dense_model()
     model.config.quantization_config = {"quant_method": method}
     model.config.save_pretrained(tmp_path)
     stacked = {name: torch.zeros(2, 4, 16).to(getattr(torch, dtype))}
     save_file(model.state_dict() | stacked, tmp_path / "model.safetensors", {"format": "pt"})
     assert name in Checkpoint(tmp_path).tensors
-    with pytest.raises(halfbyte.UnsupportedError, match=f"{name}: .* not in stacked experts"):
+    with pytest.raises(
+        halfbyte.UnsupportedError, match=f"{name}: .* in stacked experts that the model takes"
+    ):
         halfbyte.transformers.load(tmp_path, device="cpu")

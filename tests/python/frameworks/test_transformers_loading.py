@@ -13,10 +13,10 @@ import packers
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from tiny_models import TOLERANCES, on_every_device_and_dtype  # noqa: E402
-from twin_models import dense_model, error, logits, token_ids, write_twins  # noqa: E402
+from tiny_models import TOLERANCES, on_every_device_and_dtype, write_tokenizer  # noqa: E402
+from twin_models import dense_model, error, logits, scale_activations, token_ids, write_twins  # noqa: E402
 
-from halfbyte.torch import Linear  # noqa: E402
+from halfbyte.torch import Experts, Linear  # noqa: E402
 from halfbyte.transformers import load  # noqa: E402
 
 EXACT = TOLERANCES["float32"]
@@ -64,7 +64,7 @@ def test_any_architecture_loads_and_saves_as_it_came(tmp_path, model_type, pack)
     folder, dense = write_twins(tmp_path, dense_model(model_type), pack)
     model = load(folder, activations="float")
     assert type(model) is type(dense)
-    assert sum(isinstance(module, Linear) for module in model.modules()) >= 8
+    assert sum(isinstance(module, Linear | Experts) for module in model.modules()) >= 8
     assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
 
     model.save_pretrained(tmp_path / "saved")
@@ -115,6 +115,47 @@ def test_names_that_transformers_changes_while_loading(tmp_path):
     model = load(folder, transformers.AutoModelForImageTextToText, activations="float")
     assert isinstance(model.model.language_model.layers[0].mlp.up_proj, Linear)
     assert error(logits(model, IDS), logits(dense, IDS)) < EXACT
+
+
+def test_a_config_inside_the_text_config(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = dense_model(num_hidden_layers=1).config.to_dict()
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=0)
+    folder, dense = write_twins(tmp_path, transformers.LlavaForConditionalGeneration(config))
+    reconfigure(folder, lambda c: c["text_config"].update(quantization_config=c.pop("quantization_config")))
+    load(folder).save_pretrained(tmp_path / "saved")
+    for path in (folder, tmp_path / "saved"):
+        assert error(logits(load(path, activations="float"), IDS), logits(dense, IDS)) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("model_type", "act", "down"), [("starcoder2", "act", "c_proj"), ("bloom", "gelu_impl", "dense_4h_to_h")]
+)
+def test_awq_activation_scales_are_applied_and_saved(tmp_path, device, model_type, act, down):
+    folder, dense = write_twins(tmp_path, dense_model(model_type, num_hidden_layers=1), packers.awq)
+    scale_activations(folder, dense, act, down)
+    dtype = "float32" if device == "cpu" else "float16"
+    model = load(folder, device=device, dtype=dtype, activations="float")
+    assert error(logits(model, IDS), logits(dense, IDS)) < TOLERANCES[dtype]
+    model.save_pretrained(tmp_path / "saved")
+    before, after = (load_file(path / "model.safetensors") for path in (folder, tmp_path / "saved"))
+    (name,) = (name for name in before if name.endswith(f"{act}.scales"))
+    np.testing.assert_array_equal(after[name], before[name], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "scales", "kind", "message"),
+    [
+        ("gelu", np.ones(192), halfbyte.UnsupportedError, "no activation of this name"),
+        ("act_fn", np.ones(7), halfbyte.CheckpointError, "each input of the next layer, found 7"),
+        ("act_fn", np.zeros(192), halfbyte.CheckpointError, "other than 0"),
+    ],
+)
+def test_activation_scales_that_do_not_fit(tmp_path, module, scales, kind, message):
+    folder, _ = write_twins(tmp_path, dense_model(num_hidden_layers=1), packers.awq)
+    rewrite(folder, lambda tensors: tensors.update({f"model.layers.0.mlp.{module}.scales": scales}))
+    with pytest.raises(kind, match=f"{module}.scales: .*{message}"):
+        load(folder)
 
 
 def w8a8(layer):
@@ -202,6 +243,39 @@ def test_a_loaded_model_is_copied_and_compiled_whole(tmp_path):
     model = load(folder)
     compiled = torch.compile(copy.deepcopy(model), fullgraph=True, backend="eager")
     assert torch.equal(logits(compiled, IDS, use_cache=False), logits(model, IDS))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_generate_with_a_static_cache_compiles_to_one_graph(tmp_path, device, model_type):
+    """On a GPU as the manual has it, with Inductor and CUDA graphs."""
+    folder, _ = write_twins(tmp_path, dense_model(model_type, num_hidden_layers=1))
+    model = load(folder, device=device, dtype="float16")
+    config = transformers.CompileConfig(fullgraph=True, **({"backend": "eager"} if device == "cpu" else {}))
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 5, "cache_implementation": "static", "output_logits": True}
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    found, expected = (
+        model.generate(IDS.to(device), return_dict_in_generate=True, **options, **choice).logits
+        for choice in ({"compile_config": config}, {"disable_compile": True})
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert error(torch.stack(found), torch.stack(expected)) < TOLERANCES["float16"]
+
+
+def test_lm_eval_scores_a_loaded_model(tmp_path):
+    huggingface = pytest.importorskip("lm_eval.models.huggingface")
+    from lm_eval.api.instance import Instance
+
+    folder, dense = write_twins(tmp_path, dense_model(vocab_size=258, num_hidden_layers=1))
+    write_tokenizer(folder, eos_token="</s>")
+    requests = [Instance("loglikelihood", {}, ("The capital is", " Paris"), 0)]
+    found, expected = (
+        huggingface.HFLM(model, tokenizer=str(folder), batch_size=2).loglikelihood(requests)[0][0]
+        for model in (load(folder, activations="float"), dense)
+    )
+    assert found == pytest.approx(expected, rel=EXACT)
 
 
 def drop(part):

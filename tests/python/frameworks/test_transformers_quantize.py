@@ -55,14 +55,13 @@ def test_other_architectures_stay_close_to_dense(tmp_path, device, model_type):
     assert torch.equal(logits(load(tmp_path, device=device), IDS), found)
 
 
-@pytest.mark.filterwarnings("ignore:the model's experts stay dense")
 @pytest.mark.parametrize(("model_type", "kind"), [("gpt2", "Conv1D"), ("llama4_text", "Llama4TextExperts")])
 def test_a_model_that_transformers_would_misread_runs_but_is_not_saved(tmp_path, device, model_type, kind):
     model = dense_model(
         model_type, initializer_range=0.02, **({} if kind == "Conv1D" else {"moe_layers": [1]})
     )
     expected = logits(model.to(device, torch.bfloat16), IDS)
-    found = logits(quantize(model, "int8"), IDS)
+    found = logits(quantize(model, "int8", skip=[] if kind == "Conv1D" else ["*.experts"]), IDS)
     assert 0 < float((found - expected).norm(dim=-1).median() / expected.norm(dim=-1).median()) < 3e-2
     with pytest.raises(halfbyte.UnsupportedError, match=f"random weights in each {kind}"):
         model.save_pretrained(tmp_path)
@@ -83,7 +82,7 @@ def test_layers_whose_weights_the_model_uses_stay_dense(model_type, dense):
     model = dense_model(model_type, initializer_range=0.02)
     expected = logits(copy.deepcopy(model), IDS)
     assert 0 < error(logits(quantize(model, "int8", activations="float"), IDS), expected) < 3e-2
-    left = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    left = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
     assert {name.rpartition(".")[2] for name in left} == dense
 
 
@@ -166,8 +165,10 @@ def test_a_lora_stays_exact_and_can_be_unloaded(tmp_path):
 def test_what_stays_dense():
     model = quantize(dense_model(intermediate_size=100), skip=["*.self_attn.*", "model.layers.1.*"])
     assert quantized_names(model) == {"model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"}
-    with pytest.warns(RuntimeWarning, match="experts stay dense"):
-        quantize(dense_model("mixtral"))
+    with pytest.warns(
+        RuntimeWarning, match=r"experts 'model\.layers\.0\.mlp\.experts' and 1 more stay dense"
+    ):
+        quantize(dense_model("mixtral", intermediate_size=100))
 
 
 def test_wrong_arguments_leave_the_model_dense():
@@ -176,7 +177,7 @@ def test_wrong_arguments_leave_the_model_dense():
     for options, message in [
         ({"weights": "int3"}, "weights: expected int4 or int8"),
         ({"skip": "lm_head"}, "skip: expected a list"),
-        ({"skip": ["up_proj"]}, "skip: expected names of linear layers, found 'up_proj'"),
+        ({"skip": ["up_proj"]}, "skip: expected names of linear layers or experts, found 'up_proj'"),
         ({"skip": ["*"]}, "expected linear layers to quantize"),
         ({}, "model.layers.1.mlp.up_proj: weight: "),
     ]:

@@ -34,6 +34,8 @@ _CHANGES = {
     "cohere": {"head_dim": ...},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "granitemoe": {"num_local_experts": 3, "head_dim": ...},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "mamba": {"time_step_rank": 64, "intermediate_size": ...},
     "jamba": {
         "num_experts": 1,
@@ -85,6 +87,18 @@ def write_twins(folder, model, pack=packers.gptq, pattern=r"\.\d+\.", **layer_op
     settings = json.loads((dense / "config.json").read_text())
     (quantized / "config.json").write_text(json.dumps({**settings, "quantization_config": config}))
     return quantized, type(model).from_pretrained(dense)
+
+
+def scale_activations(folder, dense, act, down):
+    """Gives each MLP of the quantized folder AWQ's scales, and folds them into the dense model."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, mlp in dense.named_modules():
+        if name.endswith(".mlp"):
+            weight = getattr(mlp, down).weight.data
+            scales = np.random.default_rng(len(tensors)).uniform(0.5, 2, weight.shape[1]).astype(np.float16)
+            tensors[f"{name}.{act}.scales"] = scales
+            weight /= torch.from_numpy(scales)
+    save_file(tensors, folder / "model.safetensors")
 
 
 def token_ids(*shape):

@@ -11,11 +11,11 @@ import torch
 import transformers
 from tiny_models import write_reciting_model, write_tokenizer
 from torch import distributed
-from twin_models import dense_model, error, logits, token_ids, write_twins
+from twin_models import dense_model, error, logits, scale_activations, token_ids, write_twins
 
 import halfbyte
 import packers
-from halfbyte.torch import ColumnParallelLinear, Linear, RowParallelLinear
+from halfbyte.torch import ColumnParallelLinear, Experts, Linear, RowParallelLinear
 from halfbyte.transformers import Cache, load, quantize
 
 EXACT = 1e-4
@@ -42,11 +42,13 @@ def check_layers(rank):
 
 
 def packed_bytes(model):
-    return sum(layer.nbytes for layer in model.modules() if isinstance(layer, Linear))
+    return sum(layer.nbytes for layer in model.modules() if isinstance(layer, Linear | Experts))
 
 
 def write_models(folder):
-    return {
+    scaled = write_twins(folder / "starcoder2", dense_model("starcoder2"), packers.awq)
+    scale_activations(*scaled, "act", "c_proj")
+    return {"starcoder2": scaled} | {
         name: write_twins(folder / name, dense_model(name, **changes), pattern=pattern, shuffled=True)
         for name, changes, pattern in [
             ("qwen2", {"tie_word_embeddings": True}, "proj"),
