@@ -42,6 +42,10 @@ def _qkv(x: torch.Tensor, handle: torch.Tensor, out_features: int, *heads: Any) 
     return _layer_of(handle, x, out_features)(x, stage=stage)
 
 
+def _attention(x: torch.Tensor, handle: torch.Tensor, out_features: int, epsilon: float) -> Any:
+    return _layer_of(handle, x, out_features)(x, stage=svdq.LinearAttention(epsilon=epsilon))
+
+
 def _mlp(x: torch.Tensor, handle: torch.Tensor, out_features: int, first: torch.Tensor) -> Any:
     return svdq.SvdqMlp(_layer_of(first, x), _layer_of(handle, x, out_features))(x)
 
@@ -50,10 +54,15 @@ def _fake_linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonli
     return fake_output(x, handle, out_features // 2 if nonlinearity == "glu" else out_features)
 
 
+def _fake_attention(x: torch.Tensor, handle: torch.Tensor, out_features: int, epsilon: float) -> Any:
+    return fake_output(x, handle, out_features // 3)
+
+
 _LAYER = "Tensor x, Tensor handle, int out_features"
 _HEADS = "Tensor query_norm_weight, Tensor key_norm_weight, Tensor rotary, float epsilon"
 _LINEAR = define(f"svdq_linear({_LAYER}, str? nonlinearity) -> Tensor", _linear, _fake_linear)
 _QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}) -> Tensor", _qkv, fake_output)
+_ATTENTION = define(f"svdq_linear_attention({_LAYER}, float epsilon) -> Tensor", _attention, _fake_attention)
 _MLP = define(f"svdq_mlp({_LAYER}, Tensor first_handle) -> Tensor", _mlp, fake_output)
 
 
@@ -115,6 +124,11 @@ class SvdqLinear(PackedModule):
         run = _QKV if self._needs_operator(x) else _qkv
         norms = query_norm_weight.float(), key_norm_weight.float()
         return run(x, self.handle, self.out_features, *norms, rotary, epsilon)
+
+    def linear_attention(self, x: torch.Tensor, epsilon: float = 1e-6) -> torch.Tensor:
+        """The layer with the stage `halfbyte.svdq.LinearAttention`, over the last axis but one."""
+        run = _ATTENTION if self._needs_operator(x) else _attention
+        return run(x, self.handle, self.out_features, epsilon)
 
     def mlp(self, x: torch.Tensor, second: "SvdqLinear") -> torch.Tensor:
         """`second(gelu(self(x)))`, as `halfbyte.svdq.SvdqMlp` runs it."""

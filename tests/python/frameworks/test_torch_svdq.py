@@ -128,6 +128,7 @@ def test_opcheck(device):
     first, operators = model.first.handle, torch.ops.halfbyte
     torch.library.opcheck(operators.svdq_linear, (x, first, 384, "glu"))
     torch.library.opcheck(operators.svdq_qkv, (x, first, 384, *model.heads, 1e-6))
+    torch.library.opcheck(operators.svdq_linear_attention, (x, first, 384, 1e-6))
     torch.library.opcheck(operators.svdq_mlp, (x, model.second.handle, 24, first))
     with pytest.raises(ArgumentError, match="handle: expected that of an SvdqLinear with 5 outputs"):
         operators.svdq_linear(x, first, 5, None)
