@@ -20,8 +20,9 @@ import torch
 from safetensors.torch import save_file
 
 from halfbyte import _core
-from halfbyte.diffusers import SvdqFluxTransformer, load_transformer
-from halfbyte.diffusers._layers import Layer, bias_offset, norm_names, quantized_layers
+from halfbyte.diffusers import SvdqTransformer, load_transformer
+from halfbyte.diffusers._flux import norm_names, quantized_layers
+from halfbyte.diffusers._layers import Layer, bias_offset
 
 Tensors = dict[str, torch.Tensor]
 
@@ -64,14 +65,14 @@ def in_first_block(name: str) -> str:
     return re.sub(r"blocks\.\d+\.", "blocks.0.", name)
 
 
-def load(tensors: Tensors, config: dict[str, Any], device: str, activations: str) -> SvdqFluxTransformer:
+def load(tensors: Tensors, config: dict[str, Any], device: str, activations: str) -> SvdqTransformer:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "flux.safetensors")
         save_file(tensors, path, {"config": json.dumps(config)})
         return load_transformer(path, device, activations)
 
 
-def twins(config: dict[str, Any], device: str, activations: str) -> tuple[SvdqFluxTransformer, Any]:
+def twins(config: dict[str, Any], device: str, activations: str) -> tuple[SvdqTransformer, Any]:
     """The blocks of a kind all hold the same values, each in its own memory."""
     outside = diffusers.FluxTransformer2DModel(**config | {"num_layers": 0, "num_single_layers": 0})
     tensors = outside.bfloat16().state_dict()

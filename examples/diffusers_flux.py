@@ -20,27 +20,31 @@ prompt = {  # What the text encoders would give.
 }
 
 
-def generate(transformer: FluxTransformer2DModel) -> torch.Tensor:
+def pipeline_of(transformer: FluxTransformer2DModel) -> FluxPipeline:
     absent = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
     pipeline = FluxPipeline(FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent)
     pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def generate(pipeline: FluxPipeline) -> torch.Tensor:
     options = {"height": 64, "width": 64, "num_inference_steps": 2, "output_type": "latent"}
     return pipeline(**prompt, **options, generator=torch.Generator().manual_seed(0)).images.float()
 
 
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "svdq-int4_r32-tiny.safetensors")
-    quantize_transformer(dense, path, calibrate=lambda: generate(dense))
-    transformer = load_transformer(path, device)
+    quantize_transformer(dense, path, calibrate=lambda: generate(pipeline_of(dense)))
+    quantized = pipeline_of(load_transformer(path, device))
 
-expected, latents = generate(dense), generate(transformer)
+expected, latents = generate(pipeline_of(dense)), generate(quantized)
 print(f"The latents are {(latents - expected).norm() / expected.norm():.1%} from the dense model's.")
 
 lora = {
     "transformer.transformer_blocks.0.attn.to_v.lora_A.weight": torch.randn(4, 128) / 10,
     "transformer.transformer_blocks.0.attn.to_v.lora_B.weight": torch.randn(128, 4),
 }
-transformer.load_lora(lora, "style", strength=0.8)
-assert not torch.equal(generate(transformer), latents)
-transformer.unload_lora("style")
-assert torch.equal(generate(transformer), latents)
+quantized.load_lora_weights(lora, "style")
+assert not torch.equal(generate(quantized), latents)
+quantized.transformer.set_lora_strength("style", 0)
+assert torch.equal(generate(quantized), latents)

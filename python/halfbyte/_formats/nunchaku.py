@@ -14,6 +14,7 @@ from halfbyte._errors import ArgumentError, CheckpointError
 from halfbyte._formats.keys import refuse_tensors
 from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked
 from halfbyte._formats.settings import Settings
+from halfbyte._formats.tensors import StoredTensor
 
 # Each tensor of an INT4, NVFP4 or W8A8 layer, with the name that newer files give it.
 _NAMES = {
@@ -69,6 +70,13 @@ class SvdqTensors(dict[str, NDArray[Any]]):
 
 def known_shift(tensors: object, shifted: bool | None) -> bool | None:
     return tensors.shifted if shifted is None and isinstance(tensors, SvdqTensors) else shifted
+
+
+def weight_type(scales: StoredTensor) -> str:
+    """That of the layer with these `wscales`: "int4", "nvfp4" or, for W8A8, "int8"."""
+    if len(scales.shape) == 1:
+        return "int8"
+    return "int4" if scales.dtype in ("float16", "bfloat16", "float32") else "nvfp4"
 
 
 def read_svdq(

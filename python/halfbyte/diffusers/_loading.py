@@ -1,25 +1,32 @@
-"""Builds the transformer from a checkpoint, one layer at a time."""
+"""Finds out which form a checkpoint has, and builds its model."""
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
-import torch
-
-from halfbyte._arguments import FLOAT_TYPES, choice, float_type
+from halfbyte import _arguments
+from halfbyte._arguments import HALF_TYPES, choice, dtype_name, float_type
 from halfbyte._devices import COMPUTE_TYPES
-from halfbyte._errors import ArgumentError, CheckpointError
-from halfbyte._formats.files import first_of, naming
-from halfbyte._formats.nunchaku import LAYER_NAMES, MODULATION_NAMES
-from halfbyte._formats.tensors import StoredTensor
-from halfbyte.diffusers._blocks import DoubleBlock, RotaryTable, SingleBlock
-from halfbyte.diffusers._layers import Layer, quantized_layers
-from halfbyte.diffusers._side_loras import SideLoras
-from halfbyte.diffusers._source import Source, open_source
-from halfbyte.diffusers._transformer import SvdqFluxTransformer
-from halfbyte.torch import Linear, SvdqLinear
-from halfbyte.torch._module import host_copy, torch_device
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._formats.files import naming, optional_json
+from halfbyte._formats.tensors import open_weights
+from halfbyte._models.hub import find_file
+from halfbyte.diffusers._building import (
+    Stored,
+    check_dtype,
+    load_dense,
+    load_quantized,
+    make_room,
+    without_weights,
+)
+from halfbyte.diffusers._layers import Layer
+from halfbyte.diffusers._lite import METHOD, LiteConfig, lite_layers, quantized_class, stock_class
+from halfbyte.diffusers._source import FOLDER_FILES, open_source
+from halfbyte.diffusers._transformer import SvdqTransformer
+from halfbyte.torch._module import torch_device
+
+# The model without weights, its layers, their tensors, and the type that the checkpoint is meant to run in.
+Plan = tuple[SvdqTransformer, list[Layer], Stored, str]
 
 
 def load_transformer(
@@ -29,114 +36,65 @@ def load_transformer(
     *,
     dtype: object = None,
     revision: str | None = None,
-) -> SvdqFluxTransformer:
-    """Loads a Nunchaku FLUX.1 checkpoint, INT4 or NVFP4, to pass to a pipeline as `transformer=`.
+) -> SvdqTransformer:
+    """Loads a Nunchaku checkpoint, to pass to a pipeline as `transformer=`.
 
     Args:
-        source: A safetensors file, "owner/repository/file.safetensors" on the Hub, or a folder of the older
-            form, with transformer_blocks.safetensors.
+        source: The folder of a `nunchaku_lite` model of any architecture, or of its pipeline. For FLUX.1,
+            Qwen-Image and SANA also one of Nunchaku's own files: a path, "owner/repository/file.safetensors"
+            on the Hub, or a folder of the older form, with transformer_blocks.safetensors.
         device: "cpu", "cuda", "cuda:N" or "auto".
         activations: As for `halfbyte.SvdqLinear`.
-        dtype: bfloat16 or float16, and on the CPU also float32. By default the file's.
+        dtype: bfloat16 or float16, and on the CPU also float32. By default the checkpoint's.
         revision: The branch, tag or commit of a file on the Hub.
     """
     target = torch_device(device)
     choice("activations", activations, COMPUTE_TYPES)
-    type_name = None if dtype is None else float_type(dtype).name
-    if type_name == "float32" and target.type == "cuda":
-        raise ArgumentError("dtype: expected float16 or bfloat16 on a GPU, found float32")
-    checkpoint = open_source(source, revision)
-    with naming(checkpoint.path):
-        return _build(checkpoint, target, activations, type_name)
-
-
-def _build(source: Source, device: torch.device, activations: str, dtype: str | None) -> SvdqFluxTransformer:
-    model = _skeleton(source.config)
-    layers = list(quantized_layers(source.config))
-    by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    for key, tensor in source.tensors.items():
-        module, _, name = key.rpartition(".")
-        by_module[module][name] = tensor
-    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    _check_names(source.tensors, shapes, layers)
-
-    state = {name: _dense_tensor(name, source.tensors[name], shape) for name, shape in shapes.items()}
-    dtype = dtype or source.tensors["x_embedder.weight"].dtype
-    model.load_state_dict(
-        {name: t.to(device, getattr(torch, dtype)) for name, t in state.items()}, assign=True
-    )
-    for layer in layers:
-        with naming(layer.name):
-            tensors = {name: tensor.read() for name, tensor in by_module[layer.name].items()}
-            module = _quantized_module(layer, tensors, device, activations, dtype)
-        parent, _, name = layer.name.rpartition(".")
-        model.get_submodule(parent).add_module(name, module)
-    for module in list(model.modules()):
-        if isinstance(module, Linear | torch.nn.Linear):
-            SideLoras.attach(module)
-    model.requires_grad_(False).eval()
+    wanted = None if dtype is None else float_type(dtype).name
+    path = _local_path(source, revision)
+    is_lite = path.is_dir() and not (path / FOLDER_FILES[0]).exists()
+    model, layers, tensors, stored = _plan_lite(path) if is_lite else _plan_file(path)
+    check_dtype(target, wanted or stored)
+    with naming(path):
+        make_room(model, layers, tensors)
+        load_dense(model, tensors, target, wanted or stored)
+        load_quantized(model, layers, tensors, target, activations, wanted or stored)
     return model
 
 
-def _skeleton(config: Mapping[str, Any]) -> SvdqFluxTransformer:
-    """The model on the meta device, without its quantized layers."""
-    with torch.device("meta"):
-        model: SvdqFluxTransformer = SvdqFluxTransformer.from_config(
-            {**config, "num_layers": 0, "num_single_layers": 0}
+def _local_path(source: object, revision: str | None) -> Path:
+    path = _arguments.path("source", source)
+    if downloaded := find_file(source, revision):
+        return downloaded
+    if revision is not None:
+        raise ArgumentError(f"revision: only a file on the Hub has one, and {str(path)!r} is a local path")
+    return path / "transformer" if (path / "model_index.json").exists() else path
+
+
+def _plan_file(path: Path) -> Plan:
+    source = open_source(path)
+    with naming(path):
+        model = source.architecture.skeleton(source.config)
+    # The blocks decide the type, since the rest of a file may have been left in float32.
+    types = (tensor.dtype for name, tensor in source.tensors.items() if "transformer_blocks." in name)
+    dtype = next((each for each in types if each in HALF_TYPES), "bfloat16")
+    return model, list(source.architecture.layers(source.config)), source.tensors, dtype
+
+
+def _plan_lite(folder: Path) -> Plan:
+    config = optional_json(folder / "config.json")
+    values = config.pop("quantization_config", None)
+    if not isinstance(values, Mapping) or "quant_method" not in values:
+        raise CheckpointError(
+            f"{folder}: no config.json with the quant_method {METHOD}, and no {FOLDER_FILES[0]}; "
+            "for a single file, name the checkpoint's file, not its folder"
         )
-        model.transformer_blocks.extend(DoubleBlock() for _ in range(config["num_layers"]))
-        model.single_transformer_blocks.extend(SingleBlock() for _ in range(config["num_single_layers"]))
-    model.register_to_config(num_layers=config["num_layers"], num_single_layers=config["num_single_layers"])
-    model.pos_embed = RotaryTable(model.pos_embed)
-    return model
-
-
-def _check_names(
-    tensors: Mapping[str, StoredTensor], dense: Mapping[str, object], layers: list[Layer]
-) -> None:
-    """A modulation's bias holds the 1 of its scales, and a shifted layer's pays for the shift."""
-    needed = [
-        *dense,
-        *(f"{layer.name}.{name}" for layer in layers for name in ("qweight", "wscales", "bias")),
-    ]
-    # The codes are those of smoothed weights, so ones cannot stand in for these divisors.
-    needed += [
-        f"{layer.name}.smooth"
-        for layer in layers
-        if not layer.chunks and f"{layer.name}.smooth_factor" not in tensors
-    ]
-    if missing := [name for name in needed if name not in tensors]:
-        raise CheckpointError(f"no tensor {first_of(missing)}")
-    known = {
-        f"{layer.name}.{name}"
-        for layer in layers
-        for name in (MODULATION_NAMES if layer.chunks else LAYER_NAMES)
-    }
-    if unused := sorted(tensors.keys() - known - dense.keys()):
-        raise CheckpointError(f"the model in its config has no place for {first_of(unused)}")
-
-
-def _dense_tensor(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> torch.Tensor:
-    with naming(name):
-        if stored.dtype not in FLOAT_TYPES or stored.shape != shape:
-            raise CheckpointError(f"expected floats {list(shape)}, found {stored.dtype} {list(stored.shape)}")
-        if not (tensor := host_copy(name, stored.read())).isfinite().all():
-            raise CheckpointError("expected finite values, found NaN or infinity")
-    return tensor
-
-
-def _quantized_module(
-    layer: Layer, tensors: Mapping[str, Any], device: torch.device, activations: str, dtype: str
-) -> torch.nn.Module:
-    if not layer.chunks:
-        sizes = layer.in_features, layer.out_features
-        layer_type = None if dtype == "float32" else dtype
-        return SvdqLinear.from_checkpoint(
-            tensors, *sizes, layer.shifted, device, activations, dtype=layer_type
-        )
-    # With a row for each image, quantizing the input would save nothing.
-    module = Linear.from_checkpoint(tensors, {"method": "svdquant"}, device, "float")
-    expected, found = ([each.out_features, each.in_features] for each in (layer, module))
-    if found != expected:
-        raise CheckpointError(f"expected a layer of shape {expected}, found {found}")
-    return module
+    with naming(folder):
+        if (method := values["quant_method"]) != METHOD:
+            raise UnsupportedError(f"the quant_method {method!r:.80} is not supported, only {METHOD}")
+        quantization = LiteConfig(**values)
+        model = without_weights(quantized_class(stock_class(config.get("_class_name"))), config)
+    tensors = open_weights(folder, ["diffusion_pytorch_model"])
+    with naming(folder):
+        layers = lite_layers(model, quantization, tensors)
+    return model, layers, tensors, dtype_name(quantization.compute_dtype)

@@ -17,9 +17,9 @@ from halfbyte._formats.nunchaku import write_modulation, write_svdq
 from halfbyte._formats.saving import save_tensors
 from halfbyte._formats.tensors import read_metadata
 from halfbyte._output import FileKind, PathLike, new_file
-from halfbyte.diffusers._layers import Layer, bias_offset, interleaved, norm_names, quantized_layers
+from halfbyte.diffusers._flux import MODEL_CLASS, check_config, norm_names, quantized_layers
+from halfbyte.diffusers._layers import Layer, bias_offset, interleaved
 from halfbyte.diffusers._samples import collect_inputs
-from halfbyte.diffusers._source import MODEL_CLASS, check_config
 from halfbyte.svdq._weights import svdq_options, svdquant
 
 State = Mapping[str, torch.Tensor]

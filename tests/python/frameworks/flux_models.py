@@ -41,7 +41,7 @@ def stock_model(state=None):
     with torch.device("meta" if state else "cpu"):
         model = diffusers.FluxTransformer2DModel(**CONFIG)
     if state:
-        model.load_state_dict({name: torch.from_numpy(value) for name, value in state.items()}, assign=True)
+        model.load_state_dict({name: torch.tensor(value) for name, value in state.items()}, assign=True)
     return model.requires_grad_(False)
 
 
@@ -87,9 +87,16 @@ def write_checkpoint(path, tensors, config=CONFIG, **metadata):
     return path
 
 
+def pipeline_of(transformer, text_encoder=None):
+    absent = dict.fromkeys(("vae", "text_encoder_2", "tokenizer", "tokenizer_2"))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.FluxPipeline(scheduler, transformer=transformer, text_encoder=text_encoder, **absent)
+
+
 def model_inputs(model, batch=1):
     generator = torch.Generator().manual_seed(1)
-    sizes = {"hidden_states": (6, 16), "encoder_hidden_states": (3, 24), "pooled_projections": (8,)}
+    channels = model.config.in_channels
+    sizes = {"hidden_states": (6, channels), "encoder_hidden_states": (3, 24), "pooled_projections": (8,)}
     inputs = {
         name: torch.randn(batch, *size, generator=generator).bfloat16().to(model.dtype)
         for name, size in sizes.items()

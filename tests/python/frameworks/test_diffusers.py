@@ -16,7 +16,7 @@ from halfbyte._formats.tensors import read_metadata
 from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")
-diffusers = pytest.importorskip("diffusers")
+pytest.importorskip("diffusers")
 
 from flux_models import (  # noqa: E402
     CONFIG,
@@ -24,6 +24,7 @@ from flux_models import (  # noqa: E402
     SINGLE,
     model_inputs,
     output,
+    pipeline_of,
     random_checkpoint,
     stock_model,
     write_checkpoint,
@@ -67,20 +68,20 @@ def test_an_attention_mask_is_applied_and_other_options_are_refused(path):
 
 def test_a_stock_pipeline(path):
     def latents(transformer):
-        absent = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
-        pipeline = diffusers.FluxPipeline(
-            diffusers.FlowMatchEulerDiscreteScheduler(), transformer=transformer, **absent
-        )
         inputs = model_inputs(transformer)
-        return pipeline.to("cpu")(
-            prompt_embeds=inputs["encoder_hidden_states"],
-            pooled_prompt_embeds=inputs["pooled_projections"],
-            height=32,
-            width=48,
-            num_inference_steps=2,
-            generator=torch.Generator().manual_seed(0),
-            output_type="latent",
-        ).images.numpy()
+        return (
+            pipeline_of(transformer)
+            .to("cpu")(
+                prompt_embeds=inputs["encoder_hidden_states"],
+                pooled_prompt_embeds=inputs["pooled_projections"],
+                height=32,
+                width=48,
+                num_inference_steps=2,
+                generator=torch.Generator().manual_seed(0),
+                output_type="latent",
+            )
+            .images.numpy()
+        )
 
     model = load_transformer(path, "cpu", "float", dtype="float32")
     assert relative_error(latents(model), latents(stock_model(DENSE))) < 1e-4
@@ -111,12 +112,8 @@ def test_the_older_folder(tmp_path, path):
 @pytest.mark.parametrize(
     ("header", "error", "message"),
     [
-        (
-            {"model_class": "NunchakuSanaTransformer2DModel"},
-            UnsupportedError,
-            "NunchakuSanaTransformer2DModel",
-        ),
-        ({"config": {"_class_name": "QwenImageTransformer2DModel"}}, UnsupportedError, "QwenImage"),
+        ({"model_class": "NunchakuSDXLUNet2DConditionModel"}, UnsupportedError, "NunchakuSDXLUNet2D"),
+        ({"config": {"_class_name": "ZImageTransformer2DModel"}}, UnsupportedError, "ZImage.*nunchaku_lite"),
         ({"config": CONFIG | {"attention_head_dim": 64}}, UnsupportedError, "heads of 64"),
         ({"config": CONFIG | {"num_layers": 2}}, CheckpointError, "num_layers is 2, but the file has 1"),
         ({"config": CONFIG | {"in_channels": "16"}}, CheckpointError, "in_channels: expected"),

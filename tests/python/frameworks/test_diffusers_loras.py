@@ -243,7 +243,13 @@ LAST = f"transformer.{SINGLE}proj_out"
             UnsupportedError,
             "no place for .*blocks_7_img_mlp_0",
         ),
-        ({f"{LAST}.lora_magnitude_vector": 1}, UnsupportedError, "no place for .*lora_magnitude_vector"),
+        ({f"{LAST}.dora_scale": 1}, UnsupportedError, "no place for .*dora_scale"),
+        ({f"{LAST}.diff_b": np.ones(256)}, UnsupportedError, "no place for .*diff_b"),
+        ({f"{LAST}.weight": normal(256, 1280)}, UnsupportedError, "no place for .*proj_out.weight"),
+        ({"double_blocks.0.processor.mlp_lora.up.weight": 1}, UnsupportedError, "no place for .*mlp_lora"),
+        ({f"{LAST}.lora_magnitude_vector": 1}, CheckpointError, r"vector: expected shape \[256\]"),
+        ({f"{LAST}.lora_A.weight": normal(4, 1281)}, CheckpointError, r"expected shape \[4, 1280\]"),
+        ({"img_attn.norm.query_norm.scale": 1}, CheckpointError, "cannot convert this Control LoRA"),
         ({f"{LAST}.lora_B.weight": None}, CheckpointError, "its up matrix is missing"),
         (
             {f"{LAST}.lora_B.weight": normal(256, 5)},
@@ -252,11 +258,6 @@ LAST = f"transformer.{SINGLE}proj_out"
         ),
         ({f"{LAST}.alpha": np.nan}, CheckpointError, "alpha: expected finite"),
         ({f"{LAST}.lora_down.weight": normal(4, 1280)}, CheckpointError, "name the same tensor"),
-        (
-            {f"{LAST}.lora_A.weight": normal(1024, 1280), f"{LAST}.lora_B.weight": normal(256, 1024)},
-            ArgumentError,
-            "rank",
-        ),
     ],
 )
 def test_a_bad_lora_changes_nothing(model, change, error, message):
@@ -267,6 +268,34 @@ def test_a_bad_lora_changes_nothing(model, change, error, message):
         )
     assert model.loras == {}
     np.testing.assert_array_equal(output(model), before)
+
+
+def test_a_lora_that_fails_halfway_is_taken_out_again(path):
+    model = load_transformer(path, "cpu", "float", dtype="float16")
+    before = output(model)
+    with pytest.raises(ArgumentError, match="up"):
+        model.load_lora(diffusers_lora()[0] | {f"{LAST}.lora_B.weight": np.full((256, RANK), 1e30)})
+    assert model.transformer_blocks[0].qkv_proj.layer.rank == 16
+    np.testing.assert_array_equal(output(model), before)
+
+
+def test_more_ranks_than_a_branch_holds(model):
+    module = DOUBLE + "attn.to_v"
+    down, up = normal(1024, 256, scale=1 / 16), normal(256, 1024, scale=1 / 64, seed=2)
+    model.load_lora({f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up})
+    assert_merged(model, (1, {module: wide(up) @ wide(down)}))
+
+
+def test_the_original_names_as_fal_and_comfyui_write_them(model):
+    tensors, changes = kohya_lora(None)
+    renamed = {
+        key.replace("lora_unet_", "base_model.model.")
+        .replace("lora_down", "lora_A")
+        .replace("lora_up", "lora_B"): value
+        for key, value in tensors.items()
+    }
+    model.load_lora(renamed | {"diffusion_model.img_in.diff_b": np.zeros(256)})
+    assert_merged(model, (1, changes))
 
 
 def test_wrong_names_and_strengths(model):
