@@ -72,8 +72,9 @@ bool ModelCache::begin(const Hit& hit, std::int64_t length, std::int64_t reach, 
     release({}, holdings, 0);
     return false;
   }
-  for (const PageKind kind : kPageKinds)
-    copies[kind].insert(copies[kind].end(), own[kind].begin(), own[kind].end());
+  for (const PageKind kind : kPageKinds) {
+    if (format_.has(kind)) copies[kind].insert(copies[kind].end(), own[kind].begin(), own[kind].end());
+  }
   holdings.pages[kWindowed].insert(holdings.pages[kWindowed].begin(), skipped, kNoPage);
   holdings.is_long = hit.is_long;
   return true;

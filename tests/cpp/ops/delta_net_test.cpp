@@ -56,7 +56,7 @@ TEST_P(DeltaNetTest, SmallAnyCutOfASequenceAgreesWithTheReference) {
   const std::vector<double> wanted = expected(call, {0, 170});
   for (const Counts& pieces : {Counts{170}, Counts{2, 1, 17, 1, 1, 2, 16, 130}}) {
     run_in_pieces(call, pieces, 1);
-    expect_chunked(call.out, wanted);
+    expect_chunked(call.out, wanted, 0);
   }
 }
 
@@ -74,7 +74,7 @@ TEST_P(DeltaNetTest, SmallSequencesAreKeptApart) {
   call.batch = {4, integers({0, 1, 2, 22, 41}), integers({4, 0, 3, 1}), integers({1, 1, 20, 19})};
   call.stepped = 2;
   run_call(call);
-  expect_chunked(call.out, expected(call, {0, 1, 2, 22, 41}));
+  expect_chunked(call.out, expected(call, {0, 1, 2, 22, 41}), 0);
 }
 
 TEST_P(DeltaNetTest, OneRepeatedTokenAndDecaysFromNoneToTotal) {
@@ -84,7 +84,7 @@ TEST_P(DeltaNetTest, OneRepeatedTokenAndDecaysFromNoneToTotal) {
     call.rates = repeated(random(dtype(), {1500, 4}, 1, {}, 4));
     call.decay_logs = random(DType::float32, {2}, 0, {}, decay_log);
     run_in_pieces(call, {1000, 500}, 0);
-    expect_chunked(call.out, expected(call, {0, 1500}));
+    expect_chunked(call.out, expected(call, {0, 1500}), 1500);
   }
 }
 

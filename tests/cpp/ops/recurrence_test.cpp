@@ -39,8 +39,8 @@ class RwkvStateTest : public RwkvTest {
     host_batch(call.batch);
     const reference::Updated expected = reference::update_state(call);
     if (call.chunked) {
-      expect_chunked(call.out, expected.out);
-      return expect_chunked(state, expected.state);
+      expect_chunked(call.out, expected.out, call.out.shape[0]);
+      return expect_chunked(state, expected.state, call.out.shape[0]);
     }
     expect_near(call.out, expected.out, kFloatNoise);
     expect_near(state, expected.state, kFloatNoise);
@@ -94,6 +94,7 @@ TEST_P(RwkvStateTest, ChunkedUpdatesOfOneRepeatedToken) {
   rwkv::StateUpdateCall call = random_update(3000, 2, 1, DType::float32);
   for (TensorView* input : {&call.receptance, &call.decay, &call.key, &call.value, &call.rate, &call.gate})
     *input = repeated(*input);
+  call.receptance = call.key;  // Otherwise some token's y cancels, and its norm leaves only the roundings.
   call.a0 = random(DType::float32, {128}, 1, {}, 4);
   call.chunked = true;
   check_update(call);

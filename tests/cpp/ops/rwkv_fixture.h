@@ -90,8 +90,11 @@ class RwkvTest : public BackendTest {
   }
 
   /// For a GPU's chunked kernels, which round some ten operands of each result to the activations' type.
-  void expect_chunked(const TensorView& found, const std::vector<double>& values) {
-    if (!on_gpu()) return expect_near(found, values, kFloatNoise);
+  /// On the CPU, the roundings of a run of equal `tokens` add up and do not cancel.
+  void expect_chunked(const TensorView& found, const std::vector<double>& values, std::int64_t tokens) {
+    if (!on_gpu())
+      return expect_near(found, values,
+                         kFloatNoise + 2 * unit_roundoff(DType::float32) * static_cast<double>(tokens));
     const double roundoff = unit_roundoff(dtype());
     const double size = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) /
                                   static_cast<double>(values.size()));

@@ -129,7 +129,10 @@ void check_pages(const AttentionProblem& problem, const Cache& cache, const Byte
       }
     }
   }
-  EXPECT_LE(ties, 2 + kTieShare * problem.keys.view().elements()) << "codes that are one step off";
+  // Values of 16 bits often lie exactly on a tie, which their norm then breaks either way.
+  if (cache.layout.keys || !spec.normalize_values) {
+    EXPECT_LE(ties, 2 + kTieShare * problem.keys.view().elements()) << "codes that are one step off";
+  }
   if (std::memcmp(found.data(), expected.data(), found.size()) == 0) return;
   const std::int64_t wrong = std::ranges::mismatch(found, expected).in1 - found.begin();
   FAIL() << "a write to another slot: byte " << wrong % cache.page_stride << " of page "

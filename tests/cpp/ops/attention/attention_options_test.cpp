@@ -53,9 +53,15 @@ TEST_P(AttentionTest, ASplitSequenceCountsItsSinkAndItsGateOnce) {
 
 TEST_P(AttentionTest, LargeKeyChannelsWithEachOption) {
   const std::vector<std::function<void(AttentionSpec&)>> options{
-      [](AttentionSpec& spec) { spec.window = 100; },      [](AttentionSpec& spec) { spec.soft_cap = 50; },
-      [](AttentionSpec& spec) { spec.sinks = true; },      [](AttentionSpec& spec) { spec.scale = 0.02; },
-      [](AttentionSpec& spec) { spec.turned_pairs = 16; }, [](AttentionSpec& spec) { spec.rotary = false; },
+      [](AttentionSpec& spec) { spec.window = 100; },
+      [](AttentionSpec& spec) { spec.soft_cap = 50; },
+      [](AttentionSpec& spec) {
+        spec.sinks = true;
+        spec.scale = 0.004;
+      },
+      [](AttentionSpec& spec) { spec.scale = 0.02; },
+      [](AttentionSpec& spec) { spec.turned_pairs = 16; },
+      [](AttentionSpec& spec) { spec.rotary = false; },
       [](AttentionSpec& spec) { spec.head_size = 512; }};
   for (const auto& set : options) {
     AttentionSpec spec{.query_heads = 2,

@@ -192,7 +192,7 @@ TEST_P(AttentionTest, RefusesWrongCalls) {
       {[](AttentionCall& c) { c.values.data = c.out.data; },
        "out: expected memory of its own, found an overlap with values"},
       {[](AttentionCall& c) { c.rope_frequencies.shape[0] = 64; },
-       "rope_frequencies: expected shape [32], found [64]"},
+       "rope_frequencies: expected at most 32 values, found 64"},
       {[](AttentionCall& c) { c.key_norm_weight = {}; }, "key_norm_weight: expected shape [64], found []"},
       {[](AttentionCall& c) { c.out.shape[0] = 1; }, "out: expected shape [2, 256], found [1, 256]"},
       {[](AttentionCall& c) { c.key_pages.bits = 2; },
