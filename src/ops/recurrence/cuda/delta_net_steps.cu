@@ -40,6 +40,7 @@ __device__ float update(Vec4 (&state)[kVectors], const Token& token, float decay
   const float value = token.inputs[2 * kDeltaSize + threadIdx.x / kRowThreads];
   const float change = (value - total(sums) * decay * factor(1)) * rate * factor(1);
   sums = {};
+  __syncwarp();  // Makes the compiler read the key again. Keeping it would take as many registers as the state.
 #pragma unroll
   for (int i = 0; i < 4 * kVectors; ++i) {
     float& element = state[i / 4].at[i % 4];

@@ -26,7 +26,7 @@ template <class T>
 class RwkvRule {
  public:
   static constexpr int kWalkers = kHeadSize / 16;
-  static constexpr int kMostHelpers = 8;
+  static constexpr int kMostHelpers = 11;
   using Arguments = StateUpdate;
 
   struct alignas(16) Constants {
