@@ -21,6 +21,7 @@ from halfbyte.bench import _runner as runner
 from halfbyte.bench import _tables as tables
 from halfbyte.bench._attention import AttentionCase, Step
 from halfbyte.bench._cases import Decoder, LinearCase, Matrix, ModelCase
+from halfbyte.bench._recurrence import DeltaCase
 from halfbyte.bench._rwkv_model import Rwkv, Sizes
 from halfbyte.bench._worker import Worker, WorkerError
 
@@ -57,7 +58,12 @@ def test_selection():
     assert names("w4a16.m1") == ["w4a16.m1"]
     assert names("w8a1", "w8a16.m1") == ["w8a16.m1", "w8a16.m16"]
     assert names("variant.g64.m16") == ["w4a16.m16", "variant.g64.m16"]
-    assert names("llama8b") == ["llama8b.decode.b1", "llama8b.decode.b32", "llama8b.prefill.1x2048"]
+    assert names("llama8b.prefill") == ["llama8b.prefill.1x2048", "llama8b.prefill.1x32768"]
+    assert names("kv8.prefill", "delta.r") == [
+        "kv8.prefill.1x16384",
+        "kv8.prefill.1x16384.outliers",
+        "delta.rwkv7.1x4096",
+    ]
     with pytest.raises(ArgumentError, match=r"w4a16, .* found 'cpu'"):
         names("cpu")
 
@@ -131,6 +137,23 @@ def test_attention_cases(device):
         assert case["baselines"]["read"] > 0
     # A token has two rows of codes, two float32 scales, and a 64th of a page's 128 bytes of offsets.
     assert [case["size_over_fp16"] for case in found.values()] == [1, 138 / 256, 74 / 256, 138 / 256]
+
+
+def test_prompt_and_delta_rule_cases(device, capsys):
+    step = Step(sequences=2, context=150, query_heads=4, kv_heads=2, head_size=64, prompt=True)
+    chosen = [AttentionCase(f"kv{bits}", step, bits, key_bias=300 * (bits == 8)) for bits in (16, 8, 4)]
+    chosen += [DeltaCase("rwkv7", 70, heads=2), DeltaCase("deltanet", 70, heads=2, key_heads=1)]
+    results = measure(chosen, device)
+    assert results["failures"] == {}
+    found = results["cases"]
+    assert [case["value"] > 0 for case in found.values()] == [True] * 5
+    assert found["kv8"]["tflops"] == pytest.approx(2 * 4 * 150 * 150 * 2 * 64 / found["kv8"]["value"] / 1e6)
+
+    found["kv8"] |= {"value": 10.0, "tflops": 300.0, "baselines": {"cudnn": 5.0}}
+    found["rwkv7"]["baselines"]["fla"] = 12.5
+    tables.show(results, Console(width=160))
+    shown = capsys.readouterr().out
+    assert re.search(r"fla-core.*rwkv7 +[\d.]+ +12\.5 .*TFLOP/s.*kv8 +300\.0 +600\.0", shown, re.DOTALL)
 
 
 def test_a_failing_case_loses_no_other():
@@ -239,13 +262,15 @@ def test_pytorch_peers(device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_pytorch_attention_peers(device):
+@pytest.mark.parametrize("prompt", [False, True])
+def test_pytorch_attention_peers(device, prompt):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("PyTorch has no GPU")
     chosen = ("cudnn", "flash")
-    results = measure([AttentionCase("a", Step(2, 256), 8, peers=chosen)], device, peers=chosen)
+    case = AttentionCase("a", Step(2, 256, prompt=prompt), 8, peers=chosen)
+    results = measure([case], device, peers=chosen)
     assert results["failures"] == {}
-    assert set(results["cases"]["a"]["baselines"]) == {"read", *chosen}
+    assert set(results["cases"]["a"]["baselines"]) == {*chosen, *([] if prompt else ["read"])}
 
 
 def test_command_saves_shows_and_loads(bench, tmp_path):

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from halfbyte._errors import ArgumentError
-from halfbyte.bench import _attention, _experts, _svdq, _vecquant
+from halfbyte.bench import _attention, _experts, _recurrence, _svdq, _vecquant
+from halfbyte.bench._published import GPT_OSS_20B, QWEN35_27B, Published
 from halfbyte.bench._rwkv_model import RWKV_0B4, RWKV_1B5, RWKV_7B, Rwkv
 
 
@@ -80,7 +81,7 @@ class ModelCase:
     """Whole steps of a model, in tokens per second."""
 
     name: str
-    model: Decoder | Rwkv
+    model: Decoder | Published | Rwkv
     sequences: int
     context: int
     prefill: bool = False  # Times the step that reads `context` tokens, not the steps that follow it.
@@ -97,8 +98,14 @@ class ServeCase:
 
 
 # One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
-# `value`, `baselines` by name, and any other facts.
-OperatorCase = _attention.AttentionCase | _experts.ExpertsCase | _svdq.SvdqCase | _vecquant.VecquantCase
+# `value`, any `baselines` by name, and any other facts.
+OperatorCase = (
+    _attention.AttentionCase
+    | _experts.ExpertsCase
+    | _recurrence.DeltaCase
+    | _svdq.SvdqCase
+    | _vecquant.VecquantCase
+)
 Case = LinearCase | ModelCase | ServeCase | OperatorCase
 
 LLAMA_8B = Decoder(4096, 14336, query_heads=32, kv_heads=8, layers=32, vocabulary_size=128256)
@@ -170,10 +177,16 @@ def _gpu_cases() -> Iterator[Case]:
 
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
-    yield ModelCase("llama8b.prefill.1x2048", LLAMA_8B, sequences=1, context=2048, prefill=True)
+    for tokens in (2048, 32768):
+        yield ModelCase(f"llama8b.prefill.1x{tokens}", LLAMA_8B, sequences=1, context=tokens, prefill=True)
 
     yield from _experts.gpu_cases()
     yield ModelCase("qwen3moe.decode.b1", QWEN3_MOE, sequences=1, context=1024)
+    yield ModelCase("gptoss20b.decode.b1", GPT_OSS_20B, sequences=1, context=1024)
+    yield ModelCase("qwen35_27b.decode.b1", QWEN35_27B, sequences=1, context=1024)
+    yield ModelCase("qwen35_27b.prefill.1x4096", QWEN35_27B, sequences=1, context=4096, prefill=True)
+
+    yield from _recurrence.gpu_cases()
 
     # A state has one size whatever it has read, so decoding needs no long prompt.
     for family, sizes in (("rwkv7", RWKV_7B), ("rwkv7.1b5", RWKV_1B5)):

@@ -1,14 +1,16 @@
 """Measures halfbyte itself. These functions run in a worker, which keeps what they have built."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from halfbyte import _core
 from halfbyte._devices import resolve_activations
 from halfbyte._formats.method import checked_bits
+from halfbyte._models.config import decoder_config
 from halfbyte.bench import _rwkv_model
 from halfbyte.bench._cases import Decoder, Matrix, ModelCase
+from halfbyte.bench._published import Published
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,26 @@ def _measure_decoder(target: Target, decoder: Decoder, problem: _core.ModelProbl
     return _core.measure_decoder(config, options, _core.BlockFormats(block_format, block_format), problem)
 
 
+def _measure_published(
+    target: Target, model: Published, problem: _core.ModelProblem
+) -> _core.ModelMeasurement:
+    config, options = decoder_config(model.config), _core.ModelOptions()
+    options.device = _core.Device(target.device)
+    if options.device.is_cuda:
+        options.dtype = _core.DType.bfloat16
+    experts = others = Matrix("block", config.hidden_size, config.hidden_size)
+    if model.mxfp4_experts:
+        experts, others = replace(experts, group_size=32, float_codes=True), replace(others, bits=16)
+    formats = _core.BlockFormats(_format(experts), _format(others))
+    return _core.measure_decoder(config, options, formats, problem)
+
+
 def time_model(target: Target, case: ModelCase) -> dict[str, float]:
     problem, sparsity = _core.ModelProblem(case.sequences, case.context, case.prefill), {}
     if isinstance(case.model, Decoder):
         result = _measure_decoder(target, case.model, problem)
+    elif isinstance(case.model, Published):
+        result = _measure_published(target, case.model, problem)
     else:
         bench = _rwkv_model.build(target.device, case.model)
         result = bench.measure(problem)

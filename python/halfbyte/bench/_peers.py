@@ -9,6 +9,7 @@ from halfbyte.bench._attention import AttentionCase
 from halfbyte.bench._cases import LinearCase, Matrix, OperatorCase
 from halfbyte.bench._experts import ExpertsCase
 from halfbyte.bench._own import Target
+from halfbyte.bench._recurrence import DeltaCase
 from halfbyte.bench._svdq import SvdqCase
 
 
@@ -17,6 +18,7 @@ class Peer:
     label: str
     module: str = "torch"
     package: str = "torch"
+    patience: int = 1  # Multiplies its time limit.
 
 
 PEERS = {
@@ -25,6 +27,7 @@ PEERS = {
     "humming": Peer("Humming", "humming", "humming-kernels"),
     "cudnn": Peer("cuDNN fp16"),
     "flash": Peer("FlashAttention-2 fp16"),
+    "fla": Peer("fla-core", "fla", "fla-core", patience=4),  # Its first call compiles and tunes many kernels.
     "cublas-bf16": Peer("cuBLAS bf16"),
     "cublas-int8": Peer("cuBLAS int8"),
     "torch-ending": Peer("PyTorch's epilogue"),
@@ -67,11 +70,13 @@ def time_product(name: str, target: Target, matrix: Matrix, rows: int, dtype: st
 
 def time_operator(name: str, target: Target, case: OperatorCase) -> float:
     """Microseconds."""
-    from halfbyte.bench import _peer_attention, _peer_experts, _peer_svdq
+    from halfbyte.bench import _peer_attention, _peer_experts, _peer_recurrence, _peer_svdq
 
     if isinstance(case, AttentionCase):
         return 1e6 * _peer_attention.checked_seconds(name, target.device, target.rotation_bytes, case.step)
     if isinstance(case, ExpertsCase):
         return 1e6 * _peer_experts.checked_seconds(target, case)
+    if isinstance(case, DeltaCase):
+        return 1e6 * _peer_recurrence.checked_seconds(target.device, case)
     assert isinstance(case, SvdqCase)
     return 1e6 * sum(_peer_svdq.seconds(name, target, case, gemm) for gemm in case.gemms)

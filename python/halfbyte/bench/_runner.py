@@ -194,7 +194,7 @@ class _PeerRun:
         yield self.name
 
     def _time_cases(self, cases: Sequence[LinearCase | OperatorCase]) -> Iterator[str]:
-        limit, target = self.settings.set_up_limit, self.settings.target
+        limit, target = _peers.PEERS[self.name].patience * self.settings.set_up_limit, self.settings.target
         linear = [case for case in cases if isinstance(case, LinearCase)]
         self.worker.call(limit, _peers.prepare, self.name, target, linear)
         for case in cases:

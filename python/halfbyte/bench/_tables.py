@@ -29,6 +29,7 @@ def show(report: Record, console: Console) -> None:
         _products(linear),
         _sweep(linear),
         _totals("Other operators, in µs", operators),
+        _prompts(operators),
         _epilogues(epilogues),
         _models(models),
         _served(served),
@@ -121,6 +122,16 @@ def _sweep(cases: Record) -> Table:
                     [name, part, chosen, figure(times.get(chosen)), *winner, f"{passed}/{len(times)}"]
                 )
     return _table("Kernel sweep", ["case", "product", "automatic", "µs", "best", "µs", "passed"], rows)
+
+
+def _prompts(cases: Record) -> Table:
+    rows = []
+    for name, case in cases.items():
+        if "tflops" in case:
+            times = [case["value"], *(case["baselines"].get(peer) for peer in PEERS)]
+            rows.append([name, *(figure(case["tflops"] * case["value"] / us) if us else "" for us in times)])
+    headings = ["case", "halfbyte", *(peer.label for peer in PEERS.values())]
+    return _table("Attention over prompts, in TFLOP/s of the causal half", headings, rows)
 
 
 def _epilogues(cases: Record) -> Table:
