@@ -36,6 +36,13 @@ def real_number(name: str, value: object) -> float:
         raise ArgumentError(f"{name}: expected a number that a float can hold, found a larger one") from None
 
 
+def positive_float32(name: str, value: object) -> float:
+    """A number that float32 turns into neither zero nor infinity."""
+    if not 2.0**-126 <= (number := real_number(name, value)) <= 2.0**127:
+        raise ArgumentError(f"{name}: expected a positive number that float32 can hold, found {number}")
+    return number
+
+
 def choice(name: str, value: object, choices: Mapping[Any, _Value]) -> _Value:
     """What a name stands for. None may be among the names."""
     if not isinstance(value, str | None) or value not in choices:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arrays, _core
-from halfbyte._arguments import as_list, float_type, real_numbers, whole_number
+from halfbyte._arguments import as_list, float_type, positive_float32, real_numbers, whole_number
 from halfbyte._calls import Call
 from halfbyte._devices import resolve_device
 from halfbyte._errors import ArgumentError
@@ -40,6 +40,10 @@ class KvCache:
         rope_frequencies: object = None,
         max_bytes: int | None = None,
         batch_invariant: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: object = None,
     ) -> None:
         """Makes an empty cache.
 
@@ -47,11 +51,17 @@ class KvCache:
             key_bits, value_bits: 4 or 8; or the size of `dtype`, which leaves them unquantized.
             dtype: Of queries, keys and values: float16 or bfloat16, and on the CPU also float32.
             device: "cpu", "cuda", "cuda:N" or "auto".
-            rope_frequencies: `head_size // 2` numbers. The cache then rotates queries and keys itself, which
-                also lets it keep large key channels exact however fast they turn.
+            rope_frequencies: Up to `head_size // 2` numbers, one for each pair of the first channels. The
+                cache then rotates queries and keys itself, which also lets it keep large key channels exact
+                however fast they turn.
             max_bytes: A limit on the memory of the pages.
             batch_invariant: Makes a token's output independent of the other sequences and of how its own was
                 cut into calls.
+            scale: Multiplies the scores; by default 1 / sqrt(head_size).
+            window: A query sees itself and the `window - 1` tokens before it. Each append gives back the
+                pages that none of its tokens sees.
+            soft_cap: Each scaled score s becomes `soft_cap * tanh(s / soft_cap)`.
+            sinks: For each query head, a further score in its softmax, which is not scaled and has no value.
         """
         self._device = resolve_device(device)
         self._dtype = float_type(dtype)
@@ -63,9 +73,13 @@ class KvCache:
             *self._heads,
             self._dtype,
             *self._bits,
-            [] if rope_frequencies is None else _frequencies(rope_frequencies),
+            _one_for_each("pair of channels", "rope_frequencies", rope_frequencies),
             0 if max_bytes is None else whole_number("max_bytes", max_bytes, 1, 2**63 - 1),
             bool(batch_invariant),
+            0 if scale is None else positive_float32("scale", scale),
+            0 if window is None else whole_number("window", window, 1),
+            0 if soft_cap is None else positive_float32("soft_cap", soft_cap),
+            _one_for_each("query head", "sinks", sinks),
         )
         self._library: _arrays.Library | None = None  # The one that last passed GPU arrays.
 
@@ -106,7 +120,10 @@ class KvCache:
     def dequantize(
         self, sequence: int, *, stream: object = None
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """One sequence's stored keys (rotated) and values, as float32 [length, kv_heads, head_size]."""
+        """One sequence's stored keys (rotated) and values, as float32 [length, kv_heads, head_size].
+
+        Pages that a window has given back are zeros.
+        """
         lengths = self._cache.lengths
         sequence = whole_number("sequence", sequence, 0, len(lengths) - 1)
         length = lengths[sequence]
@@ -155,7 +172,9 @@ def _whole_numbers(name: str, values: object) -> list[int]:
     return [whole_number(name, value, 0) for value in as_list(name, values, "a list of whole numbers")]
 
 
-def _frequencies(values: object) -> list[float]:
-    if not (frequencies := real_numbers("rope_frequencies", values)):
-        raise ArgumentError("rope_frequencies: expected a number for each pair of channels, found none")
-    return frequencies
+def _one_for_each(part: str, name: str, values: object) -> list[float]:
+    if values is None:
+        return []
+    if not (found := real_numbers(name, values)):
+        raise ArgumentError(f"{name}: expected a number for each {part}, found none")
+    return found

@@ -19,22 +19,30 @@ def rotate(x, frequencies, first=0):
     if frequencies is None:
         return x
     angles = np.arange(first, first + len(x), dtype=np.float32)[:, None, None] * frequencies
-    low, high = np.split(x, 2, axis=-1)
+    low, high, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
     turned = (low + 1j * high) * np.exp(1j * angles.astype(np.float64))
-    return np.concatenate([turned.real, turned.imag], axis=-1)
+    return np.concatenate([turned.real, turned.imag, rest], axis=-1)
 
 
-def attention(queries, keys, values, frequencies=None):
+def attention(queries, keys, values, frequencies=None, *, scale=None, window=None, soft_cap=None, sinks=None):
     """The queries are the last tokens. The keys are already rotated."""
     first = len(keys) - len(queries)
     group = queries.shape[1] // keys.shape[1]
     keys, values = (
         np.repeat(np.asarray(x, np.float64), group, axis=1).swapaxes(0, 1) for x in (keys, values)
     )
-    scores = rotate(queries, frequencies, first).swapaxes(0, 1) @ keys.swapaxes(1, 2) / keys.shape[-1] ** 0.5
-    scores = np.where(np.tri(len(queries), keys.shape[1], first, dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return (weights / weights.sum(axis=-1, keepdims=True) @ values).swapaxes(0, 1)
+    scores = rotate(queries, frequencies, first).swapaxes(0, 1) @ keys.swapaxes(1, 2)
+    scores *= scale or keys.shape[-1] ** -0.5
+    if soft_cap:
+        scores = soft_cap * np.tanh(scores / soft_cap)
+    ages = np.arange(first, keys.shape[1])[:, None] - np.arange(keys.shape[1])
+    scores = np.where((ages >= 0) & (ages < (window or np.inf)), scores, -np.inf)
+    largest = scores.max(axis=-1, keepdims=True)
+    weights = np.exp(scores - largest)
+    total = weights.sum(axis=-1, keepdims=True)
+    if sinks is not None:
+        total += np.exp(np.reshape(sinks, (-1, 1, 1)) - largest)
+    return (weights / total @ values).swapaxes(0, 1)
 
 
 def round_rows(x, bits):

@@ -43,7 +43,7 @@ def assert_attends_to_what_is_stored(cache, out, queries, counts, frequencies):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 96, 128, 256, 512])
 def test_storage_follows_the_page_format(device, head_size, bits):
     frequencies = frequencies_of(head_size)
     keys, values = normal(0, 2, 150, 2, head_size)

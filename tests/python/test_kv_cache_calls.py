@@ -192,6 +192,9 @@ def test_a_wrong_call_changes_nothing(device, call, message):
         {"rope_frequencies": [1.0] * 64},
         {"rope_frequencies": [np.nan] * 32},
         {"max_bytes": 0},
+        *({name: value} for name in ("scale", "soft_cap") for value in (0, -1, np.nan, 1e-60, 1e60, "1")),
+        *({"window": value} for value in (0, -1, 1.5, 2**31)),
+        *({"sinks": value} for value in ([], 1.0, [0, np.nan], [0, np.inf], [[0, 0]])),
     ],
     ids=str,
 )
