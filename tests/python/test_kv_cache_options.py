@@ -141,8 +141,8 @@ def test_a_window_goes_back_to_the_start_of_the_last_append(device):
     before = stored(cache)
     with pytest.raises(halfbyte.ArgumentError, match=r"^queries: .* the window has given back"):
         checked.attend([81, 1])
+    cache.select([1, 0])
     with pytest.raises(halfbyte.ArgumentError, match=r"^lengths: the window of sequence 1 has given back"):
-        cache.select([1, 0])
         cache.crop([5, 255])
     cache.select([1, 0])
     assert_same(stored(cache), before)

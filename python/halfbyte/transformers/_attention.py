@@ -1,30 +1,41 @@
 """The attention function "halfbyte", and the hooks that tell it when a halfbyte cache is in use.
 
 While a decoder runs with such a cache, that thread has a `Step`. Without one, masks and attention are those
-of "sdpa", so a prepared model still works with every other cache.
+of "sdpa", so a prepared model still works with every other cache. As "sdpa" has neither soft caps nor sinks,
+models with those get "halfbyte_eager", which is "eager" without a step.
 """
 
+import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from halfbyte._errors import ArgumentError, UnsupportedError
 
 NAME = "halfbyte"
+EAGER_NAME = "halfbyte_eager"
 
 # What some models pass to attention, and KvCache does not compute.
-_EXTRAS = {
-    "dropout": "dropout",
-    "softcap": "a soft cap",
-    "s_aux": "sinks",
-    "position_bias": "a position bias",
-}
+_EXTRAS = {"dropout": "dropout", "position_bias": "a position bias"}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """As the arguments of `KvCache`."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,15 @@ class _Mask:
     causal: bool
     window: int | None
 
+    def __getitem__(self, index: Any) -> "_Mask":
+        """Gemma 4 keeps only the rows of the last queries, for its layers that store no keys."""
+        match index:
+            case (_, _, slice(start=int(start), stop=None, step=None), slice(start=None, stop=None)) if (
+                start <= 0
+            ):
+                return self
+        raise UnsupportedError("this model changes its attention mask")
+
 
 class Step(ABC):
     """One forward pass of a decoder."""
@@ -41,6 +61,7 @@ class Step(ABC):
     def __init__(self, cache: object) -> None:
         self.cache = cache
         self._offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
+        self._taken: list[tuple[int, weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = []
 
     def offer(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Notes what the model has passed to the cache's `update`. Attention stores it."""
@@ -48,12 +69,17 @@ class Step(ABC):
             raise UnsupportedError("this model does not use the attention interface of Transformers")
         self._offered = layer, keys, values
 
-    def take(self, keys: torch.Tensor, values: torch.Tensor) -> int:
-        """The layer that these were offered for."""
+    def take(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[int, bool]:
+        """The layer that these were offered for, and whether they are new, or shared by a later layer."""
         offered, self._offered = self._offered, None
-        if offered is None or offered[1] is not keys or offered[2] is not values:
-            raise UnsupportedError("this model attends to other keys and values than those that it caches")
-        return offered[0]
+        if offered is None:
+            for layer, taken_keys, taken_values in self._taken:
+                if taken_keys() is keys and taken_values() is values:
+                    return layer, False
+        elif offered[1] is keys and offered[2] is values:
+            self._taken.append((offered[0], weakref.ref(keys), weakref.ref(values)))
+            return offered[0], True
+        raise UnsupportedError("this model attends to other keys and values than those that it caches")
 
     @abstractmethod
     def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
@@ -61,13 +87,17 @@ class Step(ABC):
 
     @abstractmethod
     def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
-        """What is left of `positions` for the model's rotary embedding to turn by."""
+        """What is left of `positions` for the model's rotary embedding to turn by.
+
+        They are [sequences, tokens], or have one such matrix for each axis of an image.
+        """
 
     @abstractmethod
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
-    ) -> torch.Tensor:
-        """All are [sequences, tokens, heads, head_size]."""
+    def attend(self, layer: int, scoring: Scoring, queries: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
+        """`new` is the layer's keys and values, or nothing if the pass has stored them already.
+
+        All are [sequences, tokens, heads, head_size], and end with the pass's last token.
+        """
 
     @abstractmethod
     def commit(self) -> None:
@@ -103,7 +133,7 @@ def _begin(decoder: Any, arguments: tuple[Any, ...], options: dict[str, Any]) ->
         if hasattr(value, "_halfbyte_step"):
             if torch.compiler.is_compiling():
                 raise UnsupportedError("a halfbyte Cache cannot be used in a compiled model")
-            if (found := decoder.config._attn_implementation) != NAME:
+            if (found := decoder.config._attn_implementation) not in (NAME, EAGER_NAME):
                 raise ArgumentError(f"attn_implementation: expected {NAME} with this cache, found {found}")
             _running.step = value._halfbyte_step(decoder)
 
@@ -121,18 +151,17 @@ def _share_rotation(rotary: Any, arguments: tuple[Any, ...], options: dict[str, 
     if step is None:
         return None
     positions = options.get("position_ids", arguments[1] if len(arguments) > 1 else None)
-    # With an axis more, as for images, positions are more than a count of tokens.
-    if not isinstance(positions, torch.Tensor) or positions.ndim != 2:
+    if not isinstance(positions, torch.Tensor) or positions.ndim not in (2, 3):
         return None
     if "position_ids" in options:
         return arguments, {**options, "position_ids": step.model_positions(positions)}
     return (arguments[0], step.model_positions(positions), *arguments[2:]), options
 
 
-def _mask(**options: Any) -> Any:
+def _mask(usual: Callable[..., Any], /, **options: Any) -> Any:
     step = running_step()
     if step is None:
-        return sdpa_mask(**options)
+        return usual(**options)
     step.see_padding(options.get("attention_mask"), options["batch_size"], options["q_length"])
     window = options.get("local_size")
     # Transformers forbids the skip as soon as anything is laid over the causal mask.
@@ -141,6 +170,7 @@ def _mask(**options: Any) -> Any:
 
 
 def _attention(
+    usual: Callable[..., Any],
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -150,19 +180,32 @@ def _attention(
 ) -> Any:
     step = running_step()
     if step is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    layer = step.take(key, value)
+        return usual(module, query, key, value, attention_mask, **options)
+    layer, is_new = step.take(key, value)
     if not isinstance(attention_mask, _Mask) or not attention_mask.causal:
         raise UnsupportedError("a halfbyte Cache takes only a causal mask, with padding given by a 2D mask")
     for name, extra in _EXTRAS.items():
         if isinstance(options.get(name), torch.Tensor) or options.get(name):
             raise UnsupportedError(f"a halfbyte Cache has no attention with {extra}")
-    factor = (options.get("scaling") or query.shape[-1] ** -0.5) * query.shape[-1] ** 0.5
-    if abs(factor - 1) > 1e-6:
-        query = query * factor
-    queries, keys, values = (x.transpose(1, 2) for x in (query, key, value))
-    return step.attend(layer, queries, keys, values, attention_mask.window), None
+    scoring = Scoring(
+        float(options.get("scaling") or query.shape[-1] ** -0.5),
+        attention_mask.window,
+        options.get("softcap"),
+        options.get("s_aux"),
+    )
+    tensors = (query, key, value) if is_new else (query,)
+    return step.attend(layer, scoring, *(x.transpose(1, 2) for x in tensors)), None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)
+def _eager_attention(module: Any, *arguments: Any, **options: Any) -> Any:
+    """Each model's file has its own."""
+    for kind in type(module).__mro__:
+        if eager := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None):
+            return eager(module, *arguments, **options)
+    raise UnsupportedError(f"{type(module).__name__}: without a halfbyte Cache, call set_attn_implementation")
+
+
+AttentionInterface.register(NAME, partial(_attention, sdpa_attention_forward))
+AttentionMaskInterface.register(NAME, partial(_mask, sdpa_mask))
+AttentionInterface.register(EAGER_NAME, partial(_attention, _eager_attention))
+AttentionMaskInterface.register(EAGER_NAME, partial(_mask, eager_mask))

@@ -1,5 +1,7 @@
 """halfbyte's KV cache behind the `Cache` interface of Transformers."""
 
+import math
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,61 +10,17 @@ import transformers
 from halfbyte._arguments import whole_number
 from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte._kv_cache import KvCache
-from halfbyte.transformers._attention import Step, running_step
+from halfbyte.transformers._attention import Scoring, Step, running_step
+from halfbyte.transformers._cache_layers import PagedLayer, new_layers, recorded_columns
 from halfbyte.transformers._probe import prepare, warn_of_rotated_keys
-
-
-class _Layer(transformers.CacheLayerMixin):
-    """Transformers counts columns of the batch, padding included. `pages` holds only the real tokens."""
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, bits: tuple[int | None, int | None], frequencies: list[float] | None) -> None:
-        super().__init__()
-        self._bits, self._frequencies = bits, frequencies
-        self.pages: KvCache | None = None
-        self.columns = 0
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        sequences, heads, _, head_size = key_states.shape
-        key_bits, value_bits = (bits or 8 * key_states.element_size() for bits in self._bits)
-        self.pages = KvCache(
-            sequences,
-            heads,
-            head_size,
-            key_bits=key_bits,
-            value_bits=value_bits,
-            dtype=key_states.dtype,
-            device=key_states.device,
-            rope_frequencies=self._frequencies,
-        )
-        self.is_initialized = True
-
-    def update(self, key_states: Any, value_states: Any, *others: Any, **options: Any) -> Any:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        return key_states, value_states
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.columns + query_length, 0
-
-    def get_seq_length(self) -> int:
-        return self.columns
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def reset(self) -> None:
-        self.pages, self.columns, self.is_initialized = None, 0, False
 
 
 class Cache(transformers.Cache):
     """Keys and values in 8 or 4 bits, for `generate` or a forward pass of one model.
 
-    Making the first one switches the model to the attention function "halfbyte", which is "sdpa" whenever it
-    is given another cache. A call that raises leaves the cache as it was.
+    Making the first one switches the model to the attention function "halfbyte", which is "sdpa" (with soft
+    caps or sinks, "eager") whenever it is given another cache. A call that raises leaves the cache as it was,
+    unless it has changed the state of a recurrent layer.
     """
 
     def __init__(
@@ -75,13 +33,16 @@ class Cache(transformers.Cache):
         for name, bits in (("key_bits", key_bits), ("value_bits", value_bits)):
             if bits not in (4, 8, None) and (name, bits) != ("key_bits", "auto"):
                 raise ArgumentError(f"{name}: expected 4, 8 or None, found {bits!r}")
-        self._decoder, rotations = prepare(model)
+        self._decoder, findings = prepare(model)
         if key_bits == "auto":
-            key_bits = None if rotations.by_model else 8
-        if rotations.by_model and key_bits:
+            key_bits = None if findings.model_rotates else 8
+        if findings.model_rotates and key_bits:
             warn_of_rotated_keys(model)
-        super().__init__(layers=[_Layer((key_bits, value_bits), turns) for turns in rotations.frequencies])
-        self._rotates = any(rotations.frequencies)
+        self._new_layers = partial(
+            new_layers, self._decoder.config, (key_bits, value_bits), findings.frequencies
+        )
+        super().__init__(layers=self._new_layers())
+        self._rotates = bool(findings.frequencies)
         self._quantizes_keys = key_bits is not None
         self._real = torch.ones(0, 0, dtype=torch.bool, device="cpu")  # [sequences, columns]
         self._starts: torch.Tensor | None = None  # Each sequence's first position, if they have to count up.
@@ -90,11 +51,20 @@ class Cache(transformers.Cache):
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds on its devices."""
-        return sum(layer.pages.nbytes for layer in self.layers if layer.pages)
+        states = [
+            state
+            for layer in self._recurrent
+            for state in (*layer.conv_states.values(), *layer.recurrent_states.values())
+            if state is not None
+        ]
+        return sum(held.nbytes for held in (*self._pages, *states))
 
     @property
     def batch_size(self) -> int:
         return len(self._real) or -1
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(self._real.shape[1])
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *others: Any, **options: Any) -> Any:
         step = running_step()
@@ -106,8 +76,16 @@ class Cache(transformers.Cache):
     def crop(self, tokens_to_remove: int) -> None:
         """Takes back the last `-tokens_to_remove` columns."""
         columns = self._real.shape[1]
-        if whole_number("tokens_to_remove", int(tokens_to_remove), -columns, 0):
-            self._keep(self._real[:, : columns + int(tokens_to_remove)])
+        removed = -whole_number("tokens_to_remove", int(tokens_to_remove), -columns, 0)
+        if removed < columns:
+            self._recover()
+            if any(recorded_columns(layer) < removed for layer in self._recurrent):
+                raise UnsupportedError(f"crop: the recurrent layers have no state from {removed} tokens ago")
+        if removed:
+            self._keep(self._real[:, : columns - removed])
+        for layer in self._recurrent:
+            if layer.record_past:
+                layer.crop(-removed)
 
     def reset(self) -> None:
         self._keep(self._real[:0, :0])
@@ -123,8 +101,10 @@ class Cache(transformers.Cache):
             chosen = torch.arange(len(self._real), device="cpu")[
                 torch.as_tensor(indices, device="cpu")
             ].tolist()
-            for layer in self.layers:
-                layer.pages.select(chosen)
+            for pages in self._pages:
+                pages.select(chosen)
+            for layer in self._recurrent:
+                layer.reorder_cache(torch.tensor(chosen))
             self._real = self._real[chosen]
             self._starts = None if self._starts is None else self._starts[chosen]
 
@@ -134,21 +114,44 @@ class Cache(transformers.Cache):
     def _halfbyte_step(self, decoder: Any) -> Step | None:
         if decoder is not self._decoder:
             return None
-        if self._unfinished:
-            self._keep(self._real)
+        self._recover()
         self._unfinished = True
         return _Step(self)
 
+    @property
+    def _paged(self) -> list[PagedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
+
+    @property
+    def _recurrent(self) -> list[Any]:
+        return [layer for layer in self.layers if not isinstance(layer, PagedLayer)]
+
+    @property
+    def _pages(self) -> list[KvCache]:
+        """The narrowest window comes first, so that a crop which goes back too far changes nothing."""
+        layers = sorted(self._paged, key=lambda layer: layer.scoring.window or math.inf)
+        return [layer.pages for layer in layers if layer.pages]
+
+    def _recover(self) -> None:
+        """Takes back what a pass that failed has left."""
+        if not self._unfinished:
+            return
+        columns = self._real.shape[1]
+        if columns and any(layer.get_seq_length() != columns for layer in self._recurrent):
+            raise ArgumentError("cache: a pass that failed has changed its recurrent layers; call reset()")
+        self._keep(self._real)
+
     def _keep(self, real: torch.Tensor) -> None:
-        """Cuts every layer back to these columns."""
-        self._real = real if real.numel() else real[:0, :0]
-        lengths = real.sum(dim=1).tolist()
-        for layer in self.layers:
-            if real.numel():
-                layer.pages.crop(lengths)
+        """Cuts the pages back to these columns. Without any, all layers start afresh."""
+        if real.numel():
+            lengths = real.sum(dim=1).tolist()
+            for pages in self._pages:
+                pages.crop(lengths)
+            for layer in self._paged:
                 layer.columns = real.shape[1]
-            else:
-                layer.reset()
+        else:
+            real, self.layers = real[:0, :0], self._new_layers()
+        self._real, self._unfinished = real, False
 
 
 class _Step(Step):
@@ -158,8 +161,9 @@ class _Step(Step):
         super().__init__(cache)
         self._starts = cache._starts
         self._real: torch.Tensor = cache._real  # With this step's columns, once they are known.
-        self._counts: list[int] | None = None  # Of each sequence's new tokens, if any is padding.
-        self._places: tuple[torch.Tensor, ...] = ()
+        self._checked_windows: set[int] = set()
+        # By the number of last columns: each sequence's real tokens, and their places if any is padding.
+        self._tokens: dict[int, tuple[list[int], tuple[torch.Tensor, ...]]] = {}
 
     def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
         past = self.cache._real if self.cache._real.numel() else self.cache._real.new_ones(sequences, 0)
@@ -171,15 +175,12 @@ class _Step(Step):
             raise ArgumentError(f"attention_mask: expected shape {shape}, found {list(self._real.shape)}")
         if not torch.equal(self._real[:, :-tokens], past):
             raise ArgumentError("attention_mask: expected the earlier columns as before, found others")
-        new = self._real[:, -tokens:]
-        if not new.all():
-            self._counts, self._places = new.sum(dim=1).tolist(), new.nonzero(as_tuple=True)
 
     def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
         """The cache turns a token by its number in its sequence, and rotations add up."""
         if not self.cache._rotates:
             return positions
-        tokens = positions.shape[1]
+        tokens = positions.shape[-1]
         real = self._real[:, -tokens:]
         counts = self._real[:, :-tokens].sum(dim=1, keepdim=True) + real.cumsum(dim=1) - 1
         rest = (positions.cpu() - counts) * real
@@ -189,7 +190,7 @@ class _Step(Step):
 
     def _check_steady(self, rest: torch.Tensor, real: torch.Tensor) -> None:
         """Large key channels keep their accuracy only if the model turns all of a sequence's keys alike."""
-        starts = rest.gather(1, real.int().argmax(dim=1, keepdim=True))
+        starts = (rest if rest.ndim == 2 else rest[0]).gather(1, real.int().argmax(dim=1, keepdim=True))
         if self._starts is not None and self.cache._real.numel():
             starts = torch.where(self.cache._real.any(dim=1, keepdim=True), self._starts, starts)
         if ((rest != starts) & real).any():
@@ -199,23 +200,40 @@ class _Step(Step):
             )
         self._starts = starts
 
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
-    ) -> torch.Tensor:
-        if window is not None and self._real.shape[1] > window:
-            raise UnsupportedError(
-                f"a halfbyte Cache has no sliding window, which begins after {window} tokens"
+    def attend(self, layer: int, scoring: Scoring, queries: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
+        if scoring.window and scoring.window not in self._checked_windows:
+            self._check_window(scoring.window)
+        columns = queries.shape[1]
+        if columns not in self._tokens:
+            real = self._real[:, -columns:]
+            self._tokens[columns] = (
+                real.sum(dim=1).tolist(),
+                () if real.all() else real.nonzero(as_tuple=True),
             )
-        pages = self.cache.layers[layer].pages
-        if self._counts is None:
-            return pages.append_and_attend(queries, keys, values)
-        self._places = places = tuple(place.to(queries.device) for place in self._places)
+        counts, places = self._tokens[columns]
+        if not places:
+            return self.cache.layers[layer].attend(scoring, counts, queries, *new)
+        places = tuple(place.to(queries.device) for place in places)
+        self._tokens[columns] = counts, places
         out = queries.new_zeros(queries.shape)
-        out[places] = pages.append_and_attend(queries[places], keys[places], values[places], self._counts)
+        out[places] = self.cache.layers[layer].attend(scoring, counts, *(x[places] for x in (queries, *new)))
         return out
+
+    def _check_window(self, window: int) -> None:
+        """The model's window counts columns and that of the pages counts tokens. They must show the same."""
+        first = max(self.cache._real.shape[1], window)
+        if first < self._real.shape[1] and not self._real.all():
+            totals = self._real.cumsum(dim=1)
+            hidden = totals[:, first - window : -window]
+            if (self._real[:, first:] & (hidden > 0) & (totals[:, first:] - hidden < window)).any():
+                raise UnsupportedError(
+                    f"attention_mask: past the sliding window of {window} tokens, a halfbyte Cache takes no "
+                    "padding between the tokens of a sequence"
+                )
+        self._checked_windows.add(window)
 
     def commit(self) -> None:
         self.cache._real, self.cache._unfinished = self._real, False
         self.cache._starts = self._starts
-        for layer in self.cache.layers:
+        for layer in self.cache._paged:
             layer.columns = self._real.shape[1]

@@ -42,7 +42,8 @@ def in_two_calls(model, cache, ids=IDS, mask=None):
         ("mistral", {"sliding_window": 12}, [True, True]),
         ("gpt2", {}, [False, False]),
         ("cohere", {}, None),  # Interleaved pairs.
-        ("gpt_neox", {}, None),  # A quarter of the channels.
+        ("gpt_neox", {}, [True, True]),  # A quarter of the channels.
+        ("gpt_neox", {"rotary_pct": 0.1875}, None),  # An odd number of pairs.
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, None),
     ],
 )
@@ -226,10 +227,14 @@ def test_an_interrupt_leaves_the_model_and_the_cache_usable():
 
 @pytest.mark.parametrize(
     ("model_type", "message"),
-    [("gemma2", "a soft cap"), ("bloom", "BloomForCausalLM: "), ("qwen3_next", "linear_attention layers")],
+    [
+        ("llama4_text", "chunked_attention layers"),
+        ("bloom", "BloomForCausalLM: "),
+        ("mamba", "MambaForCausalLM: "),
+    ],
 )
 def test_other_attention_is_refused_and_the_model_still_runs(model_type, message):
-    model = dense_model(model_type, **({"num_experts": 0} if model_type == "qwen3_next" else {}))
+    model = dense_model(model_type)
     expected = logits(model, IDS, use_cache=False)
     with pytest.raises(halfbyte.UnsupportedError, match=message):
         Cache(model)
@@ -237,14 +242,12 @@ def test_other_attention_is_refused_and_the_model_still_runs(model_type, message
 
 
 def test_other_misuse_is_named():
-    model = dense_model("mistral", sliding_window=11)
+    model = dense_model()
     with pytest.raises(halfbyte.ArgumentError, match="key_bits: expected 4, 8 or None, found 3"):
         Cache(model, key_bits=3)
     with pytest.raises(halfbyte.ArgumentError, match="evaluation mode"):
         Cache(model.train())
     cache = Cache(model.eval())
-    with pytest.raises(halfbyte.UnsupportedError, match="begins after 11 tokens"):
-        logits(model, IDS, past_key_values=cache)
     with pytest.raises(halfbyte.UnsupportedError, match="cannot be copied"):
         copy.deepcopy(cache)
     model.set_attn_implementation("eager")
