@@ -1,10 +1,11 @@
 """A mixture of experts."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from halfbyte import _core
-from halfbyte._arguments import float_type, optional_string, whole_number
+from halfbyte._arguments import choice, float_type, optional_string, positive_float32, whole_number
 from halfbyte._calls import Call
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._errors import ArgumentError
@@ -15,8 +16,31 @@ from halfbyte._models.expert_tensors import ExpertTensors
 _Array = TypeVar("_Array")
 
 
+@dataclass(frozen=True)
+class Activation:
+    """How an expert joins its gate and up projections: the arguments `activation` and `limit`."""
+
+    name: str = "swiglu"
+    limit: float | None = None
+
+    def gating(self) -> _core.Gating:
+        limit = 7.0 if self.limit is None else positive_float32("limit", self.limit)
+        gatings = {
+            "swiglu": _core.Gating(),
+            "geglu_tanh": _core.Gating.gelu(),
+            "clamped_swiglu": _core.Gating.clamped(limit),
+        }
+        gating = choice("activation", self.name, gatings)
+        if self.limit is not None and self.name != "clamped_swiglu":
+            raise ArgumentError(f"limit: expected None with {self.name}, which does not clamp, found {limit}")
+        return gating
+
+
+SWIGLU = Activation()
+
+
 class Experts(OnDevice[_core.Experts]):
-    """Routes each token to `top_k` SwiGLU experts and adds up their outputs. Make one with `from_checkpoint`.
+    """Routes each token to `top_k` gated experts and adds up their outputs. Make one with `from_checkpoint`.
 
     A layer never changes, and may be called from several threads and streams at once.
     """
@@ -39,6 +63,8 @@ class Experts(OnDevice[_core.Experts]):
         dtype: object = "bfloat16",
         name: str | None = None,
         batch_invariant: bool = False,
+        activation: str = "swiglu",
+        limit: float | None = None,
     ) -> "Experts":
         """Packs one block's router and experts, dense or in any format that `Linear` reads.
 
@@ -53,14 +79,17 @@ class Experts(OnDevice[_core.Experts]):
             dtype: A GPU converts dense weights to this type, which `x` must then have.
             name: The block's full name, for configs with rules for single modules.
             batch_invariant: Makes the bits of each output row independent of the other rows of the call.
+            activation: "swiglu", Gemma's "geglu_tanh" or gpt-oss's "clamped_swiglu".
+            limit: Where "clamped_swiglu" clamps; by default 7.
         """
         options = _core.LinearOptions(
             resolve_device(device), resolve_activations(activations), bool(batch_invariant), ""
         )
         method = None if quantization_config is None else read_method(quantization_config)
+        gating = Activation(activation, limit).gating()
         block = ExpertTensors(tensors, method, optional_string("name", name))
         config = _core.ExpertsConfig(
-            block.experts, whole_number("top_k", top_k, 1), bool(normalize), float_type(dtype)
+            block.experts, whole_number("top_k", top_k, 1), bool(normalize), float_type(dtype), gating
         )
         return cls(_core.Experts(config, block.read, block.has_shared, options))
 

@@ -26,15 +26,24 @@ def dense_block(shared=False):
     }
 
 
-def expected(weights, x, top_k=2, normalize=True, routing=None):
+def activate(gate, up, activation="swiglu", limit=7):
+    if activation == "geglu_tanh":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "clamped_swiglu":
+        gate = np.minimum(gate, limit)
+        return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -limit, limit) + 1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def expected(weights, x, top_k=2, normalize=True, routing=None, **activation):
     x = x.astype(np.float64)
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"].T.astype(np.float64) + weights.get(f"{name}.bias", 0)
 
     def mlp(name):
-        gate = linear(f"{name}.gate_proj", x)
-        return linear(f"{name}.down_proj", gate / (1 + np.exp(-gate)) * linear(f"{name}.up_proj", x))
+        gate, up = linear(f"{name}.gate_proj", x), linear(f"{name}.up_proj", x)
+        return linear(f"{name}.down_proj", activate(gate, up, **activation))
 
     if routing is None:
         scores = np.exp(linear("gate", x))
@@ -89,6 +98,44 @@ def test_quantized_experts_beside_dense_ones(device, pack, shuffled):
         weights[f"{module}.weight"] = layer.weight()
     x = tokens(9)
     assert_close(make(tensors, config, device)(x), expected(weights, x))
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"activation": "geglu_tanh"}, 1),
+        ({"activation": "clamped_swiglu"}, 6),
+        ({"activation": "clamped_swiglu", "limit": 0.5}, 1),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("quantized", [[], ["gate_proj"], SHAPES], ids=["dense", "mixed", "int4"])
+def test_other_activations(device, options, size, quantized):
+    weights, config = dense_block(shared=True), None
+    weights["experts.1.gate_proj.bias"] = np.linspace(-1, 1, INNER, dtype=np.float32)
+    tensors = dict(weights)
+    for seed, (number, part) in enumerate(itertools.product(range(COUNT), quantized)):
+        layer, module = packers.random_layer(*SHAPES[part], seed=seed), f"experts.{number}.{part}"
+        parts, config = packers.gptq(layer)
+        tensors |= packers.flatten({module: parts}) | {f"{module}.weight": None}
+        weights[f"{module}.weight"] = layer.weight()
+    layer = make(tensors, config, device, **options)
+    for x in (size * tokens(1), size * tokens(70)):
+        assert_close(layer(x), expected(weights, x, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "gelu"}, "activation: expected swiglu or geglu_tanh or clamped_swiglu, found 'gelu'"),
+        ({"limit": 7}, "limit: expected None with swiglu"),
+        ({"activation": "clamped_swiglu", "limit": 0}, "limit: expected a positive number"),
+        ({"activation": "clamped_swiglu", "limit": np.nan}, "limit: expected a positive number"),
+    ],
+)
+def test_a_wrong_activation_is_named(options, message):
+    with pytest.raises(halfbyte.ArgumentError, match=message):
+        make(dense_block(), **options)
 
 
 def test_fp8_experts_each_have_their_scales(device):

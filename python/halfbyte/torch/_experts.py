@@ -11,6 +11,7 @@ from halfbyte._arguments import float_type, optional_string, whole_number
 from halfbyte._calls import Call
 from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._errors import ArgumentError
+from halfbyte._experts import SWIGLU, Activation
 from halfbyte._formats.loose import read_method
 from halfbyte._formats.method import Method
 from halfbyte._models.expert_tensors import ExpertTensors
@@ -35,6 +36,7 @@ class ExpertsOptions:
     normalize: bool = True
     dtype: _core.DType = _core.DType.bfloat16
     batch_invariant: bool = False
+    activation: Activation = SWIGLU
 
     def linear(self, device: torch.device) -> _core.LinearOptions:
         return _core.LinearOptions(
@@ -53,7 +55,9 @@ class PackedExperts:
         device: torch.device,
         has_shared: bool = False,
     ) -> None:
-        config = _core.ExpertsConfig(count, options.top_k, options.normalize, options.dtype)
+        config = _core.ExpertsConfig(
+            count, options.top_k, options.normalize, options.dtype, options.activation.gating()
+        )
         self._layer = _core.Experts(config, read, has_shared, options.linear(device))
         self._device = device
         self.hidden_size, self.nbytes = self._layer.hidden_size, self._layer.bytes
@@ -104,6 +108,7 @@ class Experts(PackedModule):
             raise ArgumentError("an Experts layer is made by Experts.from_checkpoint")
         super().__init__(tensors)
         resolve_activations(options.activations)
+        options.activation.gating()  # Checks it, also on the meta device.
         self._method, self._name, self._options = method, name, options
         self.experts, self.top_k = count, options.top_k
 
@@ -120,6 +125,8 @@ class Experts(PackedModule):
         dtype: object = "bfloat16",
         name: str | None = None,
         batch_invariant: bool = False,
+        activation: str = "swiglu",
+        limit: float | None = None,
     ) -> "Experts":
         """As `halfbyte.Experts.from_checkpoint`, but that the layer keeps a copy of its tensors on the host.
 
@@ -132,6 +139,7 @@ class Experts(PackedModule):
             bool(normalize),
             float_type(dtype),
             bool(batch_invariant),
+            Activation(activation, limit),
         )
         method = None if quantization_config is None else read_method(quantization_config)
         count = ExpertTensors(tensors, method, name).experts

@@ -10,6 +10,7 @@ import torch
 import halfbyte.torch
 from halfbyte import _core, _linear
 from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._experts import SWIGLU
 from halfbyte._formats import Weights
 from halfbyte._formats.files import naming
 from halfbyte._formats.loose import loose_layer
@@ -57,19 +58,20 @@ class StoredExperts:
 
 
 class Experts(halfbyte.torch.Experts):
-    """Takes the routing from the model. SwiGLU experts run on the grouped kernel, and others in a loop."""
+    """Takes the routing from the model. Experts that the grouped kernel cannot run take turns in a loop."""
 
     _is_hf_initialized = True
 
     def __init__(self, stack: Stack, stored: StoredExperts, activations: str) -> None:
-        options = ExpertsOptions(max(min(stack.top_k, stack.count, _MOST_TOP_K), 1), activations)
+        top_k, activation = max(min(stack.top_k, stack.count, _MOST_TOP_K), 1), stack.known_activation()
+        options = ExpertsOptions(top_k, activations, activation=activation or SWIGLU)
         super().__init__(stored.tensors, stored.method, None, stack.count, options)
         self._stack, self._projections, self._warned = stack, stored.experts, stored.warned
         self._part = 0, 1
         self.num_experts = stack.count
         # Packed rows can be cut into runs, but not into the even and the odd ones.
         mixed = stack.interleaved and any("gate_up_proj" in expert for expert in stored.experts)
-        self.grouped = stack.is_swiglu() and stack.count <= _MOST_EXPERTS and not mixed
+        self.grouped = activation is not None and stack.count <= _MOST_EXPERTS and not mixed
         for name, child in stack.module.named_children():
             self.add_module(name, child)
         # PEFT would skip an adapter's part for the experts if it did not find these.

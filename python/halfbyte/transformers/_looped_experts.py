@@ -1,4 +1,4 @@
-"""Experts that the grouped kernel cannot run, such as those with another activation than SwiGLU."""
+"""Experts that the grouped kernel cannot run, such as those without a gate."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from halfbyte._experts import Activation
 from halfbyte._models.stacks import PARTS
 
 LLAMA4 = "Llama4TextExperts"  # It predates the interface that the others share.
@@ -67,14 +68,27 @@ class Stack:
             return self.module.act_fn(gate) * up
         return self.module._apply_gate(first) if self.gated else self.module.act_fn(first)
 
-    def is_swiglu(self) -> bool:
-        """Tries the activation, since many classes spell it their own way. Large values show any clamp."""
+    def known_activation(self) -> Activation | None:
+        """The activation, if the grouped kernel has it.
+
+        It is tried out, since many classes spell it their own way. Large values show any clamp.
+        """
         if not self.gated or self.normed or any(child.state_dict() for child in self.module.children()):
-            return False
+            return None
         sizes = torch.logspace(-2, 5, 22, device="cpu", dtype=torch.float32)
         gate, up = torch.cartesian_prod(*[torch.cat((sizes, -sizes))] * 2).T[:, None]
-        found, swiglu = self.activate(self.join(gate, up)), torch.nn.functional.silu(gate) * up
-        return bool(torch.allclose(found, swiglu, rtol=1e-5, atol=1e-6))
+        known = {
+            Activation("swiglu"): torch.nn.functional.silu(gate) * up,
+            Activation("geglu_tanh"): torch.nn.functional.gelu(gate, approximate="tanh") * up,
+        }
+        limit = getattr(self.module, "limit", None)
+        if isinstance(limit, int | float) and 0 < limit < 2.0**127:
+            low, clamped = gate.clamp(max=limit), up.clamp(-limit, limit)
+            known[Activation("clamped_swiglu", limit)] = low * (1.702 * low).sigmoid() * (clamped + 1)
+        found = self.activate(self.join(gate, up))
+        return next(
+            (key for key, out in known.items() if torch.allclose(found, out, rtol=1e-5, atol=1e-6)), None
+        )
 
 
 def find_stacks(model: torch.nn.Module) -> dict[str, Stack]:

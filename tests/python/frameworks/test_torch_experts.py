@@ -23,8 +23,8 @@ def block(seed=0):
     return tensors, config
 
 
-def make(kind, device, seed=0):
-    return kind.from_checkpoint(*block(seed), device, "float", top_k=2, dtype="float16")
+def make(kind, device, seed=0, **options):
+    return kind.from_checkpoint(*block(seed), device, "float", top_k=2, dtype="float16", **options)
 
 
 def inputs(device, seed=0):
@@ -52,6 +52,15 @@ def test_it_is_copied_moved_and_reloaded(device):
     assert not torch.equal(layer(x), other(x))
     layer.load_state_dict(other.state_dict())
     assert torch.equal(layer(x), other(x))
+
+
+def test_it_keeps_its_activation(device):
+    options, x = {"activation": "clamped_swiglu", "limit": 0.5}, inputs(device)[0]
+    layer = pickle.loads(pickle.dumps(make(Experts, "meta", **options))).to(device)
+    assert torch.equal(layer(x), make(halfbyte.Experts, device, **options)(x))
+    assert not torch.equal(layer(x), make(Experts, device)(x))
+    with pytest.raises(halfbyte.ArgumentError, match="activation: expected"):
+        make(Experts, "meta", activation="relu")
 
 
 def test_wrong_calls_are_named():

@@ -41,9 +41,9 @@ CHANGES = {
 }
 
 
-def mixture(model_type):
+def mixture(model_type, **changes):
     if model_type != "qwen3_vl_moe":
-        return dense_model(model_type, **SMALL | CHANGES.get(model_type, {}))
+        return dense_model(model_type, **SMALL | CHANGES.get(model_type, {}) | changes)
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [12, 10, 10]}
     text = SIZES | SMALL | ROUTED | {"num_experts": 3, "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
@@ -171,8 +171,8 @@ SPARSE = "model.layers.0.block_sparse_moe."
         ("qwen3_vl_moe", "awq", VL_MLP + "{}.{}", USUAL, True),
         ("granitemoe", "gptq", SPARSE + "experts.{}.{}", USUAL, True),
         ("llama4_text", "compressed nvfp4", "model.layers.0.feed_forward.experts.{}.{}", USUAL, True),
-        ("gemma4_text", "awq", "model.layers.0.moe.experts.{}.{}", USUAL, False),
-        ("gpt_oss", "compressed", MLP + "{}.{}", USUAL, False),
+        ("gemma4_text", "awq", "model.layers.0.moe.experts.{}.{}", USUAL, True),
+        ("gpt_oss", "compressed", MLP + "{}.{}", USUAL, True),
         ("gpt_oss", "gptq", MLP + "{1}.{0}", "gate_up_projs down_projs", False),
         ("nemotron_h", "fp8 tensor", "backbone.layers.0.mixer.experts.{}.{}", "up_proj down_proj", False),
     ],
@@ -196,7 +196,7 @@ def test_experts_that_are_stored_one_by_one(
 def test_stacked_experts(tmp_path, device, reports, model_type, layout, names, transposed):
     dense = mixture(model_type)
     folder = write(tmp_path, dense, *stacked(dense, layout, names, transposed))
-    check(folder, dense, device, model_type != "gpt_oss", reports)
+    check(folder, dense, device, True, reports)
 
 
 @pytest.mark.parametrize(
@@ -211,9 +211,31 @@ def test_a_quantized_router(tmp_path, device, reports, model_type, block, router
     check(write(tmp_path, dense, stored, config, re.escape(block)), dense, device, True, reports)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
-def test_a_dense_expert_among_quantized_ones(tmp_path, device, reports, model_type):
-    dense = mixture(model_type)
+@pytest.mark.parametrize(
+    ("model_type", "changes", "grouped"),
+    [
+        ("gpt_oss", {"swiglu_limit": 0.5}, True),
+        ("gpt_oss", {"swiglu_alpha": 1.7}, False),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, True),
+        ("qwen3_moe", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_only_the_kernels_own_activations_are_grouped(
+    tmp_path, device, reports, model_type, changes, grouped
+):
+    dense = mixture(model_type, **changes)
+    folder = write(tmp_path, dense, *one_by_one(dense, "awq", MLP + "{}.{}", USUAL))
+    check(folder, dense, device, grouped, reports)
+
+
+GROUPED_AND_LOOPED = pytest.mark.parametrize(
+    ("model_type", "changes"), [("qwen3_moe", {}), ("gpt_oss", {"swiglu_alpha": 1.0})]
+)
+
+
+@GROUPED_AND_LOOPED
+def test_a_dense_expert_among_quantized_ones(tmp_path, device, reports, model_type, changes):
+    dense = mixture(model_type, **changes)
     stored, config = one_by_one(dense, "gptq", MLP + "{}.{}", USUAL)
     stored = {name: t for name, t in stored.items() if ".1.up_proj." not in name or name.endswith("bias")}
     weight = list(layers_of(experts_of(dense), 1, USUAL.split()))[1][1]
@@ -263,10 +285,10 @@ def test_stacks_that_do_not_fit(tmp_path, change, kind, message):
         load(write(tmp_path, dense, stored, config))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+@GROUPED_AND_LOOPED
 @torch.no_grad()
-def test_any_routing_copies_and_compiling(tmp_path, model_type):
-    dense = mixture(model_type)
+def test_any_routing_copies_and_compiling(tmp_path, model_type, changes):
+    dense = mixture(model_type, **changes)
     folder = write(tmp_path, dense, *one_by_one(dense, "awq", MLP + "{}.{}", USUAL))
     model, x = load(folder, activations="float"), torch.randn(4, 128)
     for top_k in (1, 3):
@@ -283,7 +305,7 @@ def test_any_routing_copies_and_compiling(tmp_path, model_type):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4_text", "gpt_oss"])
 @torch.no_grad()
 def test_a_block_never_waits_for_the_device(device, model_type):
     model = quantize(mixture(model_type).to(device, torch.bfloat16))
