@@ -10,6 +10,7 @@ from accuracy import DTYPES, INT8_TOLERANCE, TOLERANCE, each_route, relative_err
 from float_layers import E4M3, FORMATS, compressed_config, random_layer, save_tensors
 from halfbyte import ArgumentError, CheckpointError, Linear, UnsupportedError, _core
 from halfbyte._formats import Checkpoint
+from halfbyte._models.stacks import unstack_gpt_oss
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -82,15 +83,16 @@ def test_one_expert_of_gpt_oss(tmp_path):
     save_tensors(tmp_path, {**stacked, "experts.down_proj_bias": biases})
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": layers[0][1]}))
     checkpoint = Checkpoint(tmp_path)
+    with pytest.raises(CheckpointError, match="down_proj_blocks: expected 4 axes, for 4 experts"):
+        unstack_gpt_oss(dict(checkpoint.tensors), "", 4)
+    assert unstack_gpt_oss(checkpoint.tensors, "", 3)
     for index, (_, _, weight) in enumerate(layers):
-        stored = checkpoint.gpt_oss_expert("experts.down_proj", index)
+        stored = checkpoint.layer(f"experts.{index}.down_proj")
         assert stored.describe().layout == "gpt-oss MXFP4"
         weights = stored.weights()
         layer = Linear(_core.Linear(weights.matrix, None, _core.LinearOptions(_core.Device("cpu"))))
         np.testing.assert_array_equal(layer.dequantize(), weight)
         np.testing.assert_array_equal(weights.bias, biases[index])
-    with pytest.raises(CheckpointError, match="down_proj_blocks: expected more than 3 rows"):
-        checkpoint.gpt_oss_expert("experts.down_proj", 3)
 
 
 @pytest.mark.parametrize(

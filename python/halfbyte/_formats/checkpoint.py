@@ -86,17 +86,6 @@ class Checkpoint:
         members = [name for name in names if not (self.cache_key and name in _CACHE_SCALES)]
         return StoredLayer(self.tensors, prefix, module, self.method, self.folder, self._warned, members)
 
-    def gpt_oss_expert(self, name: str, index: int) -> StoredLayer:
-        """One expert's slice of `<name>_blocks`, `<name>_scales` and any `<name>_bias`. No other is read."""
-        tensors = {}
-        for part in ("blocks", "scales", "bias"):
-            if stacked := self.tensors.get(f"{name}_{part}"):
-                with naming(f"{stacked.file}: {name}_{part}"):
-                    tensors[part] = stacked.row(index)
-        if "blocks" not in tensors:
-            raise CheckpointError(f"{self.folder}: no tensor {name}_blocks")
-        return StoredLayer(tensors, "", f"{name}[{index}]", self.method, self.folder, self._warned)
-
     def _activation_scales(self) -> list[str]:
         """AWQ stores these for models that have no weight to fold them into. Ignoring them gives nonsense."""
         return [

@@ -1,13 +1,14 @@
 """A Transformers `config.json`, version 4 or 5, as a decoder's configuration."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from halfbyte import _core
 from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._models.architecture import Architecture, Block
 from halfbyte._models.architectures import ARCHITECTURES
 from halfbyte._models.config_keys import Keys
-from halfbyte._text.library import config_class
+from halfbyte._models.text_model import decoder_prefix, text_config
 
 # Where one of these is absent, it has the value that Transformers gives the model type.
 _DEFAULTED = ("head_dim", "max_position_embeddings", "num_key_value_heads", "tie_word_embeddings")
@@ -41,49 +42,44 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
 }
 
-_ROPE_SCALINGS = {
-    "default": _core.RopeScaling.none,
-    "linear": _core.RopeScaling.linear,
-    "llama3": _core.RopeScaling.llama3,
-}
-_ROPE_KEYS = {
-    "rope_type",
-    "rope_theta",
-    "factor",
-    "low_freq_factor",
-    "high_freq_factor",
-    "original_max_position_embeddings",
-    "partial_rotary_factor",
-}
+_ELSEWHERE = "halfbyte.transformers runs quantized models of other architectures"
 
 
-def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
-    """Refuses by name whatever the decoder would compute differently from Transformers."""
-    model_type = _model_type(Keys(config))
-    keys = Keys({key: _given_or_default(config, model_type, key) for key in _DEFAULTED} | dict(config))
-    _refuse_other_arithmetic(keys, ARCHITECTURES[model_type].OWN_KEYS)
+def decoder_config(config: Mapping[str, Any], tensors: Collection[str] = ()) -> _core.DecoderConfig:
+    """Refuses by name whatever the decoder would compute differently from Transformers.
+
+    Where writers name the same module in several ways, it takes the names in `tensors`.
+    """
+    architecture = _architecture(Keys(config))
+    keys = Keys(text_config(config) if is_multimodal(config) else config)
+    keys = keys.with_defaults(*_DEFAULTED, *architecture.defaulted)
+    _refuse_other_arithmetic(keys, architecture)
 
     decoder = _core.DecoderConfig()
     decoder.vocabulary_size = keys.size("vocab_size")
     decoder.hidden_size = keys.size("hidden_size")
-    decoder.intermediate_size = keys.size("intermediate_size")
+    decoder.intermediate_size = keys.size("intermediate_size", keys.values.get("moe_intermediate_size"))
     decoder.layers = keys.size("num_hidden_layers")
     decoder.query_heads = keys.size("num_attention_heads")
     decoder.kv_heads = keys.size("num_key_value_heads", decoder.query_heads)
     decoder.head_size = keys.size("head_dim", decoder.hidden_size // decoder.query_heads)
-    decoder.max_context = _context(model_type, keys, config)
-    decoder.norm_epsilon = keys.number(
-        "rms_norm_eps", _given_or_default(keys.values, model_type, "rms_norm_eps")
-    )
-    decoder.rope = _rope(keys, model_type)
+    decoder.norm_epsilon = keys.with_defaults("rms_norm_eps").number("rms_norm_eps")
+    decoder.rope = architecture.rope(keys)
+    decoder.max_context = _context(keys, decoder.rope)
     decoder.tied_head = keys.flag("tie_word_embeddings")
-    decoder.embedding_scale = keys.number("embedding_multiplier", 1)
-    decoder.residual_scale = keys.number("residual_multiplier", 1)
-    decoder.logit_scale = 1 / keys.number("logits_scaling", 1)
+    if architecture.adjust:
+        architecture.adjust(keys, decoder)
+
+    prefix = decoder_prefix(tensors) if architecture.multimodal else "model."
+    modules = {name.rpartition(".")[0] for name in tensors}
+    decoder.embedding, decoder.final_norm = f"{prefix}embed_tokens", f"{prefix}norm"
+    if architecture.multimodal and "language_model.lm_head" in modules:
+        decoder.head = "language_model.lm_head"
     try:
         decoder.validate()  # Before a spec is made for each of its layers.
         decoder.layer_specs = [
-            ARCHITECTURES[model_type].layer_spec(keys, decoder, layer) for layer in range(decoder.layers)
+            architecture.layer_spec(keys, Block(decoder, index, f"{prefix}layers.{index}", kind, modules))
+            for index, kind in enumerate(_layer_types(keys, architecture, decoder.layers))
         ]
         decoder.validate()
     except ArgumentError as error:
@@ -91,9 +87,20 @@ def decoder_config(config: Mapping[str, Any]) -> _core.DecoderConfig:
     return decoder
 
 
+def is_multimodal(config: Mapping[str, Any]) -> bool:
+    """Whether the decoder is only a part of the model."""
+    return f"{str(config.get('model_type')).lower()}_text" in ARCHITECTURES
+
+
+def with_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """It, and any config of a decoder within it."""
+    return [config, text_config(config)] if is_multimodal(config) else [config]
+
+
 def gpu_dtype(config: Mapping[str, Any]) -> _core.DType:
     """float16, unless the model was saved in a type with a wider range."""
-    saved = str(config.get("dtype") or config.get("torch_dtype")).lower()
+    given = (each.get(key) for each in with_text_config(config) for key in ("dtype", "torch_dtype"))
+    saved = str(next(filter(None, given), None)).lower()
     return _core.DType.bfloat16 if saved in ("bfloat16", "float32") else _core.DType.float16
 
 
@@ -106,75 +113,47 @@ def end_token_ids(config: Mapping[str, Any]) -> list[int]:
     return [int(token) for token in ids]
 
 
-def _given_or_default(config: Mapping[str, Any], model_type: str, key: str) -> Any:
-    """Transformers is asked only for what is absent, as importing it takes seconds."""
-    return config[key] if key in config else getattr(config_class(model_type), key, None)
-
-
-def _model_type(keys: Keys) -> str:
+def _architecture(keys: Keys) -> Architecture:
     model_type = keys.word("model_type")
-    if model_type not in ARCHITECTURES:
+    architecture = ARCHITECTURES.get(f"{model_type}_text") or ARCHITECTURES.get(model_type)
+    if architecture is None:
+        known = ", ".join(name.removesuffix("_text") for name in ARCHITECTURES)
         raise UnsupportedError(
-            f"model type {model_type!r} is not supported, only {', '.join(ARCHITECTURES)}, rwkv7"
+            f"model type {model_type!r} is not supported, only {known}, rwkv7; {_ELSEWHERE}"
         )
-    expected = ARCHITECTURES[model_type].CLASS_NAME
-    for architecture in keys.names("architectures"):
-        if architecture.lower() != expected.lower():
-            raise UnsupportedError(f"architecture {architecture!r} is not supported, only {expected}")
-    return model_type
+    tasks = ("CausalLM", "ConditionalGeneration") if architecture.multimodal else ("CausalLM",)
+    expected = [f"{architecture.class_stem}For{task}" for task in tasks]
+    for name in keys.names("architectures"):
+        if name.lower() not in map(str.lower, expected):
+            raise UnsupportedError(
+                f"architecture {name!r} is not supported, only {' and '.join(expected)}; {_ELSEWHERE}"
+            )
+    return architecture
 
 
-def _refuse_other_arithmetic(keys: Keys, applied: tuple[str, ...] = ()) -> None:
+def _refuse_other_arithmetic(keys: Keys, architecture: Architecture) -> None:
+    allowed = {**_NEUTRAL_VALUES, **architecture.fixed_values}
     for key, value in keys.values.items():
         if (
-            key in _NEUTRAL_VALUES
-            and key not in applied
-            and (value.lower() if isinstance(value, str) else value) not in _NEUTRAL_VALUES[key]
+            key in allowed
+            and key not in architecture.own_keys
+            and (value.lower() if isinstance(value, str) else value) not in allowed[key]
         ):
-            raise UnsupportedError(f"{key} = {value!r} is not supported")
+            raise UnsupportedError(f"{key} = {value!r:.200} is not supported; {_ELSEWHERE}")
 
 
-def _context(model_type: str, keys: Keys, config: Mapping[str, Any]) -> int:
-    """Within its window, sliding attention is full attention."""
-    layer_types = {name.lower() for name in keys.names("layer_types")}
-    for other in sorted(layer_types - {"full_attention", "sliding_attention"}):
-        raise UnsupportedError(f"layer type {other!r} is not supported")
-    context = min(keys.size("max_position_embeddings"), 2**24)
-    sliding = (
-        ARCHITECTURES[model_type].ALWAYS_SLIDING
-        or keys.flag("use_sliding_window")
-        or "sliding_attention" in layer_types
-    )
-    window = _given_or_default(config, model_type, "sliding_window") if sliding else None
-    return min(context, Keys({"sliding_window": window}).size("sliding_window", context))
+def _layer_types(keys: Keys, architecture: Architecture, layers: int) -> list[str | None]:
+    given = [name.lower() for name in keys.names("layer_types")]
+    for other in sorted(set(given) - set(architecture.layer_types)):
+        raise UnsupportedError(f"layer type {other!r} is not supported; {_ELSEWHERE}")
+    if len(set(given)) <= 1:
+        return [given[0] if given else None] * layers
+    if len(given) < layers:
+        raise CheckpointError(f"layer_types: expected one for each of {layers} layers, found {len(given)}")
+    return [*given[:layers]]
 
 
-def _rope(config: Keys, model_type: str) -> _core.RopeConfig:
-    merged = {"rope_theta": config.values.get("rope_theta")}
-    for key in ("rope_parameters", "rope_scaling"):
-        values = config.table(key).values
-        if "type" in values:
-            values.setdefault("rope_type", values.pop("type"))
-        merged.update(values)
-    keys = Keys(merged)
-    rope_type = keys.word("rope_type", None if "factor" in merged else "default")
-    if rope_type not in _ROPE_SCALINGS:
-        raise UnsupportedError(f"rope type {rope_type!r} is not supported, only {', '.join(_ROPE_SCALINGS)}")
-    for key in sorted(keys.values.keys() - _ROPE_KEYS):
-        raise UnsupportedError(f"the rope parameter {key!r} is not supported")
-    _refuse_other_arithmetic(keys)
-
-    rope = _core.RopeConfig()
-    default_theta = None if "rope_theta" in keys.values else config_class(model_type).default_theta
-    rope.theta = keys.number("rope_theta", default_theta)
-    rope.scaling = _ROPE_SCALINGS[rope_type]
-    if rope_type != "default":
-        rope.factor = keys.number("factor")
-    if rope_type == "llama3":
-        rope.low_frequency_factor = keys.number("low_freq_factor")
-        rope.high_frequency_factor = keys.number("high_freq_factor")
-        original = "original_max_position_embeddings"
-        rope.original_context = config.size(
-            original, keys.size(original, config.size("max_position_embeddings"))
-        )
-    return rope
+def _context(keys: Keys, rope: _core.RopeConfig) -> int:
+    """Those who add YaRN to a config, as Qwen's model cards advise, leave its other keys as they are."""
+    stretched = rope.original_context * rope.factor if rope.scaling == _core.RopeScaling.yarn else 0
+    return int(min(max(keys.size("max_position_embeddings"), stretched), 2**24))

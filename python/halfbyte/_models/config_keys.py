@@ -4,13 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfbyte._errors import CheckpointError
+from halfbyte._text.library import config_class
 
 
 class Keys:
     """A JSON object. Null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
+        self.given = values
         self.values = {key: value for key, value in values.items() if value is not None}
+
+    def default(self, key: str) -> Any:
+        """What Transformers gives this `model_type`. Importing it takes seconds."""
+        return getattr(config_class(self.word("model_type")), key, None)
+
+    def with_defaults(self, *keys: str) -> "Keys":
+        """Fills in those that are left out. One that is null stays so."""
+        return Keys({**{key: self.default(key) for key in keys if key not in self.given}, **self.given})
 
     def _get(self, key: str, default: object, types: tuple[type, ...], expected: str) -> Any:
         value = self.values.get(key, default)
@@ -45,6 +55,9 @@ class Keys:
         if not all(type(value) is int for value in values):
             raise CheckpointError(f"{key}: expected a list of whole numbers, found {values!r:.80}")
         return list(values)
+
+    def numbers(self, key: str) -> list[float]:
+        return [Keys({key: value}).number(key) for value in self._get(key, None, (list,), "a list")]
 
     def table(self, key: str) -> "Keys":
         return Keys(self._get(key, {}, (dict,), "an object"))

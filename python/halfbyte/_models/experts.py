@@ -2,19 +2,21 @@
 
 from halfbyte import _core
 from halfbyte._errors import CheckpointError
+from halfbyte._models.architecture import projections
 from halfbyte._models.config_keys import Keys
 from halfbyte._models.stacks import PARTS
-from halfbyte._text.library import config_class
+
+COUNT_KEYS = ("num_experts", "num_local_experts")
 
 
 def size_or_default(keys: Keys, key: str) -> int:
     """Transformers is asked only if the key is absent, as importing it takes seconds."""
-    return keys.size(key, None if key in keys.values else getattr(config_class(keys.word("model_type")), key))
+    return keys.size(key, None if key in keys.values else keys.default(key))
 
 
 def expert_count(keys: Keys, default_key: str) -> int:
     """Transformers takes it under two names."""
-    counts = {keys.size(key) for key in ("num_experts", "num_local_experts") if key in keys.values}
+    counts = {keys.size(key) for key in COUNT_KEYS if key in keys.values}
     if len(counts) > 1:
         raise CheckpointError(
             f"num_experts and num_local_experts: expected one number, found {sorted(counts)}"
@@ -29,10 +31,11 @@ def use_experts(
     block: str,
     router: str = "gate",
     parts: tuple[str, str, str] = PARTS,
+    top_k: str = "num_experts_per_tok",
 ) -> None:
     """Makes it a mixture without biases. `parts` names an expert's gate, up and down projections."""
     mlp.experts = experts
-    mlp.top_k = size_or_default(keys, "num_experts_per_tok")
+    mlp.top_k = size_or_default(keys, top_k)
     mlp.router.name = f"{block}.{router}"
-    for linear, part in zip((mlp.gate, mlp.up, mlp.down), parts, strict=True):
+    for linear, part in zip(projections(mlp), parts, strict=True):
         linear.name, linear.bias = f"{block}.experts.{{}}.{part}", False

@@ -15,10 +15,12 @@ from halfbyte._arguments import FLOAT_TYPES, whole_number
 from halfbyte._errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
 from halfbyte._formats import Checkpoint, read_json
 from halfbyte._formats.files import first_of, naming, optional_json
-from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype
+from halfbyte._models.architecture import projections
+from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype, is_multimodal, with_text_config
 from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
-from halfbyte._models.stacks import unstack
+from halfbyte._models.stacks import unstack, unstack_gpt_oss
+from halfbyte._models.text_model import OTHER_PARTS
 from halfbyte._text.tokenizer import Tokenizer, has_vocabulary
 
 # Rotary tables follow from the config, and the scales of a `kv_cache_scheme` are for another engine's cache.
@@ -42,7 +44,9 @@ class DecoderSource:
             read_config(folder / "config.json")  # An unknown architecture matters more than its tensors.
         self.path = folder
         self.checkpoint = Checkpoint(folder)
-        self.config = decoder_config(self.checkpoint.config)
+        self.config = decoder_config(self.checkpoint.config, self.checkpoint.tensors)
+        self.model_type = str(self.checkpoint.config["model_type"]).lower()
+        self.is_multimodal = is_multimodal(self.checkpoint.config)
         if max_context is not None:
             self.config.max_context = whole_number("max_context", max_context, 1, self.config.max_context)
 
@@ -69,10 +73,14 @@ class DecoderSource:
             and not self.checkpoint.has_module(embedding)
         ):
             tensors[f"{embedding}.weight"] = tensors.pop(f"{head}.weight")
-        self.mixtures = [spec.mlp for spec in self.config.layer_specs if spec.mlp.experts]
+        mlps = (spec.side_mlp.mlp if spec.side_mlp else spec.mlp for spec in self.config.layer_specs)
+        self.mixtures = [mlp for mlp in mlps if mlp.experts]
         self.has_stacks = self._unstack_experts()
         modules = _core.decoder_modules(self.config)
         self.projections = [part for group in modules.groups for part in group.parts]
+        self.never_rounded = {
+            part.name for group in modules.groups if group.is_router for part in group.parts
+        }
         self._matrices = [part.name for part in self.projections]
         self._check_tensor_names(modules.vectors)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
@@ -97,6 +105,9 @@ class DecoderSource:
         return self._end_tokens if own is None else self._end_tokens | {own}
 
     def load(self, progress: Progress | None) -> _core.Engine:
+        if self.is_multimodal:
+            message = f"{self.path}: only the text model of this multimodal checkpoint is loaded"
+            warnings.warn(message, CheckpointWarning, stacklevel=4)
         sizes = {name: self._elements(name) for name in self._matrices}
         total = sum(sizes.values())
         done = 0
@@ -141,19 +152,23 @@ class DecoderSource:
             return _core.plan_decoder(self.config, self.options, formats.__getitem__, rows)
 
     def _unstack_experts(self) -> bool:
-        found = False
+        found, tensors = False, self.checkpoint.tensors
         for mlp in self.mixtures:
             block = mlp.gate.name.partition("experts.{}")[0]
-            parts = [linear.name.rpartition(".")[2] for linear in (mlp.gate, mlp.up, mlp.down)]
+            parts = [linear.name.rpartition(".")[2] for linear in projections(mlp)]
             with naming(self.checkpoint.folder):
-                found |= unstack(self.checkpoint.tensors, block, mlp.experts, self.checkpoint.method, parts)
+                if self.model_type == "gpt_oss":
+                    found |= unstack_gpt_oss(tensors, block, mlp.experts)
+                else:
+                    found |= unstack(tensors, block, mlp.experts, self.checkpoint.method, parts)
         return found
 
     def _read_end_tokens(self) -> set[int]:
         found: set[int] = set()
         size = self.config.vocabulary_size
-        for path in (self.path / "config.json", self.path / "generation_config.json"):
-            settings = optional_json(path)
+        own, generation = self.path / "config.json", self.path / "generation_config.json"
+        configs = [(own, settings) for settings in with_text_config(self.checkpoint.config)]
+        for path, settings in (*configs, (generation, optional_json(generation))):
             with naming(path):
                 ids = end_token_ids(settings)
             if outside := [token for token in ids if not 0 <= token < size]:
@@ -174,15 +189,18 @@ class DecoderSource:
             raise CheckpointError(f"{folder}: no weights for {first_of(missing)}")
         for name in vectors:
             norm = tensors[name]
-            if norm.dtype not in FLOAT_TYPES or len(norm.shape) != 1:
+            axes, kind = (3, "three axes") if name.endswith(".conv1d.weight") else (1, "a vector")
+            if norm.dtype not in FLOAT_TYPES or len(norm.shape) != axes:
                 found = f"{norm.dtype} {list(norm.shape)}"
-                raise CheckpointError(f"{norm.file}: {name}: expected a vector of floats, found {found}")
+                raise CheckpointError(f"{norm.file}: {name}: expected {kind} of floats, found {found}")
 
+        has_other_parts = self.is_multimodal or self.model_type.endswith("_text")
         known = {*self._matrices, *vectors, f"{self.config.head}.weight"}
         unused = [
             name
             for name in sorted(tensors)
             if name not in known and name.rpartition(".")[0] not in known and not _IGNORED.search(name)
+            if not (has_other_parts and OTHER_PARTS.match(name))
         ]
         if unused:
             raise CheckpointError(f"{folder}: the model in config.json has no place for {first_of(unused)}")

@@ -26,12 +26,15 @@ def load_with_config(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "gemma2"}, "gemma2.*halfbyte.transformers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 4, "llama_4_scaling_beta": 0.1}},
+            "llama_4_scaling",
+        ),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope", "long_mscale": 1.2}}, "long_mscale"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.25}, "partial_rotary_factor"),
@@ -135,7 +138,8 @@ def test_absent_keys_mean_what_they_do_in_transformers(model_type):
     ours = decoder_config({"model_type": model_type, "rope_scaling": rope, **sizes})
     theirs = transformers.AutoConfig.for_model(model_type, rope_scaling=dict(rope), **sizes)
     assert (ours.kv_heads, ours.head_size) == (theirs.num_key_value_heads, getattr(theirs, "head_dim", 64))
-    assert ours.max_context == (getattr(theirs, "sliding_window", None) or theirs.max_position_embeddings)
+    assert ours.max_context == theirs.max_position_embeddings
+    assert ours.layer_spec(0).attention.window == (getattr(theirs, "sliding_window", None) or 0)
     assert ours.norm_epsilon == np.float32(theirs.rms_norm_eps)
     assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
     assert ours.rope.original_context == theirs.rope_parameters["original_max_position_embeddings"]
@@ -165,19 +169,28 @@ def test_tensors_that_change_nothing_are_accepted(tmp_path):
     np.testing.assert_array_equal(other.logits([1, 2]), plain.logits([1, 2]))
 
 
+SLIDING = {"sliding_window": 100, "use_sliding_window": True}
+
+
 @pytest.mark.parametrize(
-    ("changes", "context"),
+    ("changes", "windows"),
     [
-        ({"model_type": "mistral", "sliding_window": 100}, 100),
-        ({"model_type": "mistral", "sliding_window": None, "max_position_embeddings": 9000}, 9000),
-        ({"model_type": "mistral", "max_position_embeddings": 9000}, 4096),
-        ({"model_type": "qwen2", "sliding_window": 100}, 512),
-        ({"model_type": "qwen2", "sliding_window": 100, "use_sliding_window": True}, 100),
+        ({"model_type": "mistral", "sliding_window": 100}, [100, 100]),
+        ({"model_type": "mistral", "sliding_window": None}, [0, 0]),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, [0, 4096]),
+        ({"model_type": "mixtral"}, [0, 0]),
+        ({"model_type": "mixtral", "sliding_window": 100}, [100, 100]),
+        ({"model_type": "qwen2", "sliding_window": 100, "max_window_layers": 0}, [0, 0]),
+        ({"model_type": "qwen2", **SLIDING}, [0, 0]),
+        ({"model_type": "qwen2", **SLIDING, "max_window_layers": 0}, [100, 100]),
+        ({"model_type": "qwen3", **SLIDING, "max_window_layers": 1}, [0, 100]),
+        ({"model_type": "qwen3_moe", **SLIDING, "max_window_layers": 1}, [100, 100]),
     ],
 )
-def test_a_sliding_window_caps_the_context(tmp_path, changes, context):
-    write_model(tmp_path, tiny_config(**changes))
-    assert halfbyte.load(tmp_path, "cpu").max_context == context
+def test_which_layers_slide(changes, windows):
+    config = decoder_config(tiny_config(**changes))
+    assert [spec.attention.window for spec in config.layer_specs] == windows
+    assert config.max_context == 512
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,37 @@
 """The decoder architectures, one module each, by the `model_type` of their `config.json`."""
 
-from typing import Protocol
-
-from halfbyte import _core
 from halfbyte._models.architectures import (
+    gemma3,
+    gemma4,
+    gpt_oss,
     granite,
     granite_moe,
     llama,
     mistral,
     mixtral,
+    phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    smollm3,
 )
-from halfbyte._models.config_keys import Keys
 
-
-class Architecture(Protocol):
-    CLASS_NAME: str  # In Transformers.
-    ALWAYS_SLIDING: bool  # `sliding_window` applies without a flag that turns it on.
-    OWN_KEYS: tuple[str, ...]  # Those that it applies, of the keys that other architectures refuse.
-
-    def layer_spec(self, keys: Keys, decoder: _core.DecoderConfig, layer: int) -> _core.LayerSpec:
-        """Starts from `decoder.layer_spec(layer)`: a Llama block without biases, in Transformers' names."""
-
-
-ARCHITECTURES: dict[str, Architecture] = {
-    "llama": llama,
-    "mistral": mistral,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
-    "mixtral": mixtral,
-    "granite": granite,
-    "granitemoe": granite_moe,
+ARCHITECTURES = {
+    "llama": llama.ARCHITECTURE,
+    "mistral": mistral.ARCHITECTURE,
+    "mixtral": mixtral.ARCHITECTURE,
+    "qwen2": qwen2.ARCHITECTURE,
+    "qwen3": qwen3.ARCHITECTURE,
+    "qwen3_moe": qwen3_moe.ARCHITECTURE,
+    "qwen3_5_text": qwen3_5.ARCHITECTURE,
+    "qwen3_5_moe_text": qwen3_5_moe.ARCHITECTURE,
+    "gemma3_text": gemma3.ARCHITECTURE,
+    "gemma4_text": gemma4.ARCHITECTURE,
+    "gpt_oss": gpt_oss.ARCHITECTURE,
+    "granite": granite.ARCHITECTURE,
+    "granitemoe": granite_moe.ARCHITECTURE,
+    "phi3": phi3.ARCHITECTURE,
+    "smollm3": smollm3.ARCHITECTURE,
 }

@@ -1,12 +1,14 @@
 """Mistral: a Llama without biases, whose attention may slide."""
 
 from halfbyte import _core
+from halfbyte._models.architecture import Architecture, Block
 from halfbyte._models.config_keys import Keys
 
-CLASS_NAME = "MistralForCausalLM"
-ALWAYS_SLIDING = True
-OWN_KEYS: tuple[str, ...] = ()
+
+def layer_spec(keys: Keys, block: Block) -> _core.LayerSpec:
+    spec = block.plain()
+    spec.attention.window = block.window(keys, True)
+    return spec
 
 
-def layer_spec(keys: Keys, decoder: _core.DecoderConfig, layer: int) -> _core.LayerSpec:
-    return decoder.layer_spec(layer)
+ARCHITECTURE = Architecture("Mistral", layer_spec)
