@@ -11,6 +11,7 @@ from rich.console import Console
 
 from halfbyte import ArgumentError
 from halfbyte._cli import main
+from halfbyte._models.config import decoder_config
 from halfbyte.bench import _cases as cases
 from halfbyte.bench import _chart as chart
 from halfbyte.bench import _command as command
@@ -154,6 +155,25 @@ def test_prompt_and_delta_rule_cases(device, capsys):
     tables.show(results, Console(width=160))
     shown = capsys.readouterr().out
     assert re.search(r"fla-core.*rwkv7 +[\d.]+ +12\.5 .*TFLOP/s.*kv8 +300\.0 +600\.0", shown, re.DOTALL)
+
+
+@pytest.mark.parametrize(("model", "layers"), [(cases.GPT_OSS_20B, 24), (cases.QWEN35_27B, 64)])
+def test_published_models(device, model, layers):
+    assert len(decoder_config(model.config).layer_specs) == layers
+    tiny = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
+    tiny |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "layer_types": model.config["layer_types"][:4],
+    }
+    if model.mxfp4_experts:
+        tiny |= {"num_local_experts": 4}
+    else:
+        tiny |= {"linear_num_key_heads": 1, "linear_num_value_heads": 3}
+    model = replace(model, config=model.config | tiny)
+    for prefill in (False, True):
+        found = own.time_model(own.Target(device), ModelCase("tiny", model, 1, 140, prefill))
+        assert found["value"] == pytest.approx((140e3 if prefill else 1e3) / found["step_ms"])
 
 
 def test_a_failing_case_loses_no_other():
