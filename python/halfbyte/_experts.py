@@ -87,7 +87,7 @@ class Experts(OnDevice[_core.Experts]):
         )
         method = None if quantization_config is None else read_method(quantization_config)
         gating = Activation(activation, limit).gating()
-        block = ExpertTensors(tensors, method, optional_string("name", name))
+        block = ExpertTensors(tensors, method, optional_string("name", name), activation)
         config = _core.ExpertsConfig(
             block.experts, whole_number("top_k", top_k, 1), bool(normalize), float_type(dtype), gating
         )

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import float_layers
 import halfbyte
 import packers
 from halfbyte.bench import _cases, _own
@@ -164,6 +165,29 @@ def test_stacked_experts_are_the_same_layer(router, gate_up, down):
     )
     stacked = {router: weights["gate.weight"], gate_up: np.concatenate([gates, ups], 1), down: downs}
     np.testing.assert_array_equal(make(stacked)(tokens(5)), make(weights)(tokens(5)))
+
+
+@pytest.mark.parametrize("mxfp4", [False, True])
+def test_the_stacks_of_gpt_oss(device, mxfp4):
+    rng, weights = np.random.default_rng(3), dense_block()
+    tensors = {"router.weight": weights["gate.weight"]}
+    for stem, parts in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"])):
+        rows, columns = SHAPES[parts[0]]
+        stacks = {}
+        for number in range(COUNT):
+            stored, config, weight = float_layers.random_layer("gpt-oss", len(parts) * rows, columns, number)
+            bias = rng.normal(0, 1, len(weight)).astype(np.float32)
+            members = {f"_{name}": array for name, array in stored.items()} if mxfp4 else {"": weight.T}
+            for suffix, array in (members | {"_bias": bias}).items():
+                stacks.setdefault(f"experts.{stem}{suffix}", []).append(array)
+            for index, part in enumerate(parts):
+                weights[f"experts.{number}.{part}.weight"] = weight[index :: len(parts)]
+                weights[f"experts.{number}.{part}.bias"] = bias[index :: len(parts)]
+        tensors |= {name: np.stack(arrays) for name, arrays in stacks.items()}
+    config, options = config if mxfp4 else None, {"activation": "clamped_swiglu", "limit": 1.5}
+    assert_close(make(tensors, config, device, **options)(tokens(9)), expected(weights, tokens(9), **options))
+    with pytest.raises(halfbyte.ArgumentError, match="activation: expected clamped_swiglu with gpt-oss's"):
+        make(tensors, config)
 
 
 def fp8_stacks(block_rows):

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from halfbyte._arguments import check_mapping
 from halfbyte._arrays import to_numpy
-from halfbyte._errors import CheckpointError, UnsupportedError
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte._formats.files import naming
 from halfbyte._formats.layers import StoredLayer
 from halfbyte._formats.method import Method
 from halfbyte._formats.tensors import StoredTensor
-from halfbyte._models.stacks import GATE_UP_STACKS, unstack
+from halfbyte._models.stacks import GATE_UP_STACKS, unstack, unstack_gpt_oss
 
 # Other families' names for the modules, and the names that Qwen2-MoE gives them.
 _RENAMED = (
@@ -32,12 +32,12 @@ _KNOWN = re.compile(
 class ExpertTensors:
     """Finds the router, the experts and a shared expert. Every tensor must belong to one of them."""
 
-    def __init__(self, arrays: Mapping[str, Any], method: Method | None, block: str | None) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Any], method: Method | None, block: str | None, activation: str
+    ) -> None:
         check_mapping("tensors", arrays)
         tensors = {str(name): _stored(name, value) for name, value in arrays.items() if value is not None}
-        stacks = [tensors[name].shape for name in GATE_UP_STACKS if name in tensors]
-        if stacks and stacks[0]:
-            unstack(tensors, "", stacks[0][0], method)
+        _unstack(tensors, method, activation)
         members: dict[str, list[str]] = defaultdict(list)
         for name in tensors:
             module, _, member = name.rpartition(".")
@@ -73,6 +73,20 @@ class ExpertTensors:
             weights = layer.weights()
         self._biases[module] = weights.bias
         return weights.matrix
+
+
+def _unstack(tensors: dict[str, StoredTensor], method: Method | None, activation: str) -> None:
+    """Only gpt-oss has MXFP4 stacks, or stacks with biases."""
+    stem = GATE_UP_STACKS[0]
+    name = next((name for name in (f"{stem}_blocks", *GATE_UP_STACKS) if name in tensors), None)
+    if name is None or not tensors[name].shape:
+        return
+    if name in GATE_UP_STACKS and f"{name}_bias" not in tensors:
+        unstack(tensors, "", tensors[name].shape[0], method)
+    elif activation != "clamped_swiglu":
+        raise ArgumentError(f"activation: expected clamped_swiglu with gpt-oss's tensors, found {activation}")
+    else:
+        unstack_gpt_oss(tensors, "", tensors[name].shape[0])
 
 
 def _stored(name: str, value: object) -> StoredTensor:

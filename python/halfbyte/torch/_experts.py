@@ -142,7 +142,7 @@ class Experts(PackedModule):
             Activation(activation, limit),
         )
         method = None if quantization_config is None else read_method(quantization_config)
-        count = ExpertTensors(tensors, method, name).experts
+        count = ExpertTensors(tensors, method, name, activation).experts
         kept = {key: host_copy(key, value) for key, value in tensors.items() if value is not None}
         layer = Experts(kept, method, name, count, options)
         layer._place(target)
@@ -178,5 +178,5 @@ class Experts(PackedModule):
         return _OPERATOR
 
     def _pack(self, tensors: Tensors, device: torch.device) -> Any:
-        block = ExpertTensors(tensors, self._method, self._name)
+        block = ExpertTensors(tensors, self._method, self._name, self._options.activation.name)
         return PackedExperts(block.experts, block.read, self._options, device, block.has_shared)
