@@ -49,7 +49,6 @@ def _delta_net(case: DeltaCase, device: str) -> _Problem:
     return call, [queries, w, written, v, -w.exp() * keys, written]
 
 
-@torch.no_grad()
 def checked_seconds(device: str, case: DeltaCase) -> float:
     call, inputs = (_delta_net if case.key_heads else _rwkv)(case, device)
     check_result(call()[0], step_by_step(*inputs))

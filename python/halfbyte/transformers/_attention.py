@@ -60,6 +60,7 @@ class Step(ABC):
 
     def __init__(self, cache: object) -> None:
         self.cache = cache
+        self.knows_padding = False
         self._offered: tuple[int, torch.Tensor, torch.Tensor] | None = None
         self._taken: list[tuple[int, weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = []
 
@@ -106,6 +107,7 @@ class Step(ABC):
 
 class _Running(threading.local):
     step: Step | None = None
+    coming: Step | None = None  # While a model around the decoder prepares the pass.
 
 
 _running = _Running()
@@ -126,16 +128,45 @@ def install_hooks(decoder: Any, rotary: torch.nn.Module | None) -> list[Any]:
     return hooks
 
 
+def install_outer_hooks(outer: Any, decoder: Any) -> None:
+    """A model that also takes images may make the masks before it calls its decoder."""
+    if outer is not decoder and not hasattr(outer, "_halfbyte_hooked"):
+        outer.register_forward_pre_hook(partial(_begin_outside, decoder), with_kwargs=True)
+        outer.register_forward_hook(_end_outside, always_call=True)
+        outer._halfbyte_hooked = True
+
+
+def _new_step(decoder: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Step | None:
+    cache = next(
+        (value for value in (*arguments, *options.values()) if hasattr(value, "_halfbyte_step")), None
+    )
+    if torch.compiler.is_compiling():
+        if cache is not None:
+            raise UnsupportedError("a halfbyte Cache cannot be used in a compiled model")
+        return None
+    coming = _running.coming
+    _running.step = _running.coming = None  # PyTorch calls no hook after a KeyboardInterrupt.
+    if cache is None:
+        return None
+    if (found := decoder.config._attn_implementation) not in (NAME, EAGER_NAME):
+        raise ArgumentError(f"attn_implementation: expected {NAME} with this cache, found {found}")
+    return coming if coming and coming.cache is cache else cache._halfbyte_step(decoder)
+
+
+def _begin_outside(decoder: Any, outer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    _end_outside()
+    if step := _new_step(decoder, arguments, options):
+        _running.coming = step
+
+
+def _end_outside(*call: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _running.coming = None
+
+
 def _begin(decoder: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if running_step():  # PyTorch calls no hook after a KeyboardInterrupt.
-        _running.step = None
-    for value in (*arguments, *options.values()):
-        if hasattr(value, "_halfbyte_step"):
-            if torch.compiler.is_compiling():
-                raise UnsupportedError("a halfbyte Cache cannot be used in a compiled model")
-            if (found := decoder.config._attn_implementation) not in (NAME, EAGER_NAME):
-                raise ArgumentError(f"attn_implementation: expected {NAME} with this cache, found {found}")
-            _running.step = value._halfbyte_step(decoder)
+    if step := _new_step(decoder, arguments, options):
+        _running.step = step
 
 
 def _end(decoder: Any, arguments: tuple[Any, ...], output: Any) -> None:
@@ -148,7 +179,7 @@ def _end(decoder: Any, arguments: tuple[Any, ...], output: Any) -> None:
 def _share_rotation(rotary: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """At position 0 a rotary embedding only applies its scale, if it has one."""
     step = running_step()
-    if step is None:
+    if step is None or not step.knows_padding:  # Tokens can be counted only once the mask has been seen.
         return None
     positions = options.get("position_ids", arguments[1] if len(arguments) > 1 else None)
     if not isinstance(positions, torch.Tensor) or positions.ndim not in (2, 3):
@@ -159,14 +190,18 @@ def _share_rotation(rotary: Any, arguments: tuple[Any, ...], options: dict[str, 
 
 
 def _mask(usual: Callable[..., Any], /, **options: Any) -> Any:
-    step = running_step()
-    if step is None:
-        return usual(**options)
-    step.see_padding(options.get("attention_mask"), options["batch_size"], options["q_length"])
     window = options.get("local_size")
     # Transformers forbids the skip as soon as anything is laid over the causal mask.
     plain = options.get("allow_is_causal_skip", False)
-    return _Mask(plain and (window is not None or options["mask_function"] is causal_mask_function), window)
+    causal = plain and (window is not None or options.get("mask_function") is causal_mask_function)
+    step = running_step()
+    if step is None and causal and not torch.compiler.is_compiling():
+        step = _running.coming
+    if step is None:
+        return usual(**options)
+    step.see_padding(options.get("attention_mask"), options["batch_size"], options["q_length"])
+    step.knows_padding = True
+    return _Mask(causal, window)
 
 
 def _attention(
@@ -183,7 +218,10 @@ def _attention(
         return usual(module, query, key, value, attention_mask, **options)
     layer, is_new = step.take(key, value)
     if not isinstance(attention_mask, _Mask) or not attention_mask.causal:
-        raise UnsupportedError("a halfbyte Cache takes only a causal mask, with padding given by a 2D mask")
+        raise UnsupportedError(
+            "a halfbyte Cache takes only a causal mask, with padding given by a 2D mask, and no token types "
+            "that let an image attend both ways"
+        )
     for name, extra in _EXTRAS.items():
         if isinstance(options.get(name), torch.Tensor) or options.get(name):
             raise UnsupportedError(f"a halfbyte Cache has no attention with {extra}")

@@ -14,7 +14,15 @@ import torch
 import transformers
 
 from halfbyte._errors import ArgumentError, UnsupportedError
-from halfbyte.transformers._attention import EAGER_NAME, NAME, Scoring, Step, install_hooks, running_step
+from halfbyte.transformers._attention import (
+    EAGER_NAME,
+    NAME,
+    Scoring,
+    Step,
+    install_hooks,
+    install_outer_hooks,
+    running_step,
+)
 from halfbyte.transformers._cache_layers import RECURRENT, layer_types, new_layers
 
 _TOKENS = 16
@@ -39,18 +47,16 @@ class _Recording(Step):
     def __init__(self, cache: object, unrotated_axes: tuple[int, ...]) -> None:
         """Positions become 0 if they have one of these numbers of axes."""
         super().__init__(cache)
-        self._unrotated_axes, self._knows_padding = unrotated_axes, False
+        self._unrotated_axes = unrotated_axes
         self.heads: dict[int, torch.Tensor] = {}
         """Each layer's keys and the queries that attend to them, as [tokens, heads, head_size]."""
         self.scorings: list[Scoring] = []
 
     def see_padding(self, mask: torch.Tensor | None, sequences: int, tokens: int) -> None:
-        self._knows_padding = True
+        pass
 
     def model_positions(self, positions: torch.Tensor) -> torch.Tensor:
-        """The cache can count tokens only once the model has shown its mask."""
-        unrotated = self._knows_padding and positions.ndim in self._unrotated_axes
-        return torch.zeros_like(positions) if unrotated else positions
+        return torch.zeros_like(positions) if positions.ndim in self._unrotated_axes else positions
 
     def attend(self, layer: int, scoring: Scoring, queries: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
         if new and new[0].shape != new[1].shape:
@@ -115,6 +121,7 @@ def prepare(model: Any) -> tuple[Any, Findings]:
             # A model with attention of its own trips over the mask, the cache or the function's name.
             reason = error if isinstance(error, UnsupportedError) else "its attention cannot be replaced"
             raise UnsupportedError(f"{type(model).__name__}: {reason}") from error
+    install_outer_hooks(model.base_model, decoder)
     decoder.config._attn_implementation = EAGER_NAME if decoder._halfbyte_findings.needs_eager else NAME
     return decoder, decoder._halfbyte_findings
 

@@ -9,7 +9,7 @@ import halfbyte
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 from test_transformers_cache import EXACT, IDS, LEFT_PADDED, unquantized  # noqa: E402
-from twin_models import dense_model, error, logits, token_ids  # noqa: E402
+from twin_models import SIZES, dense_model, error, logits, token_ids  # noqa: E402
 
 from halfbyte.transformers import Cache  # noqa: E402
 
@@ -174,3 +174,40 @@ def test_positions_of_images_need_unquantized_keys():
     )
     with pytest.raises(halfbyte.UnsupportedError, match=r"position_ids: .* key_bits=None"):
         logits(model, IDS, position_ids=positions, past_key_values=Cache(model))
+
+
+@pytest.mark.parametrize(("name", "rotates"), [("gemma3", True), ("qwen3_5", False)])
+def test_text_in_a_model_with_vision(name, rotates):
+    vision = {"hidden_size": 32, "intermediate_size": 32}
+    if name == "gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "patch_size": 2}
+    text = copy.deepcopy(SIZES | FAMILIES[name][1])
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    model, inputs = (
+        transformers.AutoModelForImageTextToText.from_config(config).eval(),
+        (IDS, LEFT_PADDED, [8, 9, 12]),
+    )
+    expected = in_pieces(model, transformers.DynamicCache(config=config), *inputs)
+    cache = unquantized(model)
+    if name == "gemma3":
+        with pytest.raises(halfbyte.UnsupportedError, match="no token types"):
+            logits(model, IDS, token_type_ids=torch.ones_like(IDS), past_key_values=cache)
+    assert error(in_pieces(model, cache, *inputs), expected) < EXACT
+    assert bool(cache.layers[1]._frequencies) is rotates
+    assert torch.equal(in_pieces(model, transformers.DynamicCache(config=config), *inputs), expected)
+
+    twin, options = copy.deepcopy(model), {"attention_mask": LEFT_PADDED, "max_new_tokens": 4}
+    found = twin.generate(IDS, past_key_values=unquantized(twin), **options)
+    assert torch.equal(found, model.generate(IDS, **options))
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_prepared_model_still_compiles_whole(name):
+    model = family(name)
+    expected = logits(model, IDS, use_cache=False)
+    Cache(model)
+    model.compile(fullgraph=True, backend="eager")
+    assert error(logits(model, IDS, use_cache=False), expected) < EXACT
