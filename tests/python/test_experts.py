@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import float_layers
 import halfbyte
 import packers
 from halfbyte.bench import _cases, _own
@@ -26,15 +27,24 @@ def dense_block(shared=False):
     }
 
 
-def expected(weights, x, top_k=2, normalize=True, routing=None):
+def activate(gate, up, activation="swiglu", limit=7):
+    if activation == "geglu_tanh":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "clamped_swiglu":
+        gate = np.minimum(gate, limit)
+        return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -limit, limit) + 1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def expected(weights, x, top_k=2, normalize=True, routing=None, **activation):
     x = x.astype(np.float64)
 
     def linear(name, x):
         return x @ weights[f"{name}.weight"].T.astype(np.float64) + weights.get(f"{name}.bias", 0)
 
     def mlp(name):
-        gate = linear(f"{name}.gate_proj", x)
-        return linear(f"{name}.down_proj", gate / (1 + np.exp(-gate)) * linear(f"{name}.up_proj", x))
+        gate, up = linear(f"{name}.gate_proj", x), linear(f"{name}.up_proj", x)
+        return linear(f"{name}.down_proj", activate(gate, up, **activation))
 
     if routing is None:
         scores = np.exp(linear("gate", x))
@@ -91,6 +101,44 @@ def test_quantized_experts_beside_dense_ones(device, pack, shuffled):
     assert_close(make(tensors, config, device)(x), expected(weights, x))
 
 
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"activation": "geglu_tanh"}, 1),
+        ({"activation": "clamped_swiglu"}, 6),
+        ({"activation": "clamped_swiglu", "limit": 0.5}, 1),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("quantized", [[], ["gate_proj"], SHAPES], ids=["dense", "mixed", "int4"])
+def test_other_activations(device, options, size, quantized):
+    weights, config = dense_block(shared=True), None
+    weights["experts.1.gate_proj.bias"] = np.linspace(-1, 1, INNER, dtype=np.float32)
+    tensors = dict(weights)
+    for seed, (number, part) in enumerate(itertools.product(range(COUNT), quantized)):
+        layer, module = packers.random_layer(*SHAPES[part], seed=seed), f"experts.{number}.{part}"
+        parts, config = packers.gptq(layer)
+        tensors |= packers.flatten({module: parts}) | {f"{module}.weight": None}
+        weights[f"{module}.weight"] = layer.weight()
+    layer = make(tensors, config, device, **options)
+    for x in (size * tokens(1), size * tokens(70)):
+        assert_close(layer(x), expected(weights, x, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activation": "gelu"}, "activation: expected swiglu or geglu_tanh or clamped_swiglu, found 'gelu'"),
+        ({"limit": 7}, "limit: expected None with swiglu"),
+        ({"activation": "clamped_swiglu", "limit": 0}, "limit: expected a positive number"),
+        ({"activation": "clamped_swiglu", "limit": np.nan}, "limit: expected a positive number"),
+    ],
+)
+def test_a_wrong_activation_is_named(options, message):
+    with pytest.raises(halfbyte.ArgumentError, match=message):
+        make(dense_block(), **options)
+
+
 def test_fp8_experts_each_have_their_scales(device):
     weights = dense_block()
     tensors = dict(weights)
@@ -117,6 +165,29 @@ def test_stacked_experts_are_the_same_layer(router, gate_up, down):
     )
     stacked = {router: weights["gate.weight"], gate_up: np.concatenate([gates, ups], 1), down: downs}
     np.testing.assert_array_equal(make(stacked)(tokens(5)), make(weights)(tokens(5)))
+
+
+@pytest.mark.parametrize("mxfp4", [False, True])
+def test_the_stacks_of_gpt_oss(device, mxfp4):
+    rng, weights = np.random.default_rng(3), dense_block()
+    tensors = {"router.weight": weights["gate.weight"]}
+    for stem, parts in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"])):
+        rows, columns = SHAPES[parts[0]]
+        stacks = {}
+        for number in range(COUNT):
+            stored, config, weight = float_layers.random_layer("gpt-oss", len(parts) * rows, columns, number)
+            bias = rng.normal(0, 1, len(weight)).astype(np.float32)
+            members = {f"_{name}": array for name, array in stored.items()} if mxfp4 else {"": weight.T}
+            for suffix, array in (members | {"_bias": bias}).items():
+                stacks.setdefault(f"experts.{stem}{suffix}", []).append(array)
+            for index, part in enumerate(parts):
+                weights[f"experts.{number}.{part}.weight"] = weight[index :: len(parts)]
+                weights[f"experts.{number}.{part}.bias"] = bias[index :: len(parts)]
+        tensors |= {name: np.stack(arrays) for name, arrays in stacks.items()}
+    config, options = config if mxfp4 else None, {"activation": "clamped_swiglu", "limit": 1.5}
+    assert_close(make(tensors, config, device, **options)(tokens(9)), expected(weights, tokens(9), **options))
+    with pytest.raises(halfbyte.ArgumentError, match="activation: expected clamped_swiglu with gpt-oss's"):
+        make(tensors, config)
 
 
 def fp8_stacks(block_rows):
