@@ -12,6 +12,8 @@ namespace halfbyte::cuda::ptx {
 
 inline float ex2(float x) { return std::exp2(x); }
 inline float lg2(float x) { return std::log2(x); }
+inline float rcp(float x) { return 1 / x; }
+inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float tanh(float x) { return std::tanh(x); }
 
 inline float max_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }

@@ -3,7 +3,10 @@
 // Fetching and converting are separate steps, so that several fetches can be in flight.
 #pragma once
 
+#include <numbers>
+
 #include "device/cuda/numeric.cuh"
+#include "device/cuda/ptx/approximate.cuh"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::cuda {
@@ -115,6 +118,6 @@ struct FloatRows {
   int width = 0;
 };
 
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+__device__ inline float sigmoid(float x) { return ptx::rcp(1 + ptx::ex2(x * -std::numbers::log2e_v<float>)); }
 
 }  // namespace halfbyte::cuda

@@ -239,6 +239,7 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
   Buffers buffers = lay_out(arena, call.x.shape[0], call.x.dtype);
   buffers.workspace = {arena.take(0), bytes - arena.used_bytes()};
 
+  if (!shared_.empty()) run_shared(call, buffers);
   if (!call.routing.experts) {
     GemmCall logits = token_gemm(call, buffers.logits, buffers.workspace);
     if (call.router_norm_weight) logits.norm_weight = call.router_norm_weight;
@@ -258,9 +259,6 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
                               .sorted = buffers.sorted,
                               .counts = buffers.counts,
                               .stream = call.stream};
-  if (!run_unsorted(dispatch, token_gemm(call, {}, {}), buffers)) run_sorted(dispatch, buffers);
-  if (!shared_.empty()) run_shared(call, buffers);
-
   const CombineCall combine{.sorted = buffers.sorted,
                             .pair_rows = buffers.pair_rows,
                             .pair_weights = buffers.pair_weights,
@@ -269,23 +267,31 @@ void Experts::run_piece(const ExpertsCall& call, void* memory, std::size_t bytes
                             .residual = call.residual ? call.x : TensorView{},
                             .y = call.y,
                             .stream = call.stream};
-  HALFBYTE_ON_DEVICE(device_, combine_experts(combine));
+  if (!run_unsorted(dispatch, combine, buffers)) run_sorted(dispatch, combine, buffers);
 }
 
-bool Experts::run_unsorted(const DispatchCall& dispatch, const GemmCall& tokens,
-                           const Buffers& buffers) const {
+bool Experts::run_unsorted([[maybe_unused]] const DispatchCall& dispatch,
+                           [[maybe_unused]] const CombineCall& combine,
+                           [[maybe_unused]] const Buffers& buffers) const {
+#ifdef HALFBYTE_HOPPER
   const std::vector<MatrixStack>& stacks = groups_.front().stacks;
-  if (groups_.size() > 1 || stacks.size() > 2 || reordered_columns_ > 0) return false;
-  GemmCall gate_up = tokens;
-  gate_up.y = buffers.inner.slice(1, 0, inner_size(groups_.front()));
-  gate_up.epilogue = {.nonlinearity = Nonlinearity::swiglu, .gating = config_.gating};
-  const GemmCall down{.x = gate_up.y, .y = buffers.sorted};
-  return HALFBYTE_CPU_OR_CUDA(
-      device_, false,
-      cuda::multiply_unsorted(dispatch, {stacks[0].layer.get(), gate_up}, {stacks[1].layer.get(), down}));
+  const LinearOptions& options = stacks.front().layer->options();
+  if (uses_gpu(device_) && gpu_info(device_).hopper_kernels && !options.batch_invariant &&
+      options.kernel.empty() && groups_.size() == 1 && stacks.size() == 2 && reordered_columns_ == 0) {
+    const GemmCall gate_up{.x = dispatch.x,
+                           .y = buffers.inner.slice(1, 0, inner_size(groups_.front())),
+                           .norm_weight = dispatch.norm_weight,
+                           .norm_epsilon = dispatch.norm_epsilon,
+                           .epilogue = {.gating = config_.gating}};
+    return cuda::run_few_tokens(dispatch, {stacks[0].layer.get(), gate_up},
+                                {stacks[1].layer.get(), {.x = gate_up.y, .y = buffers.sorted}}, combine);
+  }
+#endif
+  return false;
 }
 
-void Experts::run_sorted(const DispatchCall& dispatch, const Buffers& buffers) const {
+void Experts::run_sorted(const DispatchCall& dispatch, const CombineCall& combine,
+                         const Buffers& buffers) const {
   HALFBYTE_ON_DEVICE(device_, dispatch_tokens(dispatch));
   std::int64_t place = 0;
   for (const ExpertGroup& group : groups_) {
@@ -297,6 +303,7 @@ void Experts::run_sorted(const DispatchCall& dispatch, const Buffers& buffers) c
     run_group(group, gemm, buffers.inner, buffers.reordered);
     place += std::ssize(group.experts);
   }
+  HALFBYTE_ON_DEVICE(device_, combine_experts(combine));
 }
 
 void Experts::run_shared(const ExpertsCall& call, const Buffers& buffers) const {

@@ -71,8 +71,8 @@ class Experts {
   void check(const ExpertsCall& call) const;
   Buffers lay_out(Arena& arena, std::int64_t tokens, DType dtype) const;
   void run_piece(const ExpertsCall& call, void* memory, std::size_t bytes) const;
-  bool run_unsorted(const DispatchCall& dispatch, const GemmCall& tokens, const Buffers& buffers) const;
-  void run_sorted(const DispatchCall& dispatch, const Buffers& buffers) const;
+  bool run_unsorted(const DispatchCall& dispatch, const CombineCall& combine, const Buffers& buffers) const;
+  void run_sorted(const DispatchCall& dispatch, const CombineCall& combine, const Buffers& buffers) const;
   void run_shared(const ExpertsCall& call, const Buffers& buffers) const;
 
   ExpertsConfig config_;

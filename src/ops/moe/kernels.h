@@ -74,9 +74,11 @@ HALFBYTE_DECLARE_KERNELS(void dispatch_tokens(const DispatchCall& call);
                          void combine_experts(const CombineCall& call);)
 
 namespace cuda {
-/// Takes the place of `dispatch_tokens` and both grouped GEMMs, of which the first reads the tokens
-/// themselves. Returns false, having done nothing, unless they are few enough for that to be faster.
-bool multiply_unsorted(const DispatchCall& call, const ops::LayerCall& gate_up, const ops::LayerCall& down);
+/// On Hopper, takes the place of `dispatch_tokens`, both grouped GEMMs and `combine_experts`. The first GEMM
+/// reads the tokens themselves. Returns false, having done nothing, unless they are few enough for that to be
+/// faster.
+bool run_few_tokens(const DispatchCall& dispatch, const ops::LayerCall& gate_up, const ops::LayerCall& down,
+                    const CombineCall& combine);
 }  // namespace cuda
 
 }  // namespace halfbyte

@@ -1,4 +1,4 @@
-// Base-2 powers and logarithms in one instruction. The library's versions add several for subnormal numbers.
+// Functions in one instruction. The library's versions add several for subnormal numbers.
 #pragma once
 
 namespace halfbyte::cuda::ptx {
@@ -12,6 +12,18 @@ __device__ inline float ex2(float x) {
 __device__ inline float lg2(float x) {
   float result;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float rcp(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float rsqrt(float x) {
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -1,9 +1,10 @@
 // Brings cache pages into shared memory as wgmma operands of 16 bits.
 //
-// A whole page of 16 bits comes by TMA. A warpgroup's threads unpack quantized pages, once for the block.
-// They also copy a page that is not full, whose other slots may hold anything and must read as zeros.
+// A whole page of 16 bits comes by TMA. One that is not full is copied row by row, as its other slots may
+// hold anything and must read as zeros. A warpgroup unpacks quantized pages, once for the block.
 #pragma once
 
+#include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/tma.cuh"
 #include "ops/attention/cuda/prompt_tile.cuh"
 
@@ -27,11 +28,11 @@ struct alignas(1024) SwizzledRows {
   }
 };
 
-/// A page's key offsets at each of its positions. Lane t of a quad takes offsets t and t + 4.
+/// A page's key offsets at each of its positions. In step s, lane t of a quad takes offset 4s + t.
 struct alignas(16) TurnedOffsets {
-  uint4 operands[kPageTokens][4];
-  int2 pairs[4];
-  bool used;
+  uint2 operands[2][kPageTokens][4];
+  int pairs[2][4];
+  int steps;  ///< Of four offsets each, that have any in use.
 };
 
 /// The keys or the values of one head in one page. Slots from `rows` on are not in use.
@@ -78,96 +79,96 @@ class RowUnpacker {
   Pair<T> rest_{};
 };
 
-/// A warpgroup's work on the pages of one stage, whose rows are `Rows`. A thread takes 16 channels of each
-/// slab, in two slots.
-template <class T, int kHeadSize, class Rows>
-class PageProducer {
- public:
-  static __device__ void copy_whole(Rows& to, int first_row, const CUtensorMap& map, int page, int kv_head,
-                                    ptx::Mbarrier* barrier) {
-    if (thread() < kWarpThreads && ptx::elect_one()) {
-      ptx::mbarrier_expect_tx(barrier, Rows::kSlabs * kPageTokens * kSlabChannels * 2);
-#pragma unroll
-      for (int slab = 0; slab < Rows::kSlabs; ++slab)
-        ptx::cp_async_bulk_tensor_4d(to.slabs[slab][first_row], map, {slab * kSlabChannels, 0, kv_head, page},
-                                     barrier);
-    }
-    __syncwarp();
-  }
-
-  static __device__ void copy_part(Rows& to, int first_row, PageSource from) {
+/// Called by one warp.
+template <int kHeadSize, int kRows>
+__device__ void copy_page(SwizzledRows<kHeadSize, kRows>& to, int first_row, PageSource from) {
 #pragma unroll 4
-    for (int i = thread(); i < kPageTokens * kHeadSize / 8; i += kGroupThreads) {
-      const int slot = i / (kHeadSize / 8);
-      to.template at<uint4>(first_row + slot, i % (kHeadSize / 8) * 8) =
-          slot < from.rows ? reinterpret_cast<const uint4*>(from.bytes)[i] : uint4{};
-    }
+  for (int i = lane_index(); i < kPageTokens * kHeadSize / 8; i += kWarpThreads) {
+    const int slot = i / (kHeadSize / 8);
+    ptx::cp_async(&to.template at<uint4>(first_row + slot, i % (kHeadSize / 8) * 8), from.bytes + 16 * i,
+                  slot < from.rows ? 16 : 0);
+  }
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
+  ptx::fence_proxy_async();
+}
+
+/// A warpgroup's way through a run of quantized pages. A thread takes 16 channels of each slab, in two slots.
+/// As soon as it has unpacked some codes, it fetches later ones into their registers.
+template <class T, int kHeadSize, int kBits>
+class PageUnpacker {
+ public:
+  __device__ explicit PageUnpacker(const std::byte* first_page) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) fetch(half, first_page, 0);
   }
 
-  /// `wait` is called once loads are on their way, before anything is stored.
-  template <int kBits, class Wait>
-  static __device__ __forceinline__ void unpack(Rows& to, int first_row, PageSource from, Wait wait) {
-    using Codes = std::conditional_t<kBits == 8, uint4, uint2>;
-    constexpr PageLayout kLayout{kHeadSize, kBits};
-    constexpr int kBatchSlabs = Rows::kSlabs > 1 ? 2 : 1;
-    const int own_slot = thread() / 4;
-    const int own_channel = thread() % 4 * 16;
-    const auto exists = [&](int slab) {
-      return kHeadSize % kSlabChannels == 0 || slab * kSlabChannels + own_channel < kHeadSize;
-    };
-    const std::byte* own = from.bytes + own_slot * kLayout.row_bytes() + own_channel * kBits / 8;
-    float scales[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      scales[half] = reinterpret_cast<const float*>(from.bytes +
-                                                    kLayout.scales_byte())[own_slot + half * kPageTokens / 2];
+  template <int kRows>
+  __device__ __forceinline__ void unpack(SwizzledRows<kHeadSize, kRows>& to, int first_row, PageSource from,
+                                         const std::byte* next_page) {
 #pragma unroll 1
-    for (int first = 0; first < Rows::kSlabs; first += kBatchSlabs) {
-      Codes codes[2][kBatchSlabs] = {};
-#pragma unroll
-      for (int i = 0; i < 2 * kBatchSlabs; ++i) {
-        const int slab = first + i / 2;
-        if (exists(slab))
-          codes[i % 2][i / 2] = *reinterpret_cast<const Codes*>(own + i % 2 * kLayout.scales_byte() / 2 +
-                                                                slab * kSlabChannels * kBits / 8);
-      }
-      if (first == 0) wait();
+    for (int first = 0; first < kSlabs; first += kBatchSlabs) {
+      const bool is_last = first + kBatchSlabs >= kSlabs;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int slot = own_slot + half * kPageTokens / 2;
-        const RowUnpacker<T> unpacked(slot < from.rows ? scales[half] * (1 << (kBits - 1)) : 0);
+        const int slot = own_slot(half);
+        const RowUnpacker<T> unpacked(slot < from.rows ? scales_[half] * (1 << (kBits - 1)) : 0);
 #pragma unroll
         for (int i = 0; i < kBatchSlabs; ++i) {
-          const uint4 bytes = as_bytes(codes[half][i]);
-          const int channel = (first + i) * kSlabChannels + own_channel;
-          to.template at<uint4>(first_row + slot, channel) = unpacked(bytes.x, bytes.y);
-          to.template at<uint4>(first_row + slot, channel + 8) = unpacked(bytes.z, bytes.w);
+          const uint4 bytes = as_bytes(codes_[half][i]);
+          to.template at<uint4>(first_row + slot, own_channel(first + i)) = unpacked(bytes.x, bytes.y);
+          to.template at<uint4>(first_row + slot, own_channel(first + i) + 8) = unpacked(bytes.z, bytes.w);
         }
+        fetch(half, is_last ? next_page : from.bytes, is_last ? 0 : first + kBatchSlabs);
       }
     }
   }
 
-  /// `used` says whether the first of the `entries` is.
-  static __device__ void turn_offsets(TurnedOffsets& to, const KeyOffset* entries, bool used,
-                                      int first_position) {
-    if (thread() == 0) to.used = used;
-    if (!used) return;
-    const auto entry = [&](int i) {
-      return bit_cast<KeyOffset>(reinterpret_cast<const uint4*>(entries)[thread() % 4 + i]);
+  /// Each of the two tensor core steps is needed if its first offset is in use.
+  static __device__ int offset_steps(const std::byte* page) {
+    const auto used = [&](int i) {
+      const float2 values = *reinterpret_cast<const float2*>(&entries(page)[i].low);
+      return values.x != 0 || values.y != 0 ? 1 : 0;
     };
-    const KeyOffset first = entry(0);
-    const KeyOffset second = entry(4);
-    if (thread() < 4) to.pairs[thread()] = make_int2(first.pair, second.pair);
+    return used(0) + used(4);
+  }
+
+  static __device__ void turn_offsets(TurnedOffsets& to, const std::byte* page, int steps,
+                                      int first_position) {
+    if (thread() == 0) to.steps = steps;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const auto entry =
+          bit_cast<KeyOffset>(reinterpret_cast<const uint4*>(entries(page))[4 * step + thread() % 4]);
+      if (thread() < 4) to.pairs[step][thread()] = entry.pair;
 #pragma unroll
-    for (int slot = thread() / 4; slot < kPageTokens; slot += kPageTokens / 2) {
-      const uint2 low = turned_offset<T>(first, first_position + slot);
-      const uint2 high = turned_offset<T>(second, first_position + slot);
-      to.operands[slot][thread() % 4] = make_uint4(low.x, low.y, high.x, high.y);
+      for (int half = 0; half < 2; ++half)
+        to.operands[step][own_slot(half)][thread() % 4] =
+            turned_offset<T>(entry, first_position + own_slot(half));
     }
   }
 
  private:
-  static __device__ int thread() { return threadIdx.x % kGroupThreads; }
+  using Codes = std::conditional_t<kBits == 8, uint4, uint2>;
+  static constexpr int kSlabs = ceil_div(kHeadSize, kSlabChannels);
+  static constexpr int kBatchSlabs = kSlabs > 1 ? 2 : 1;
+
+  static __device__ unsigned thread() { return threadIdx.x % kGroupThreads; }
+  static __device__ int own_slot(int half) { return thread() / 4 + half * kPageTokens / 2; }
+  static __device__ unsigned own_channel(int slab) { return slab * kSlabChannels + thread() % 4 * 16; }
+  static __device__ const KeyOffset* entries(const std::byte* page) {
+    return reinterpret_cast<const KeyOffset*>(page + PageLayout{kHeadSize, kBits}.offsets_byte());
+  }
+
+  /// With heads of 96, some channels are the next row's. They reach no result.
+  __device__ void fetch(int half, const std::byte* page, int first_slab) {
+    constexpr PageLayout kLayout{kHeadSize, kBits};
+    scales_[half] = reinterpret_cast<const float*>(page + kLayout.scales_byte())[own_slot(half)];
+#pragma unroll
+    for (int i = 0; i < kBatchSlabs; ++i)
+      codes_[half][i] = *reinterpret_cast<const Codes*>(page + own_slot(half) * kLayout.row_bytes() +
+                                                        own_channel(first_slab + i) * kBits / 8);
+  }
 
   static __device__ uint4 as_bytes(uint4 codes) { return codes; }
 
@@ -179,6 +180,9 @@ class PageProducer {
     return make_uint4(widened(codes.x, 0x5140), widened(codes.x, 0x7362), widened(codes.y, 0x5140),
                       widened(codes.y, 0x7362));
   }
+
+  Codes codes_[2][kBatchSlabs];
+  float scales_[2];
 };
 
 }  // namespace halfbyte::cuda

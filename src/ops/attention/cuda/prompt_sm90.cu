@@ -5,12 +5,12 @@
 // twice. A consumer starts the next scores and the last product with the values together, and takes the
 // scores' softmax while that product runs. And the consumers take turns, so that one has the tensor cores
 // while the other has the exponentials.
-#include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"
 #include "device/cuda/ptx/wgmma.cuh"
 #include "device/cuda/ring.cuh"
 #include "device/cuda/tensor_map.h"
+#include "device/cuda/with_bits.h"
 #include "ops/attention/cuda/page_producer.cuh"
 
 namespace halfbyte::cuda {
@@ -56,55 +56,72 @@ __device__ __forceinline__ void for_each_tile(const PromptArguments& arguments, 
   }
 }
 
-/// `kind` is 0 for the keys and 1 for the values.
-template <class T, int kHeadSize>
+/// Fills one ring, with pages of `kBits`. `kind` is 0 for the keys and 1 for the values. Pages of 16 bits
+/// need only one warp, and the others would take issue slots from the softmax.
+template <class T, int kHeadSize, int kBits>
 __device__ __forceinline__ void produce(const Arguments& all, Memory<kHeadSize>& memory, int kind) {
   using Shared = Memory<kHeadSize>;
-  using Producer = PageProducer<T, kHeadSize, typename Shared::Stage>;
+  constexpr int kOwnThreads = kBits == 16 ? kWarpThreads : kGroupThreads;
+  if (threadIdx.x % kGroupThreads >= kOwnThreads) return;
   const PromptArguments& arguments = all.prompt;
   const PagedHeads& pages = kind == 0 ? arguments.key_pages : arguments.value_pages;
   RingCursor ring(memory.rings[kind], Shared::kStages);
   for_each_tile<kHeadSize>(arguments, [&](const PromptTile& tile, int first_step, int end_step) {
-    // Producers are some steps ahead, which is time enough for the queries to reach L2.
-    const RowPlace row = tile.place(threadIdx.x % kGroupThreads);
-    for (int channel = kind * kSlabChannels; channel < kHeadSize; channel += 2 * kSlabChannels)
-      ptx::prefetch_l2(arguments.queries.at<T>(row.token, row.head) + channel);
+  // Producers are some steps ahead, which is time enough for the queries to reach L2.
+#pragma unroll 1
+    for (int row = threadIdx.x % kOwnThreads; row < tile.rows; row += kOwnThreads) {
+      const RowPlace at = tile.place(row);
+      for (int channel = kind * kSlabChannels; channel < kHeadSize; channel += 2 * kSlabChannels)
+        ptx::prefetch_l2(arguments.queries.at<T>(at.token, at.head) + channel);
+    }
 
     // A step's page that the tile does not see may not exist. A neighbour stands in for it, with no rows.
-    const auto look_up = [&](int page) {
-      return arguments.pages_of(tile.sequence)[min(max(page, tile.first_page), tile.end_page - 1)];
-    };
-    int next = look_up(tile.first_page);
+    const std::int32_t* table = arguments.pages_of(tile.sequence);
+    const std::byte* head = pages.at(0, tile.kv_head);
+    const auto look_up = [&](int page) { return table[min(max(page, tile.first_page), tile.end_page - 1)]; };
+    const auto for_each_page = [&](auto fill) {
+      int place = look_up(tile.first_page);
+      int next = look_up(first_step * Shared::kStepPages + 1);
 #pragma unroll 1
-    for (int page = first_step * Shared::kStepPages; page < end_step * Shared::kStepPages; ++page) {
-      const int place = next;
-      next = look_up(page + 1);
-      const bool seen = page >= tile.first_page && page < tile.end_page;
-      const PageSource from{pages.at(place, tile.kv_head), seen ? tile.length - page * kPageTokens : 0};
-      const unsigned part = static_cast<unsigned>(page) % Shared::kStepPages;
-      auto& stage = memory.stages[kind][ring.stage()];
-      const auto wait = [&] {
-        if (part == 0) ring.wait_until_empty();
-      };
-      if (pages.bits == 16) {
-        wait();
-        from.rows >= kPageTokens ? Producer::copy_whole(stage, part * kPageTokens, all.maps[kind], place,
-                                                        tile.kv_head, ring.full_barrier())
-                                 : Producer::copy_part(stage, part * kPageTokens, from);
-      } else {
-        const auto* entries =
-            reinterpret_cast<const KeyOffset*>(from.bytes + PageLayout{kHeadSize, pages.bits}.offsets_byte());
-        const float2 largest = kind == 0 ? *reinterpret_cast<const float2*>(&entries->low) : float2{};
-        pages.bits == 8 ? Producer::template unpack<8>(stage, part * kPageTokens, from, wait)
-                        : Producer::template unpack<4>(stage, part * kPageTokens, from, wait);
-        if (kind == 0)
-          Producer::turn_offsets(memory.offsets[ring.stage()][part], entries,
-                                 largest.x != 0 || largest.y != 0, page * kPageTokens);
+      for (int step = first_step; step < end_step; ++step, ring.advance()) {
+        ring.wait_until_empty();
+#pragma unroll
+        for (int part = 0; part < Shared::kStepPages; ++part) {
+          const int page = step * Shared::kStepPages + part;
+          const int later = look_up(page + 2);
+          const bool seen = page >= tile.first_page && page < tile.end_page;
+          fill(PageSource{head + place * pages.page_stride, seen ? tile.length - page * kPageTokens : 0},
+               page, part, place, next);
+          place = next;
+          next = later;
+        }
+        if constexpr (kBits < 16) ptx::fence_proxy_async();
+        ring.publish_as_thread();
       }
-      if (part + 1 < Shared::kStepPages) continue;
-      ptx::fence_proxy_async();
-      ring.publish_as_thread();
-      ring.advance();
+    };
+    if constexpr (kBits == 16) {
+      for_each_page([&](PageSource from, int, int part, int place, int) {
+        auto& stage = memory.stages[kind][ring.stage()];
+        if (from.rows < kPageTokens) return copy_page(stage, part * kPageTokens, from);
+        if (ptx::elect_one()) {
+          ptx::mbarrier_expect_tx(ring.full_barrier(), sizeof stage / Shared::kStepPages);
+#pragma unroll
+          for (int slab = 0; slab < Shared::Stage::kSlabs; ++slab) {
+            ptx::cp_async_bulk_tensor_4d(stage.slabs[slab][part * kPageTokens], all.maps[kind],
+                                         {slab * kSlabChannels, 0, tile.kv_head, place}, ring.full_barrier());
+          }
+        }
+        __syncwarp();
+      });
+    } else {
+      PageUnpacker<T, kHeadSize, kBits> unpacker(head + look_up(tile.first_page) * pages.page_stride);
+      for_each_page([&](PageSource from, int page, int part, int, int next) {
+        const int steps = kind == 0 ? unpacker.offset_steps(from.bytes) : 0;
+        unpacker.unpack(memory.stages[kind][ring.stage()], part * kPageTokens, from,
+                        head + next * pages.page_stride);
+        if (kind == 0)
+          unpacker.turn_offsets(memory.offsets[ring.stage()][part], from.bytes, steps, page * kPageTokens);
+      });
     }
   });
 }
@@ -138,12 +155,13 @@ class Consumer {
 
     keys_.wait_until_full();
     start_scores(scores);
+    fetch_offset_channels(rows);
     ptx::wgmma_wait_group<0>();
     weigh(scores, first_step, rows, decays);
     round_weights(scores, weights);
+    if (first_step + 1 < end_step) keys_.wait_until_full();
 #pragma unroll 1
     for (int step = first_step + 1; step < end_step; ++step) {
-      keys_.wait_until_full();
       values_.wait_until_full();
       ptx::bar_sync(kTurnBarriers + group_, 2 * kGroupThreads);
       ptx::pin_registers(outputs);
@@ -151,9 +169,12 @@ class Consumer {
       start_scores(scores);
       start_outputs(outputs, weights);
       pass_turn();
+      fetch_offset_channels(rows);
       ptx::wgmma_wait_group<1>();
       weigh(scores, step, rows, decays);
-      ptx::pin_registers(rows.totals);  // So the exponentials come before the wait.
+      // Without this branch between them, ptxas moves the wait for the product ahead of the exponentials.
+      ptx::pin_registers(rows.totals);
+      if (step + 1 < end_step) keys_.wait_until_full();
       finish_outputs(outputs);
       round_weights(scores, weights);
 #pragma unroll
@@ -183,6 +204,7 @@ class Consumer {
 
     /// With quantized keys, the rotated query's pairs. They lie where its output will.
     const std::uint32_t* turned[2];
+    std::uint32_t offset_channels[Shared::kStepPages][2][2];  ///< Of those, what meets a step's offsets.
   };
 
   __device__ int first_channel() const { return kParts > 1 ? group_ * kChannels : 0; }
@@ -258,19 +280,31 @@ class Consumer {
     values_.advance();
   }
 
-  __device__ __forceinline__ void add_offsets(float* scores, const TurnedOffsets& offsets,
-                                              const Rows& rows) const {
-    if (!offsets.used) return;
-    const int2 pairs = offsets.pairs[lane_index() % 4];
-    std::uint32_t a[2][4];
+  __device__ __forceinline__ void fetch_offset_channels(Rows& rows) const {
+    if (arguments_.key_pages.bits == 16) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      a[i / 2][i % 2] = a[i / 2][i % 2 + 2] = rows.turned[i % 2][i < 2 ? pairs.x : pairs.y];
+    for (int i = 0; i < 2 * Shared::kStepPages; ++i) {
+      const TurnedOffsets& offsets = memory_.offsets[keys_.stage()][i / 2];
+      const bool used = i % 2 < offsets.steps;
+      const int pair = offsets.pairs[i % 2][lane_index() % 4];
 #pragma unroll
-    for (int block = 0; block < kPageTokens / 8; ++block) {
-      const uint4 b = offsets.operands[8 * block + lane_index() / 4][lane_index() % 4];
-      ptx::mma_m16n8k16<T>(scores + 4 * block, a[0], b.x, b.y);
-      ptx::mma_m16n8k16<T>(scores + 4 * block, a[1], b.z, b.w);
+      for (int row = 0; row < 2; ++row)
+        rows.offset_channels[i / 2][i % 2][row] = used ? rows.turned[row][pair] : 0;
+    }
+  }
+
+  __device__ __forceinline__ void add_offsets(float (&scores)[kKeys / 2], const Rows& rows) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Shared::kStepPages; ++i) {
+      const TurnedOffsets& offsets = memory_.offsets[keys_.stage()][i / 2];
+      if (i % 2 >= offsets.steps) continue;
+      const auto& [first, second] = rows.offset_channels[i / 2][i % 2];
+#pragma unroll
+      for (int block = 0; block < kPageTokens / 8; ++block) {
+        const uint2 b = offsets.operands[i % 2][8 * block + lane_index() / 4][lane_index() % 4];
+        ptx::mma_m16n8k16<T>(scores + i / 2 * kPageTokens / 2 + 4 * block, {first, second, first, second},
+                             b.x, b.y);
+      }
     }
   }
 
@@ -279,11 +313,11 @@ class Consumer {
                                         float (&decays)[2]) {
     ptx::pin_registers(scores);
     if (arguments_.key_pages.bits < 16) {
-#pragma unroll
-      for (int page = 0; page < Shared::kStepPages; ++page)
-        add_offsets(scores + page * kPageTokens / 2, memory_.offsets[keys_.stage()][page], rows);
+      add_offsets(scores, rows);
+      keys_.release_as_thread();
+    } else {
+      keys_.release();
     }
-    keys_.release();
     keys_.advance();
     cap_and_mask<kKeys>(scores, arguments_, step * kKeys, rows.visible);
 
@@ -322,8 +356,8 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = lane_index() / 4 + 8 * i;
-      const float inverse = __frcp_rn(warp_sum<4>(rows.totals[i]) +
-                                      ptx::ex2(__shfl_sync(kAllLanes, sink, row) - rows.maxima[i]));
+      const float inverse = ptx::rcp(warp_sum<4>(rows.totals[i]) +
+                                     ptx::ex2(__shfl_sync(kAllLanes, sink, row) - rows.maxima[i]));
 #pragma unroll
       for (int block = 0; block < kChannels / 8; ++block) {
         memory_.queries.template at<std::uint32_t>(first_row_ + row,
@@ -332,18 +366,30 @@ class Consumer {
       }
     }
     __syncwarp();
-#pragma unroll 4
-    for (int row = 0; row < kQueryRows; ++row) {
-      const RowPlace at = own.of_lane(row);
+    const auto for_each_pair = [&](int row, auto function) {
 #pragma unroll
       for (int first = 0; first < kChannels; first += kSlabChannels) {
         const int channel = first_channel() + first + 2 * lane_index();
-        if (first_row_ + row >= tile.rows || channel >= kHeadSize) continue;
-        std::uint32_t pair = memory_.queries.template at<std::uint32_t>(first_row_ + row, channel);
-        if (arguments_.gates.data != nullptr)
-          pair = gated_pair<T>(unpack_pair<T>(pair), arguments_.gates, at.token, at.head, channel);
-        *reinterpret_cast<std::uint32_t*>(output_row<T, kHeadSize>(arguments_, at) + channel) = pair;
+        if (kHeadSize % kSlabChannels == 0 || channel < kHeadSize)
+          function(memory_.queries.template at<std::uint32_t>(first_row_ + row, channel), channel);
       }
+    };
+    if (arguments_.gates.data != nullptr) {
+#pragma unroll 4
+      for (int row = 0; row < kQueryRows; ++row) {
+        const RowPlace at = own.of_lane(row);
+        for_each_pair(row, [&](std::uint32_t& pair, int channel) {
+          pair = gated_pair<T>(unpack_pair<T>(pair), arguments_.gates, at.token, at.head, channel);
+        });
+      }
+    }
+    const auto own_output = reinterpret_cast<std::uintptr_t>(output_row<T, kHeadSize>(arguments_, own));
+#pragma unroll
+    for (int row = 0; row < kQueryRows; ++row) {
+      auto* out = reinterpret_cast<std::uint32_t*>(__shfl_sync(kAllLanes, own_output, row));
+      for_each_pair(row, [&](std::uint32_t pair, int channel) {
+        if (first_row_ + row < tile.rows) out[channel / 2] = pair;
+      });
     }
     kParts > 1 ? meet() : __syncwarp();
   }
@@ -363,12 +409,21 @@ __global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const __grid_consta
   auto& memory = *reinterpret_cast<Memory<kHeadSize>*>(ptx::computed_once(swizzled_shared));
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
-  if (warp < 2) memory.rings[warp].init(kGroupThreads, kConsumerWarps);
+  const auto bits_of = [&](int kind) {
+    return (kind == 0 ? arguments.prompt.key_pages : arguments.prompt.value_pages).bits;
+  };
+  if (warp < 2) {
+    const bool unpacked = bits_of(warp) < 16;
+    memory.rings[warp].init(unpacked ? kGroupThreads : kWarpThreads,
+                            unpacked && warp == 0 ? 2 * kGroupThreads : kConsumerWarps);
+  }
   __syncthreads();
   ptx::griddepcontrol_wait();
   if (warp >= kConsumerWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    produce<T>(arguments, memory, warp / 4 % 2);
+    const int kind = warp / 4 % 2;
+    branch_on_bits(bits_of(kind),
+                   [&]<int kBits>() { produce<T, kHeadSize, kBits>(arguments, memory, kind); });
   } else {
     ptx::setmaxnreg_inc<256 - kProducerRegisters>();
     Consumer<T, kHeadSize> consumer(arguments.prompt, memory, warp);

@@ -5,6 +5,7 @@
 // so a row's bits do not depend on which other rows are in the call.
 #pragma once
 
+#include "device/cuda/divisor.h"
 #include "ops/attention/cuda/scores.cuh"
 #include "ops/attention/cuda/splits.h"
 
@@ -14,6 +15,9 @@ struct PromptArguments : AttentionArguments {
   const AttentionTask* tasks = nullptr;
   int sequence_tiles = 0;  ///< Without a list, for each sequence.
   int tiles = 0;           ///< Of all sequences and key heads.
+  Divisor by_group{group()};
+  Divisor by_heads{kv_heads};
+  Divisor by_sequences{sequences};
 
   PromptArguments(const AttentionLaunch& call, int max_new_tokens, int tile_rows)
       : AttentionArguments(call.arguments) {
@@ -28,9 +32,9 @@ struct PromptArguments : AttentionArguments {
 
   /// The last tiles of a sequence, which see the most keys, come first.
   __device__ AttentionTask task(int tile) const {
-    const int index = tile / kv_heads;
+    const int index = tile / by_heads;
     if (tasks != nullptr) return tasks[index];
-    return {index % sequences, sequence_tiles - 1 - index / sequences};
+    return {index % by_sequences, sequence_tiles - 1 - index / by_sequences};
   }
 };
 
@@ -49,24 +53,25 @@ struct RowPlace {
 class PromptTile {
  public:
   __device__ PromptTile(const PromptArguments& arguments, int index, int tile_rows)
-      : group_(arguments.group()) {
+      : group_(arguments.by_group) {
     const AttentionTask task = arguments.task(index);
     sequence = task.sequence;
-    kv_head = index % arguments.kv_heads;
+    kv_head = index % arguments.by_heads;
     length = arguments.lengths[sequence];
     first_token_ = arguments.token_starts[sequence];
     const int tokens = arguments.token_starts[sequence + 1] - first_token_;
     first_position_ = length - tokens;
     first_row_ = task.part * tile_rows;
-    rows = min(tokens * group_ - first_row_, tile_rows);
+    rows = min(tokens * group_.value() - first_row_, tile_rows);
     first_page = first_seen_page(place(0).position, arguments.window);
     end_page = place(rows - 1).position / kPageTokens + 1;
   }
 
   /// Rows beyond the last repeat it.
   __device__ RowPlace place(int row) const {
-    row = first_row_ + min(row, rows - 1);
-    return {first_token_ + row / group_, kv_head * group_ + row % group_, first_position_ + row / group_};
+    row = first_row_ + max(min(row, rows - 1), 0);
+    return {first_token_ + row / group_, kv_head * group_.value() + row % group_,
+            first_position_ + row / group_};
   }
 
   int sequence;
@@ -79,7 +84,7 @@ class PromptTile {
   int end_page;
 
  private:
-  int group_;
+  const Divisor& group_;
   int first_token_;
   int first_position_;
   int first_row_;

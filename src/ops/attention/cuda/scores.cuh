@@ -31,7 +31,7 @@ __device__ __forceinline__ void cap_and_mask(float* scores, const AttentionArgum
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i)
       scores[i] = arguments.soft_cap -
-                  __fdividef(2 * arguments.soft_cap, 1 + ptx::ex2(scores[i] * arguments.cap_exponent));
+                  2 * arguments.soft_cap * ptx::rcp(1 + ptx::ex2(scores[i] * arguments.cap_exponent));
   }
   if (!__any_sync(kAllLanes,
                   visible[0] < first_position + kKeys || visible[1] - first_position > arguments.window))

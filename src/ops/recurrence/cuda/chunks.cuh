@@ -6,6 +6,9 @@
 // memory, and later finishes its outputs. Walkers carry the state through the chunks in float32 accumulators.
 // Each has 16 value channels as its rows, so they never exchange anything, and each result is already laid
 // out as the next product's A operand.
+//
+// The warps are all at different places in the code, so that must fit the instruction cache: a helper's loops
+// over tokens are not unrolled.
 #pragma once
 
 #include <algorithm>
@@ -21,9 +24,12 @@ namespace halfbyte::cuda {
 
 inline constexpr int kChunkRows = 16;
 
-/// The A operand of 16 by 16.
-struct Operand {
+// Tensor core operands of 16 by 16. A product is left * right^T.
+struct Left {
   std::uint32_t words[4];
+};
+struct Right {
+  std::uint32_t words[4];  ///< Two for each eight rows.
 };
 
 /// A row for each token, padded so that ldmatrix meets no bank conflicts.
@@ -31,22 +37,21 @@ template <class T, int kColumns>
 struct alignas(16) ChunkMatrix {
   T rows[kChunkRows][kColumns + 8];
 
-  // Of the 16 columns from `column`.
-  __device__ Operand operand(int column) const {
-    Operand a;
-    ptx::ldmatrix_x4(a.words, own_row(column));
-    return a;
+  /// The 16 columns from `column`, or their transpose.
+  template <class Operand, bool kTransposed = false>
+  __device__ Operand as(int column) const {
+    const int quarter = lane_index() / 8;
+    const bool rows_first = std::is_same_v<Operand, Left> != kTransposed;
+    const T* own = &rows[lane_index() % 8 + (rows_first ? quarter % 2 : quarter / 2) * 8]
+                        [column + (rows_first ? quarter / 2 : quarter % 2) * 8];
+    Operand operand;
+    kTransposed ? ptx::ldmatrix_x4_trans(operand.words, own) : ptx::ldmatrix_x4(operand.words, own);
+    return operand;
   }
-  __device__ Operand transposed(int column) const {
-    std::uint32_t words[4];
-    ptx::ldmatrix_x4_trans(words, own_row(column));
-    return {{words[0], words[2], words[1], words[3]}};
-  }
-
- private:
-  __device__ const T* own_row(int column) const {
-    return &rows[lane_index() % 16][column + lane_index() / 16 * 8];
-  }
+  __device__ Left left(int column) const { return as<Left>(column); }
+  __device__ Right right(int column) const { return as<Right>(column); }
+  __device__ Left transposed_left(int column) const { return as<Left, true>(column); }
+  __device__ Right transposed_right(int column) const { return as<Right, true>(column); }
 };
 
 /// A warp's accumulators of 16 by 16.
@@ -62,10 +67,9 @@ struct Square {
       function(at[i], lane_index() / 4 + i % 4 / 2 * 8, i / 4 * 8 + lane_index() % 4 * 2 + i % 2);
   }
 
-  /// Adds a * b^T.
-  __device__ void add(const Operand& a, const Operand& b) {
-    ptx::mma_m16n8k16<T>(at, a.words, b.words[0], b.words[2]);
-    ptx::mma_m16n8k16<T>(at + 4, a.words, b.words[1], b.words[3]);
+  __device__ void add(const Left& a, const Right& b) {
+    ptx::mma_m16n8k16<T>(at, a.words, b.words[0], b.words[1]);
+    ptx::mma_m16n8k16<T>(at + 4, a.words, b.words[2], b.words[3]);
   }
 
   /// `factors` is aligned to 8 bytes.
@@ -78,7 +82,7 @@ struct Square {
     }
   }
 
-  __device__ Operand rounded() const {
+  __device__ Left rounded() const {
     return {{pack_pair<T>(at[0], at[1]), pack_pair<T>(at[2], at[3]), pack_pair<T>(at[4], at[5]),
              pack_pair<T>(at[6], at[7])}};
   }
@@ -88,8 +92,10 @@ struct Square {
 struct alignas(16) KeptOperand {
   uint4 lanes[kWarpThreads];
 
-  __device__ void set(const Operand& operand) { lanes[lane_index()] = bit_cast<uint4>(operand); }
-  __device__ Operand get() const { return bit_cast<Operand>(lanes[lane_index()]); }
+  __device__ void set(const Left& matrix) {
+    lanes[lane_index()] = make_uint4(matrix.words[0], matrix.words[2], matrix.words[1], matrix.words[3]);
+  }
+  __device__ Right get() const { return bit_cast<Right>(lanes[lane_index()]); }
 };
 
 /// What the walkers leave for a helper.
@@ -160,11 +166,10 @@ __global__ void __launch_bounds__((Rule::kWalkers + Rule::kMostHelpers) * kWarpT
     for (int chunk = 0, helper = 0; chunk < count; meet(++chunk, helper = after(helper)))
       rule.walk(state, chunks[helper], warp);
     rule.store(state, warp);
-    return;
   }
   const int helper = warp - Rule::kWalkers;
 #pragma unroll 1
-  for (int chunk = helper; chunk < count; chunk += helpers) {
+  for (int chunk = helper; helper >= 0 && chunk < count; chunk += helpers) {
     rule.prepare(chunks[helper], chunk * kChunkRows);
     rule.prefetch((chunk + helpers) * kChunkRows);
     meet(chunk, helper);
@@ -172,6 +177,7 @@ __global__ void __launch_bounds__((Rule::kWalkers + Rule::kMostHelpers) * kWarpT
     rule.finish(chunks[helper], chunk * kChunkRows);
     __syncwarp();
   }
+  __syncthreads();  // racecheck loses the order of a barrier whose warps have left.
 }
 
 template <class Rule>

@@ -53,7 +53,7 @@ struct DeltaNetArguments {
 
   /// Takes a sum of squares to the factor that normalizes a query or a key.
   static __device__ float unit_factor(float squares, bool query) {
-    return rsqrtf((squares + DeltaNetSizes::kKeyEpsilon) * (query ? kDeltaSize : 1));
+    return ptx::rsqrt((squares + DeltaNetSizes::kKeyEpsilon) * (query ? kDeltaSize : 1));
   }
 
   static __device__ float convolve(float4 taps, float oldest, float older, float old, float input) {
@@ -76,7 +76,7 @@ struct DeltaNetArguments {
     float squares = 0;
 #pragma unroll
     for (const float value : values.at) squares = fmaf(value, value, squares);
-    const float factor = rsqrtf(warp_sum(squares) / kDeltaSize + norm_epsilon);
+    const float factor = ptx::rsqrt(warp_sum(squares) / kDeltaSize + norm_epsilon);
 #pragma unroll
     for (int i = 0; i < 4; ++i) values.at[i] *= factor * weights.at[i] * gates.at[i] * sigmoid(gates.at[i]);
     const uint4 bits = to_bits(values, kDtypeOf<T>);

@@ -86,9 +86,9 @@ class DeltaNetRule {
     Square<T> kk, qk, mask;
 #pragma unroll
     for (int column = 0; column < kDeltaSize; column += 16) {
-      const Operand k = chunk.parts[1].operand(column);
-      kk.add(k, k);
-      qk.add(chunk.parts[0].operand(column), k);
+      const Right k = chunk.parts[1].right(column);
+      kk.add(chunk.parts[1].left(column), k);
+      qk.add(chunk.parts[0].left(column), k);
     }
     mask.for_each([&](float& value, int row, int column) {
       const float between = __shfl_sync(kAllLanes, log, row) - __shfl_sync(kAllLanes, log, column);
@@ -105,14 +105,19 @@ class DeltaNetRule {
   }
 
   __device__ void finish(const Chunk& chunk, int first) const {
-    uint2 gates[kChunkRows];
-#pragma unroll
-    for (int i = 0; i < kChunkRows; ++i) gates[i] = a_.fetch_gates(row_of(first + i));
     const Vec4 weights = a_.fetch_norm_weights();
-    // Without a branch, so that the tokens' shuffles overlap. The last one may be written many times.
+    const int count = min(tokens_ - first, kChunkRows);
+    // Without a branch, so that a batch's shuffles overlap. The last token may be written several times.
+#pragma unroll 1
+    for (int done = 0; done < count; done += kBatch) {
+      uint2 gates[kBatch];
 #pragma unroll
-    for (int i = 0; i < kChunkRows; ++i)
-      a_.write_outputs<T>(row_of(first + i), chunk.y.rows[min(i, tokens_ - 1 - first)], gates[i], weights);
+      for (int i = 0; i < kBatch; ++i) gates[i] = a_.fetch_gates(row_of(first + done + i));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        a_.write_outputs<T>(row_of(first + done + i), chunk.y.rows[min(done + i, count - 1)], gates[i],
+                            weights);
+    }
   }
 
   __device__ void load(State& state, int warp) const {
@@ -135,15 +140,15 @@ class DeltaNetRule {
     Square<T> y;
 #pragma unroll
     for (int i = 0; i < kDeltaSize / 16; ++i) {
-      const Operand s = state.parts[i].rounded();
-      missing.add(s, chunk.parts[1].operand(16 * i));
-      y.add(s, chunk.parts[0].operand(16 * i));
+      const Left s = state.parts[i].rounded();
+      missing.add(s, chunk.parts[1].right(16 * i));
+      y.add(s, chunk.parts[0].right(16 * i));
 #pragma unroll
       for (float& value : state.parts[i].at) value *= decay;
     }
     missing.scale_columns(chunk.from_start);
     y.scale_columns(chunk.from_start);
-    const Operand v = chunk.parts[2].transposed(16 * warp);
+    const Left v = chunk.parts[2].transposed_left(16 * warp);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 values = unpack_pair<T>(v.words[i]);
@@ -151,16 +156,18 @@ class DeltaNetRule {
       missing.at[2 * i + 1] = values.y - missing.at[2 * i + 1];
     }
     Square<T> solved;
-    solved.add(missing.rounded(), chunk.inverse.operand(0));
+    solved.add(missing.rounded(), chunk.inverse.right(0));
     y.add(solved.rounded(), chunk.qk.get());
     solved.scale_columns(chunk.to_end);
-    const Operand u = solved.rounded();
+    const Left u = solved.rounded();
 #pragma unroll
-    for (int i = 0; i < kDeltaSize / 16; ++i) state.parts[i].add(u, chunk.parts[1].transposed(16 * i));
+    for (int i = 0; i < kDeltaSize / 16; ++i) state.parts[i].add(u, chunk.parts[1].transposed_right(16 * i));
     chunk.y.set(16 * warp, y);
   }
 
  private:
+  static constexpr int kBatch = 4;  ///< Tokens.
+
   __device__ int row_of(int token) const { return begin_ + min(token, tokens_ - 1); }
 
   template <class Function>
@@ -176,34 +183,49 @@ class DeltaNetRule {
   __device__ void convolve(ChunkMatrix<T, kDeltaSize>& to, int part, int first) const {
     const int input = part * kDeltaSize + 4 * lane_index();
     const int column = a_.column(input);
-    uint2 bits[kTaps - 1 + kChunkRows];
+    const auto fetch = [&](int token) { return *a_.x.vector<uint2>(row_of(max(token, 0)), column); };
+    const auto floats = [](uint2 bits) { return to_vec4(make_uint4(bits.x, bits.y, 0, 0), kDtypeOf<T>); };
+    uint2 next[kBatch];
 #pragma unroll
-    for (int i = 0; i < kTaps - 1 + kChunkRows; ++i)
-      bits[i] = *a_.x.vector<uint2>(row_of(max(first + i - (kTaps - 1), 0)), column);
+    for (int i = 0; i < kBatch; ++i) next[i] = fetch(first + i);
+    Vec4 inputs[kTaps - 1 + kBatch];
+#pragma unroll
+    for (int i = 0; i < kTaps - 1; ++i) {
+      inputs[i] = floats(fetch(first + i - (kTaps - 1)));
+      if (first == 0) inputs[i] = as_vec4(*reinterpret_cast<const float4*>(&constants_.history[i][input]));
+    }
     float4 taps[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) taps[j] = a_.taps[column + j];
-    Vec4 inputs[kTaps - 1 + kChunkRows];
+
+#pragma unroll 1
+    for (int done = 0; done < kChunkRows; done += kBatch) {
+      Vec4 values[kBatch];
+      float factors[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kTaps - 1 + kChunkRows; ++i) {
-      inputs[i] = to_vec4(make_uint4(bits[i].x, bits[i].y, 0, 0), kDtypeOf<T>);
-      if (i < kTaps - 1) {
-        if (first == 0) inputs[i] = as_vec4(*reinterpret_cast<const float4*>(&constants_.history[i][input]));
-        continue;
-      }
-      Vec4 values;
-      float squares = 0;
+      for (int i = 0; i < kBatch; ++i) {
+        inputs[kTaps - 1 + i] = floats(next[i]);
+        next[i] = fetch(first + done + kBatch + i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        values.at[j] = a_.convolve(taps[j], inputs[i - 3].at[j], inputs[i - 2].at[j], inputs[i - 1].at[j],
-                                   inputs[i].at[j]);
-        squares = fmaf(values.at[j], values.at[j], squares);
+        for (int j = 0; j < 4; ++j) {
+          values[i].at[j] = a_.convolve(taps[j], inputs[i].at[j], inputs[i + 1].at[j], inputs[i + 2].at[j],
+                                        inputs[i + 3].at[j]);
+          factors[i] = fmaf(values[i].at[j], values[i].at[j], factors[i]);
+        }
       }
-      const float unit = a_.unit_factor(warp_sum(squares), part == 0);
-      const float factor = part < 2 ? unit : 1;
-      *reinterpret_cast<uint2*>(&to.rows[i - (kTaps - 1)][4 * lane_index()]) =
-          make_uint2(pack_pair<T>(values.at[0] * factor, values.at[1] * factor),
-                     pack_pair<T>(values.at[2] * factor, values.at[3] * factor));
+      if (part < 2) {
+#pragma unroll
+        for (float& factor : factors) factor = a_.unit_factor(warp_sum(factor), part == 0);
+#pragma unroll
+        for (int i = 0; i < 4 * kBatch; ++i) values[i / 4].at[i % 4] *= factors[i / 4];
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint4 bits = to_bits(values[i], kDtypeOf<T>);
+        *reinterpret_cast<uint2*>(&to.rows[done + i][4 * lane_index()]) = make_uint2(bits.x, bits.y);
+      }
+#pragma unroll
+      for (int i = 0; i < kTaps - 1; ++i) inputs[i] = inputs[i + kBatch];
     }
   }
 

@@ -72,59 +72,38 @@ class RwkvRule {
   }
 
   __device__ void prepare(Chunk& chunk, int first) const {
-    uint4 inputs[kOwnTokens][kGate];
-#pragma unroll
-    for (int i = 0; i < kOwnTokens * kGate; ++i)
-      inputs[i / kGate][i % kGate] = fetch(i % kGate, first + own_token(i / kGate));
-
-    Octet logs[kOwnTokens];
-    Octet log{};
-    const Octet w0 = parameter(kW0);
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) {
-      const float limit =
-          first + own_token(i) < tokens_ ? -rwkv::kDecayLimit * std::numbers::log2e_v<float> : 0;
-      logs[i] = to_octet(inputs[i][kDecay], kDtypeOf<T>);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) log.at[j] += logs[i].at[j] = limit * sigmoid(w0.at[j] + logs[i].at[j]);
-    }
-    const int quarter = lane_index() / kTokenLanes;
+    Inputs next = fetch_inputs(first + own_token(0));
+    const Octet start = add_up_decays(chunk, first);
     Octet decay;
-    Octet half_decay;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float other = __shfl_xor_sync(kAllLanes, log.at[j], kTokenLanes);
-      const float half = log.at[j] + other;
-      half_decay.at[j] = ptx::ex2(half);
-      log.at[j] = (quarter % 2 == 1 ? other : 0) - (quarter < 2 ? half : 0);
-      decay.at[j] = ptx::ex2(log.at[j]);
-    }
-    if (quarter % 2 == 0) store_octet(&chunk.decays[quarter / 2][own_channel()], half_decay);
-#pragma unroll
+    for (int j = 0; j < 8; ++j) decay.at[j] = ptx::ex2(start.at[j]);
+#pragma unroll 1
     for (int i = 0; i < kOwnTokens; ++i) {
+      const Inputs inputs = next;
+      if (i + 1 < kOwnTokens) next = fetch_inputs(first + own_token(i + 1));
+      Octet log = load_octet(&chunk.y.rows[own_token(i)][own_channel()]);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) log.at[j] += logs[i].at[j];
-      prepare_token(chunk, own_token(i), inputs[i], log, decay);
+      for (int j = 0; j < 8; ++j) log.at[j] += start.at[j];
+      prepare_token(chunk, own_token(i), inputs, log, decay);
     }
     __syncwarp();
     multiply_tokens(chunk);
   }
 
   __device__ void finish(const Chunk& chunk, int first) const {
-    uint4 gates[kOwnTokens];
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) gates[i] = fetch(kGate, first + own_token(i));
-#pragma unroll
+    const Octet weight = parameter(kNormWeight);
+    const Octet bias = parameter(kNormBias);
+#pragma unroll 2
     for (int i = 0; i < kOwnTokens; ++i) {
       const int token = own_token(i);
+      const uint4 gate = fetch(kGate, first + token);
       Octet y = load_octet(&chunk.y.rows[token][own_channel()]);
       const float2 ending = chunk.endings[token];
 #pragma unroll
       for (float& value : y.at) value *= ending.x;
       const uint4 value = *reinterpret_cast<const uint4*>(&chunk.v.rows[token][own_channel()]);
-      const uint4 out =
-          finish_token(y, to_octet(value, kDtypeOf<T>), to_octet(gates[i], kDtypeOf<T>), ending.y,
-                       parameter(kNormWeight), parameter(kNormBias), a_.epsilon, kDtypeOf<T>);
+      const uint4 out = finish_token(y, to_octet(value, kDtypeOf<T>), to_octet(gate, kDtypeOf<T>), ending.y,
+                                     weight, bias, a_.epsilon, kDtypeOf<T>);
       if (first + token < tokens_)
         *a_.out.vector<uint4>(begin_ + first + token, head_ * kHeadSize + own_channel()) = out;
     }
@@ -152,7 +131,7 @@ class RwkvRule {
   }
 
   __device__ void walk(State& state, Chunk& chunk, int warp) const {
-    const Operand v = chunk.v.transposed(16 * warp);
+    const Left v = chunk.v.transposed_left(16 * warp);
     Square<T> removed;
     Square<T> y;
     removed.add(v, chunk.ak.get());
@@ -160,17 +139,17 @@ class RwkvRule {
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) {
       state.parts[i].scale_columns(chunk.decays[0] + 16 * i);
-      const Operand s = state.parts[i].rounded();
-      removed.add(s, chunk.a.operand(16 * i));
-      y.add(s, chunk.r.operand(16 * i));
-      state.parts[i].add(v, chunk.k.transposed(16 * i));
+      const Left s = state.parts[i].rounded();
+      removed.add(s, chunk.a.right(16 * i));
+      y.add(s, chunk.r.right(16 * i));
+      state.parts[i].add(v, chunk.k.transposed_right(16 * i));
     }
     Square<T> solved;
-    solved.add(removed.rounded(), chunk.inverse.operand(0));
-    const Operand u = solved.rounded();
+    solved.add(removed.rounded(), chunk.inverse.right(0));
+    const Left u = solved.rounded();
     y.add(u, chunk.rb.get());
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 16; ++i) state.parts[i].add(u, chunk.b.transposed(16 * i));
+    for (int i = 0; i < kHeadSize / 16; ++i) state.parts[i].add(u, chunk.b.transposed_right(16 * i));
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) state.parts[i].scale_columns(chunk.decays[1] + 16 * i);
     chunk.y.set(16 * warp, y);
@@ -202,31 +181,76 @@ class RwkvRule {
     }
   }
 
-  /// `log` is that of the token's G. `decay` comes as its G', and becomes its G.
-  __device__ void prepare_token(Chunk& chunk, int token, const uint4 (&inputs)[kGate], const Octet& log,
-                                Octet& decay) const {
-    const Octet r = to_octet(inputs[kReceptance], kDtypeOf<T>);
-    const Octet v = to_octet(inputs[kValue], kDtypeOf<T>);
-    const MixedKeys keys =
-        mix_keys(r, to_octet(inputs[kKey], kDtypeOf<T>), to_octet(inputs[kRate], kDtypeOf<T>),
-                 [&](int which) { return parameter(which); });
-    // With G, a large r or k would leave float16's range. Such a token's are made smaller, and its v and y
-    // larger.
-    float excess = 1;
-    if constexpr (std::is_same_v<T, half>) {
-      float largest = 0;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fmaxf(fabsf(r.at[j]), fabsf(keys.k.at[j])));
-      excess = fmaxf(warp_max<kTokenLanes>(largest) / 256, 1);
-    }
-    const float share = __fdividef(1, excess);
-    if (own_channel() == 0) chunk.endings[token] = make_float2(excess, keys.bonus * share);
+  struct Inputs {
+    uint4 r, k, v, rate;
+  };
+  __device__ Inputs fetch_inputs(int token) const {
+    return {fetch(kReceptance, token), fetch(kKey, token), fetch(kValue, token), fetch(kRate, token)};
+  }
 
+  /// Leaves in y's place the base-2 logarithms of the decays since the lane's first token, and returns that
+  /// of G before it.
+  __device__ Octet add_up_decays(Chunk& chunk, int first) const {
+    uint4 inputs[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) inputs[i] = fetch(kDecay, first + own_token(i));
+    Octet log{};
+    const Octet w0 = parameter(kW0);
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const float limit =
+          first + own_token(i) < tokens_ ? -rwkv::kDecayLimit * std::numbers::log2e_v<float> : 0;
+      const Octet w = to_octet(inputs[i], kDtypeOf<T>);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) log.at[j] = fmaf(limit, sigmoid(w0.at[j] + w.at[j]), log.at[j]);
+      store_octet(&chunk.y.rows[own_token(i)][own_channel()], log);
+    }
+    const int quarter = lane_index() / kTokenLanes;
+    Octet half_decay;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float other = __shfl_xor_sync(kAllLanes, log.at[j], kTokenLanes);
+      const float half = log.at[j] + other;
+      half_decay.at[j] = ptx::ex2(half);
+      log.at[j] = (quarter % 2 == 1 ? other : 0) - (quarter < 2 ? half : 0);
+    }
+    if (quarter % 2 == 0) store_octet(&chunk.decays[quarter / 2][own_channel()], half_decay);
+    return log;
+  }
+
+  /// `log` is that of the token's G. `decay` comes as its G', and becomes its G.
+  __device__ void prepare_token(Chunk& chunk, int token, const Inputs& inputs, const Octet& log,
+                                Octet& decay) const {
     const auto write = [&](ChunkMatrix<T, kHeadSize>& matrix, auto element) {
       *reinterpret_cast<uint4*>(&matrix.rows[token][own_channel()]) =
           make_uint4(pack_pair<T>(element(0), element(1)), pack_pair<T>(element(2), element(3)),
                      pack_pair<T>(element(4), element(5)), pack_pair<T>(element(6), element(7)));
     };
+    Octet r = to_octet(inputs.r, kDtypeOf<T>);
+    MixedKeys keys = mix_keys(r, to_octet(inputs.k, kDtypeOf<T>), to_octet(inputs.rate, kDtypeOf<T>),
+                              [&](int which) { return parameter(which); });
+    *reinterpret_cast<uint4*>(&chunk.v.rows[token][own_channel()]) = inputs.v;
+
+    // With G, a large r or k would leave float16's range. Such a token's are made smaller, and its v and y
+    // larger.
+    constexpr float kLargest = 256;
+    float largest = kLargest;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fmaxf(fabsf(r.at[j]), fabsf(keys.k.at[j])));
+    float2 ending{1, keys.bonus};
+    if (std::is_same_v<T, half> && __any_sync(kAllLanes, largest > kLargest)) {
+      ending.x = warp_max<kTokenLanes>(largest) / kLargest;
+      const float share = ptx::rcp(ending.x);
+      ending.y *= share;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        r.at[j] *= share;
+        keys.k.at[j] *= share;
+      }
+      write(chunk.v, [&](int j) { return to_octet(inputs.v, kDtypeOf<T>).at[j] * ending.x; });
+    }
+    if (own_channel() == 0) chunk.endings[token] = ending;
+
     write(chunk.a, [&](int j) { return keys.n.at[j] * decay.at[j]; });
     Octet inverse;
 #pragma unroll
@@ -234,20 +258,19 @@ class RwkvRule {
       decay.at[j] = ptx::ex2(log.at[j]);
       inverse.at[j] = ptx::ex2(-log.at[j]);
     }
-    write(chunk.r, [&](int j) { return r.at[j] * share * decay.at[j]; });
+    write(chunk.r, [&](int j) { return r.at[j] * decay.at[j]; });
     write(chunk.b, [&](int j) { return keys.minus_na.at[j] * inverse.at[j]; });
-    write(chunk.k, [&](int j) { return keys.k.at[j] * share * inverse.at[j]; });
-    write(chunk.v, [&](int j) { return v.at[j] * excess; });
+    write(chunk.k, [&](int j) { return keys.k.at[j] * inverse.at[j]; });
   }
 
   static __device__ void multiply_tokens(Chunk& chunk) {
     Square<T> ab, ak, rb, rk;
 #pragma unroll
     for (int column = 0; column < kHeadSize; column += 16) {
-      const Operand a = chunk.a.operand(column);
-      const Operand r = chunk.r.operand(column);
-      const Operand b = chunk.b.operand(column);
-      const Operand k = chunk.k.operand(column);
+      const Left a = chunk.a.left(column);
+      const Left r = chunk.r.left(column);
+      const Right b = chunk.b.right(column);
+      const Right k = chunk.k.right(column);
       ab.add(a, b);
       ak.add(a, k);
       rb.add(r, b);

@@ -115,12 +115,22 @@ __device__ __forceinline__ void start_product(Sums& sums, const Weights& weights
   ptx::wgmma_commit_group();
 }
 
+/// The scales of a lane's tokens in a quarter.
+struct TokenScales {
+  float4 runs[kQuarterTokens / 16];
+
+  __device__ explicit TokenScales(const float4* all) {
+#pragma unroll
+    for (int run = 0; run < kQuarterTokens / 16; ++run) runs[run] = all[4 * run + lane_index() % 4];
+  }
+};
+
 __device__ __forceinline__ void add_scaled(float* accumulators, Sums& sums, float2 channel_scales,
-                                           const float4* token_scales) {
+                                           const TokenScales& tokens) {
   ptx::pin_registers(sums);
 #pragma unroll
   for (int run = 0; run < kQuarterTokens / 16; ++run) {
-    const float4 four = token_scales[4 * run + lane_index() % 4];
+    const float4 four = tokens.runs[run];
     const float own[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -138,6 +148,7 @@ __device__ __forceinline__ void multiply(float* accumulators, Sums (&sums)[2], c
   start_product(sums[0], weights, activations);
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
+    const TokenScales tokens(stage.token_scales[quarter]);  // Early, as shared memory is busy and slow.
     if (quarter < 3) {
       start_product(sums[(quarter + 1) % 2], weights,
                     ptx::advance_descriptor(activations, (quarter + 1) * kQuarterTokens * kTileColumns));
@@ -145,8 +156,7 @@ __device__ __forceinline__ void multiply(float* accumulators, Sums (&sums)[2], c
     } else {
       ptx::wgmma_wait_group<0>();
     }
-    add_scaled(accumulators + quarter * kQuarterTokens / 2, sums[quarter % 2], weights.scales,
-               stage.token_scales[quarter]);
+    add_scaled(accumulators + quarter * kQuarterTokens / 2, sums[quarter % 2], weights.scales, tokens);
   }
 }
 

@@ -45,14 +45,6 @@ struct Barriers {
   RingBarriers<kMaxRingStages> tiles;
   RingBarriers<GemvMemory::kSumSlots> sums;
   ptx::Mbarrier started;
-
-  /// Called by the whole block.
-  __device__ void init(int warp) {
-    if (warp == kLoaderWarp) tiles.init(1, kConsumerWarps);
-    if (warp == kFinisherWarp) sums.init(kConsumerWarps * kWarpThreads, kWarpThreads);
-    if (threadIdx.x == 0) ptx::mbarrier_init(&started, 1);
-    __syncthreads();
-  }
 };
 
 template <class T, int kBits, Codes kCodes>
@@ -264,20 +256,6 @@ class GemvBlock {
   int end_panel_;
 };
 
-template <class T, int kBits, Codes kCodes>
-__device__ __forceinline__ void run_gemv_block(const Arguments& arguments, const Gemm& gemm,
-                                               std::byte* shared, Barriers& barriers, int warp) {
-  GemvBlock<T, kBits, kCodes> block(arguments, gemm, ptx::computed_once(shared),
-                                    *ptx::computed_once(&barriers));
-  if (warp < kConsumerWarps) {
-    block.multiply(warp);
-  } else if (warp == kFinisherWarp) {
-    block.finish(&barriers.started);
-  } else if (ptx::elect_one()) {
-    block.load(arguments.piece_cycles, &barriers.started);
-  }
-}
-
 /// The matrix that takes a row, or a number out of range. Called by a whole warp.
 __device__ inline int matrix_of_row(const RowGroups& groups, int row) {
   constexpr int kBatch = 8;
@@ -316,7 +294,10 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   __shared__ Barriers barriers;
   const int warp = warp_index();
   ptx::griddepcontrol_launch_dependents();
-  barriers.init(warp);
+  if (warp == kLoaderWarp) barriers.tiles.init(1, kConsumerWarps);
+  if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps * kWarpThreads, kWarpThreads);
+  if (threadIdx.x == 0) ptx::mbarrier_init(&barriers.started, 1);
+  __syncthreads();
 
   const Gemm& whole = arguments.gemms[kGrouped ? 0 : blockIdx.y];
   Gemm own;
@@ -326,14 +307,15 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
     if (matrix < 0 || matrix >= whole.groups.matrices) return;
     own = gemm_of_row<T>(whole, blockIdx.y, matrix);
   }
-  run_gemv_block<T, kBits, kCodes>(arguments, kGrouped ? own : whole, shared, barriers, warp);
-}
-
-/// For `count` GEMMs, or rows of a grouped one.
-inline Grid gemv_grid(Device device, const Arguments& arguments, int count) {
-  const int blocks =
-      std::clamp(gpu_info(device).multiprocessors / count, 1, arguments.gemms[0].layout.channel_tiles);
-  return {dim3(blocks, count), kThreads, arguments.memory.bytes()};
+  GemvBlock<T, kBits, kCodes> block(arguments, kGrouped ? own : whole, ptx::computed_once(shared),
+                                    *ptx::computed_once(&barriers));
+  if (warp < kConsumerWarps) {
+    block.multiply(warp);
+  } else if (warp == kFinisherWarp) {
+    block.finish(&barriers.started);
+  } else if (ptx::elect_one()) {
+    block.load(arguments.piece_cycles, &barriers.started);
+  }
 }
 
 template <int kBits, Codes kCodes>
@@ -344,8 +326,9 @@ void launch_gemv_for(const Queue& queue, std::span<const Gemm> gemms, const Kern
   Arguments arguments{GemvMemory(config, gemm.layout, grouped ? 1 : gemm.input.tokens),
                       config.blocks_per_sm == 1 && !grouped ? kPieceCycles : 0};
   std::ranges::copy(gemms, arguments.gemms.begin());
-  const Grid grid =
-      gemv_grid(queue.device, arguments, grouped ? gemm.input.tokens : static_cast<int>(gemms.size()));
+  const int count = grouped ? gemm.input.tokens : static_cast<int>(gemms.size());
+  const int blocks = std::clamp(gpu_info(queue.device).multiprocessors / count, 1, gemm.layout.channel_tiles);
+  const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes()};
   with_type(gemm.dtype, [&]<class T>() {
     if (grouped) return launch<gemv_kernel<T, kBits, kCodes, true>>(queue, grid, arguments);
     launch<gemv_kernel<T, kBits, kCodes, false>>(queue, grid, arguments);

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "device/cuda/launch.h"
@@ -46,12 +45,8 @@ struct Gemm {
   RowGroups groups;  ///< The tiles and the `affine` of each matrix follow those of the one before.
 };
 
-/// What a weight-only layer makes of a call, if it gives `rows` rows to the gemv kernel.
-struct Gemv {
-  Gemm gemm;
-  KernelConfig config;
-};
-std::optional<Gemv> as_gemv(const ops::Linear& layer, const GemmCall& call, std::int64_t rows);
+/// What a weight-only layer makes of a call.
+Gemm gemm_of(const ops::Linear& layer, const GemmCall& call);
 
 /// Writes the input as contiguous rows of `columns` values, a multiple of 8: normalized, reordered and
 /// padded.

@@ -78,10 +78,21 @@ class WeightOnlyLinear final : public ops::Linear {
 
   std::size_t bytes() const override { return storage_.bytes; }
 
-  std::optional<Gemv> as_gemv(const GemmCall& call, std::int64_t rows) const {
-    const KernelConfig& config = ops::weight_only_kernel(choose({rows}));
-    if (config.family != Family::gemv) return std::nullopt;
-    return Gemv{gemm_of(call), config};
+  Gemm gemm_of(const GemmCall& call) const {
+    const auto tokens = static_cast<int>(call.x.shape[0]);
+    const bool aligned =
+        reinterpret_cast<std::uintptr_t>(call.x.data) % 16 == 0 &&
+        (tokens == 1 || (call.x.strides[0] % 8 == 0 && call.x.strides[0] >= call.x.shape[1]));
+    const auto* order = reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset));
+    return {{call.x.data, call.x.strides[0], tokens, static_cast<int>(format().in_features), aligned,
+             InputOrder::at(order, storage_.format), static_cast<const float*>(call.norm_weight.data),
+             call.norm_epsilon},
+            part(0),
+            storage_.layout,
+            make_output(call, format().out_features,
+                        reinterpret_cast<ChannelAffine*>(part(storage_.affine_offset))),
+            call.x.dtype,
+            {static_cast<const std::int32_t*>(call.row_starts.data), format().matrices}};
   }
 
   std::shared_ptr<Linear> blank_stack(int matrices) const override {
@@ -138,23 +149,6 @@ class WeightOnlyLinear final : public ops::Linear {
     for (std::int64_t first = 0; first < rows; first += most) {
       run_piece(call.slice(first, std::min(rows - first, most)), ops::weight_only_kernel(kernel));
     }
-  }
-
-  Gemm gemm_of(const GemmCall& call) const {
-    const auto tokens = static_cast<int>(call.x.shape[0]);
-    const bool aligned =
-        reinterpret_cast<std::uintptr_t>(call.x.data) % 16 == 0 &&
-        (tokens == 1 || (call.x.strides[0] % 8 == 0 && call.x.strides[0] >= call.x.shape[1]));
-    const auto* order = reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset));
-    return {{call.x.data, call.x.strides[0], tokens, static_cast<int>(format().in_features), aligned,
-             InputOrder::at(order, storage_.format), static_cast<const float*>(call.norm_weight.data),
-             call.norm_epsilon},
-            part(0),
-            storage_.layout,
-            make_output(call, format().out_features,
-                        reinterpret_cast<ChannelAffine*>(part(storage_.affine_offset))),
-            call.x.dtype,
-            {static_cast<const std::int32_t*>(call.row_starts.data), format().matrices}};
   }
 
 #ifdef HALFBYTE_HOPPER
@@ -226,8 +220,8 @@ class WeightOnlyLinear final : public ops::Linear {
 
 }  // namespace
 
-std::optional<Gemv> as_gemv(const ops::Linear& layer, const GemmCall& call, std::int64_t rows) {
-  return dynamic_cast<const WeightOnlyLinear&>(layer).as_gemv(call, rows);
+Gemm gemm_of(const ops::Linear& layer, const GemmCall& call) {
+  return dynamic_cast<const WeightOnlyLinear&>(layer).gemm_of(call);
 }
 
 ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format,
