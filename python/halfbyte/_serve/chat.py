@@ -88,7 +88,9 @@ class _Chat:
             several = parameters.parallel_tool_calls and not isinstance(parameters.tool_choice, NamedTool)
             text = schema is None and not self._must_call
             answers.append(grammar.calls(style or BARE_CALLS, self._functions, several, text))
-        reply = grammar.reply(" | ".join(answers), self._format.thinking, self._reasoning())
+        reply = grammar.reply(
+            " | ".join(answers), self._format.thinking, self._format.headers, self._reasoning()
+        )
         if not isinstance(self.tokenizer, Tokenizer) and self.variables.get("enable_thinking") is not None:
             reply = f'">" {reply}'  # RWKV's prompt leaves the end of its last tag to the model.
         return grammar.masks(reply, parameters.n, self.served.model.vocabulary_size)
@@ -100,7 +102,8 @@ class _Chat:
             prefix = self._prompt_end
         else:
             prefix = self._format.thinking[0] if self._prompt_ends_with(self._format.thinking[0]) else ""
-        return ReplyParser(template, prefix, self._tools, self._must_call, not own and not self._tools)
+        only_content = not (own or self._tools or self._format.has_channels)
+        return ReplyParser(template, prefix, self._tools, self._must_call, only_content)
 
     def _encode(self) -> list[int]:
         messages, variables = conversation.template_messages(self.parameters.messages), self.variables

@@ -5,6 +5,7 @@ from typing import Any
 
 import regex
 
+from halfbyte._text import channels
 from halfbyte._text.tokenizer import Tokenizer
 from halfbyte._text.world_chat import WorldText
 
@@ -42,8 +43,47 @@ TAGGED = CallFormat(
 # For a model that must call a tool, but whose own format is not JSON.
 BARE_CALLS = JsonCalls("", "[", ", ", "]")
 
+_NEXT_MESSAGE = f"(?:{regex.escape(channels.NEXT)})?"
+
+# Whatever is neither reasoning nor a call is content, less the markers around it.
+_CHANNELS: dict[str, Any] = {
+    "start_anchor_pattern": r"\A",
+    "fields": {
+        "reasoning": {"open_pattern": _NEXT_MESSAGE + regex.escape(channels.ANALYSIS), "close": channels.END},
+        "content": {
+            "close_pattern": rf"<\|end\|>|{_NEXT_MESSAGE}<\|channel\|>(?:final|commentary)"
+            r"(?: ?<\|constrain\|>\w+)?<\|message\|>"
+        },
+    },
+}
+
+# The markers around the reasoning: the first whose key is in the template, or else <think>.
+_THINKING = {
+    channels.FINAL: (channels.ANALYSIS, channels.END),  # gpt-oss
+    "<channel|>": ("<|channel>thought", "<channel|>"),  # Gemma 4
+    "[THINK]": ("[THINK]", "[/THINK]"),  # Mistral
+}
+
 # The first whose key is in the template.
 _CALL_FORMATS = {
+    channels.FINAL: CallFormat(  # gpt-oss, which names the function before or after the channel
+        {
+            "open_pattern": rf"{_NEXT_MESSAGE}(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+)"
+            r"(?:<\|channel\|>\w+)? ?(?:<\|constrain\|> ?)?\w*<\|message\|>",
+            "close": [channels.CALL, channels.END],
+            "content": "json",
+            "transform": _named("{content}"),
+        }
+    ),
+    "<|tool_call>": CallFormat(  # Gemma 4
+        {
+            "open_pattern": r"\s*<\|tool_call>call:(?P<name>[\w.-]+)",
+            "close": "<tool_call|>",
+            "content": "json",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            "transform": _named("{content}"),
+        }
+    ),
     "<parameter=": CallFormat(  # Qwen3-Coder
         {
             "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[\w.-]+)>",
@@ -75,8 +115,13 @@ class ReplyFormat:
     def __init__(self, tokenizer: Tokenizer | WorldText) -> None:
         self.source = source = tokenizer.template_source if isinstance(tokenizer, Tokenizer) else ""
         self.own_template = tokenizer.response_template if isinstance(tokenizer, Tokenizer) else None
-        self.thinking = ("[THINK]", "[/THINK]") if "[THINK]" in source else ("<think>", "</think>")
-        self.reasons = self.thinking[1] in source or self.thinking[0] in source
+        self.thinking = next(
+            (pair for key, pair in _THINKING.items() if key in source), ("<think>", "</think>")
+        )
+        self.has_channels = channels.has_channels(source)
+        # What a model writes after its reasoning, and what before any answer.
+        self.headers = (channels.NEXT, channels.FINAL) if self.has_channels else ("", "")
+        self.reasons = self.has_channels or any(marker in source for marker in self.thinking)
         self.switches_thinking = isinstance(tokenizer, WorldText) or "enable_thinking" in source
 
         known = next((calls for key, calls in _CALL_FORMATS.items() if key in source), None)
@@ -89,7 +134,9 @@ class ReplyFormat:
     def response_template(self, calls: bool, guided: bool) -> dict[str, Any]:
         """For Transformers' `ResponseParser`. A `guided` reply follows a grammar of ours."""
         template = self.own_template
-        if template is None or guided:
+        if self.has_channels and (template is None or guided):
+            template = _CHANNELS
+        elif template is None or guided:
             opening, closing = map(regex.escape, self.thinking)
             reasoning = {"open_pattern": rf"\A\s*{opening}\s*", "close_pattern": rf"\s*{closing}\s*"}
             template = {"start_anchor_pattern": r"\A", "fields": {"reasoning": reasoning, "content": {}}}

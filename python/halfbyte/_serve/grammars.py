@@ -53,13 +53,17 @@ class Grammar:
             return f"{self.literal(style.marker)} {calls}"
         return f"TEXT | {self._through(style.marker)} {calls}" if style.marker else f"NO_OBJECT | {calls}"
 
-    def reply(self, answer: str, thinking: tuple[str, str], reasoning: Reasoning) -> str:
+    def reply(
+        self, answer: str, thinking: tuple[str, str], headers: tuple[str, str], reasoning: Reasoning
+    ) -> str:
+        """`thinking` and `headers` are those of a `ReplyFormat`."""
+        answer = f"{self.literal(headers[1])} GAP? ({answer})"
         if reasoning == "never":
-            return f"GAP? ({answer})"
-        thought = self._through(thinking[1])
+            return answer
+        thought = f"{self._through(thinking[1])} {self.literal(headers[0])}"
         if reasoning == "optional":
             thought = f"({self.literal(thinking[0])} {thought})?"
-        return f"{thought} GAP? ({answer})"
+        return f"{thought} {answer}"
 
     def masks(self, start: str, count: int, vocabulary_size: int) -> list[TokenMask]:
         """For `count` continuations that each follow the expression `start`."""

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from halfbyte._errors import ArgumentError, CheckpointError, Error
+from halfbyte._text import channels
 from halfbyte._text.messages import Messages, check_messages, has_parts, with_parts_joined
 from halfbyte._text.pieces import encode_text
 
@@ -29,6 +30,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str, path: Path) -> None:
         self._tokenizer = tokenizer
         self._path = path
+        self._has_channels = channels.has_channels(source)
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "messages", "conversations"} - _TEMPLATE_PARAMETERS
 
@@ -56,6 +58,8 @@ class ChatTemplate:
             "add_generation_prompt": not variables.get("continue_final_message"),
             **{name: _marked(value, self._controls) for name, value in variables.items()},
         }
+        if self._has_channels:
+            messages = [channels.for_template(message) for message in messages]
         if any(map(has_parts, messages)) and not self._takes_parts(messages, names):
             messages = [with_parts_joined(message) for message in messages]
         text = self._render([self._marked_message(message) for message in messages], names)

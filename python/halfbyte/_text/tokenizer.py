@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 
 from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte._formats.files import optional_json, read_bytes, read_json, read_text
+from halfbyte._text import channels
 from halfbyte._text.library import config_class, transformers
 from halfbyte._text.messages import Messages
 from halfbyte._text.pieces import encode_text
@@ -39,13 +40,13 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 class Tokenizer:
-    reply_stops: tuple[str, ...] = ()  # A reply ends with a special token.
-
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tokenizer = tokenizer = _load(folder)
         self.end_token: int | None = tokenizer.eos_token_id
         self.has_chat_template = tokenizer.chat_template is not None
+        # A reply ends with a special token, but not every copy of gpt-oss lists the one that ends a call.
+        self.reply_stops = (channels.CALL,) if channels.has_channels(self.template_source) else ()
         added = tokenizer.added_tokens_decoder
         self._special: dict[int, str] = {id_: token.content for id_, token in added.items() if token.special}
         self._framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}

@@ -170,6 +170,8 @@ def reference(family):
 
 
 def _random_tensor(family, name, shape, random):
+    if name == "model.norm.weight" and family in ("phi4", "smollm3"):  # Their heads are the embeddings.
+        return random.uniform(0.5, 1.5, shape) / 32
     if "norm" in name or name.endswith(("scale", "scalar")):
         offset = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
         unscaled = family.startswith("gemma4") and "q_norm" in name

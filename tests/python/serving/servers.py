@@ -47,7 +47,7 @@ def write_scripted_model(folder, pieces, template=tiny_models.TEMPLATE, **settin
             tokenizer["added_tokens"].append({**tokenizer["added_tokens"][0], "id": token, "content": piece})
     vocabulary = {name: token for token, name in (names | spelled).items()}
     assert len(vocabulary) == 256, "each piece must be new"
-    tokenizer["model"]["vocab"] = vocabulary
+    tokenizer["model"] |= {"vocab": vocabulary, "ignore_merges": True}  # A grammar spells words as it does.
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
 

@@ -136,6 +136,8 @@ OWN_TEMPLATE = {
         "content": {},
     },
 }
+FINAL = "<|channel|>final<|message|>"
+ANALYSIS = ["<|channel|>", "analysis", "<|message|>", "Hm", "<|end|>", "<|start|>"]
 SCRIPTS = {
     "reasoning": ("", ["<think>", "\nHm", "m.\n", "</think>", "\n\n", "Yes", " <"], ("Hmm.", "Yes <", [])),
     "late tag": ("", ["Say ", "<think>", " now"], (None, "Say <think> now", [])),
@@ -181,6 +183,35 @@ SCRIPTS = {
         ],
         (None, "", [OSLO]),
     ),
+    "gemma 4": (
+        "<|tool_call> <channel|>",
+        [
+            *("<|channel>", "thought\nHm", "<channel|>", "<|tool_call>", "call:weather{city:", '<|"|>'),
+            *('Oslo<|"|>}', "<tool_call|>", '<|tool_call>call:weather{city:<|"|>Åre<|"|>}<tool_call|>'),
+        ],
+        ("Hm", "", [OSLO, ARE]),
+    ),
+    "channels": (FINAL, [*ANALYSIS, f"assistant{FINAL}Yes", " to <"], ("Hm", "Yes to <", [])),
+    "channels with a call": (
+        FINAL,
+        [
+            *ANALYSIS,
+            "assistant<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary",
+            *(
+                " to=functions.weather ",
+                "<|constrain|>",
+                'json<|message|>{"city": "Oslo"}',
+                "<|call|>",
+                "More",
+            ),
+        ],
+        ("Hm", "Wait.", [OSLO]),
+    ),
+    "channels after the function": (
+        FINAL,
+        [" to=functions.weather", "<|channel|>", "commentary json", "<|message|>", '{"city": "Oslo"}'],
+        (None, "", [OSLO]),
+    ),
     "own template": ("", ["((Hm", "))Wait", f"@@{CALL}@@"], ("Hm", "Wait", [OSLO])),
 }
 
@@ -204,6 +235,59 @@ def test_replies_are_taken_apart(tmp_path, monkeypatch, name):
 
         monkeypatch.setattr(ReplyParser, "push", by_characters)
         assert both_ways(server, tools=TOOLS[:1], temperature=0) == expected
+
+
+@pytest.mark.parametrize(
+    ("marks", "pieces"),
+    [(FINAL, ANALYSIS), ("<|tool_call> <channel|>", ["<|channel>", "thought", "Hm", "<channel|>"])],
+)
+def test_a_schema_or_a_required_call_follows_reasoning_in_a_channel(tmp_path, marks, pieces):
+    with serving(write_scripted_model(tmp_path, pieces, template_with(marks))) as server:
+        schema = {
+            "type": "json_schema",
+            "json_schema": {"name": "place", "schema": TOOLS[0]["function"]["parameters"]},
+        }
+        [(reasoning, content, _, reason)] = both_ways(server, response_format=schema, temperature=0)
+        assert (reasoning, reason) == ("Hm", "stop")
+        assert json.loads(content) in (OSLO, ARE)
+        [(reasoning, content, [(name, arguments)], _)] = both_ways(
+            server, tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False, temperature=0
+        )
+        assert (reasoning, content, name) == ("Hm", "", "weather")
+        assert arguments in (OSLO, ARE)
+
+
+def test_an_earlier_reply_in_channels_reaches_the_template_in_its_fields(tmp_path):
+    template = (
+        f"{{# {FINAL} #}}{{% for m in messages %}}({{{{ m.thinking }}}}|{{{{ m.content }}}}){{% endfor %}}"
+    )
+    model = halfbyte.load(
+        write_scripted_model(tmp_path, [*ANALYSIS, f"assistant{FINAL}Yes"], template), "cpu"
+    )
+
+    def prompt(**message):
+        return model.decode(model._tokenizer.encode_chat([*HELLO, {"role": "assistant", **message}], None))
+
+    assert prompt(content=model.chat(HELLO)) == "(|Hello)(Hm|Yes)"
+    assert prompt(content=model.chat(HELLO, 4)) == "(|Hello)(Hm|)"
+    assert prompt(content="Wait.", reasoning_content="Hm", tool_calls=[{}]) == "(|Hello)(Hm\nWait.|)"
+    with pytest.raises(halfbyte.UnsupportedError, match="one tool call in a message"):
+        prompt(content="", tool_calls=[{}, {}])
+
+
+def test_a_served_hybrid(tmp_path):
+    from tiny_families import write_family  # It needs PyTorch.
+
+    tiny_models.write_tokenizer(write_family(tmp_path, "qwen3_5", wrapped=False))
+    messages = [{"role": "user", "content": "Tell me about the weather. " * 4}]
+    with serving(tmp_path, batch_invariant=True) as server:
+        expected = [server.model.chat(messages, 12, 1.0, seed=seed) for seed in (7, 8)]
+        assert [each[1] for each in both_ways(server, messages, n=2, seed=7, max_tokens=12)] == expected
+        usage = server.chat(messages, max_tokens=1).usage
+        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+        with pytest.raises(openai.BadRequestError, match="text"):
+            server.chat([{"role": "user", "content": [image]}])
 
 
 def test_tool_choice_none_and_one_call_at_a_time(tmp_path):
