@@ -58,7 +58,7 @@ def load(
     reuse_prefixes: bool = True,
     progress: Progress | None = None,
 ) -> Model:
-    """Loads a Llama, Mistral, Qwen2, Qwen3 or RWKV-7 checkpoint, dense or quantized.
+    """Loads a decoder such as Llama, Qwen, Gemma or gpt-oss, or RWKV-7, dense or quantized.
 
     Args:
         path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub. For RWKV-7 also a

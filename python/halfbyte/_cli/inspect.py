@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from rich.table import Table
 
@@ -13,7 +13,8 @@ from halfbyte._models.options import model_options
 from halfbyte._models.rwkv_source import RwkvSource
 from halfbyte._models.source import DecoderSource
 
-_IN_BLOCK = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")
+_IN_BLOCK = re.compile(r"(?:[\w.]*model\.layers|blocks)\.(\d+)\.")
+_PAGE_TOKENS = 64
 _ZEROS = {
     _core.ZeroKind.symmetric: "symmetric",
     _core.ZeroKind.integer: "zeros",
@@ -55,19 +56,44 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _summary(name: str, source: DecoderSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
-    config, options = source.config, source.options
-    per_token = _core.cache_bytes(config, options, 64) // 64
-    whole = terminal.size_text(per_token * config.max_context)
-    width = f"int{options.kv_cache_bits}" if options.kv_cache_bits else source.dtype.name
+    config = source.config
+    mixers = Counter(map(_mixer, config.layer_specs))
+    alike = f"{next(iter(mixers))}, " if len(mixers) == 1 else ""
     return {
-        "Model": f"{name} ({str(source.checkpoint.config['model_type']).lower()})",
-        "Shape": f"{config.layers} blocks of width {config.hidden_size}, {config.query_heads} query and "
-        f"{config.kv_heads} KV heads of {config.head_size}, vocabulary {config.vocabulary_size}",
+        "Model": f"{name} ({source.model_type}{', only its text model' if source.is_multimodal else ''})",
+        "Shape": f"{config.layers} blocks of width {config.hidden_size}, {alike}"
+        f"vocabulary {config.vocabulary_size}",
+        **({} if alike else {"Blocks": "; ".join(f"{count} with {kind}" for kind, count in mixers.items())}),
         **_experts(source),
         **_device_and_weights(source, layers),
-        "Cache": f"{width}, {terminal.size_text(per_token)} a token, "
-        f"{whole} for the whole context of {config.max_context}",
+        **_cache(source),
     }
+
+
+def _mixer(spec: _core.LayerSpec) -> str:
+    if net := spec.delta_net:
+        return f"Gated DeltaNet of {net.key_heads} key and {net.value_heads} value heads of {net.value_size}"
+    heads = spec.attention
+    window = f" in a window of {heads.window}" if heads.window else ""
+    return f"{heads.query_heads} query and {heads.kv_heads} KV heads of {heads.head_size}{window}"
+
+
+def _cache(source: DecoderSource) -> dict[str, str]:
+    config, options = source.config, source.options
+
+    def size(length: int) -> int:
+        return _core.cache_bytes(config, options, length)
+
+    def per_token(length: int) -> str:
+        return terminal.size_text((size(length + _PAGE_TOKENS) - size(length)) // _PAGE_TOKENS)
+
+    windows = (spec.attention.window for spec in config.layer_specs)
+    window = max((window for window in windows if window < config.max_context), default=0)
+    width = f"int{options.kv_cache_bits}" if options.kv_cache_bits else source.dtype.name
+    beyond = f" up to {window} and {per_token(window)} beyond" if window else ""
+    whole = f"{terminal.size_text(size(config.max_context))} for the whole context of {config.max_context}"
+    state = {"State": f"float32, {terminal.size_text(size(0))} a sequence"} if size(0) else {}
+    return {"Cache": f"{width}, {per_token(0)} a token{beyond}, {whole}", **state}
 
 
 def _experts(source: DecoderSource) -> dict[str, str]:
@@ -75,7 +101,8 @@ def _experts(source: DecoderSource) -> dict[str, str]:
         return {}
     mlp, blocks = source.mixtures[0], len(source.mixtures)
     chosen = f"{mlp.top_k} of {mlp.experts} for each token"
-    return {"Experts": f"{chosen}, of width {mlp.intermediate_size}, in {blocks} blocks"}
+    shared = f", and a shared one of {mlp.shared.intermediate_size}" if mlp.shared.intermediate_size else ""
+    return {"Experts": f"{chosen}, of width {mlp.intermediate_size}{shared}, in {blocks} blocks"}
 
 
 def _rwkv_summary(name: str, source: RwkvSource, layers: list[_core.PlannedLayer]) -> dict[str, str]:
@@ -138,6 +165,8 @@ def _describe(source: Source, layer: _core.PlannedLayer) -> tuple[str, ...]:
         name = " + ".join(part.rpartition(".")[2].removesuffix("_proj") for part in layer.parts)
         if ".experts." in layer.parts[0]:
             name = f"experts' {name}"
+        elif ".shared_expert." in layer.parts[0]:
+            name = f"shared {name}"
         elif any(layer.parts[0] == mlp.router.name for mlp in source.mixtures):
             name = "router"
         layout = source.checkpoint.describe(layer.parts[0]).layout
@@ -145,15 +174,15 @@ def _describe(source: Source, layer: _core.PlannedLayer) -> tuple[str, ...]:
     if layer.prefill_kernel not in ("", kernel):
         kernel += f"\n{layer.prefill_kernel} ({_core.prefill_chunk(source.options)} rows)"
     if name == "embed_tokens" and isinstance(source, DecoderSource):
-        if not source.config.tied_head or (source.options.head_bits and matrix.dense):
+        # A GPU looks tokens up in a dense copy of a quantized embedding.
+        copied = source.options.device.is_cuda and bool(source.options.head_bits or layout != "dense")
+        if not source.config.tied_head or (copied and matrix.dense):
             name, kernel = "embedding", "lookup"
         else:
-            name = (
-                "head" if source.options.head_bits and source.options.device.is_cuda else "embedding = head"
-            )
+            name = "head" if copied else "embedding = head"
 
     if matrix.dense:
-        details = [layout, matrix.dense_dtype.name]
+        details = ["dense", matrix.dense_dtype.name]
     else:
         details = [
             "rounded at load" if layout == "dense" else layout,

@@ -27,7 +27,8 @@ class Checkpoint:
     A `module` is a tensor name without its last part, such as "model.layers.0.mlp.up_proj".
     `cache_key` is the key, if any, by which the config asks for a quantized cache. `unknown_settings` has the
     keys of the quantization config that halfbyte does not know. `activation_scales` names AWQ's scales of
-    activations, which are refused unless the caller `scales_activations`.
+    activations, which are refused unless the caller `scales_activations`. The caller may add modules to
+    `usually_dense`, which the config then need not exclude from quantization.
     """
 
     def __init__(self, folder: str | os.PathLike[str], scales_activations: bool = False) -> None:
@@ -38,6 +39,7 @@ class Checkpoint:
         self.cache_key: str | None = None
         self.unknown_settings: dict[str, Any] = {}
         self.method: Method | None = None
+        self.usually_dense: set[str] = set()
         self._warned: set[str] = set()
 
         stems = ["model"]
@@ -84,7 +86,10 @@ class Checkpoint:
         begin, end = (bisect_left(self._sorted_names, f"{module}{mark}") for mark in "./")  # "/" follows ".".
         names = (name.removeprefix(prefix) for name in self._sorted_names[begin:end])
         members = [name for name in names if not (self.cache_key and name in _CACHE_SCALES)]
-        return StoredLayer(self.tensors, prefix, module, self.method, self.folder, self._warned, members)
+        dense = module in self.usually_dense
+        return StoredLayer(
+            self.tensors, prefix, module, self.method, self.folder, self._warned, members, dense
+        )
 
     def _activation_scales(self) -> list[str]:
         """AWQ stores these for models that have no weight to fold them into. Ignoring them gives nonsense."""

@@ -61,6 +61,9 @@ class StoredLayer:
     members: Sequence[str] = ()
     """The names of the tensors inside the module, without `prefix`. Each must have a known meaning."""
 
+    usually_dense: bool = False
+    """Whether writers leave it dense without saying so, as they do a router."""
+
     def exists(self) -> bool:
         return self._main_name() is not None
 
@@ -90,7 +93,7 @@ class StoredLayer:
         expected = self.method.quantizes(self.module) if self.method and self.module else None
         if name == "weight" and not self._holds_codes():
             # Configs speak of the numbered blocks. They leave embeddings and heads dense without saying so.
-            if expected and re.search(r"\.\d+\.", self.prefix):
+            if expected and not self.usually_dense and re.search(r"\.\d+\.", self.prefix):
                 self._warn("stored dense, though the config does not exclude it from quantization")
             return None
         if self.method is None:

@@ -59,6 +59,8 @@ class Architecture:
     defaulted: tuple[str, ...] = ()
     """More keys that have Transformers' default where they are absent."""
 
+    overflows_float16: bool = False
+
     multimodal: bool = False
     """Its model type with "_text" is the decoder, and without that a model that holds the decoder."""
 

@@ -98,10 +98,11 @@ def with_text_config(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def gpu_dtype(config: Mapping[str, Any]) -> _core.DType:
-    """float16, unless the model was saved in a type with a wider range."""
+    """float16, unless the model was saved in a type with a wider range, or needs one."""
     given = (each.get(key) for each in with_text_config(config) for key in ("dtype", "torch_dtype"))
     saved = str(next(filter(None, given), None)).lower()
-    return _core.DType.bfloat16 if saved in ("bfloat16", "float32") else _core.DType.float16
+    wide = saved in ("bfloat16", "float32") or _architecture(Keys(config)).overflows_float16
+    return _core.DType.bfloat16 if wide else _core.DType.float16
 
 
 def end_token_ids(config: Mapping[str, Any]) -> list[int]:

@@ -58,13 +58,13 @@ class DecoderSource:
 
         embedding, head = self.config.embedding, self.config.head
         # A quantized head cannot be the embedding, whatever the config says.
-        if self.checkpoint.has_module(head) and not self.checkpoint.describe(head).format.dense:
-            if options.head_bits:
-                raise ArgumentError(f"head: that of {folder} is already quantized; leave this option out")
+        if self._is_quantized(head):
             self.config.tied_head = False
         if self.config.tied_head and self._has_own_head():
             # Also for a quantized copy, whose other readers may go by the flag.
             self.config.tied_head = self.checkpoint.config["tie_word_embeddings"] = False
+        if options.head_bits and self._is_quantized(embedding if self.config.tied_head else head):
+            raise ArgumentError(f"head: that of {folder} is already quantized; leave this option out")
         # Of two tied tensors, writers may keep either name.
         tensors = self.checkpoint.tensors
         if (
@@ -81,6 +81,7 @@ class DecoderSource:
         self.never_rounded = {
             part.name for group in modules.groups if group.is_router for part in group.parts
         }
+        self.checkpoint.usually_dense |= self.never_rounded
         self._matrices = [part.name for part in self.projections]
         self._check_tensor_names(modules.vectors)
         if options.weight_bits and not all(self.checkpoint.describe(m).format.dense for m in self._matrices):
@@ -205,8 +206,13 @@ class DecoderSource:
         if unused:
             raise CheckpointError(f"{folder}: the model in config.json has no place for {first_of(unused)}")
 
+    def _is_quantized(self, module: str) -> bool:
+        return self.checkpoint.has_module(module) and not self.checkpoint.describe(module).format.dense
+
     def _has_own_head(self) -> bool:
         """Some writers store a tied head once more, and a merged fine-tune may keep the flag of its base."""
+        if self._is_quantized(self.config.embedding):
+            return self.checkpoint.has_module(self.config.head)
         names = [f"{module}.weight" for module in (self.config.head, self.config.embedding)]
         if not all(name in self.checkpoint.tensors for name in names):
             return False

@@ -61,6 +61,8 @@ def unstack_gpt_oss(tensors: MutableMapping[str, StoredTensor], prefix: str, exp
     found = False
     for stem, parts in (("gate_up_proj", PARTS[:2]), ("down_proj", PARTS[2:])):
         cuts = {part: slice(index, None, len(parts)) for index, part in enumerate(parts)}
+        if (name := f"{prefix}experts.{stem}") in tensors and f"{name}_blocks" in tensors:
+            raise CheckpointError(f"{name} and {name}_blocks both hold the same weights")
         for suffix, (member, axes) in _GPT_OSS_MEMBERS.items():
             name = f"{prefix}experts.{stem}{suffix}"
             if (stack := tensors.pop(name, None)) is None:

@@ -47,6 +47,13 @@ class DecoderJob:
                 f"{source.path}: stacked experts have no quantized form that other programs read; "
                 "round them while loading, with the option weights"
             )
+        if source.is_multimodal or self._config.embedding != _core.DecoderConfig().embedding:
+            raise UnsupportedError(
+                f"{source.path}: a multimodal checkpoint cannot be written; round its text model while "
+                "loading, with the option weights"
+            )
+        if not self._checkpoint.describe(self._config.embedding).format.dense:
+            raise UnsupportedError(f"{source.path}: a quantized embedding cannot be converted")
         if source.mixtures and sample is not None:
             raise UnsupportedError(
                 "calibration: a mixture of experts cannot be calibrated; use the method rtn"
@@ -62,7 +69,7 @@ class DecoderJob:
         formats = {module: self._checkpoint.describe(module).format for module in linears}
         self._recipe: Recipe | None = None
         if all(stored.dense for stored in formats.values()):
-            kept = {self._config.head, *(mlp.router.name for mlp in source.mixtures)}
+            kept = {self._config.head, *source.never_rounded}
             blocks = {module: stored for module, stored in formats.items() if module not in kept}
             widths = {stored.in_features for stored in blocks.values()}
             self._recipe = Recipe(choices, format, widths, self._config.max_context)
@@ -74,9 +81,10 @@ class DecoderJob:
             self._writer = WRITERS[format](formats, self._dtype)
         if isinstance(self._writer, GptqWriter) and not self._recipe and self._has_zero_of_0():
             self._writer.version = _core.GptqVersion.v2
-        self._windows = (
-            self._calibration_windows(sample, self._recipe) if sample is not None and self._recipe else []
-        )
+        self._windows: list[list[int]] = []
+        if sample is not None and self._recipe:
+            self._check_can_calibrate(self._recipe)
+            self._windows = self._calibration_windows(sample, self._recipe)
 
     def __str__(self) -> str:
         if not self._recipe:
@@ -104,6 +112,12 @@ class DecoderJob:
         for name in self._checkpoint.tensors:
             if name.endswith((".k_scale", ".v_scale")):
                 raise UnsupportedError(f"{folder}: converting would lose its kv_cache_scheme ({name})")
+
+    def _check_can_calibrate(self, recipe: Recipe) -> None:
+        try:
+            self._quantizer(recipe, np.zeros((1, 1, self._config.hidden_size), np.float32))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"calibration: {error}; use the method rtn") from None
 
     def _has_zero_of_0(self) -> bool:
         return any(
@@ -195,7 +209,9 @@ class DecoderJob:
 
         report()
         if recipe and self._windows:
-            quantizer = self._quantizer(recipe)
+            rows = self._checkpoint.tensor(f"{self._embedding}.weight")[np.array(self._windows)]
+            quantizer = self._quantizer(recipe, rows)
+            del rows
             for _ in range(self._config.layers):
                 with naming(self._checkpoint.folder):
                     block = quantizer.quantize_next_block(self._read, report)
@@ -219,7 +235,7 @@ class DecoderJob:
         weight = self._checkpoint.weights(module).matrix
         return recipe.rounded(f"{self._checkpoint.folder}: {module}", weight, self._dtype)
 
-    def _quantizer(self, recipe: Recipe) -> _core.DecoderQuantizer:
-        rows = self._checkpoint.tensor(f"{self._embedding}.weight")[np.array(self._windows)]
+    def _quantizer(self, recipe: Recipe, rows: NDArray[Any]) -> _core.DecoderQuantizer:
+        """`rows` are the embeddings of the calibration tokens."""
         method, rule = _core.CalibratedMethod[recipe.method], recipe.rule(self._dtype)
         return _core.DecoderQuantizer(self._config, method, rule, recipe.act_order, self._device, rows)

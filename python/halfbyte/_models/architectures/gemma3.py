@@ -72,5 +72,6 @@ ARCHITECTURE = Architecture(
     own_keys=("final_logit_softcapping", "query_pre_attn_scalar"),
     fixed_values=GELU,
     defaulted=(*SIZES, "query_pre_attn_scalar"),
+    overflows_float16=True,
     multimodal=True,
 )

@@ -9,7 +9,7 @@ from halfbyte._models.config_keys import Keys
 from halfbyte._models.experts import use_experts
 from halfbyte._models.rope import FRACTION, rope_config
 
-_USUAL_ROPES = {
+_USUAL_ROPES: dict[str, dict[str, object]] = {
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, FRACTION: 0.25},
     SLIDING: {"rope_theta": 1e4},
 }

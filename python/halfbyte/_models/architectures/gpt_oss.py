@@ -40,4 +40,5 @@ ARCHITECTURE = Architecture(
     own_keys=COUNT_KEYS,
     fixed_values={"swiglu_alpha": (1.702,)},
     defaulted=("attention_bias",),
+    overflows_float16=True,
 )
