@@ -65,7 +65,7 @@ def load(
             .pth or safetensors file, which on the Hub is named as OWNER/REPOSITORY/FILE.
         device: "auto", "cpu", "cuda" or "cuda:N".
         dtype: Of the activations and an unquantized cache. By default float32 on the CPU. On a GPU it is
-            bfloat16 for a decoder that was saved in that or float32, and otherwise float16.
+            bfloat16 for Gemma 3, gpt-oss and a decoder that was saved in that or float32, else float16.
         weights: "int8" or "int4" rounds a dense checkpoint while loading.
         kv_cache: "int8" or "int4" stores keys and values in that many bits.
         activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
