@@ -58,14 +58,14 @@ def load(
     reuse_prefixes: bool = True,
     progress: Progress | None = None,
 ) -> Model:
-    """Loads a Llama, Mistral, Qwen2, Qwen3 or RWKV-7 checkpoint, dense or quantized.
+    """Loads a decoder such as Llama, Qwen, Gemma or gpt-oss, or RWKV-7, dense or quantized.
 
     Args:
         path_or_hub_id: A folder, or the id of a model on the Hugging Face Hub. For RWKV-7 also a
             .pth or safetensors file, which on the Hub is named as OWNER/REPOSITORY/FILE.
         device: "auto", "cpu", "cuda" or "cuda:N".
         dtype: Of the activations and an unquantized cache. By default float32 on the CPU. On a GPU it is
-            bfloat16 for a decoder that was saved in that or float32, and otherwise float16.
+            bfloat16 for Gemma 3, gpt-oss and a decoder that was saved in that or float32, else float16.
         weights: "int8" or "int4" rounds a dense checkpoint while loading.
         kv_cache: "int8" or "int4" stores keys and values in that many bits.
         activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
