@@ -12,6 +12,9 @@ namespace {
 /// with their depth, so that their tokens come at an even pace.
 constexpr std::int64_t kDoublingDepth = 16384;
 
+/// A decoder's chat template may end a prompt with some tokens, such as "<think>", that the next turn drops.
+constexpr std::int64_t kReplyOpening = 8;
+
 /// The size of the graph that runs a decode step. GEMMs take rows in eights anyway.
 std::int64_t bucket(std::int64_t sequences) {
   return sequences <= 4 ? sequences : round_up(sequences, sequences <= 128 ? 8 : 16);
@@ -255,7 +258,8 @@ bool Scheduler::begin(Sequence& sequence, Batch& batch) {
   if (cache_.format().has(cache::kState) && sequence.shares_prefixes) {
     // Where it leaves an earlier prompt, as after a system message; and all that the next turn is sure to
     // repeat.
-    for (const std::int64_t length : {hit.common, sequence.prompt_tokens - 1}) {
+    const std::int64_t opening = cache_.format().page_tokens > 0 ? kReplyOpening : 1;
+    for (const std::int64_t length : {hit.common, sequence.prompt_tokens - opening}) {
       if (length >= hit.tokens + kLeastReuse) sequence.snapshots.insert(length);
     }
   }

@@ -41,9 +41,9 @@ def test_no_bit_depends_on_the_chunks_or_the_batch(loader, forgetful):
     assert list(map(bits, streams)) == [bits(start(forgetful, prompt)) for prompt in prompts]
 
 
-def test_a_repeated_prompt_and_the_next_turn_are_reused(loader, forgetful):
+def test_a_repeated_prompt_and_the_next_turn_are_reused(loader, forgetful, kind):
     model, prompt = loader(), PROMPT[:140]
-    assert [reused(model, forgetful, prompt) for _ in range(2)] == [0, 139]
+    assert [reused(model, forgetful, prompt) for _ in range(2)] == [0, 132 if "hybrid" in kind else 139]
     prompt = prompt + model.generate(prompt, 60)
     assert reused(model, forgetful, prompt + PROMPT[:9]) == len(prompt) - 1
 
