@@ -238,6 +238,13 @@ TEST_P(MoeTest, SmallBatchesOfEverySize) {
   for (const std::int64_t rows : {0, 1, 16, 17, 70}) check({.rows = rows, .as_in_a_model = rows % 2 == 1});
 }
 
+TEST_P(MoeTest, SmallBatchesAmongManyExperts) {
+  make({.config = {.experts = 16, .top_k = 2}, .hidden = 640, .inner = 384, .bias = true});
+  for (const std::int64_t rows : {1, 2, 3}) check({.rows = rows, .as_in_a_model = rows != 2});
+  make({.config = {.experts = 12, .top_k = 10}, .hidden = 37, .inner = 21, .shared = all(kDense)});
+  check({.rows = 1, .spacing = {.offset = 1}});
+}
+
 TEST_P(MoeTest, SmallOddSizesAndStrides) {
   make({.config = {.experts = 3, .top_k = 3}, .hidden = 37, .inner = 21, .shared = all(kDense)});
   check({.rows = 2, .spacing = {.row_gap = 3, .offset = 1}});

@@ -1,5 +1,5 @@
 // The experts of a few tokens in two kernels, without a sort. Every warp chooses its token's experts for
-// itself, and then streams one panel of 16 channels of one expert's weights.
+// itself, and then streams its part of the columns of one panel: 16 channels of one expert's weights.
 //
 // In the first kernel, a block has neighbouring panels of one pair's gate and up projections. In the second,
 // it has the same panel of the down projection for all of a token's experts, and adds them up. The first lets
@@ -16,13 +16,17 @@
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kStages = 4;
 constexpr int kGateUpWarps = kStagingThreads / kWarpThreads;
-constexpr int kMostSlots = 16;
+constexpr int kMostWarps = 16;
+
+// The first kernel's rings leave room for the second's, which fill while it runs.
+constexpr int kGateUpStages = 2;
+constexpr int kDownStages = 4;
 
 struct Arguments {
   Router router;
   Gemm gemm;
+  int parts;  ///< Warps that share a panel, 1 or 2. With one token there would be too few to hide latencies.
 
   // As in CombineCall.
   FloatRows shared;
@@ -30,44 +34,69 @@ struct Arguments {
   FloatRows residual;
   FloatRows y;
 
-  HALFBYTE_HOST_DEVICE int ring_bytes() const {
-    return std::min(gemm.layout.k_blocks, kStages * (gemm.layout.bits == 4 ? 2 : 1)) *
-           gemm.layout.tile_bytes();
+  HALFBYTE_HOST_DEVICE int part_tiles() const { return (gemm.layout.k_blocks + parts - 1) >> (parts - 1); }
+  HALFBYTE_HOST_DEVICE int ring_bytes(int stages) const {
+    return std::min(part_tiles(), stages * (gemm.layout.bits == 4 ? 2 : 1)) * gemm.layout.tile_bytes();
   }
-  int shared_bytes(int warps, int rows) const {
-    return warps * ring_bytes() + rows * gemm.layout.columns() * 2;
+  int shared_bytes(int warps, int stages, int rows) const {
+    return warps * ring_bytes(stages) + rows * gemm.layout.columns() * 2;
+  }
+
+  // Of the calling warp.
+  __device__ int part() const { return warp_index() & (parts - 1); }
+  __device__ int team() const { return warp_index() >> (parts - 1); }
+
+  __device__ ScaleAndBias affine(int matrix, int panel) const {
+    return {gemm.output, panel * kTileChannels + lane_index() / 4 * 2,
+            std::int64_t{matrix} * gemm.layout.channel_tiles * kTileChannels};
+  }
+
+  /// Called by the whole block. A team's first warp gets its sum.
+  __device__ float2 add_parts(float2 own) const {
+    __shared__ float2 others[kMostWarps / 2][kWarpThreads];
+    if (parts == 1) return own;
+    float2& other = others[team()][lane_index()];
+    if (part() == 1) other = own;
+    __syncthreads();
+    return make_float2(own.x + other.x, own.y + other.y);
   }
 };
 
-/// One warp's product of a panel with one row. It has a ring of its own, and refills each stage itself.
-template <class T, int kBits, Codes kCodes>
+/// One warp's part of a panel's product with one row. It has a ring of its own, and refills each stage
+/// itself.
+template <class T, int kBits, Codes kCodes, int kStages>
 class PanelStream {
  public:
   /// Starts the first copies.
-  __device__ PanelStream(const Gemm& gemm, int matrix, int panel, std::byte* ring, ptx::Mbarrier* barriers)
-      : layout_(gemm.layout),
-        tiles_(gemm.tiles + layout_.tile_offset(std::int64_t{matrix} * layout_.channel_tiles + panel, 0)),
-        ring_(ring),
+  __device__ PanelStream(const Arguments& arguments, int matrix, int panel, std::byte* rings,
+                         ptx::Mbarrier* barriers)
+      : layout_(arguments.gemm.layout),
+        first_tile_(arguments.part() * arguments.part_tiles()),
+        count_(min(arguments.part_tiles(), layout_.k_blocks - first_tile_)),
+        tiles_(arguments.gemm.tiles +
+               layout_.tile_offset(std::int64_t{matrix} * layout_.channel_tiles + panel, first_tile_)),
+        ring_(rings + warp_index() * arguments.ring_bytes(kStages)),
         barriers_(barriers) {
     if (lane_index() < kStages) ptx::mbarrier_init(barriers + lane_index(), 1);
     ptx::fence_mbarrier_init();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) request(stage);
-    affine_ = ScaleAndBias(gemm.output, panel * kTileChannels + lane_index() / 4 * 2,
-                           std::int64_t{matrix} * layout_.channel_tiles * kTileChannels);
   }
+
+  __device__ int first_column() const { return first_tile_ * kTileColumns; }
+  __device__ int end_column() const { return (first_tile_ + count_) * kTileColumns; }
 
   /// Lanes 4g to 4g + 3 get channels 2g and 2g + 1. `x` is in shared memory, and padded with zeros.
   __device__ float2 multiply(const T* x) const {
     float sums[2 * kStageTiles][4] = {};
     const TileAddress<kBits> address(ring_, layout_);
-    x += lane_index() / 8 * 8;
+    x += first_column() + lane_index() / 8 * 8;
     with_unpacking<kBits, kCodes>(layout_, [&]<Unpacking kUnpacking>() {
 #pragma unroll 1
-      for (int turn = 0; turn * kStageTiles < layout_.k_blocks; ++turn, x += kStageTiles * kTileColumns) {
+      for (int turn = 0; turn * kStageTiles < count_; ++turn, x += kStageTiles * kTileColumns) {
         ptx::mbarrier_wait(barriers_ + turn % kStages, turn / kStages % 2);
         const int offset = turn % kStages * kStageTiles * layout_.tile_bytes();
-        if ((turn + 1) * kStageTiles <= layout_.k_blocks) {
+        if ((turn + 1) * kStageTiles <= count_) {
           multiply_tiles<kUnpacking, kStageTiles>(sums, address, offset, x);
         } else if constexpr (kStageTiles > 1) {
           multiply_tiles<kUnpacking, 1>(sums, address, offset, x);
@@ -78,14 +107,14 @@ class PanelStream {
     float2 total{};
 #pragma unroll
     for (const auto& part : sums) total = make_float2(total.x + part[0], total.y + part[2]);
-    return affine_.apply(total, {});
+    return total;
   }
 
  private:
   static constexpr int kStageTiles = kBits == 4 ? 2 : 1;
 
   __device__ void request(int turn) const {
-    const int bytes = min(layout_.k_blocks - turn * kStageTiles, kStageTiles) * layout_.tile_bytes();
+    const int bytes = min(count_ - turn * kStageTiles, kStageTiles) * layout_.tile_bytes();
     __syncwarp();
     if (bytes > 0 && ptx::elect_one()) {
       const int stage_bytes = kStageTiles * layout_.tile_bytes();
@@ -116,24 +145,25 @@ class PanelStream {
   }
 
   const TileLayout& layout_;
+  int first_tile_;
+  int count_;
   const std::byte* tiles_;
   std::byte* ring_;
   ptx::Mbarrier* barriers_;
-  ScaleAndBias affine_;
 };
 
 /// The grid is (pairs, runs of panels), so that pairs with the same expert read it at the same time.
 template <class T, int kBits, Codes kCodes>
-__global__ void __launch_bounds__(kStagingThreads, 3)
+__global__ void __launch_bounds__(kStagingThreads, 4)
     gate_up_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
-  __shared__ ptx::Mbarrier barriers[kGateUpWarps][kStages];
+  __shared__ ptx::Mbarrier barriers[kGateUpWarps][kGateUpStages];
   const Gemm& gemm = arguments.gemm;
-  const int warp = warp_index();
   const int token = blockIdx.x / arguments.router.config.top_k;
   const int slot = blockIdx.x % arguments.router.config.top_k;
-  const int panel = min(blockIdx.y * kGateUpWarps + warp, gemm.layout.channel_tiles - 1);
-  auto* x = reinterpret_cast<T*>(shared + kGateUpWarps * arguments.ring_bytes());
+  const int wanted = (blockIdx.y * kGateUpWarps >> (arguments.parts - 1)) + arguments.team();
+  const int panel = min(wanted, gemm.layout.channel_tiles - 1);
+  auto* x = reinterpret_cast<T*>(shared + kGateUpWarps * arguments.ring_bytes(kGateUpStages));
   clear_padding(gemm.input, x, gemm.layout.columns());
   for (int i = threadIdx.x * 32; gemm.input.norm_weight != nullptr && i < gemm.input.features;
        i += kStagingThreads * 32)
@@ -143,29 +173,30 @@ __global__ void __launch_bounds__(kStagingThreads, 3)
 
   const int matrix = __shfl_sync(kAllLanes, arguments.router.route(token).place, slot);
   if (matrix < 0) return;
-  const PanelStream<T, kBits, kCodes> stream(gemm, matrix, panel, shared + warp * arguments.ring_bytes(),
-                                             barriers[warp]);
+  const PanelStream<T, kBits, kCodes, kGateUpStages> stream(arguments, matrix, panel, shared,
+                                                            barriers[warp_index()]);
   if (gemm.input.norm_weight != nullptr) {
-    InputStager<T, true>(gemm.input).stage(token, x);
+    InputStager<T, true, 2>(gemm.input).stage(token, x);
   } else {
-    InputStager<T, false>(gemm.input).stage(token, x);
+    InputStager<T, false, 2>(gemm.input).stage(token, x);
   }
   synchronize_staging();
-  const float2 pair = stream.multiply(x);
-  const int channel = (blockIdx.y * kGateUpWarps + warp) * kTileChannels + lane_index() / 4 * 2;
-  if (lane_index() % 4 == 0 && channel < gemm.output.channels)
+  const ScaleAndBias affine = arguments.affine(matrix, panel);
+  const float2 pair = affine.apply(arguments.add_parts(stream.multiply(x)), {});
+  const int channel = wanted * kTileChannels + lane_index() / 4 * 2;
+  if (arguments.part() == 0 && lane_index() % 4 == 0 && channel < gemm.output.channels)
     WordAccess<T>{gemm.output}.write(blockIdx.x, channel / 2, gated(gemm.output.gating, pair.x, pair.y));
 }
 
-/// The grid is (tokens, panels), with a warp for each slot.
+/// The grid is (tokens, panels), with a team of warps for each slot.
 template <class T, int kBits, Codes kCodes>
-__global__ void __launch_bounds__(kMostSlots* kWarpThreads, 1)
+__global__ void __launch_bounds__(kMostWarps* kWarpThreads, 2)
     down_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
-  __shared__ ptx::Mbarrier barriers[kMostSlots][kStages];
-  __shared__ float2 products[kMostSlots][kTileChannels / 2];
+  __shared__ ptx::Mbarrier barriers[kMostWarps][kDownStages];
+  __shared__ float2 products[kMostWarps][kTileChannels / 2];
   const Gemm& gemm = arguments.gemm;
-  const int slot = warp_index();
+  const int slot = arguments.team();
   const int slots = arguments.router.config.top_k;
   const int token = blockIdx.x;
   ptx::griddepcontrol_launch_dependents();
@@ -184,14 +215,16 @@ __global__ void __launch_bounds__(kMostSlots* kWarpThreads, 1)
   }
   if (writes && arguments.residual) residual = float(*arguments.residual.vector<T>(token, column));
 
+  const ScaleAndBias affine = arguments.affine(max(matrix, 0), blockIdx.y);
   float2 product{};
   if (matrix >= 0) {
-    const PanelStream<T, kBits, kCodes> stream(gemm, matrix, blockIdx.y,
-                                               shared + slot * arguments.ring_bytes(), barriers[slot]);
-    T* x = reinterpret_cast<T*>(shared + slots * arguments.ring_bytes()) + slot * gemm.layout.columns();
+    const PanelStream<T, kBits, kCodes, kDownStages> stream(arguments, matrix, blockIdx.y, shared,
+                                                            barriers[warp_index()]);
+    T* x = reinterpret_cast<T*>(shared + slots * arguments.parts * arguments.ring_bytes(kDownStages)) +
+           slot * gemm.layout.columns();
     const T* inner = static_cast<const T*>(gemm.input.x) + (token * slots + slot) * gemm.input.stride;
     ptx::griddepcontrol_wait();
-    for (int i = lane_index() * 8; i < gemm.layout.columns(); i += kWarpThreads * 8) {
+    for (int i = stream.first_column() + lane_index() * 8; i < stream.end_column(); i += kWarpThreads * 8) {
       const int bytes = 2 * max(min(gemm.input.features - i, 8), 0);
       ptx::cp_async(x + i, bytes > 0 ? inner + i : inner, bytes);
     }
@@ -199,10 +232,12 @@ __global__ void __launch_bounds__(kMostSlots* kWarpThreads, 1)
     ptx::cp_async_wait_group<0>();
     __syncwarp();
     product = stream.multiply(x);
-    product = make_float2(product.x * weight, product.y * weight);
   }
   ptx::griddepcontrol_wait();
-  if (lane_index() % 4 == 0) products[slot][lane_index() / 4] = product;
+  product = affine.apply(arguments.add_parts(product), {});
+  if (arguments.part() == 0 && lane_index() % 4 == 0)
+    products[slot][lane_index() / 4] =
+        matrix >= 0 ? make_float2(product.x * weight, product.y * weight) : float2{};
   __syncthreads();
   if (!writes) return;
   float sum = 0;
@@ -227,24 +262,29 @@ void with_format(const Gemm& gemm, Function function) {
 
 bool run_few_tokens(const DispatchCall& dispatch, const ops::LayerCall& gate_up, const ops::LayerCall& down,
                     const CombineCall& combine) {
-  constexpr int kMostTokens = 16;
+  constexpr int kMostTokens = 8;
   const auto tokens = static_cast<int>(dispatch.x.shape[0]);
   const int slots = dispatch.config.top_k;
-  // With more pairs than experts, the same weights would be unpacked again and again.
-  if (tokens > kMostTokens || tokens * slots > dispatch.config.experts || slots > kMostSlots) return false;
-  const Arguments first{Router(dispatch), gemm_of(*gate_up.layer, gate_up.call)};
+  // Where pairs share experts, the same weights would be unpacked again and again.
+  if (tokens > kMostTokens || (tokens > 1 && 2 * tokens * slots > dispatch.config.experts) ||
+      slots > kMostWarps)
+    return false;
+  const int parts = tokens <= 2 ? 2 : 1;
+  const Arguments first{Router(dispatch), gemm_of(*gate_up.layer, gate_up.call), parts};
   const Arguments second{Router(dispatch),
                          gemm_of(*down.layer, down.call),
+                         std::min(parts, kMostWarps / slots),
                          FloatRows(combine.shared),
                          static_cast<const float*>(combine.shared_logits.data),
                          FloatRows(combine.residual),
                          FloatRows(combine.y)};
-  const Grid first_grid{dim3(tokens * slots, ceil_div(first.gemm.layout.channel_tiles, kGateUpWarps)),
-                        kStagingThreads, first.shared_bytes(kGateUpWarps, 1)};
-  const Grid second_grid{dim3(tokens, second.gemm.layout.channel_tiles), slots * kWarpThreads,
-                         second.shared_bytes(slots, slots)};
+  const Grid first_grid{dim3(tokens * slots, ceil_div(first.gemm.layout.channel_tiles * parts, kGateUpWarps)),
+                        kStagingThreads, first.shared_bytes(kGateUpWarps, kGateUpStages, 1)};
+  const int warps = slots * second.parts;
+  const Grid second_grid{dim3(tokens, second.gemm.layout.channel_tiles), warps * kWarpThreads,
+                         second.shared_bytes(warps, kDownStages, slots)};
   constexpr int kMostBlocks = 65535;
-  if (std::max(first_grid.shared_bytes, second_grid.shared_bytes) > hopper_shared_bytes(1) - 2048 ||
+  if (std::max(first_grid.shared_bytes, second_grid.shared_bytes) > hopper_shared_bytes(1) - 4096 ||
       std::max(first_grid.blocks.y, second_grid.blocks.y) > kMostBlocks) {
     return false;
   }

@@ -183,7 +183,7 @@ class GemvBlock {
 
   template <bool kNormed>
   __device__ void transform_activations() const {
-    InputStager<T, kNormed> stager(gemm_.input);
+    InputStager<T, kNormed, kNormed ? 3 : 7> stager(gemm_.input);
     ptx::griddepcontrol_wait();
 #pragma unroll 1
     for (int token = 0; token < gemm_.input.tokens; ++token) stager.stage(token, activations(token));

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kStagingThreads, kNormed ? 4 : 3)
   T* prepared = static_cast<T*>(arguments.prepared) + std::int64_t{blockIdx.x} * arguments.columns;
 
   ptx::griddepcontrol_launch_dependents();
-  InputStager<T, kNormed> stager(arguments.input);
+  InputStager<T, kNormed, kNormed ? 2 : 7> stager(arguments.input);
   const auto stage_into = [&](T* row) {
     ptx::griddepcontrol_wait();
     clear_padding(arguments.input, row, arguments.columns);

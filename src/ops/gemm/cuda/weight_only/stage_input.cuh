@@ -23,7 +23,8 @@ __device__ inline void clear_padding(const Input& input, void* row, int columns)
   for (int i = first + threadIdx.x; i < columns / 8; i += kStagingThreads) static_cast<uint4*>(row)[i] = {};
 }
 
-template <class T, bool kNormed>
+/// `kBatch` vectors are in flight together, as many as the caller has registers for.
+template <class T, bool kNormed, int kBatch>
 class InputStager {
  public:
   /// Fetches the layer's own constants, so it belongs before the wait for the previous kernel. If one batch
@@ -67,9 +68,6 @@ class InputStager {
   }
 
  private:
-  /// Vectors whose loads are in flight together: what fits the registers beside a GEMM's block.
-  static constexpr int kBatch = kNormed ? 2 : 7;
-
   /// Values and columns are pairs of 16 bits.
   struct Vector {
     std::uint32_t values[4];
