@@ -57,6 +57,9 @@ __device__ inline bool mbarrier_test_wait(Mbarrier* barrier, std::uint32_t parit
 
 /// Waits until the phase with this parity is complete. On a new barrier, parity 1 passes at once.
 __device__ inline void mbarrier_wait(Mbarrier* barrier, std::uint32_t parity) {
+#if __CUDA_ARCH__ < 900
+  while (!mbarrier_test_wait(barrier, parity)) __nanosleep(20);
+#else
   asm volatile(
       "{\n"
       ".reg .pred done;\n"
@@ -65,6 +68,7 @@ __device__ inline void mbarrier_wait(Mbarrier* barrier, std::uint32_t parity) {
       "}" ::"r"(shared_address(barrier)),
       "r"(parity)
       : "memory");
+#endif
 }
 
 }  // namespace halfbyte::cuda::ptx

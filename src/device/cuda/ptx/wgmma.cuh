@@ -129,11 +129,9 @@ __device__ void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4]
 #define HALFBYTE_WGMMA_TRANSPOSED(TYPES)                                                                 \
   if constexpr (kCount == 32) {                                                                          \
     HALFBYTE_WGMMA_ASM(64, TYPES, "{%32, %33, %34, %35}, %36", 1, HALFBYTE_D32(0));                      \
-  } else if constexpr (kCount == 64) {                                                                   \
-    HALFBYTE_WGMMA_ASM(128, TYPES, "{%64, %65, %66, %67}, %68", 1, HALFBYTE_D64(0));                     \
-  } else {                                                                                               \
-    static_assert(kCount == 128);                                                                        \
-    HALFBYTE_WGMMA_ASM(256, TYPES, "{%128, %129, %130, %131}, %132", 1, HALFBYTE_D64(0), HALFBYTE_D64(64)); \
+  } else { \
+    static_assert(kCount == 64); \
+    HALFBYTE_WGMMA_ASM(128, TYPES, "{%64, %65, %66, %67}, %68", 1, HALFBYTE_D64(0)); \
   }
   if constexpr (std::is_same_v<T, half>) {
     HALFBYTE_WGMMA_TRANSPOSED("f16.f16")

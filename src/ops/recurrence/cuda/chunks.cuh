@@ -133,6 +133,13 @@ __device__ void invert(Square<T> lower, float factor, ChunkOutputs<kValues>& scr
   }
 }
 
+/// For each helper's chunk. Every thread arrives for itself, which lets racecheck follow the order.
+template <int kHelpers>
+struct ChunkBarriers {
+  ptx::Mbarrier prepared[kHelpers];
+  ptx::Mbarrier walked[kHelpers];
+};
+
 /// A `Rule` is made by the whole block, for one head of one sequence, and has
 ///   kWalkers, kMostHelpers; Arguments, Constants, Chunk and State, of which the middle two are shared memory
 ///   tokens()
@@ -143,8 +150,13 @@ __global__ void __launch_bounds__((Rule::kWalkers + Rule::kMostHelpers) * kWarpT
     chunks_kernel(const __grid_constant__ typename Rule::Arguments arguments) {
   extern __shared__ uint4 memory[];
   __shared__ typename Rule::Constants constants;
+  __shared__ ChunkBarriers<Rule::kMostHelpers> barriers;
   auto* chunks = reinterpret_cast<typename Rule::Chunk*>(memory);
   ptx::griddepcontrol_launch_dependents();
+  if (threadIdx.x < Rule::kMostHelpers) {
+    ptx::mbarrier_init(&barriers.prepared[threadIdx.x], kWarpThreads);
+    ptx::mbarrier_init(&barriers.walked[threadIdx.x], Rule::kWalkers * kWarpThreads);
+  }
   ptx::griddepcontrol_wait();
   const Rule rule(arguments, constants);
   __syncthreads();
@@ -152,39 +164,38 @@ __global__ void __launch_bounds__((Rule::kWalkers + Rule::kMostHelpers) * kWarpT
   const int helpers = blockDim.x / kWarpThreads - Rule::kWalkers;
   const int count = ceil_div(rule.tokens(), kChunkRows);
 
-  // Before each chunk, the walkers meet its helper and that of the chunk before.
-  const auto meet = [&](int chunk, int helper) {
-    ptx::bar_sync(1 + helper,
-                  (Rule::kWalkers + (chunk > 0 ? 1 : 0) + (chunk < count ? 1 : 0)) * kWarpThreads);
-  };
-  const auto after = [&](int helper) { return helper + 1 == helpers ? 0 : helper + 1; };
   if (warp < Rule::kWalkers) {
     typename Rule::State state;
     rule.load(state, warp);
-    meet(0, 0);
 #pragma unroll 1
-    for (int chunk = 0, helper = 0; chunk < count; meet(++chunk, helper = after(helper)))
+    for (int chunk = 0, helper = 0, parity = 0; chunk < count; ++chunk) {
+      ptx::mbarrier_wait(&barriers.prepared[helper], parity);
       rule.walk(state, chunks[helper], warp);
+      ptx::mbarrier_arrive(&barriers.walked[helper]);
+      helper = helper + 1 == helpers ? 0 : helper + 1;
+      parity ^= helper == 0 ? 1 : 0;
+    }
     rule.store(state, warp);
+    return;
   }
   const int helper = warp - Rule::kWalkers;
 #pragma unroll 1
-  for (int chunk = helper; helper >= 0 && chunk < count; chunk += helpers) {
+  for (int chunk = helper, parity = 0; chunk < count; chunk += helpers, parity ^= 1) {
     rule.prepare(chunks[helper], chunk * kChunkRows);
+    ptx::mbarrier_arrive(&barriers.prepared[helper]);
     rule.prefetch((chunk + helpers) * kChunkRows);
-    meet(chunk, helper);
-    meet(chunk + 1, after(helper));
+    ptx::mbarrier_wait(&barriers.walked[helper], parity);
     rule.finish(chunks[helper], chunk * kChunkRows);
     __syncwarp();
   }
-  __syncthreads();  // racecheck loses the order of a barrier whose warps have left.
 }
 
 template <class Rule>
 void launch_chunks(const Queue& queue, int blocks, const typename Rule::Arguments& arguments) {
   constexpr int kChunkBytes = sizeof(typename Rule::Chunk);
   const int room =
-      gpu_info(queue.device).shared_bytes_per_block - static_cast<int>(sizeof(typename Rule::Constants));
+      gpu_info(queue.device).shared_bytes_per_block -
+      static_cast<int>(sizeof(typename Rule::Constants) + sizeof(ChunkBarriers<Rule::kMostHelpers>));
   const int helpers = std::min(room / kChunkBytes, Rule::kMostHelpers);
   launch<chunks_kernel<Rule>>(
       queue, {dim3(blocks), (Rule::kWalkers + helpers) * kWarpThreads, helpers * kChunkBytes}, arguments);

@@ -40,7 +40,8 @@ __device__ float update(Vec4 (&state)[kVectors], const Token& token, float decay
   const float value = token.inputs[2 * kDeltaSize + threadIdx.x / kRowThreads];
   const float change = (value - total(sums) * decay * factor(1)) * rate * factor(1);
   sums = {};
-  __syncwarp();  // Makes the compiler read the key again. Keeping it would take as many registers as the state.
+  __syncwarp();  // Makes the compiler read the key again. Keeping it would take as many registers as the
+                 // state.
 #pragma unroll
   for (int i = 0; i < 4 * kVectors; ++i) {
     float& element = state[i / 4].at[i % 4];
@@ -67,6 +68,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Vec4 norm_weights = a.fetch_norm_weights();
   ptx::griddepcontrol_wait();
 
+  const int begin = a.sequences.first_row(sequence);
+  const int end = a.sequences.end_row(sequence);
   float* stored = a.head_state(a.sequences.slot(sequence));
   auto* own_row =
       reinterpret_cast<float4*>(stored + threadIdx.x / kRowThreads * kDeltaSize) + threadIdx.x % kRowThreads;
@@ -81,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
 #pragma unroll 1
-  for (int row = a.sequences.first_row(sequence), end = a.sequences.end_row(sequence); row < end; ++row) {
+  for (int row = begin; row < end; ++row) {
     const float input = float(*a.x.vector<T>(row, column));
     const uint2 gates = a.fetch_gates(row);
     const float2 decay_and_rate = a.decay_and_rate<T>(row);
