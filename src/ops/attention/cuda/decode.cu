@@ -75,6 +75,14 @@ class DecodeBlock {
     };
     if (run.first_page + warp_ < run.end_page && warp_ * (keys.bytes() + values.bytes()) < kBytes)
       ask(run.first_page + warp_);
+
+    // A layer's own constants have left L2 since the last step.
+    const float* weights = warp_ == 0 ? arguments_.queries.norm_weight : arguments_.keys.norm_weight;
+    if (warp_ < 2 && weights != nullptr && lane_index() * 16 < kHeadSize)
+      ptx::prefetch_l2(weights + lane_index() * 16);
+    if (warp_ == 2 && arguments_.sinks != nullptr) ptx::prefetch_l2(arguments_.sinks + first_head_);
+    if (warp_ == 3 && lane_index() * 8 < arguments_.keys.turned_pairs)
+      ptx::prefetch_l2(arguments_.rope_frequencies + lane_index() * 8);
   }
 
   __device__ void run() {
