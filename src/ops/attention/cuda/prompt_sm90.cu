@@ -4,8 +4,7 @@
 // rows each, or with the largest heads the same rows and half of the values' channels. The softmax is hidden
 // twice. A consumer starts the next scores and the last product with the values together, and takes the
 // scores' softmax while that product runs. And the consumers take turns, so that one has the tensor cores
-// while the other has the exponentials. Pages of 16 bits leave most of the producers' warps idle. Where two
-// tiles' queries fit, those warps prepare them ahead.
+// while the other has the exponentials.
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"
 #include "device/cuda/ptx/wgmma.cuh"
@@ -36,18 +35,11 @@ struct Memory {
   static constexpr int kKeys = kStepPages * kPageTokens;
   static constexpr int kStages = kHeadSize == 64 ? 4 : kHeadSize <= 256 ? 2 : 1;
   using Stage = SwizzledRows<kHeadSize, kKeys>;
-  using Queries = SwizzledRows<kHeadSize, kRows>;
-  static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
 
-  static __device__ bool queries_ahead(const PromptArguments& arguments) {
-    return kQueryStages > 1 && arguments.key_pages.bits == 16 && arguments.value_pages.bits == 16;
-  }
-
-  Queries queries[kQueryStages];  ///< At a tile's end, its outputs.
-  Stage stages[2][kStages];       ///< Keys, and values.
+  SwizzledRows<kHeadSize, kRows> queries;  ///< At a tile's end, its outputs.
+  Stage stages[2][kStages];                ///< Keys, and values.
   TurnedOffsets offsets[kStages][kStepPages];
   RingBarriers<kStages> rings[2];
-  RingBarriers<kQueryStages> query_ring;
 };
 
 /// Calls `function(tile, its first step, the end of its steps)`. Tiles come by falling cost, so blocks take
@@ -64,44 +56,6 @@ __device__ __forceinline__ void for_each_tile(const PromptArguments& arguments, 
   }
 }
 
-/// Called by one warp, for `kRows` rows.
-template <class T, int kHeadSize, int kRows, int kRegisters>
-__device__ __forceinline__ void stage_queries(const PromptArguments& arguments, const PromptTile& tile,
-                                              int first_row, typename Memory<kHeadSize>::Queries& to) {
-  using Fragment = HeadFragment<kHeadSize>;
-  for_each_query<T, kHeadSize, kRows, kRegisters>(
-      arguments, tile, first_row, [&](int row, const RowPlace& at, Fragment& query) {
-        if (arguments.key_pages.bits < 16) {
-          auto* turned = reinterpret_cast<std::uint32_t*>(output_row<T, kHeadSize>(arguments, at));
-#pragma unroll
-          for (int i = 0; i < Fragment::kPairs; ++i) {
-            if (row < tile.rows && Fragment::exists(i))
-              turned[Fragment::pair_index(i)] = pack_pair<T>(query.pairs[i].x, query.pairs[i].y);
-          }
-          query.spread();
-        }
-        query.for_each_two([&](int channel, float first, float second) {
-          to.template at<std::uint32_t>(row, channel) = pack_pair<T>(first, second);
-        });
-      });
-  ptx::fence_proxy_async();
-}
-
-/// The last two warps of each producer take a quarter of the rows each.
-template <class T, int kHeadSize>
-__device__ __forceinline__ void produce_queries(const PromptArguments& arguments, Memory<kHeadSize>& memory) {
-  using Shared = Memory<kHeadSize>;
-  constexpr int kRows = Shared::kRows / 4;
-  const int first_row = (warp_index() / 4 % 2 * 2 + warp_index() % 2) * kRows;
-  RingCursor ring(memory.query_ring, Shared::kQueryStages);
-  for_each_tile<kHeadSize>(arguments, [&](const PromptTile& tile, int, int) {
-    ring.wait_until_empty();
-    stage_queries<T, kHeadSize, kRows, 16>(arguments, tile, first_row, memory.queries[ring.stage()]);
-    ring.publish_as_thread();
-    ring.advance();
-  });
-}
-
 /// Fills one ring, with pages of `kBits`. `kind` is 0 for the keys and 1 for the values. Pages of 16 bits
 /// need only one warp, and the others would take issue slots from the softmax.
 template <class T, int kHeadSize, int kBits>
@@ -115,8 +69,7 @@ __device__ __forceinline__ void produce(const Arguments& all, Memory<kHeadSize>&
   for_each_tile<kHeadSize>(arguments, [&](const PromptTile& tile, int first_step, int end_step) {
   // Producers are some steps ahead, which is time enough for the queries to reach L2.
 #pragma unroll 1
-    for (int row = threadIdx.x % kOwnThreads; row < tile.rows && !Shared::queries_ahead(arguments);
-         row += kOwnThreads) {
+    for (int row = threadIdx.x % kOwnThreads; row < tile.rows; row += kOwnThreads) {
       const RowPlace at = tile.place(row);
       for (int channel = kind * kSlabChannels; channel < kHeadSize; channel += 2 * kSlabChannels)
         ptx::prefetch_l2(arguments.queries.at<T>(at.token, at.head) + channel);
@@ -181,21 +134,13 @@ class Consumer {
         memory_(memory),
         keys_(memory.rings[0], Shared::kStages),
         values_(memory.rings[1], Shared::kStages),
-        queries_(memory.query_ring, Shared::kQueryStages),
         group_(warp / 4),
         first_row_(warp * kQueryRows % Shared::kRows) {
     if (group_ == 1) pass_turn();
   }
 
   __device__ __forceinline__ void run(const PromptTile& tile, int first_step, int end_step) {
-    if (Shared::queries_ahead(arguments_)) {
-      queries_.wait_until_full();
-    } else {
-      constexpr int kOwnRows = kQueryRows / kParts;
-      stage_queries<T, kHeadSize, kOwnRows, 32>(arguments_, tile, first_row_ + group_ % kParts * kOwnRows,
-                                                queries());
-      meet();
-    }
+    stage_queries(tile);
     Rows rows;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -242,10 +187,6 @@ class Consumer {
     start_outputs(outputs, weights);
     finish_outputs(outputs);
     store(tile, outputs, rows);
-    if (Shared::queries_ahead(arguments_)) {
-      queries_.release_as_thread();
-      queries_.advance();
-    }
   }
 
  private:
@@ -272,20 +213,42 @@ class Consumer {
   /// Meets the warps that have the same 64 rows.
   __device__ void meet() const { ptx::bar_sync(kQueryBarriers + group_ / kParts, kParts * kGroupThreads); }
 
-  __device__ typename Shared::Queries& queries() const { return memory_.queries[queries_.stage()]; }
+  __device__ __forceinline__ void stage_queries(const PromptTile& tile) const {
+    using Fragment = HeadFragment<kHeadSize>;
+    constexpr int kOwnRows = kQueryRows / kParts;
+    for_each_query<T, kHeadSize, kOwnRows>(
+        arguments_, tile, first_row_ + group_ % kParts * kOwnRows,
+        [&](int row, const RowPlace& at, Fragment& query) {
+          if (arguments_.key_pages.bits < 16) {
+            auto* turned = reinterpret_cast<std::uint32_t*>(output_row<T, kHeadSize>(arguments_, at));
+#pragma unroll
+            for (int i = 0; i < Fragment::kPairs; ++i) {
+              if (row < tile.rows && Fragment::exists(i))
+                turned[Fragment::pair_index(i)] = pack_pair<T>(query.pairs[i].x, query.pairs[i].y);
+            }
+            query.spread();
+          }
+          query.for_each_two([&](int channel, float first, float second) {
+            memory_.queries.template at<std::uint32_t>(row, channel) = pack_pair<T>(first, second);
+          });
+        });
+    ptx::fence_proxy_async();
+    meet();
+  }
 
   __device__ __forceinline__ void start_scores(float (&scores)[kKeys / 2]) const {
-    const std::uint64_t own =
-        ptx::swizzled_descriptor(ptx::shared_address(queries().slabs[0][first_row_ / 64 * 64]));
+    const std::uint64_t queries =
+        ptx::swizzled_descriptor(ptx::shared_address(memory_.queries.slabs[0][first_row_ / 64 * 64]));
     const std::uint64_t keys =
         ptx::swizzled_descriptor(ptx::shared_address(&memory_.stages[0][keys_.stage()]));
     ptx::pin_registers(scores);
     ptx::wgmma_fence();
-    ptx::wgmma_shared<T, kKeys, false>(scores, own, keys);
+    ptx::wgmma_shared<T, kKeys, false>(scores, queries, keys);
 #pragma unroll
     for (int step = 1; step < kHeadSize / 16; ++step) {
       ptx::wgmma_shared<T, kKeys>(
-          scores, ptx::advance_descriptor(own, step / 4 * Shared::Queries::kSlabBytes + step % 4 * 32),
+          scores,
+          ptx::advance_descriptor(queries, step / 4 * decltype(memory_.queries)::kSlabBytes + step % 4 * 32),
           ptx::advance_descriptor(keys, step / 4 * Shared::Stage::kSlabBytes + step % 4 * 32));
     }
     ptx::wgmma_commit_group();
@@ -397,8 +360,8 @@ class Consumer {
                                      ptx::ex2(__shfl_sync(kAllLanes, sink, row) - rows.maxima[i]));
 #pragma unroll
       for (int block = 0; block < kChannels / 8; ++block) {
-        queries().template at<std::uint32_t>(first_row_ + row,
-                                             first_channel() + 8 * block + lane_index() % 4 * 2) =
+        memory_.queries.template at<std::uint32_t>(first_row_ + row,
+                                                   first_channel() + 8 * block + lane_index() % 4 * 2) =
             pack_pair<T>(outputs[4 * block + 2 * i] * inverse, outputs[4 * block + 2 * i + 1] * inverse);
       }
     }
@@ -409,8 +372,8 @@ class Consumer {
 #pragma unroll 2
     for (int row = lane_index() / kRowLanes; row < kQueryRows; row += kWarpThreads / kRowLanes) {
       const RowPlace at = own.of_lane(row);
-      auto pairs =
-          bit_cast<std::array<std::uint32_t, 4>>(queries().template at<uint4>(first_row_ + row, channel));
+      auto pairs = bit_cast<std::array<std::uint32_t, 4>>(
+          memory_.queries.template at<uint4>(first_row_ + row, channel));
       if (first_row_ + row >= tile.rows || channel >= kHeadSize) continue;
       if (arguments_.gates.data != nullptr) {
 #pragma unroll
@@ -433,7 +396,6 @@ class Consumer {
   Shared& memory_;
   RingCursor keys_;
   RingCursor values_;
-  RingCursor queries_;
   int group_;
   int first_row_;  ///< Of the warp.
 };
@@ -452,17 +414,11 @@ __global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const __grid_consta
     const bool unpacked = bits_of(warp) < 16;
     memory.rings[warp].init(unpacked ? kGroupThreads : kWarpThreads,
                             unpacked && warp == 0 ? 2 * kGroupThreads : kConsumerWarps);
-  } else if (warp == 2) {
-    memory.query_ring.init(4 * kWarpThreads, 2 * kGroupThreads);
   }
   __syncthreads();
   ptx::griddepcontrol_wait();
   if (warp >= kConsumerWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if constexpr (Memory<kHeadSize>::kQueryStages > 1) {
-      if (memory.queries_ahead(arguments.prompt) && warp % 4 >= 2)
-        return produce_queries<T>(arguments.prompt, memory);
-    }
     const int kind = warp / 4 % 2;
     branch_on_bits(bits_of(kind),
                    [&]<int kBits>() { produce<T, kHeadSize, kBits>(arguments, memory, kind); });

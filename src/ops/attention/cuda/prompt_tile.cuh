@@ -97,12 +97,12 @@ __device__ T* output_row(const AttentionArguments& arguments, const RowPlace& at
 }
 
 /// A warp calls `function(row, its place, its query)` for `kRows` rows from `first_row`. The queries are
-/// normalized and rotated. Those in flight take `kRegisters`.
-template <class T, int kHeadSize, int kRows, int kRegisters = 32, class Function>
+/// normalized and rotated.
+template <class T, int kHeadSize, int kRows, class Function>
 __device__ __forceinline__ void for_each_query(const AttentionArguments& arguments, const PromptTile& tile,
                                                int first_row, Function function) {
   using Fragment = HeadFragment<kHeadSize>;
-  constexpr int kInFlight = kRegisters / 2 / Fragment::kPairs;
+  constexpr int kInFlight = 16 / Fragment::kPairs;
   const Rotary<kHeadSize> rotary(arguments, tile.sequence);
   const RowPlace own = tile.place(first_row + lane_index() % kRows);
   Fragment turns;

@@ -16,7 +16,7 @@ constexpr int kMaxExperts = ExpertsConfig::kMaxExperts;
 constexpr int kMaxTopK = ExpertsConfig::kMaxTopK;
 constexpr int kCopyThreads = 512;
 constexpr int kCopyWarps = kCopyThreads / kWarpThreads;
-constexpr int kFewTokens = 64;
+constexpr int kFewTokens = 32;
 
 struct Arguments {
   Router router;
