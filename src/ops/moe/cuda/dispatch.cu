@@ -2,7 +2,7 @@
 //
 // Many tokens take three kernels: one routes chunks of tokens and counts their pairs, one adds up the counts,
 // and one copies. The order of an expert's rows may differ from run to run, which changes no bit of a result.
-// Up to 64 tokens take one kernel, in which every block routes all tokens for itself.
+// Up to 32 tokens take one kernel, in which every block routes all tokens for itself.
 #include "device/cuda/launch.h"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/warp_scan.cuh"
