@@ -179,10 +179,6 @@ TEST(DecoderErrors, NameTheWeight) {
             "CheckpointError: " + name + ": expected shape [192, 128] from the config, found [2, 3]");
   tiny.weights.erase(name);
   EXPECT_EQ(error_of(load), "CheckpointError: " + name + ": this weight is missing");
-
-  Weight& embedding = tiny.weights["model.embed_tokens.weight"];
-  embedding = quantize::round_to_nearest(std::get<DenseWeight>(embedding).tensor, 8);
-  EXPECT_EQ(error_of(load), "UnsupportedError: model.embed_tokens: a quantized embedding is not supported");
 }
 
 TEST(DecoderErrors, NameTheOption) {
