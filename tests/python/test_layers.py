@@ -33,7 +33,8 @@ PACKAGE = """
     _devices _formats _output _vecquant
     _kv_cache _linear _text
     _models rwkv_ops svdq
-    _experts _generation torch
+    _experts _generation
+    torch
     _model compat diffusers transformers
     __init__
     _serve bench quantization

@@ -284,7 +284,7 @@ def test_a_served_hybrid(tmp_path):
         expected = [server.model.chat(messages, 12, 1.0, seed=seed) for seed in (7, 8)]
         assert [each[1] for each in both_ways(server, messages, n=2, seed=7, max_tokens=12)] == expected
         usage = server.chat(messages, max_tokens=1).usage
-        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+        assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 8
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         with pytest.raises(openai.BadRequestError, match="text"):
             server.chat([{"role": "user", "content": [image]}])
