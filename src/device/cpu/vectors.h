@@ -176,7 +176,8 @@ HALFBYTE_INLINE Floats gated(const Gating& gating, Floats gate, Floats up) {
   const Floats limit = broadcast(gating.limit);
   const Floats g = -larger(-gate, -limit);
   const Floats u = -larger(-larger(up, -limit), -limit);
-  return g / (1.0F + exponential(-g * (gating.slope + gating.cubic * g * g))) * (u + gating.shift);
+  const Floats bend = gating.cubic == 0 ? Floats{} : gating.cubic * g * g;  // 0 times infinity is NaN.
+  return g / (1.0F + exponential(-g * (gating.slope + bend))) * (u + gating.shift);
 }
 
 /// values * weight / sqrt(mean(values^2) + epsilon), where a null weight is 1. `values` is padded with zeros
