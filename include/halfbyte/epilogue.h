@@ -61,7 +61,8 @@ struct LinearAttention {
 
 /// Every GEMM takes this type, and refuses with an UnsupportedError the parts that its kernels lack:
 ///
-///     SVDQuant and W8A8           gelu, silu or glu, and then at most one further stage
+///     SVDQuant and W8A8           gelu, silu or glu, and then at most one further stage;
+///                                 or else `residual` with `residual_gate`
 ///     weight-only, W8A8 of rank 0 one of swiglu, `gate` and `residual`
 ///     weight-only                 `row_scales`
 struct Epilogue {
@@ -75,6 +76,9 @@ struct Epilogue {
   TensorView residual;  ///< y = residual + z
 
   Gating gating{};  ///< Takes the place of SiLU in `swiglu` and `gate`.
+
+  /// [B, N] of y's type, a row for each batch item as in `AdaptiveNorm`: y = residual + residual_gate * z.
+  TensorView residual_gate;
 };
 
 }  // namespace halfbyte

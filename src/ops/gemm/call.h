@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "halfbyte/adaptive_norm.h"
 #include "halfbyte/epilogue.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/svdq_weights.h"
@@ -112,6 +113,8 @@ struct GemmCall {
   TensorView norm_weight;
   float norm_epsilon = 0;
 
+  AdaptiveNorm adaptive_norm;  ///< For SVDQuant and W8A8 layers, in place of that norm.
+
   /// On the host: one for each 16 ranks, or empty for ones. Ranks with a scale of 0 change no bit of the
   /// result.
   std::span<const float> rank_scales;
@@ -137,9 +140,9 @@ constexpr bool is_gated(Nonlinearity nonlinearity) {
   return nonlinearity == Nonlinearity::glu || nonlinearity == Nonlinearity::swiglu;
 }
 
-/// Whether it has a nonlinearity or a stage that only the tile kernels of SVDQuant and W8A8 layers have.
+/// Whether it has a part that only the tile kernels of SVDQuant and W8A8 layers have.
 constexpr bool has_svdq_stage(const Epilogue& epilogue) {
-  return epilogue.stage.index() != 0 ||
+  return epilogue.stage.index() != 0 || epilogue.residual_gate.rank > 0 ||
          (epilogue.nonlinearity != Nonlinearity::none && epilogue.nonlinearity != Nonlinearity::swiglu);
 }
 
