@@ -69,6 +69,8 @@ Results run(const Experts& layer, nb::handle converter, nb::handle x, nb::handle
 }  // namespace
 
 void bind_experts(nb::module_& module) {
+  module.attr("MAX_EXPERTS") = ExpertsConfig::kMaxExperts;
+  module.attr("MAX_TOP_K") = ExpertsConfig::kMaxTopK;
   nb::class_<ExpertsConfig>(module, "ExpertsConfig")
       .def(nb::init<int, int, bool, DType, Gating>(), "experts"_a, "top_k"_a, "normalize"_a, "dtype"_a,
            "gating"_a = Gating())

@@ -1,12 +1,18 @@
 // halfbyte::Linear.
 #include "halfbyte/linear.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <memory>
 #include <new>
+#include <utility>
+#include <vector>
 
 #include "call.h"
+#include "weights/join.h"
 #include "weights/slice.h"
 
 namespace halfbyte::bindings {
@@ -44,6 +50,25 @@ void dequantize(const Linear& layer, nb::handle weight) {
   layer.dequantize(output.view());
 }
 
+/// A reference that may be dropped with or without the GIL.
+std::shared_ptr<PyObject> share(nb::object object) {
+  return {object.release().ptr(), [](PyObject* held) { with_gil([held] { Py_DECREF(held); }); }};
+}
+
+/// Given a size, it returns the owner of so many bytes and their address.
+using Allocator = nb::typed<nb::callable, std::pair<nb::object, std::uintptr_t>(std::size_t)>;
+
+LinearOptions with_allocator(LinearOptions options, Allocator allocate) {
+  options.allocate = [function = share(std::move(allocate))](std::size_t bytes) {
+    return with_gil([&] {
+      auto [owner, address] =
+          nb::cast<std::pair<nb::object, std::uintptr_t>>(call_python(function.get(), bytes));
+      return std::shared_ptr<void>(share(std::move(owner)), reinterpret_cast<void*>(address));
+    });
+  };
+  return options;
+}
+
 }  // namespace
 
 void bind_linear(nb::module_& module) {
@@ -62,6 +87,13 @@ void bind_linear(nb::module_& module) {
 
   module.def("slice_outputs", layouts::slice_outputs, "matrix"_a, "first"_a, "count"_a, WithoutGil());
   module.def("slice_inputs", layouts::slice_inputs, "matrix"_a, "first"_a, "count"_a, WithoutGil());
+  module.def("can_join", layouts::can_join, "first"_a, "second"_a);
+  module.def(
+      "stack_rows",
+      [](const std::vector<const QuantizedMatrix*>& parts) { return layouts::stack_rows(parts); }, "parts"_a,
+      WithoutGil());
+  module.def("with_allocator", with_allocator, "options"_a, "allocate"_a,
+             "These options, but that packed weights lie in memory from `allocate`.");
 }
 
 }  // namespace halfbyte::bindings

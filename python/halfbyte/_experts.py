@@ -39,6 +39,44 @@ class Activation:
 SWIGLU = Activation()
 
 
+@dataclass(frozen=True)
+class ExpertsOptions:
+    """The arguments of `Experts.from_checkpoint` that say how the experts run."""
+
+    top_k: int
+    activations: str
+    normalize: bool = True
+    dtype: _core.DType = _core.DType.bfloat16
+    batch_invariant: bool = False
+    activation: Activation = SWIGLU
+
+    def __post_init__(self) -> None:
+        resolve_activations(self.activations)
+        self.activation.gating()  # Checks it.
+
+    @classmethod
+    def parse(
+        cls,
+        top_k: int,
+        activations: str,
+        normalize: bool,
+        dtype: object,
+        batch_invariant: bool,
+        activation: str,
+        limit: float | None,
+    ) -> "ExpertsOptions":
+        top_k, joining = whole_number("top_k", top_k, 1), Activation(activation, limit)
+        return cls(top_k, activations, bool(normalize), float_type(dtype), bool(batch_invariant), joining)
+
+    def config(self, experts: int) -> _core.ExpertsConfig:
+        return _core.ExpertsConfig(experts, self.top_k, self.normalize, self.dtype, self.activation.gating())
+
+    def linear(self, device: object) -> _core.LinearOptions:
+        return _core.LinearOptions(
+            resolve_device(device), resolve_activations(self.activations), self.batch_invariant
+        )
+
+
 class Experts(OnDevice[_core.Experts]):
     """Routes each token to `top_k` gated experts and adds up their outputs. Make one with `from_checkpoint`.
 
@@ -82,16 +120,13 @@ class Experts(OnDevice[_core.Experts]):
             activation: "swiglu", Gemma's "geglu_tanh" or gpt-oss's "clamped_swiglu".
             limit: Where "clamped_swiglu" clamps; by default 7.
         """
-        options = _core.LinearOptions(
-            resolve_device(device), resolve_activations(activations), bool(batch_invariant), ""
+        options = ExpertsOptions.parse(
+            top_k, activations, normalize, dtype, batch_invariant, activation, limit
         )
+        linear = options.linear(device)
         method = None if quantization_config is None else read_method(quantization_config)
-        gating = Activation(activation, limit).gating()
         block = ExpertTensors(tensors, method, optional_string("name", name), activation)
-        config = _core.ExpertsConfig(
-            block.experts, whole_number("top_k", top_k, 1), bool(normalize), float_type(dtype), gating
-        )
-        return cls(_core.Experts(config, block.read, block.has_shared, options))
+        return cls(_core.Experts(options.config(block.experts), block.read, block.has_shared, linear))
 
     def __call__(
         self, x: _Array, experts: object = None, weights: object = None, *, stream: object = None

@@ -35,7 +35,7 @@ PACKAGE = """
     _models rwkv_ops svdq
     _experts _generation
     torch
-    _model compat diffusers transformers
+    _model compat diffusers transformers vllm
     __init__
     _serve bench quantization
     _cli

@@ -8,7 +8,7 @@ import halfbyte
 
 PACKAGE = Path(__file__).parents[2] / "python/halfbyte"
 
-# Two have no names of their own: `compat` holds three modules, and `bench` is the command `halfbyte bench`.
+# Three have no names of their own: `compat` holds three modules, `bench` is a command and `vllm` a plugin.
 PUBLIC_MODULES = {
     "halfbyte",
     *(
@@ -22,6 +22,7 @@ PUBLIC_MODULES = {
             "svdq",
             "torch",
             "transformers",
+            "vllm",
         )
     ),
     *(f"halfbyte.compat.{name}" for name in ("albatross", "awq", "qwen")),

@@ -35,6 +35,12 @@ class Weights:
     bias: NDArray[Any] | None
     """None also for a bias of zeros, which old GPTQ files give every layer."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if isinstance(self.matrix, _core.QuantizedMatrix):
+            return self.matrix.format.out_features, self.matrix.format.in_features
+        return self.matrix.shape
+
 
 @dataclass(frozen=True)
 class Description:

@@ -40,6 +40,11 @@ _FLOAT8_NAMES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0}
 _MAX_ELEMENTS = 2**48
 
 
+def dtype_of_code(code: str) -> str:
+    """The usual name of a type in a safetensors header, or `code` itself if halfbyte reads no such type."""
+    return _DTYPE_NAMES.get(code) or _FLOAT8_NAMES.get(code) or code
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor whose values are fetched when asked for."""

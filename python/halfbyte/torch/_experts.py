@@ -1,17 +1,17 @@
 """A mixture of experts, as an operator and as a module."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from halfbyte import _core
-from halfbyte._arguments import float_type, optional_string, whole_number
+from halfbyte._arguments import optional_string
 from halfbyte._calls import Call
-from halfbyte._devices import resolve_activations, resolve_device
 from halfbyte._errors import ArgumentError
-from halfbyte._experts import SWIGLU, Activation
+from halfbyte._experts import ExpertsOptions
+from halfbyte._formats import Weights
 from halfbyte._formats.loose import read_method
 from halfbyte._formats.method import Method
 from halfbyte._models.expert_tensors import ExpertTensors
@@ -27,40 +27,13 @@ from halfbyte.torch._module import (
 )
 
 
-@dataclass(frozen=True)
-class ExpertsOptions:
-    """As the arguments of `Experts.from_checkpoint`."""
-
-    top_k: int
-    activations: str
-    normalize: bool = True
-    dtype: _core.DType = _core.DType.bfloat16
-    batch_invariant: bool = False
-    activation: Activation = SWIGLU
-
-    def linear(self, device: torch.device) -> _core.LinearOptions:
-        return _core.LinearOptions(
-            resolve_device(device), resolve_activations(self.activations), self.batch_invariant
-        )
-
-
 class PackedExperts:
-    """The experts in the stacks of the grouped kernel. `read` is as `ExpertTensors.read`."""
+    """The experts in the stacks of the grouped kernel."""
 
-    def __init__(
-        self,
-        count: int,
-        read: Callable[[str], object],
-        options: ExpertsOptions,
-        device: torch.device,
-        has_shared: bool = False,
-    ) -> None:
-        config = _core.ExpertsConfig(
-            count, options.top_k, options.normalize, options.dtype, options.activation.gating()
-        )
-        self._layer = _core.Experts(config, read, has_shared, options.linear(device))
-        self._device = device
-        self.hidden_size, self.nbytes = self._layer.hidden_size, self._layer.bytes
+    def __init__(self, layer: _core.Experts) -> None:
+        self._layer = layer
+        self._device = torch.device(str(layer.device))
+        self.hidden_size, self.nbytes = layer.hidden_size, layer.bytes
 
     def run(
         self, x: torch.Tensor, experts: torch.Tensor | None, weights: torch.Tensor | None
@@ -73,6 +46,20 @@ class PackedExperts:
                 )
         with Call(x, None) as call:
             return self._layer.run(call, x, experts, weights)[0]
+
+
+def expert_reader(expert: Callable[[int], Mapping[str, Weights]]) -> Callable[[str], object]:
+    """What `_core.Experts` reads a block without a router through. `expert` gives one's three layers."""
+    latest = lru_cache(maxsize=1)(expert)
+
+    def read(name: str) -> object:
+        if not name.startswith("experts."):
+            return None
+        _, number, role, kind = name.split(".")
+        weights = latest(int(number))[role]
+        return weights.bias if kind == "bias" else weights.matrix
+
+    return read
 
 
 def define_experts(name: str, kind: type[Any], replayable: bool = True) -> Any:
@@ -91,7 +78,7 @@ def define_experts(name: str, kind: type[Any], replayable: bool = True) -> Any:
     return define(schema, run, fake, replayable)
 
 
-_OPERATOR = define_experts("experts", PackedExperts)
+EXPERTS = define_experts("experts", PackedExperts)
 
 
 class Experts(PackedModule):
@@ -107,8 +94,6 @@ class Experts(PackedModule):
         if not isinstance(options, ExpertsOptions):
             raise ArgumentError("an Experts layer is made by Experts.from_checkpoint")
         super().__init__(tensors)
-        resolve_activations(options.activations)
-        options.activation.gating()  # Checks it, also on the meta device.
         self._method, self._name, self._options = method, name, options
         self.experts, self.top_k = count, options.top_k
 
@@ -133,13 +118,8 @@ class Experts(PackedModule):
         On the device "meta" nothing is packed until the layer is moved.
         """
         name, target = optional_string("name", name), torch_device(device)
-        options = ExpertsOptions(
-            whole_number("top_k", top_k, 1),
-            activations,
-            bool(normalize),
-            float_type(dtype),
-            bool(batch_invariant),
-            Activation(activation, limit),
+        options = ExpertsOptions.parse(
+            top_k, activations, normalize, dtype, batch_invariant, activation, limit
         )
         method = None if quantization_config is None else read_method(quantization_config)
         count = ExpertTensors(tensors, method, name, activation).experts
@@ -175,8 +155,9 @@ class Experts(PackedModule):
         return f"experts={self.experts}, top_k={self.top_k}"
 
     def _operator(self) -> Any:
-        return _OPERATOR
+        return EXPERTS
 
     def _pack(self, tensors: Tensors, device: torch.device) -> Any:
         block = ExpertTensors(tensors, self._method, self._name, self._options.activation.name)
-        return PackedExperts(block.experts, block.read, self._options, device, block.has_shared)
+        config, options = self._options.config(block.experts), self._options.linear(device)
+        return PackedExperts(_core.Experts(config, block.read, block.has_shared, options))

@@ -136,6 +136,10 @@ class PackedModule(torch.nn.Module):
         self._enter(None if device == META else _Entry(self._pack(tensors, device), device))
         self._tensors = tensors
 
+    def _hold(self, packed: Any, device: torch.device) -> None:
+        """In place of `_place`, for a module that has packed its weights itself."""
+        self._enter(_Entry(packed, device))
+
     def _swap(self, packed: Any) -> None:
         """Runs `packed` from now on, on the same device."""
         if self._entry is None or self._entry.captured:

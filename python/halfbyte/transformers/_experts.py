@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,21 +10,18 @@ import torch
 import halfbyte.torch
 from halfbyte import _core, _linear
 from halfbyte._errors import ArgumentError, UnsupportedError
-from halfbyte._experts import SWIGLU
+from halfbyte._experts import SWIGLU, ExpertsOptions
 from halfbyte._formats import Weights
 from halfbyte._formats.files import naming
 from halfbyte._formats.loose import loose_layer
 from halfbyte._formats.method import Method
 from halfbyte._models.stacks import PARTS
-from halfbyte.torch._experts import ExpertsOptions, PackedExperts
+from halfbyte.torch._experts import PackedExperts, expert_reader
 from halfbyte.torch._linear import Shard
 from halfbyte.torch._module import Tensors, host_copy
 from halfbyte.transformers._layers import check_bias, check_shape
 from halfbyte.transformers._looped_experts import LOOPED, LoopedExperts
 from halfbyte.transformers._stacks import Stack
-
-# The grouped kernel's limits.
-_MOST_EXPERTS, _MOST_TOP_K = 1024, 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class Experts(halfbyte.torch.Experts):
     _is_hf_initialized = True
 
     def __init__(self, stack: Stack, stored: StoredExperts, activations: str) -> None:
-        top_k, activation = max(min(stack.top_k, stack.count, _MOST_TOP_K), 1), stack.known_activation()
+        top_k, activation = max(min(stack.top_k, stack.count, _core.MAX_TOP_K), 1), stack.known_activation()
         options = ExpertsOptions(top_k, activations, activation=activation or SWIGLU)
         super().__init__(stored.tensors, stored.method, None, stack.count, options)
         self._stack, self._projections, self._warned = stack, stored.experts, stored.warned
@@ -71,7 +68,7 @@ class Experts(halfbyte.torch.Experts):
         self.num_experts = stack.count
         # Packed rows can be cut into runs, but not into the even and the odd ones.
         mixed = stack.interleaved and any("gate_up_proj" in expert for expert in stored.experts)
-        self.grouped = activation is not None and stack.count <= _MOST_EXPERTS and not mixed
+        self.grouped = activation is not None and stack.count <= _core.MAX_EXPERTS and not mixed
         for name, child in stack.module.named_children():
             self.add_module(name, child)
         # PEFT would skip an adapter's part for the experts if it did not find these.
@@ -146,17 +143,11 @@ class Experts(halfbyte.torch.Experts):
         if not self.grouped:
             weights = (list(expert(number).values()) for number in range(self.experts))
             return LoopedExperts(self._stack, weights, self._options.linear(device), device)
-        latest = lru_cache(maxsize=1)(expert)
-
-        def read(name: str) -> object:
-            if not name.startswith("experts."):
-                return None
-            _, number, role, kind = name.split(".")
-            weights = latest(int(number))[role]
-            return weights.bias if kind == "bias" else weights.matrix
-
         dtype = _core.DType.float16 if self.down_proj.dtype == torch.float16 else _core.DType.bfloat16
-        return PackedExperts(self.experts, read, replace(self._options, dtype=dtype), device)
+        config = replace(self._options, dtype=dtype).config(self.experts)
+        return PackedExperts(
+            _core.Experts(config, expert_reader(expert), False, self._options.linear(device))
+        )
 
     def _read(self, tensors: Tensors, number: int) -> dict[str, Weights]:
         """This rank's part of an expert's layers, with the down projection last."""
@@ -165,7 +156,7 @@ class Experts(halfbyte.torch.Experts):
             stored = loose_layer(projection.tensors(tensors), self._method, projection.module)
             weights = replace(stored, warned=self._warned).weights()
             with naming(projection.module):
-                check_shape(_shape(weights), stack.shape(role))
+                check_shape(weights.shape, stack.shape(role))
                 check_bias("bias" in projection.members, stack.biased)
             if role == "gate_up_proj" and not stack.interleaved:
                 for half, name in enumerate(PARTS[:2]):
@@ -200,21 +191,15 @@ class Experts(halfbyte.torch.Experts):
         missing_keys.extend(prefix + name for name in self._tensors if prefix + name not in state_dict)
 
 
-def _shape(weights: Weights) -> tuple[int, ...]:
-    if isinstance(weights.matrix, _core.QuantizedMatrix):
-        return weights.matrix.format.out_features, weights.matrix.format.in_features
-    return weights.matrix.shape
-
-
 def _dequantized(weights: Weights) -> torch.Tensor:
     if not isinstance(weights.matrix, _core.QuantizedMatrix):
         return host_copy("weight", weights.matrix).float()
-    options = ExpertsOptions(1, "float").linear(torch.device("cpu"))
+    options = _core.LinearOptions(_core.Device("cpu"), _core.Activations.floating)
     return torch.from_numpy(_linear.Linear(_core.Linear(weights.matrix, None, options)).dequantize())
 
 
 def _bias(weights: Weights) -> torch.Tensor:
-    return torch.zeros(_shape(weights)[0]) if weights.bias is None else host_copy("bias", weights.bias)
+    return torch.zeros(weights.shape[0]) if weights.bias is None else host_copy("bias", weights.bias)
 
 
 def _refuse_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
