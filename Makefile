@@ -60,8 +60,13 @@ else
 WITHOUT_AVX = @echo "Skipped the tests without AVX: they need qemu-user and an x86-64 build without CUDA"
 endif
 
+# Runs the GoogleTest program that follows it in so many shards at once.
+IN_SHARDS = seq 0 $$(($(1) - 1)) | xargs -P $(1) -I{} env GTEST_TOTAL_SHARDS=$(1) GTEST_SHARD_INDEX={} \
+  OMP_WAIT_POLICY=passive
+
+# The references use only one core. A GPU's tests need its memory to themselves.
 test: build-tests .venv/extra-test
-	$(CPP_TESTS) --gtest_brief=1
+	$(call IN_SHARDS,$(if $(filter OFF,$(HALFBYTE_CUDA)),2,1)) $(CPP_TESTS) --gtest_brief=1
 	$(WITHOUT_AVX)
 	PATH="$(BIN):$$PATH" .ci/installed-library $(BUILD)
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -q $(PYTEST_OPTIONS)
@@ -72,8 +77,7 @@ emulate: .venv/ready
 	@"$(BIN)/cmake" -S . -B build/emulated -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DHALFBYTE_TESTS=ON \
 	  -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) -DHALFBYTE_CUDA=EMULATED -DHALFBYTE_CUDA_ARCHITECTURES="80;90a" > /dev/null
 	@"$(BIN)/cmake" --build build/emulated --parallel $(JOBS)
-	seq 0 $$(($(JOBS) - 1)) | xargs -P $(JOBS) -I{} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} \
-	  OMP_WAIT_POLICY=passive build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='$(EMULATED)' \
+	$(call IN_SHARDS,$(JOBS)) build/emulated/tests/cpp/halfbyte_tests --gtest_brief=1 --gtest_filter='$(EMULATED)' \
 	  > build/emulated/tests.log; status=$$?; cat build/emulated/tests.log; exit $$status
 	@grep -q 'PASSED.*[1-9][0-9]* test' build/emulated/tests.log || { echo "No test ran in the emulator" >&2; exit 1; }
 

@@ -37,11 +37,15 @@ if(NOT HALFBYTE_CUDA_TARGETS)
 endif()
 
 # Machine code for each target, and PTX for later cards. sm_90a's PTX runs on nothing else, so it is left out.
+# A build that is only checked may name fewer HALFBYTE_COMMON_KERNEL_TARGETS for the kernels that all cards share.
 set(HALFBYTE_GENCODE "")
 foreach(target IN LISTS HALFBYTE_CUDA_TARGETS)
   if(NOT target MATCHES "^([89][0-9]|1[0-9][0-9]|90a)$")
     message(FATAL_ERROR "halfbyte: HALFBYTE_CUDA_ARCHITECTURES: expected targets from 80 on, such as 80;90a, "
                         "found '${target}'")
+  endif()
+  if(HALFBYTE_COMMON_KERNEL_TARGETS AND NOT target IN_LIST HALFBYTE_COMMON_KERNEL_TARGETS)
+    continue()
   endif()
   list(APPEND HALFBYTE_GENCODE -gencode=arch=compute_${target},code=sm_${target})
   if(NOT target STREQUAL "90a")

@@ -35,6 +35,10 @@ class HalfbyteMoEMethod(FusedMoEMethodBase):
         self._stored, self._name, self._activations = stored, name, activations
         self._receiver = Receiver(name)
         self._activation = _activation(name, layer)
+        if self.moe.is_lora_enabled:
+            raise UnsupportedError(
+                f"{name}: a LoRA on quantized experts is not supported; see --lora-target-modules"
+            )
 
     def create_weights(self, layer: Any, params_dtype: torch.dtype, **sizes: Any) -> None:
         def loader_of(prefix: str, member: str) -> Callable[..., bool]:

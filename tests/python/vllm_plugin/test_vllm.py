@@ -16,10 +16,11 @@ from safetensors.numpy import load_file
 import packers
 
 if importlib.util.find_spec("vllm") is None:
-    pytest.skip("could not import 'vllm': `make .venv/vllm` installs it", allow_module_level=True)
+    pytest.skip("could not import 'vllm': see .ci/vllm.txt", allow_module_level=True)
+pytest.importorskip("peft")
 
 from twin_models import dense_model
-from vllm_models import PROJECTIONS, PROMPT, change_tensors, floats, integers, write_model
+from vllm_models import PROJECTIONS, PROMPT, floats, integers, remove_tensors, write_model
 from vllm_on_cpu import ENVIRONMENT
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -30,41 +31,49 @@ EXACT = {"dtype": "float32", "additional_config": {"halfbyte_activations": "floa
 
 AWQ = integers(packers.awq, group_size=64)
 ACT_ORDER = integers(packers.gptq, bits=3, shuffled=True)
+TWO_BITS = integers(packers.gptq, bits=2)
+
+STACKS = r"experts\.\w+_proj$"
+QWEN2_MOE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 64,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 128,
+}
+
+
+def case(model_type, make, options=TENSOR, **changes):
+    return model_type, make, options, changes
+
 
 # The MLPs' 192 and the experts' 64 inputs are cut in the middle of a group or a block.
 # Qwen3-MoE has three experts and takes two, so with expert parallelism one rank has fewer than that.
 MODELS = {
-    "NVFP4, one rank": ("qwen3_moe", floats("compressed nvfp4"), {}),
-    "2-bit asymmetric GPTQ, one KV head": ("llama", integers(packers.gptq, bits=2), NATIVE),
-    "3-bit act-order GPTQ, quantized head": ("llama", ACT_ORDER, TENSOR),
-    "AWQ, dense keys": ("qwen3", AWQ, TENSOR),
-    "act-order compressed-tensors, stored fused": (
-        "phi3",
-        integers(packers.compressed, shuffled=True),
-        TENSOR,
-    ),
-    "FP8 blocks": ("qwen3_moe", floats("fp8 block"), TENSOR),
-    "FP8 tensors": ("qwen3_moe", floats("fp8 tensor"), PIPELINE),
-    "ModelOpt's NVFP4": ("qwen3_moe", floats("modelopt nvfp4"), EXPERT),
-    "MXFP4 with a shared expert": ("qwen2_moe", floats("compressed mxfp4"), TENSOR),
-    "act-order experts": ("qwen3_moe", ACT_ORDER, TENSOR),
-    "AWQ experts": ("mixtral", AWQ, TENSOR),
-    "gpt-oss, divided": ("gpt_oss", floats("gpt-oss"), TENSOR),
-    "gpt-oss, dealt out": ("gpt_oss", floats("gpt-oss"), EXPERT),
-}
-STACKS = {"pattern": r"experts\.\w+_proj$", "num_local_experts": 4}
-CHANGES = {
-    "2-bit asymmetric GPTQ, one KV head": {"num_key_value_heads": 1},
-    "3-bit act-order GPTQ, quantized head": {"pattern": f"{PROJECTIONS}|lm_head"},
-    "AWQ, dense keys": {"pattern": r"[^k]_proj\.weight"},
-    "MXFP4 with a shared expert": {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 64,
-        "shared_expert_intermediate_size": 128,
-    },
-    "gpt-oss, divided": STACKS,
-    "gpt-oss, dealt out": STACKS,
+    "NVFP4, one rank": case("qwen3_moe", floats("compressed nvfp4"), {}),
+    "2-bit asymmetric GPTQ, one KV head": case("llama", TWO_BITS, NATIVE, num_key_value_heads=1),
+    "3-bit act-order GPTQ, quantized head": case("llama", ACT_ORDER, pattern=f"{PROJECTIONS}|lm_head"),
+    "AWQ, dense keys": case("qwen3", AWQ, pattern=r"[^k]_proj\.weight"),
+    "AWQ, LoRA": case("qwen3", AWQ, TENSOR | {"enable_lora": True}, lora=True),
+    "act-order compressed-tensors, stored fused": case("phi3", integers(packers.compressed, shuffled=True)),
+    "FP8 blocks": case("qwen3_moe", floats("fp8 block")),
+    "FP8 tensors": case("qwen3_moe", floats("fp8 tensor"), PIPELINE),
+    "FP8 stacks, GELU": case("gemma4_text", floats("fp8 block"), pattern=f"{PROJECTIONS}|{STACKS}", **GEMMA4),
+    "ModelOpt's NVFP4": case("qwen3_moe", floats("modelopt nvfp4"), EXPERT),
+    "MXFP4, shared expert": case("qwen2_moe", floats("compressed mxfp4"), **QWEN2_MOE),
+    "act-order experts": case("qwen3_moe", ACT_ORDER),
+    "AWQ experts": case("qwen3_moe", AWQ),
+    "rules for single modules": case("mixtral", TWO_BITS, eight_bits=r".*(k_proj|moe\.experts\.1\.w2)"),
+    "gpt-oss, divided": case("gpt_oss", floats("gpt-oss"), pattern=STACKS, num_local_experts=4),
+    "gpt-oss, dealt out": case("gpt_oss", floats("gpt-oss"), EXPERT, pattern=STACKS, num_local_experts=4),
 }
 
 
@@ -117,8 +126,8 @@ def fixture_runs(fixtures, folder):
 
 
 def format_runs(folder):
-    for number, (name, (model_type, make, options)) in enumerate(MODELS.items()):
-        logprobs = write_model(folder / str(number), model_type, make, **CHANGES.get(name, {}))
+    for number, (name, (model_type, make, options, changes)) in enumerate(MODELS.items()):
+        logprobs = write_model(folder / str(number), model_type, make, **changes)
         run = {"folder": folder / str(number), "prompt": PROMPT[0].tolist(), "options": options | EXACT}
         yield name, run, partial(check_logprobs, logprobs, model_type, options)
 
@@ -130,7 +139,7 @@ def other_runs(folder):
     dense_model().save_pretrained(folder / "dense")
     for name in ("whole", "incomplete"):
         write_model(folder / name, "llama", AWQ)
-    change_tensors(folder / "incomplete", lambda all: {key: all[key] for key in all if "1.mlp.up" not in key})
+    remove_tensors(folder / "incomplete", "1.mlp.up_proj")
 
     yield "not asked for", run("whole", prompt=[]), partial(check_entry, "method", "awq")
     yield "reloading", run("whole", reloads=True), partial(check_entry, "error", "a second time")

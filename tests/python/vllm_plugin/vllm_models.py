@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import peft
 import torch
 from safetensors.numpy import load_file, save_file
 from twin_models import dense_model, logits, token_ids
@@ -28,8 +29,11 @@ def floats(name):
     return lambda outputs, inputs, seed: float_layers.random_layer(name, outputs, inputs, seed)
 
 
-def write_model(folder, model_type, make, pattern=PROJECTIONS, **changes):
-    """Quantizes the tensors that match. Returns the log-probabilities of the prompt's tokens."""
+def write_model(folder, model_type, make, pattern=PROJECTIONS, eight_bits=None, lora=False, **changes):
+    """Quantizes the tensors that match. Returns the log-probabilities of the prompt's tokens.
+
+    A rule in GPTQ's config gives `eight_bits` to the modules that match that.
+    """
     model = dense_model(model_type, **changes)
     model.save_pretrained(folder)
     dense, stored = load_file(folder / "model.safetensors"), {}
@@ -37,15 +41,23 @@ def write_model(folder, model_type, make, pattern=PROJECTIONS, **changes):
         if not re.search(pattern, name):
             stored[name] = weight
         elif weight.ndim == 2:
-            tensors, config, dense[name] = make(*weight.shape, seed)
+            own = integers(packers.gptq, bits=8) if eight_bits and re.match(eight_bits, name) else make
+            tensors, config, dense[name] = own(*weight.shape, seed)
             stored |= packers.flatten({name.removesuffix(".weight"): tensors})
-        else:  # gpt-oss's stacks, which have the inputs first while they are dense.
-            experts = [make(*weight.shape[:0:-1], 100 * seed + number) for number in range(len(weight))]
+        else:  # All experts. gpt-oss has the inputs first while they are dense.
+            axes = (0, 2, 1) if model_type == "gpt_oss" else (0, 1, 2)
+            experts = [make(*each.shape, 100 * seed + n) for n, each in enumerate(weight.transpose(axes))]
             tensors, (config, *_), weights = zip(*experts, strict=True)
-            stored |= {f"{name}_{key}": np.stack([each[key] for each in tensors]) for key in tensors[0]}
-            dense[name] = np.ascontiguousarray(np.stack(weights).transpose(0, 2, 1))
+            for member in tensors[0]:
+                stored[f"{name}_{member}".replace("_weight", "")] = np.stack(
+                    [each[member] for each in tensors]
+                )
+            dense[name] = np.ascontiguousarray(np.stack(weights).transpose(axes))
+    if eight_bits:
+        config = make(32, 128, 0)[1] | {"dynamic": {f"+:{eight_bits}": {"bits": 8}}}
     save_file(dense, folder / "model.safetensors")
     twin = type(model).from_pretrained(folder, attn_implementation="eager")
+    twin = write_lora(folder / "lora", twin) if lora else twin
     expected = logits(twin, PROMPT)[0, :-1].log_softmax(-1)[torch.arange(PROMPT.shape[1] - 1), PROMPT[0, 1:]]
 
     (folder / "model.safetensors").unlink()
@@ -58,6 +70,15 @@ def write_model(folder, model_type, make, pattern=PROJECTIONS, **changes):
     return expected.tolist()
 
 
-def change_tensors(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "changed.safetensors")
-    (folder / "changed.safetensors").replace(folder / "model.safetensors")
+def remove_tensors(folder, part):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    save_file({name: tensors[name] for name in tensors if part not in name}, folder / "model.safetensors")
+
+
+def write_lora(folder, model):
+    """Returns the model with that adapter."""
+    targets = ["q_proj", "v_proj", "down_proj"]
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    tuned.save_pretrained(folder)
+    return tuned.eval()

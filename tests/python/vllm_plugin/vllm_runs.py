@@ -17,6 +17,7 @@ import torch
 import vllm
 import vllm_on_cpu
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 from vllm.v1.executor import multiproc_executor
 
 from halfbyte.torch._experts import PackedExperts
@@ -78,7 +79,8 @@ def run(folder, prompt, options, new_tokens=1, reloads=False):
         sampling = vllm.SamplingParams(
             temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, prompt_logprobs=0
         )
-        (result,) = model.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+        lora = LoRARequest("lora", 1, f"{folder}/lora") if options.get("enable_lora") else None
+        (result,) = model.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False, lora_request=lora)
         found = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
         return {
             "tokens": list(result.outputs[0].token_ids),
