@@ -1,12 +1,13 @@
 """What a checkpoint's headers and configs say about the modules that vLLM asks for by its own names."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte._formats import Weights, read_json
 from halfbyte._formats.config import find_sources, parse_method, refuse_features_elsewhere
 from halfbyte._formats.files import naming
@@ -82,7 +83,8 @@ class StoredModel:
         types = dict.fromkeys(("qweight", "weight_packed", "weight"), usual)
         for module in modules:
             if not module.members:
-                types = dict.fromkeys(tensor_names(self.method, module.name), usual) | types
+                with suppress(CheckpointError):  # The config has no scheme for a module that is dense.
+                    types = dict.fromkeys(tensor_names(self.method, module.name), usual) | types
             types |= {member: getattr(torch, dtype, usual) for member, dtype in module.members.items()}
         return types
 

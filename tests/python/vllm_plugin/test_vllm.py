@@ -64,7 +64,7 @@ MODELS = {
     "AWQ, dense keys": case("qwen3", AWQ, pattern=r"[^k]_proj\.weight"),
     "AWQ, LoRA": case("qwen3", AWQ, TENSOR | {"enable_lora": True}, lora=True),
     "act-order compressed-tensors, stored fused": case("phi3", integers(packers.compressed, shuffled=True)),
-    "FP8 blocks": case("qwen3_moe", floats("fp8 block")),
+    "FP8 blocks, routers too": case("qwen3_moe", floats("fp8 block"), pattern=r"(_proj|gate)\.weight"),
     "FP8 tensors": case("qwen3_moe", floats("fp8 tensor"), PIPELINE),
     "FP8 stacks, GELU": case("gemma4_text", floats("fp8 block"), pattern=f"{PROJECTIONS}|{STACKS}", **GEMMA4),
     "ModelOpt's NVFP4": case("qwen3_moe", floats("modelopt nvfp4"), EXPERT),
@@ -139,11 +139,18 @@ def other_runs(folder):
     dense_model().save_pretrained(folder / "dense")
     for name in ("whole", "incomplete"):
         write_model(folder / name, "llama", AWQ)
+    write_model(folder / "embedding", "qwen3", AWQ, pattern="embed_tokens")
     remove_tensors(folder / "incomplete", "1.mlp.up_proj")
 
     yield "not asked for", run("whole", prompt=[]), partial(check_entry, "method", "awq")
     yield "reloading", run("whole", reloads=True), partial(check_entry, "error", "a second time")
     yield "dense", run("dense"), partial(check_entry, "error", "expected a quantized checkpoint")
+    yield "embedding", run("embedding"), partial(check_entry, "error", "a quantized embedding is not")
+    yield (
+        "dummy",
+        run("whole", options={"load_format": "dummy"}),
+        partial(check_entry, "error", "are missing"),
+    )
     yield "incomplete", run("incomplete"), partial(check_entry, "error", "gate_up_proj: some of its weights")
 
 
