@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <variant>
 
@@ -26,8 +27,10 @@ using namespace nb::literals;
 using CodeFields = std::tuple<CodeType, nb::object, nb::object, nb::object>;
 using HeadFields = std::tuple<nb::object, nb::object, float, nb::object, nb::object>;
 using AttentionFields = std::tuple<std::optional<std::int64_t>, float, nb::object>;
-using NextLayer = std::tuple<const SvdqLinear*, nb::object>;  // With the array for y, if there is one.
-using StageFields = std::variant<std::monostate, NextLayer, HeadFields, AttentionFields>;
+using NextLayer = const SvdqLinear*;
+using NormFields = std::tuple<nb::object, nb::object, float>;
+using ResidualFields = std::tuple<nb::object, nb::object>;
+using StageFields = std::variant<std::monostate, NextLayer, HeadFields, AttentionFields, ResidualFields>;
 
 ActivationCodes given_codes(Call& call, const CodeFields& fields) {
   const auto& [type, codes, scales, low_rank] = fields;
@@ -48,11 +51,28 @@ ActivationQuantizer quantizer_of(const SvdqLinear& layer) {
   return *quantizer;
 }
 
+/// [..., width] as one row for each batch item.
+TensorView item_rows(Call& call, std::string_view name, nb::handle array) {
+  return call.flatten(name, array, Access::read, kFloats, 1).matrix;
+}
+
+AdaptiveNorm norm_of(Call& call, const std::optional<NormFields>& fields) {
+  if (!fields) return {};
+  const auto& [scale, shift, epsilon] = *fields;
+  return {item_rows(call, "scale", scale), item_rows(call, "shift", shift), epsilon};
+}
+
+Epilogue gated_residual(Call& call, const ResidualFields& fields, std::int64_t width) {
+  const auto& [residual, gate] = fields;
+  return {.residual = call.input("residual", residual, width),
+          .residual_gate = item_rows(call, "gate", gate)};
+}
+
 Epilogue epilogue_of(Call& call, const SvdqLinear& layer, Nonlinearity nonlinearity,
                      const StageFields& stage) {
   Epilogue epilogue{nonlinearity};
   if (const auto* fields = std::get_if<NextLayer>(&stage)) {
-    const SvdqLinear& next = *std::get<0>(*fields);
+    const SvdqLinear& next = **fields;
     if (next.in_features() != layer.out_features() || next.device() != layer.device()) {
       fail("layer: expected an SvdqLinear with ", layer.out_features(), " inputs on ",
            to_string(layer.device()), ", found one with ", next.in_features(), " on ",
@@ -71,34 +91,45 @@ Epilogue epilogue_of(Call& call, const SvdqLinear& layer, Nonlinearity nonlinear
     epilogue.stage =
         LinearAttention{tokens.value_or(leading.empty() ? 1 : std::max<std::int64_t>(leading.back(), 1)),
                         epsilon, call.tensor("sums", sums, Access::write)};
+  } else if (const auto* residual = std::get_if<ResidualFields>(&stage)) {
+    epilogue = gated_residual(call, *residual, layer.out_features());
+    epilogue.nonlinearity = nonlinearity;
   }
   return epilogue;
 }
 
-/// `codes` take the place of `x`.
+/// `codes` take the place of `x`. With an array `out`, and before a next layer, y is not among the results.
 Results run(const SvdqLinear& layer, nb::handle converter, nb::handle x,
-            const std::optional<CodeFields>& codes, Nonlinearity nonlinearity, const StageFields& stage,
-            std::optional<DType> dtype) {
+            const std::optional<CodeFields>& codes, const std::optional<NormFields>& norm_fields,
+            Nonlinearity nonlinearity, const StageFields& stage, nb::handle out, std::optional<DType> dtype) {
   Call call(converter, layer.device());
   const ActivationCodes coded = codes ? given_codes(call, *codes) : ActivationCodes{};
   const TensorView input = codes ? coded.codes : call.input("x", x, layer.in_features());
+  if (codes && norm_fields) fail("norm: expected None for codes, found an adaptive norm");
+  const AdaptiveNorm norm = norm_of(call, norm_fields);
   const Epilogue epilogue = epilogue_of(call, layer, nonlinearity, stage);
-  const auto* next = std::get_if<NextLayer>(&stage);
-  const TensorView y = next != nullptr ? call.rows("y", std::get<1>(*next), Access::write)
-                                       : call.result_rows(dtype.value_or(codes ? layer.dtype() : input.dtype),
-                                                          layer.output_width(epilogue));
-  return call.run(layer.workspace_bytes(input.shape[0], epilogue), [&](Stream stream, Workspace workspace) {
-    if (codes) return layer.run(coded, y, epilogue, stream, workspace);
-    layer.run(input, y, epilogue, stream, workspace);
-  });
+  const bool given = !out.is_none() || std::holds_alternative<NextLayer>(stage);
+  const TensorView y = given ? call.rows("y", out, Access::write)
+                             : call.result_rows(dtype.value_or(codes ? layer.dtype() : input.dtype),
+                                                layer.output_width(epilogue));
+  return call.run(layer.workspace_bytes(input.shape[0], epilogue, norm),
+                  [&](Stream stream, Workspace workspace) {
+                    if (codes) return layer.run(coded, y, epilogue, stream, workspace);
+                    layer.run(input, y, epilogue, stream, workspace, norm);
+                  });
 }
 
-Results run_mlp(const SvdqMlp& mlp, nb::handle converter, nb::handle x) {
+Results run_mlp(const SvdqMlp& mlp, nb::handle converter, nb::handle x,
+                const std::optional<NormFields>& norm_fields, const std::optional<ResidualFields>& residual) {
   Call call(converter, mlp.fc1().device());
   const TensorView input = call.input("x", x, mlp.fc1().in_features());
-  const TensorView y = call.result_rows(input.dtype, mlp.fc2().out_features());
-  return call.run(mlp.workspace_bytes(input.shape[0]),
-                  [&](Stream stream, Workspace workspace) { mlp.run(input, y, stream, workspace); });
+  const std::int64_t width = mlp.fc2().out_features();
+  const AdaptiveNorm norm = norm_of(call, norm_fields);
+  const Epilogue last = residual ? gated_residual(call, *residual, width) : Epilogue{};
+  const TensorView y = call.result_rows(input.dtype, width);
+  return call.run(mlp.workspace_bytes(input.shape[0], norm), [&](Stream stream, Workspace workspace) {
+    mlp.run(input, y, stream, workspace, norm, last.residual, last.residual_gate);
+  });
 }
 
 Results quantize_input(Call& call, const TensorView& x, const ActivationQuantizer& quantizer) {
@@ -196,8 +227,8 @@ SvdqWeights svdquant(nb::handle weight, nb::handle bias, nb::handle samples, con
 void bind_layer(nb::module_& module) {
   nb::class_<SvdqLinear>(module, "SvdqLinear")
       .def(nb::init<const SvdqWeights&, const LinearOptions&>(), "weights"_a, "options"_a, WithoutGil())
-      .def("run", run, "call"_a, "x"_a.none(), "codes"_a.none(), "nonlinearity"_a, "stage"_a.none(),
-           "dtype"_a.none())
+      .def("run", run, "call"_a, "x"_a.none(), "codes"_a.none(), "norm"_a.none(), "nonlinearity"_a,
+           "stage"_a.none(), "out"_a.none(), "dtype"_a.none())
       .def("quantize", quantize_for, "call"_a, "x"_a.none())
       .def("with_lora", with_lora, "name"_a, "down"_a, "up"_a, "strength"_a)
       .def("without_lora", &SvdqLinear::without_lora, "name"_a, WithoutGil())
@@ -222,7 +253,7 @@ void bind_layer(nb::module_& module) {
 
   nb::class_<SvdqMlp>(module, "SvdqMlp")
       .def(nb::init<SvdqLinear, SvdqLinear>(), "fc1"_a, "fc2"_a)
-      .def("run", run_mlp, "call"_a, "x"_a.none());
+      .def("run", run_mlp, "call"_a, "x"_a.none(), "norm"_a.none(), "residual"_a.none());
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "halfbyte/activation_codes.h"
+#include "halfbyte/adaptive_norm.h"
 #include "halfbyte/epilogue.h"
 #include "halfbyte/linear.h"
 #include "halfbyte/svdq_weights.h"
@@ -37,7 +38,7 @@ class SvdqLinear {
   /// device and may have any row stride. On a GPU it is queued on `stream` and can be captured in a graph.
   /// A call that needs a workspace and is given none takes one from the stream-ordered allocator.
   void run(const TensorView& x, const TensorView& y, const Epilogue& epilogue = {}, Stream stream = {},
-           Workspace workspace = {}) const;
+           Workspace workspace = {}, const AdaptiveNorm& norm = {}) const;
 
   /// The same, for rows that `quantizer` has been applied to.
   void run(const ActivationCodes& x, const TensorView& y, const Epilogue& epilogue = {}, Stream stream = {},
@@ -47,8 +48,10 @@ class SvdqLinear {
   /// the layer.
   std::optional<ActivationQuantizer> quantizer() const;
 
-  /// Enough workspace for any call of up to `rows` rows with such an epilogue, of which only shapes are read.
-  std::size_t workspace_bytes(std::int64_t rows, const Epilogue& epilogue = {}) const;
+  /// Enough workspace for any call of up to `rows` rows with such an epilogue and norm. Only their shapes are
+  /// read.
+  std::size_t workspace_bytes(std::int64_t rows, const Epilogue& epilogue = {},
+                              const AdaptiveNorm& norm = {}) const;
 
   /// The columns of y: N, or fewer after a GLU or linear attention.
   std::int64_t output_width(const Epilogue& epilogue) const;
@@ -104,9 +107,12 @@ class SvdqMlp {
  public:
   SvdqMlp(SvdqLinear fc1, SvdqLinear fc2);
 
-  /// As `SvdqLinear::run`.
-  void run(const TensorView& x, const TensorView& y, Stream stream = {}, Workspace workspace = {}) const;
-  std::size_t workspace_bytes(std::int64_t rows) const;
+  /// As `SvdqLinear::run`. `norm` goes before fc1. `residual` and `residual_gate` are those of fc2's
+  /// epilogue.
+  void run(const TensorView& x, const TensorView& y, Stream stream = {}, Workspace workspace = {},
+           const AdaptiveNorm& norm = {}, const TensorView& residual = {},
+           const TensorView& residual_gate = {}) const;
+  std::size_t workspace_bytes(std::int64_t rows, const AdaptiveNorm& norm = {}) const;
 
   const SvdqLinear& fc1() const { return fc1_; }
   const SvdqLinear& fc2() const { return fc2_; }

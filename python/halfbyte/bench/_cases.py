@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from halfbyte._errors import ArgumentError
-from halfbyte.bench import _attention, _experts, _recurrence, _svdq, _vecquant
+from halfbyte.bench import _attention, _experts, _image_step, _recurrence, _svdq, _vecquant
 from halfbyte.bench._published import GPT_OSS_20B, QWEN35_27B, Published
 from halfbyte.bench._rwkv_model import RWKV_0B4, RWKV_1B5, RWKV_7B, Rwkv
 
@@ -97,11 +97,12 @@ class ServeCase:
     long_prompt: int = 0
 
 
-# One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
-# `value`, any `baselines` by name, and any other facts.
+# One call of an operator, in microseconds, or an image model's step. Its `measure` checks and times halfbyte,
+# in a worker, and returns `value`, any `baselines` by name, and any other facts; or else why it is `skipped`.
 OperatorCase = (
     _attention.AttentionCase
     | _experts.ExpertsCase
+    | _image_step.StepCase
     | _recurrence.DeltaCase
     | _svdq.SvdqCase
     | _vecquant.VecquantCase
@@ -174,6 +175,7 @@ def _gpu_cases() -> Iterator[Case]:
     yield from _attention.gpu_cases()
     yield _vecquant.GPU_CASE
     yield from _svdq.gpu_cases()
+    yield _image_step.GPU_CASE
 
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)

@@ -63,9 +63,31 @@ def _int8_seconds(device: str, rotation_bytes: int, rows: int, gemm: Gemm) -> fl
     return _peer_layers.seconds_per_call(device, [partial(torch._int_mm, x, weight) for weight in weights])
 
 
+def _fp8_seconds(device: str, rotation_bytes: int, rows: int, gemm: Gemm) -> float:
+    """The GEMM alone, with one scale for each tensor and the tensor cores' own sums, which is its fastest."""
+
+    def random(count: int) -> torch.Tensor:
+        return torch.randn(count, gemm.in_features, device=device).to(torch.float8_e4m3fn)
+
+    copies = _core.copies_to_pass(gemm.out_features * gemm.in_features, rotation_bytes)
+    x, weights, one = (
+        random(rows),
+        [random(gemm.out_features).t() for _ in range(copies)],
+        torch.ones((), device=device),
+    )
+    calls = [
+        partial(torch._scaled_mm, x, weight, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        for weight in weights
+    ]
+    _peer_layers.check_result(calls[0]()[-8:], x[-8:].float() @ weights[0].float())
+    return _peer_layers.seconds_per_call(device, calls)
+
+
 def seconds(name: str, target: Target, case: SvdqCase, gemm: Gemm) -> float:
     if name == "torch-ending":
         return _epilogue_seconds(target.device, case, gemm)
+    if name == "cublas-fp8":
+        return _fp8_seconds(target.device, target.rotation_bytes, case.rows, gemm)
     if name == "cublas-int8":
         return _int8_seconds(target.device, target.rotation_bytes, case.rows, gemm)
     matrix = Matrix(gemm.name, gemm.out_features, gemm.in_features)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from halfbyte.bench._attention import AttentionCase
 from halfbyte.bench._cases import LinearCase, Matrix, OperatorCase
 from halfbyte.bench._experts import ExpertsCase
+from halfbyte.bench._image_step import StepCase
 from halfbyte.bench._own import Target
 from halfbyte.bench._recurrence import DeltaCase
 from halfbyte.bench._svdq import SvdqCase
@@ -30,6 +31,8 @@ PEERS = {
     "fla": Peer("fla-core", "fla", "fla-core", patience=4),  # Its first call compiles and tunes many kernels.
     "cublas-bf16": Peer("cuBLAS bf16"),
     "cublas-int8": Peer("cuBLAS int8"),
+    "cublas-fp8": Peer("cuBLAS FP8"),
+    "diffusers": Peer("diffusers bf16, compiled", "diffusers", "diffusers", patience=4),
     "torch-ending": Peer("PyTorch's epilogue"),
 }
 
@@ -69,7 +72,11 @@ def time_product(name: str, target: Target, matrix: Matrix, rows: int, dtype: st
 
 
 def time_operator(name: str, target: Target, case: OperatorCase) -> float:
-    """Microseconds."""
+    """In the case's unit."""
+    if isinstance(case, StepCase):
+        from halfbyte.bench import _peer_flux
+
+        return _peer_flux.checked_milliseconds(target.device, case)
     from halfbyte.bench import _peer_attention, _peer_experts, _peer_recurrence, _peer_svdq
 
     if isinstance(case, AttentionCase):

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from halfbyte._errors import Error
 from halfbyte.bench import _own, _peers
 from halfbyte.bench._cases import Case, LinearCase, Matrix, ModelCase, OperatorCase, ServeCase
+from halfbyte.bench._image_step import StepCase
 from halfbyte.bench._report import Record, all_cases, total
 from halfbyte.bench._worker import Worker, WorkerError
 
@@ -50,6 +51,9 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
         own_run = _OwnRun(worker, settings, report)
 
         def enter(case: Case, record: Record) -> None:
+            if "skipped" in record:
+                report["notes"].append(f"{case.name} was not timed: {record['skipped']}")
+                return
             report["cases" if "value" in record else "incomplete"][case.name] = record
             on_result(case.name)
 
@@ -134,7 +138,7 @@ class _OwnRun:
         return record
 
     def _operator(self, case: OperatorCase) -> Record:
-        record: Record = {"unit": "us", "baselines": {}}
+        record: Record = {"unit": "ms" if isinstance(case, StepCase) else "us", "baselines": {}}
         with _recorded(self._report, case.name):
             limit, target = self._settings.set_up_limit, self._settings.target
             record |= self._worker.call(limit, case.measure, target.device, target.rotation_bytes)
@@ -198,7 +202,8 @@ class _PeerRun:
         linear = [case for case in cases if isinstance(case, LinearCase)]
         self.worker.call(limit, _peers.prepare, self.name, target, linear)
         for case in cases:
-            record = all_cases(self.report)[case.name]
+            if (record := all_cases(self.report).get(case.name)) is None:  # It was skipped.
+                continue
             with _recorded(self.report, f"{self.name} {case.name}"):
                 if isinstance(case, OperatorCase):
                     arguments = (self.name, target, case)

@@ -92,7 +92,8 @@ def svdq(activations: str) -> Scheme:
 
 def gpu_cases() -> Iterator[SvdqCase]:
     rows = 4608
-    for scheme in (svdq("fp8"), svdq("int4"), svdq("float")):
+    yield SvdqCase("svdq.fp8.flux", svdq("fp8"), FLUX, rows, peers=("cublas-bf16", "cublas-fp8"))
+    for scheme in (svdq("int4"), svdq("float")):
         yield SvdqCase(f"{scheme.name}.flux", scheme, FLUX, rows, peers=("cublas-bf16",))
     yield SvdqCase("w8a8.flux", W8A8, FLUX, rows, peers=("cublas-bf16", "cublas-int8"))
 

@@ -10,7 +10,18 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn import functional
 
 from halfbyte._errors import UnsupportedError
-from halfbyte.diffusers._stages import EPSILON, HEAD_SIZE, finite, mlp, modulated, rotated_heads
+from halfbyte.diffusers._stages import (
+    EPSILON,
+    HEAD_SIZE,
+    Stream,
+    finite,
+    gated_residual,
+    joint_heads,
+    mlp,
+    modulations,
+)
+from halfbyte.svdq import AdaptiveNorm, GatedResidual
+from halfbyte.torch._library import needs_dispatcher
 
 
 class RotaryTable(torch.nn.Module):
@@ -26,21 +37,20 @@ class RotaryTable(torch.nn.Module):
 
 
 class Modulation(torch.nn.Module):
-    """Gives [batch, 1, width] each: a shift, a scale that includes its 1, and a gate, once or twice."""
+    """Gives the norm and the gate of each of a block's branches."""
 
-    def __init__(self, chunks: int) -> None:
+    def __init__(self, branches: int) -> None:
         super().__init__()
-        self._chunks = chunks
+        self._branches = branches
 
-    def forward(self, temb: torch.Tensor) -> Any:
-        values = self.linear(functional.silu(temb)).unflatten(-1, (1, -1, self._chunks))
-        return values.movedim(-1, 0).contiguous().unbind()
+    def forward(self, temb: torch.Tensor) -> list[tuple[AdaptiveNorm, torch.Tensor]]:
+        return modulations(self.linear(functional.silu(temb)), self._branches)
 
 
 class DoubleBlock(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm1, self.norm1_context = Modulation(6), Modulation(6)
+        self.norm1, self.norm1_context = Modulation(2), Modulation(2)
         self.norm_q, self.norm_k, self.norm_added_q, self.norm_added_k = (_head_norm() for _ in range(4))
 
     def forward(
@@ -53,30 +63,29 @@ class DoubleBlock(torch.nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         text, image = encoder_hidden_states, hidden_states
         tokens = [text.shape[1], image.shape[1]]
-        text_mod, image_mod = self.norm1_context(temb), self.norm1(temb)
+        (text_norm, text_gate), (text_mlp_norm, text_mlp_gate) = self.norm1_context(temb)
+        (image_norm, image_gate), (image_mlp_norm, image_mlp_gate) = self.norm1(temb)
         text_rotary, image_rotary = image_rotary_emb.split(tokens)
-        text_norms, image_norms = (self.norm_added_q, self.norm_added_k), (self.norm_q, self.norm_k)
-        text_qkv = rotated_heads(
-            self.qkv_proj_context, modulated(text, *text_mod[:2]), text_norms, text_rotary
+        heads = joint_heads(
+            Stream(
+                text, text_norm, self.qkv_proj_context, (self.norm_added_q, self.norm_added_k), text_rotary
+            ),
+            Stream(image, image_norm, self.qkv_proj, (self.norm_q, self.norm_k), image_rotary),
         )
-        image_qkv = rotated_heads(self.qkv_proj, modulated(image, *image_mod[:2]), image_norms, image_rotary)
-        attended = _attend(torch.cat((text_qkv, image_qkv), dim=1), joint_attention_kwargs).split(
-            tokens, dim=1
-        )
-        text = torch.addcmul(text, text_mod[2], self.out_proj_context(attended[0]))
-        image = torch.addcmul(image, image_mod[2], self.out_proj(attended[1]))
+        attended = _attend(heads, joint_attention_kwargs).split(tokens, dim=1)
+        text = gated_residual(self.out_proj_context, attended[0], GatedResidual(text, text_gate))
+        image = gated_residual(self.out_proj, attended[1], GatedResidual(image, image_gate))
 
-        text_mlp = mlp(self.mlp_context_fc1, self.mlp_context_fc2, modulated(text, *text_mod[3:5]))
-        image_mlp = mlp(self.mlp_fc1, self.mlp_fc2, modulated(image, *image_mod[3:5]))
-        return finite(torch.addcmul(text, text_mod[5], text_mlp)), torch.addcmul(
-            image, image_mod[5], image_mlp
-        )
+        text_layers, image_layers = (self.mlp_context_fc1, self.mlp_context_fc2), (self.mlp_fc1, self.mlp_fc2)
+        text = mlp(*text_layers, text, text_mlp_norm, GatedResidual(text, text_mlp_gate))
+        image = mlp(*image_layers, image, image_mlp_norm, GatedResidual(image, image_mlp_gate))
+        return finite(text), image
 
 
 class SingleBlock(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm = Modulation(3)
+        self.norm = Modulation(1)
         self.norm_q, self.norm_k = _head_norm(), _head_norm()
 
     def forward(
@@ -87,12 +96,11 @@ class SingleBlock(torch.nn.Module):
         image_rotary_emb: torch.Tensor,
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        x = torch.cat((encoder_hidden_states, hidden_states), dim=1)
-        shift, scale, gate = self.norm(temb)
-        normed = modulated(x, shift, scale)
-        qkv = rotated_heads(self.qkv_proj, normed, (self.norm_q, self.norm_k), image_rotary_emb)
-        update = self.out_proj(_attend(qkv, joint_attention_kwargs)) + mlp(self.mlp_fc1, self.mlp_fc2, normed)
-        x = finite(torch.addcmul(x, gate, update))
+        x = _joined(encoder_hidden_states, hidden_states)
+        ((norm, gate),) = self.norm(temb)
+        heads = joint_heads(Stream(x, norm, self.qkv_proj, (self.norm_q, self.norm_k), image_rotary_emb))
+        y = gated_residual(self.out_proj, _attend(heads, joint_attention_kwargs), GatedResidual(x, gate))
+        x = finite(mlp(self.mlp_fc1, self.mlp_fc2, x, norm, GatedResidual(y, gate)))
         text_tokens = encoder_hidden_states.shape[1]
         return x[:, :text_tokens], x[:, text_tokens:]
 
@@ -102,9 +110,24 @@ def _head_norm() -> torch.nn.Module:
     return torch.nn.RMSNorm(HEAD_SIZE, EPSILON)
 
 
-def _attend(qkv: torch.Tensor, options: dict[str, Any] | None) -> torch.Tensor:
+def _joined(text: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
+    """Their concatenation, which needs no copy if they are still the two parts that a single block gave."""
+    if needs_dispatcher(text) or needs_dispatcher(image):
+        return torch.cat((text, image), dim=1)
+    batch, text_tokens, width = text.shape
+    tokens = text_tokens + image.shape[1]
+    strides = (tokens * width, width, 1)
+    adjacent = (
+        text.untyped_storage().data_ptr() == image.untyped_storage().data_ptr()
+        and image.storage_offset() == text.storage_offset() + text_tokens * width
+        and text.stride() == image.stride() == strides
+        and image.shape[::2] == (batch, width)
+    )
+    return text.as_strided((batch, tokens, width), strides) if adjacent else torch.cat((text, image), dim=1)
+
+
+def _attend(heads: tuple[torch.Tensor, ...], options: dict[str, Any] | None) -> torch.Tensor:
     options = options or {}
     if others := [name for name in options if name != "attention_mask"]:
         raise UnsupportedError(f"joint_attention_kwargs: {', '.join(others)} is not supported")
-    heads = qkv.unflatten(-1, (3, -1, HEAD_SIZE)).unbind(2)
     return dispatch_attention_fn(*heads, attn_mask=options.get("attention_mask")).flatten(2)

@@ -1,9 +1,12 @@
-"""A layer and what follows it: in one kernel, or in steps where a LoRA beside the layer comes between."""
+"""A layer and what surrounds it: in its own kernels, or in steps if a LoRA runs beside the layer."""
+
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
 from halfbyte.diffusers._side_loras import has_side_loras
+from halfbyte.svdq import AdaptiveNorm, GatedResidual
 from halfbyte.torch import SvdqLinear
 
 HEAD_SIZE = 128
@@ -11,21 +14,42 @@ LINEAR_HEAD_SIZE = 32
 EPSILON = 1e-6
 
 
-def rotated_heads(
-    layer: SvdqLinear, x: torch.Tensor, norms: tuple[torch.nn.Module, torch.nn.Module], rotary: torch.Tensor
-) -> torch.Tensor:
-    """As `halfbyte.svdq.RotatedHeads`, with the weights of the norms of Q and K."""
+class Stream(NamedTuple):
+    """Some of the tokens that attend to each other, and what makes their queries, keys and values."""
+
+    x: torch.Tensor
+    norm: AdaptiveNorm | None
+    layer: SvdqLinear
+    head_norms: tuple[torch.nn.Module, torch.nn.Module]
+    rotary: torch.Tensor
+
+
+def joint_heads(*streams: Stream) -> tuple[torch.Tensor, ...]:
+    """Q, K and V, each [batch, tokens, heads, 128], with the tokens of one stream after another's."""
+    first, tokens = streams[0], [stream.x.shape[1] for stream in streams]
+    qkv = first.x.new_empty(len(first.x), sum(tokens), first.layer.out_features)
+    for index, stream in enumerate(streams):
+        _rotated_heads(stream, qkv.narrow(1, sum(tokens[:index]), tokens[index]))
+    heads: tuple[torch.Tensor, ...] = qkv.unflatten(-1, (3, -1, HEAD_SIZE)).unbind(2)
+    return heads
+
+
+def _rotated_heads(stream: Stream, out: torch.Tensor) -> None:
+    x, norm, layer, head_norms, rotary = stream
     if not has_side_loras(layer):
-        return layer.rotated_heads(x, norms[0].weight, norms[1].weight, rotary, EPSILON)
-    *heads, values = layer(x).unflatten(-1, (3, -1, HEAD_SIZE)).unbind(-3)
+        layer.rotated_heads(
+            x, head_norms[0].weight, head_norms[1].weight, rotary, EPSILON, norm=norm, out=out
+        )
+        return
+    *heads, values = layer(_normed(x, norm)).unflatten(-1, (3, -1, HEAD_SIZE)).unbind(-3)
     sines, cosines = rotary[:, None].unbind(-1)
     rotated = []
-    for head, norm in zip(heads, norms, strict=True):
-        normed = functional.rms_norm(head.float(), (HEAD_SIZE,), norm.weight.float(), EPSILON)
+    for head, head_norm in zip(heads, head_norms, strict=True):
+        normed = functional.rms_norm(head.float(), (HEAD_SIZE,), head_norm.weight.float(), EPSILON)
         even, odd = normed[..., 0::2], normed[..., 1::2]
         pairs = torch.stack((even * cosines - odd * sines, even * sines + odd * cosines), dim=-1)
         rotated.append(pairs.flatten(-2).to(x.dtype))
-    return torch.stack((*rotated, values), dim=-3).flatten(-3)
+    out.copy_(torch.stack((*rotated, values), dim=-3).flatten(-3))
 
 
 def linear_attention(layer: SvdqLinear, x: torch.Tensor) -> torch.Tensor:
@@ -39,10 +63,37 @@ def linear_attention(layer: SvdqLinear, x: torch.Tensor) -> torch.Tensor:
     return (queries @ (keys.mT @ values) / weights).transpose(1, 2).flatten(2).to(x.dtype)
 
 
-def mlp(first: SvdqLinear, second: SvdqLinear, x: torch.Tensor) -> torch.Tensor:
+def gated_residual(layer: SvdqLinear, x: torch.Tensor, stage: GatedResidual | None) -> torch.Tensor:
+    if stage is None:
+        return layer(x)
+    if has_side_loras(layer):
+        return torch.addcmul(stage.residual, stage.gate, layer(x))
+    return layer.gated_residual(x, stage.residual, stage.gate)
+
+
+def mlp(
+    first: SvdqLinear,
+    second: SvdqLinear,
+    x: torch.Tensor,
+    norm: AdaptiveNorm | None,
+    stage: GatedResidual | None,
+) -> torch.Tensor:
     if has_side_loras(first) or has_side_loras(second):
-        return second(functional.gelu(first(x), approximate="tanh"))
-    return first.mlp(x, second)
+        return gated_residual(second, functional.gelu(first(_normed(x, norm)), approximate="tanh"), stage)
+    return first.mlp(x, second, norm=norm, stage=stage)
+
+
+def modulations(values: torch.Tensor, count: int) -> list[tuple[AdaptiveNorm, torch.Tensor]]:
+    """The norm and the gate of each of `count` branches, from the outputs of a file's modulation layer.
+
+    That interleaves a shift, a scale that includes its 1, and a gate for each. They become [batch, 1, width].
+    """
+    parts = values.unflatten(-1, (1, -1, 3 * count)).movedim(-1, 0).contiguous().unbind()
+    return [(AdaptiveNorm(parts[i + 1], parts[i], EPSILON), parts[i + 2]) for i in range(0, 3 * count, 3)]
+
+
+def _normed(x: torch.Tensor, norm: AdaptiveNorm | None) -> torch.Tensor:
+    return x if norm is None else modulated(x, norm.shift, norm.scale, norm.epsilon)
 
 
 def silu(layer: SvdqLinear, x: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,13 @@
 from halfbyte.svdq._codes import ActivationCodes, quantize_activations
 from halfbyte.svdq._linear import Requantization, SvdqLinear
 from halfbyte.svdq._mlp import SvdqMlp
-from halfbyte.svdq._stages import LinearAttention, RotatedHeads
+from halfbyte.svdq._stages import AdaptiveNorm, GatedResidual, LinearAttention, RotatedHeads
 from halfbyte.svdq._weights import quantize_layer, quantize_weights
 
 __all__ = [
     "ActivationCodes",
+    "AdaptiveNorm",
+    "GatedResidual",
     "LinearAttention",
     "Requantization",
     "RotatedHeads",

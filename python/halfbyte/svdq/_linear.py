@@ -16,7 +16,7 @@ from halfbyte._errors import ArgumentError
 from halfbyte._formats.nunchaku import SvdqTensors, known_shift, read_svdq, write_svdq
 from halfbyte._linear import Layer
 from halfbyte.svdq._codes import CODE_TYPES, ActivationCodes
-from halfbyte.svdq._stages import LinearAttention, RotatedHeads
+from halfbyte.svdq._stages import AdaptiveNorm, GatedResidual, LinearAttention, RotatedHeads, norm_fields
 
 _NONLINEARITIES = {name: _core.Nonlinearity[name] for name in ("gelu", "silu", "glu")}
 
@@ -92,8 +92,9 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
         self,
         x: Any,
         *,
+        norm: AdaptiveNorm | None = None,
         nonlinearity: str | None = None,
-        stage: Requantization | RotatedHeads | LinearAttention | None = None,
+        stage: Requantization | RotatedHeads | LinearAttention | GatedResidual | None = None,
         dtype: object = None,
         stream: object = None,
     ) -> Any:
@@ -101,6 +102,7 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
 
         Args:
             x: An array, or `ActivationCodes` from `quantize`.
+            norm: What happens to `x` first.
             nonlinearity: "gelu" (the tanh form), "silu", or "glu", which is `y[0::2] * gelu(y[1::2])`.
             stage: What follows the nonlinearity, in the same kernel.
             dtype: The result's type. By default it is that of `x`, and for codes the layer's.
@@ -111,14 +113,18 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
         fields = None if stage is None else _stage_fields(stage)
         if dtype is not None and isinstance(stage, Requantization):
             raise ArgumentError(f"dtype: expected None, as the result is codes, found {dtype!r}")
+        y = stage.y if isinstance(stage, Requantization | RotatedHeads) else None
+        if dtype is not None and y is not None:
+            raise ArgumentError(f"dtype: expected None, as the result is the stage's y, found {dtype!r}")
+        result_type = None if dtype is None else float_type(dtype)
         codes = None
         if isinstance(x, ActivationCodes):
             x, codes = x.codes, (choice("type", x.type, CODE_TYPES), x.codes, x.scales, x.low_rank)
         with Call(x, stream) as call:
-            results = self._packed.run(
-                call, x, codes, function, fields, None if dtype is None else float_type(dtype)
-            )
-        return stage.layer._codes(results) if isinstance(stage, Requantization) else results[0]
+            results = self._packed.run(call, x, codes, norm_fields(norm), function, fields, y, result_type)
+        if isinstance(stage, Requantization):
+            return stage.layer._codes(results)
+        return results[0] if y is None else y
 
     def quantize(self, x: Any, *, stream: object = None) -> ActivationCodes:
         """The first half of a call: smooths, quantizes and projects `x` as this layer does."""
@@ -210,11 +216,13 @@ def _stage_fields(stage: object) -> Any:
     if isinstance(stage, LinearAttention):
         tokens = None if stage.tokens is None else whole_number("tokens", stage.tokens, 1)
         return tokens, real_number("epsilon", stage.epsilon), stage.sums
+    if isinstance(stage, GatedResidual):
+        return stage
     if not isinstance(stage, Requantization):
         raise ArgumentError(f"stage: expected a stage of halfbyte.svdq, found {type(stage).__name__}")
     if not isinstance(stage.layer, SvdqLinear):
         raise ArgumentError(f"layer: expected an SvdqLinear, found {type(stage.layer).__name__}")
-    return stage.layer._packed, stage.y
+    return stage.layer._packed
 
 
 def _name(name: object) -> str:

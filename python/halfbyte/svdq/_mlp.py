@@ -6,6 +6,7 @@ from halfbyte import _core
 from halfbyte._calls import Call
 from halfbyte._errors import ArgumentError
 from halfbyte.svdq._linear import SvdqLinear
+from halfbyte.svdq._stages import AdaptiveNorm, GatedResidual, norm_fields
 
 _Array = TypeVar("_Array")
 
@@ -19,6 +20,16 @@ class SvdqMlp:
                 raise ArgumentError(f"{name}: expected an SvdqLinear, found {type(layer).__name__}")
         self._packed = _core.SvdqMlp(fc1._packed, fc2._packed)
 
-    def __call__(self, x: _Array, *, stream: object = None) -> _Array:
+    def __call__(
+        self,
+        x: _Array,
+        *,
+        norm: AdaptiveNorm | None = None,
+        stage: GatedResidual | None = None,
+        stream: object = None,
+    ) -> _Array:
+        """`norm` goes before the first layer, and `stage` after the second."""
+        if not isinstance(stage, GatedResidual | None):
+            raise ArgumentError(f"stage: expected a GatedResidual, found {type(stage).__name__}")
         with Call(x, stream) as call:
-            return cast(_Array, self._packed.run(call, x)[0])
+            return cast(_Array, self._packed.run(call, x, norm_fields(norm), stage)[0])

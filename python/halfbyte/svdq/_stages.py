@@ -1,7 +1,41 @@
-"""The attention stages that a fused QKV layer can end with."""
+"""What a layer's kernels can do before and after its GEMM."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from halfbyte._arguments import real_number
+from halfbyte._errors import ArgumentError
+
+
+class AdaptiveNorm(NamedTuple):
+    """The layer reads `layer_norm(x) * scale + shift` in place of x.
+
+    `scale` and `shift` are [batch, in_features] or [batch, 1, in_features], of the type of x. The batch items
+    have equal shares of the rows.
+    """
+
+    scale: Any
+    shift: Any
+    epsilon: float = 1e-6
+
+
+class GatedResidual(NamedTuple):
+    """The result is `residual + gate * outputs`.
+
+    Both have the result's type. `residual` has its shape too, and `gate` has a row for each batch item, as in
+    `AdaptiveNorm`.
+    """
+
+    residual: Any
+    gate: Any
+
+
+def norm_fields(norm: object) -> tuple[Any, Any, float] | None:
+    if norm is None:
+        return None
+    if not isinstance(norm, AdaptiveNorm):
+        raise ArgumentError(f"norm: expected an AdaptiveNorm, found {type(norm).__name__}")
+    return norm.scale, norm.shift, real_number("epsilon", norm.epsilon)
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +49,7 @@ class RotatedHeads:
             entry m % P, so one table serves a batch.
         pool: An array to fill, float32 [ceil(rows / 128), 2 * out_features / 3]: the mean of each 128 rows of
             the finished Q and K.
+        y: An array to fill and return in place of a new one, such as a part of what attention will read.
     """
 
     query_norm_weight: Any
@@ -23,6 +58,7 @@ class RotatedHeads:
     _: KW_ONLY
     epsilon: float = 1e-6
     pool: Any = None
+    y: Any = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -36,18 +36,43 @@ def _linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlineari
     return _layer_of(handle, x, out_features)(x, nonlinearity=nonlinearity)
 
 
-def _qkv(x: torch.Tensor, handle: torch.Tensor, out_features: int, *heads: Any) -> Any:
-    *tensors, epsilon = heads
-    stage = svdq.RotatedHeads(*(tensor.contiguous() for tensor in tensors), epsilon=epsilon)
-    return _layer_of(handle, x, out_features)(x, stage=stage)
+def _norm(scale: Any = None, shift: Any = None, *epsilon: float) -> svdq.AdaptiveNorm | None:
+    """From an operator's last arguments, of which the dispatcher drops those that have their defaults."""
+    return None if scale is None and shift is None else svdq.AdaptiveNorm(scale, shift, *epsilon)
+
+
+def _qkv(x: torch.Tensor, handle: torch.Tensor, out_features: int, *others: Any, y: Any = None) -> Any:
+    tensors, epsilon, norm = others[:3], others[3], others[4:]
+    stage = svdq.RotatedHeads(*(tensor.contiguous() for tensor in tensors), epsilon=epsilon, y=y)
+    return _layer_of(handle, x, out_features)(x, norm=_norm(*norm), stage=stage)
+
+
+def _gated_residual(x: torch.Tensor, handle: torch.Tensor, out_features: int, *stage: torch.Tensor) -> Any:
+    return _layer_of(handle, x, out_features)(x, stage=svdq.GatedResidual(*stage))
 
 
 def _attention(x: torch.Tensor, handle: torch.Tensor, out_features: int, epsilon: float) -> Any:
     return _layer_of(handle, x, out_features)(x, stage=svdq.LinearAttention(epsilon=epsilon))
 
 
-def _mlp(x: torch.Tensor, handle: torch.Tensor, out_features: int, first: torch.Tensor) -> Any:
-    return svdq.SvdqMlp(_layer_of(first, x), _layer_of(handle, x, out_features))(x)
+def _mlp(
+    x: torch.Tensor,
+    handle: torch.Tensor,
+    out_features: int,
+    first: torch.Tensor,
+    residual: Any = None,
+    gate: Any = None,
+    *norm: Any,
+) -> Any:
+    mlp = svdq.SvdqMlp(_layer_of(first, x), _layer_of(handle, x, out_features))
+    stage = None if residual is None and gate is None else svdq.GatedResidual(residual, gate)
+    return mlp(x, norm=_norm(*norm), stage=stage)
+
+
+def _fields(name: str, value: Any, kind: type) -> tuple[Any, ...]:
+    if value is not None and not isinstance(value, kind):
+        raise ArgumentError(f"{name}: expected a halfbyte.svdq.{kind.__name__}, found {type(value).__name__}")
+    return () if value is None else tuple(value)
 
 
 def _fake_linear(x: torch.Tensor, handle: torch.Tensor, out_features: int, nonlinearity: str | None) -> Any:
@@ -60,10 +85,17 @@ def _fake_attention(x: torch.Tensor, handle: torch.Tensor, out_features: int, ep
 
 _LAYER = "Tensor x, Tensor handle, int out_features"
 _HEADS = "Tensor query_norm_weight, Tensor key_norm_weight, Tensor rotary, float epsilon"
+_NORM = "Tensor? scale=None, Tensor? shift=None, float norm_epsilon=1e-06"
+_OPTIONAL_RESIDUAL = "Tensor? residual=None, Tensor? gate=None"
 _LINEAR = define(f"svdq_linear({_LAYER}, str? nonlinearity) -> Tensor", _linear, _fake_linear)
-_QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}) -> Tensor", _qkv, fake_output)
+_QKV = define(f"svdq_qkv({_LAYER}, {_HEADS}, {_NORM}) -> Tensor", _qkv, fake_output)
 _ATTENTION = define(f"svdq_linear_attention({_LAYER}, float epsilon) -> Tensor", _attention, _fake_attention)
-_MLP = define(f"svdq_mlp({_LAYER}, Tensor first_handle) -> Tensor", _mlp, fake_output)
+_MLP = define(
+    f"svdq_mlp({_LAYER}, Tensor first_handle, {_OPTIONAL_RESIDUAL}, {_NORM}) -> Tensor", _mlp, fake_output
+)
+_GATED_RESIDUAL = define(
+    f"svdq_gated_residual({_LAYER}, Tensor residual, Tensor gate) -> Tensor", _gated_residual, fake_output
+)
 
 
 class SvdqLinear(PackedModule):
@@ -119,23 +151,55 @@ class SvdqLinear(PackedModule):
         key_norm_weight: torch.Tensor,
         rotary: torch.Tensor,
         epsilon: float = 1e-6,
+        *,
+        norm: svdq.AdaptiveNorm | None = None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The layer with the stage `halfbyte.svdq.RotatedHeads`."""
-        run = _QKV if self._needs_operator(x) else _qkv
-        norms = query_norm_weight.float(), key_norm_weight.float()
-        return run(x, self.handle, self.out_features, *norms, rotary, epsilon)
+        """The layer with the stage `halfbyte.svdq.RotatedHeads`, into `out` if that is given."""
+        heads = query_norm_weight.float(), key_norm_weight.float(), rotary, epsilon
+        arguments = x, self.handle, self.out_features, *heads, *_fields("norm", norm, svdq.AdaptiveNorm)
+        shape = (*getattr(x, "shape", ())[:-1], self.out_features)
+        if out is not None and out.shape != shape:
+            raise ArgumentError(f"out: expected shape {list(shape)}, found {list(out.shape)}")
+        if self._needs_operator(x):
+            y = _QKV(*arguments)
+        elif out is None or out.is_contiguous():
+            return _qkv(*arguments, y=out)
+        else:
+            y = _qkv(*arguments)
+        return y if out is None else out.copy_(y)
+
+    def gated_residual(self, x: torch.Tensor, residual: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        """The layer with the stage `halfbyte.svdq.GatedResidual`."""
+        run = _GATED_RESIDUAL if self._needs_operator(x) or needs_dispatcher(residual) else _gated_residual
+        return run(x, self.handle, self.out_features, residual, gate)
 
     def linear_attention(self, x: torch.Tensor, epsilon: float = 1e-6) -> torch.Tensor:
         """The layer with the stage `halfbyte.svdq.LinearAttention`, over the last axis but one."""
         run = _ATTENTION if self._needs_operator(x) else _attention
         return run(x, self.handle, self.out_features, epsilon)
 
-    def mlp(self, x: torch.Tensor, second: "SvdqLinear") -> torch.Tensor:
+    def mlp(
+        self,
+        x: torch.Tensor,
+        second: "SvdqLinear",
+        *,
+        norm: svdq.AdaptiveNorm | None = None,
+        stage: svdq.GatedResidual | None = None,
+    ) -> torch.Tensor:
         """`second(gelu(self(x)))`, as `halfbyte.svdq.SvdqMlp` runs it."""
         if not isinstance(second, SvdqLinear):
             raise ArgumentError(f"second: expected an SvdqLinear, found {type(second).__name__}")
         run = _MLP if self._needs_operator(x) else _mlp
-        return run(x, second.handle, second.out_features, self.handle)
+        residual = _fields("stage", stage, svdq.GatedResidual) or (None, None)
+        return run(
+            x,
+            second.handle,
+            second.out_features,
+            self.handle,
+            *residual,
+            *_fields("norm", norm, svdq.AdaptiveNorm),
+        )
 
     def load_lora(self, name: str, down: Any, up: Any, strength: float = 1.0) -> None:
         """Adds `strength * up @ down`, from `down` [rank, in_features] and `up` [out_features, rank]."""

@@ -6,6 +6,7 @@
 #include "core/tensor_checks.h"
 #include "device/dispatch.h"
 #include "halfbyte/activation_codes.h"
+#include "halfbyte/adaptive_norm.h"
 #include "halfbyte/svdq_weights.h"
 
 namespace halfbyte {

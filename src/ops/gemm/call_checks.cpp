@@ -32,6 +32,8 @@ void check_supported(const GemmCall& call, const LinearFormat& format) {
   const int joins = (epilogue.nonlinearity == Nonlinearity::swiglu ? 1 : 0) + (epilogue.gate ? 1 : 0) +
                     (epilogue.residual ? 1 : 0);
   if (joins > 1) fail<UnsupportedError>("epilogue: a call has at most one of swiglu, a gate and a residual");
+  if (call.adaptive_norm.scale && (format.weight_only() || !call.x || call.norm_weight))
+    fail<UnsupportedError>("an adaptive norm needs an SVDQuant or W8A8 layer, x, and no other norm");
   if (format.weight_only()) {
     if (has_svdq_stage(epilogue))
       fail<UnsupportedError>("epilogue: a weight-only layer has no stage, and no nonlinearity but swiglu");
@@ -41,11 +43,32 @@ void check_supported(const GemmCall& call, const LinearFormat& format) {
       epilogue.nonlinearity == Nonlinearity::sigmoid) {
     fail<UnsupportedError>("epilogue: SVDQuant and W8A8 layers have no row scales, tanh or sigmoid");
   }
-  if ((call.norm_weight || joins > 0) &&
+  if (epilogue.residual_gate &&
+      (!epilogue.residual || epilogue.nonlinearity != Nonlinearity::none || epilogue.stage.index() != 0)) {
+    fail<UnsupportedError>("epilogue: a residual_gate needs a residual, and no nonlinearity or stage");
+  }
+  if ((call.norm_weight || (joins > 0 && !epilogue.residual_gate)) &&
       (!format.int8_inputs || format.rank != 0 || !call.x || has_svdq_stage(epilogue))) {
     fail<UnsupportedError>(
         "a norm, swiglu, a gate or a residual needs a W8A8 layer of rank 0, x, and no other epilogue");
   }
+}
+
+/// A matrix with one row for each batch item of `rows`.
+void check_item_rows(std::string_view name, const TensorView& items, const TensorView& rows) {
+  check_matrix(name, items, {kAnySize, rows.shape[1]}, rows.dtype, rows.device);
+  if (rows.shape[0] > 0 && (items.shape[0] == 0 || rows.shape[0] % items.shape[0] != 0))
+    fail(name, ": expected a batch that divides the ", rows.shape[0], " rows, found shape ",
+         shape_text(items));
+}
+
+void check_adaptive_norm(const AdaptiveNorm& norm, const TensorView& x, Footprints& memory) {
+  if (!norm.scale) return check_absent("shift", norm.shift, "without a scale");
+  check_item_rows("scale", norm.scale, x);
+  check_matrix("shift", norm.shift, {norm.scale.shape[0], x.shape[1]}, x.dtype, x.device);
+  check_not_negative("epsilon", norm.epsilon);
+  memory.read("scale", norm.scale);
+  memory.read("shift", norm.shift);
 }
 
 void check_row_starts(const GemmCall& call, const LinearFormat& format, Device device) {
@@ -139,6 +162,7 @@ void check_call(const GemmCall& call, const LinearFormat& format, Device device)
   const TensorView& operand = epilogue_operand(call.epilogue);
   const char* operand_name = call.epilogue.gate ? "gate" : "residual";
   if (operand) check_matrix(operand_name, operand, {call.rows(), format.out_features}, call.y.dtype, device);
+  if (call.epilogue.residual_gate) check_item_rows("residual_gate", call.epilogue.residual_gate, call.y);
   if (call.norm_weight)
     check_tensor("norm_weight", call.norm_weight, {format.in_features}, DType::float32, device);
   if (call.epilogue.row_scales)
@@ -155,6 +179,8 @@ void check_call(const GemmCall& call, const LinearFormat& format, Device device)
   }
   if (operand.data != call.y.data || operand.strides[0] != call.y.strides[0])
     memory.read(operand_name, operand);
+  memory.read("residual_gate", call.epilogue.residual_gate);
+  check_adaptive_norm(call.adaptive_norm, call.x, memory);
   memory.read("norm_weight", call.norm_weight);
   memory.read("row_scales", call.epilogue.row_scales);
   memory.read("row_starts", call.row_starts);

@@ -25,6 +25,10 @@ std::vector<double> apply_elementwise(const GemmCall& call, std::vector<double> 
     if (nonlinearity == Nonlinearity::silu) z[i] = silu(z[i]);
     const TensorView& operand = epilogue_operand(call.epilogue);
     if (!operand) continue;
+    if (const TensorView& gate = call.epilogue.residual_gate) {
+      const std::int64_t item = i / width / (call.rows() / gate.shape[0]);
+      z[i] *= load_float(gate.data, gate.dtype, item * gate.strides[0] + i % width);
+    }
     const double other = load_float(operand.data, operand.dtype, i / width * operand.strides[0] + i % width);
     z[i] = call.epilogue.residual ? other + z[i] : gated(call.epilogue.gating, other, z[i]);
   }

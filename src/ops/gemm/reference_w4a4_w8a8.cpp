@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
@@ -25,6 +26,19 @@ Operand decode(const ActivationCodes& codes, std::int64_t row, std::int64_t widt
   return operand;
 }
 
+void apply_adaptive_norm(const GemmCall& call, std::int64_t row, std::vector<double>& x) {
+  const AdaptiveNorm& norm = call.adaptive_norm;
+  const std::int64_t item = row / (call.rows() / norm.scale.shape[0]);
+  const std::vector<double> scale = row_of(norm.scale, item);
+  const std::vector<double> shift = row_of(norm.shift, item);
+  const auto count = static_cast<double>(x.size());
+  const double mean = std::reduce(x.begin(), x.end()) / count;
+  for (double& value : x) value -= mean;
+  const double deviation = std::sqrt(dot(x, x) / count + norm.epsilon);
+  const auto r = [&](double value) { return round_to_dtype(static_cast<float>(value), call.x.dtype); };
+  for (std::size_t k = 0; k < x.size(); ++k) x[k] = r(r(x[k] / deviation) * scale[k] + shift[k]);
+}
+
 Operand operand_of(const GemmCall& call, std::int64_t row, const SvdqWeights& weights,
                    const LinearFormat& format) {
   const std::int64_t width = format.in_features;
@@ -33,6 +47,7 @@ Operand operand_of(const GemmCall& call, std::int64_t row, const SvdqWeights& we
 
   std::vector<double> x = read(call.x, row * call.x.strides[0], width);
   rms_norm(x, call.norm_weight, call.norm_epsilon);
+  if (call.adaptive_norm.scale) apply_adaptive_norm(call, row, x);
   const float shift = format.shifted ? SvdqWeights::kShift : 0;
   Operand operand;
   if (format.takes_codes()) {

@@ -56,9 +56,10 @@ SvdqLinear::SvdqLinear(const SvdqWeights& weights, const LinearOptions& options)
       rank_scales_(ceil_div(base_rank_, kBlock), 1) {}
 
 void SvdqLinear::run(const TensorView& x, const TensorView& y, const Epilogue& epilogue, Stream stream,
-                     Workspace workspace) const {
+                     Workspace workspace, const AdaptiveNorm& norm) const {
   layer_->run({.x = x,
                .y = y,
+               .adaptive_norm = norm,
                .rank_scales = rank_scales_,
                .epilogue = epilogue,
                .stream = stream,
@@ -80,9 +81,10 @@ std::optional<ActivationQuantizer> SvdqLinear::quantizer() const {
   return layer_->quantizer();
 }
 
-std::size_t SvdqLinear::workspace_bytes(std::int64_t rows, const Epilogue& epilogue) const {
+std::size_t SvdqLinear::workspace_bytes(std::int64_t rows, const Epilogue& epilogue,
+                                        const AdaptiveNorm& norm) const {
   ops::check_epilogue_width(epilogue, out_features());
-  return layer_->workspace_bytes(ops::checked_rows(rows), {.epilogue = epilogue});
+  return layer_->workspace_bytes(ops::checked_rows(rows), {.adaptive_norm = norm, .epilogue = epilogue});
 }
 
 std::int64_t SvdqLinear::output_width(const Epilogue& epilogue) const {

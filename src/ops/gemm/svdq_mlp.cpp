@@ -42,15 +42,17 @@ SvdqMlp::SvdqMlp(SvdqLinear fc1, SvdqLinear fc2) : fc1_(std::move(fc1)), fc2_(st
   }
 }
 
-std::size_t SvdqMlp::workspace_bytes(std::int64_t rows) const {
+std::size_t SvdqMlp::workspace_bytes(std::int64_t rows, const AdaptiveNorm& norm) const {
   const DType widest = fc1_.device().kind == DeviceKind::cpu ? DType::float32 : fc1_.dtype();
   Arena counter(nullptr, fc2_.device());
   const HandOver hand_over(fc2_, ops::checked_rows(rows), widest, counter);
   return counter.used_bytes() +
-         std::max(fc1_.workspace_bytes(rows, hand_over.epilogue), fc2_.workspace_bytes(rows));
+         std::max(fc1_.workspace_bytes(rows, hand_over.epilogue, norm), fc2_.workspace_bytes(rows));
 }
 
-void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Workspace workspace) const {
+void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Workspace workspace,
+                  const AdaptiveNorm& norm, const TensorView& residual,
+                  const TensorView& residual_gate) const {
   const Device device = fc1_.device();
   ops::check_matrix("x", x, {kAnySize, fc1_.in_features()}, x.dtype, device);
   ops::check_activation_dtype("x", x, device);
@@ -60,16 +62,17 @@ void SvdqMlp::run(const TensorView& x, const TensorView& y, Stream stream, Works
   ops::check_workspace(workspace);
   if (rows == 0) return;
 
-  const std::size_t needed = workspace_bytes(rows);
+  const std::size_t needed = workspace_bytes(rows, norm);
   const std::shared_ptr<void> memory = ops::borrow_workspace(workspace, needed, device, stream);
   Arena arena(memory.get(), device);
   const HandOver hand_over(fc2_, rows, x.dtype, arena);
   const Workspace rest{arena.take(0), needed - arena.used_bytes()};
-  fc1_.run(x, hand_over.hidden, hand_over.epilogue, stream, rest);
+  fc1_.run(x, hand_over.hidden, hand_over.epilogue, stream, rest, norm);
+  const Epilogue last{.residual = residual, .residual_gate = residual_gate};
   if (hand_over.hidden) {
-    fc2_.run(hand_over.hidden, y, {}, stream, rest);
+    fc2_.run(hand_over.hidden, y, last, stream, rest);
   } else {
-    fc2_.run(hand_over.codes, y, {}, stream, rest);
+    fc2_.run(hand_over.codes, y, last, stream, rest);
   }
 }
 

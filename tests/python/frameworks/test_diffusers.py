@@ -2,17 +2,16 @@
 
 import copy
 import json
-import re
-import runpy
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from accuracy import relative_error
-from halfbyte import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte import ArgumentError, CheckpointError, Error, UnsupportedError
 from halfbyte._formats.tensors import read_metadata
+from halfbyte.bench._image_step import StepCase
 from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")
@@ -64,6 +63,19 @@ def test_an_attention_mask_is_applied_and_other_options_are_refused(path):
     assert relative_error(output(model, **options), output(stock_model(DENSE), **options)) < 1e-4
     with pytest.raises(UnsupportedError, match="ip_adapter_masks"):
         output(model, joint_attention_kwargs={"ip_adapter_masks": None})
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_controlnet_residuals_are_added_between_the_blocks(path, batch):
+    ours, stock = load_transformer(path, "cpu", "float", dtype="float32"), stock_model(DENSE)
+    samples = torch.randn(3, batch, 6, 256, generator=torch.Generator().manual_seed(2))
+    options = {"controlnet_block_samples": [samples[0]], "controlnet_single_block_samples": list(samples[1:])}
+    for model in (ours, stock):
+        model.single_transformer_blocks.append(model.single_transformer_blocks[0])
+    expected = output(stock, batch, **options)
+    assert relative_error(output(ours, batch, **options), expected) < 1e-4
+    assert relative_error(output(ours, batch), output(stock, batch)) < 1e-4
+    assert relative_error(output(ours, batch), expected) > 0.1
 
 
 def test_a_stock_pipeline(path):
@@ -186,20 +198,35 @@ def test_upstream_weights(fixtures):
         assert relative_error(found[name].numpy(), value) < 1e-6, name
 
 
-def test_the_benchmark(device, capsys):
-    main = runpy.run_path(str(Path(__file__).parents[3] / "bench/flux_step.py"))["main"]
-    sizes = "--heads 1 --blocks 2 2 --pixels 32 --text-tokens 3 --repeats 1"
-    main(["--device", device, "--activations", "float", *sizes.split()])
-    assert float(re.search(r"difference of the outputs: (\S+)", capsys.readouterr().out)[1]) < 2e-2
+SMALL_STEP = StepCase(
+    "small", 32, text_tokens=3, heads=1, double_blocks=2, single_blocks=3, activations="float"
+)
+
+
+def test_the_benchmark(device):
+    record = SMALL_STEP.measure(device, 200_000)
+    assert record["value"] > 0
+    assert 0 < record["error"] < 2e-2
 
 
 def test_the_benchmark_notices_a_wrong_model(monkeypatch):
-    main = runpy.run_path(str(Path(__file__).parents[3] / "bench/flux_step.py"))["main"]
     mlp = SvdqLinear.mlp
-    monkeypatch.setattr(SvdqLinear, "mlp", lambda *arguments: 0.8 * mlp(*arguments))
-    options = "--device cpu --heads 1 --blocks 1 1 --pixels 32 --text-tokens 3"
-    with pytest.raises(SystemExit, match="the two models disagree"):
-        main(options.split())
+    monkeypatch.setattr(
+        SvdqLinear,
+        "mlp",
+        lambda layer, x, second, norm, stage: mlp(
+            layer, x, second, norm=norm, stage=stage._replace(gate=0.8 * stage.gate)
+        ),
+    )
+    with pytest.raises(Error, match="wrong result"):
+        SMALL_STEP.measure("cpu", 0)
+
+
+def test_the_benchmark_is_skipped_without_diffusers(monkeypatch):
+    monkeypatch.delattr("halfbyte.bench._flux_models", raising=False)
+    monkeypatch.delitem(sys.modules, "halfbyte.bench._flux_models", raising=False)
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    assert SMALL_STEP.measure("cpu", 0) == {"skipped": "diffusers is not installed"}
 
 
 @pytest.mark.parametrize(

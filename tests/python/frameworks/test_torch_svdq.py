@@ -130,6 +130,11 @@ def test_opcheck(device):
     torch.library.opcheck(operators.svdq_qkv, (x, first, 384, *model.heads, 1e-6))
     torch.library.opcheck(operators.svdq_linear_attention, (x, first, 384, 1e-6))
     torch.library.opcheck(operators.svdq_mlp, (x, model.second.handle, 24, first))
+    residual, norm = x[:, :24].clone(), (x[:1].clone(), x[1:2].clone(), 0.5)
+    torch.library.opcheck(operators.svdq_qkv, (x, first, 384, *model.heads, 1e-6, *norm))
+    torch.library.opcheck(operators.svdq_mlp, (x, model.second.handle, 24, first, residual, -residual, *norm))
+    z = model.first(x)
+    torch.library.opcheck(operators.svdq_gated_residual, (x, first, 384, z, -z[:1]))
     with pytest.raises(ArgumentError, match="handle: expected that of an SvdqLinear with 5 outputs"):
         operators.svdq_linear(x, first, 5, None)
 

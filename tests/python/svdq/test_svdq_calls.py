@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from accuracy import relative_error
-from halfbyte import ArgumentError, svdq
+from halfbyte import ArgumentError, UnsupportedError, svdq
 from svdq_layers import BF16, code_values, gelu, normal, random_heads, random_plain, rotated, wide
 
 PLAIN = random_plain(72, 150, 24)
@@ -66,6 +66,49 @@ def test_nonlinearities(device):
         assert_near(layer(X, nonlinearity=name), y, layer)
 
 
+def normed(x, scale, shift, epsilon):
+    x = wide(x)
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * wide(scale) + wide(
+        shift
+    )
+
+
+@each_route
+def test_an_adaptive_norm_and_a_gated_residual(device, route):
+    second = random_plain(150, 72, 16, shifted=True, seed=1)
+    layers = PLAIN.layer(device, route), second.layer(device, route)
+    norm = svdq.AdaptiveNorm(normal(2, 1, 150, seed=3), normal(2, 1, 150, seed=4), 0.5)
+    z = PLAIN(normed(X, *norm))
+    stage = svdq.GatedResidual(normal(2, 5, 72, seed=5), normal(2, 1, 72, seed=6))
+    assert_near(layers[0](X, norm=norm, stage=stage), wide(stage.residual) + wide(stage.gate) * z, layers[0])
+    gate = normal(1, 150, seed=7)
+    found = svdq.SvdqMlp(*layers)(X, norm=norm, stage=svdq.GatedResidual(X, gate))
+    assert_near(found, wide(X) + wide(gate) * second(gelu(z)), layers[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"norm": (X[0], X[0])}, "norm: expected an AdaptiveNorm"),
+        ({"norm": svdq.AdaptiveNorm(X[0, :3], X[0, :3])}, "scale: expected a batch that divides the 10 rows"),
+        ({"norm": svdq.AdaptiveNorm(X[0, :0], X[0, :0])}, "scale: expected a batch that divides the 10 rows"),
+        ({"norm": svdq.AdaptiveNorm(X[0, :, :9], X[0])}, "scale: expected shape"),
+        ({"norm": svdq.AdaptiveNorm(X[0], X[0, :2])}, "shift: expected shape"),
+        ({"norm": svdq.AdaptiveNorm(X[0], None)}, "shift: "),
+        ({"norm": svdq.AdaptiveNorm(X[0].astype(np.float32), X[0])}, "scale: expected .*bfloat16"),
+        ({"norm": svdq.AdaptiveNorm(X[0], X[0], -1)}, "epsilon: "),
+        ({"stage": svdq.GatedResidual(X, X[0, :, :72])}, "residual: expected shape"),
+        ({"stage": svdq.GatedResidual(X[..., :72], X[0, :4, :72])}, "gate: expected a batch that divides"),
+        ({"stage": svdq.GatedResidual(X[..., :72], None)}, "gate: "),
+        ({"stage": svdq.GatedResidual(None, X[0, :, :72])}, "needs a residual"),
+        ({"stage": svdq.GatedResidual(X[..., :72], X[0, :, :72]), "nonlinearity": "gelu"}, "no nonlinearity"),
+    ],
+)
+def test_wrong_norms_and_residuals(options, message):
+    with pytest.raises((ArgumentError, UnsupportedError), match=message):
+        PLAIN.layer("cpu", "float")(X, **options)
+
+
 @each_route
 def test_one_rotary_table_serves_a_batch(device, route):
     plain, heads = random_plain(384, 150), random_heads(5)
@@ -73,6 +116,9 @@ def test_one_rotary_table_serves_a_batch(device, route):
     pool = np.empty((1, 256), np.float32)
     y = layer(X, stage=svdq.RotatedHeads(*heads, pool=pool))
     assert_near(y, rotated(plain(X), *heads), layer)
+    given = np.zeros((3, 5, 384), BF16)
+    assert layer(X, stage=svdq.RotatedHeads(*heads, y=given[1:])).base is given
+    assert_same(given, np.concatenate((np.zeros_like(y[:1]), y)))
     assert relative_error(pool[0], wide(y)[..., :256].mean(axis=(0, 1))) < 1e-2
     assert relative_error(layer(X[1], stage=svdq.RotatedHeads(*heads)), y[1]) < 4e-3
 

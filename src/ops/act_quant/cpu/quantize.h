@@ -19,6 +19,10 @@ struct RowBatch {
   ActivationCodes out;
   TensorView norm_weight;
   float norm_epsilon = 0;
+
+  AdaptiveNorm adaptive_norm;  ///< Of the whole call, of whose rows x starts at `first_row`.
+  std::int64_t first_row = 0;
+  std::int64_t call_rows = 0;
 };
 
 /// For rows of x with so many columns.
@@ -108,6 +112,33 @@ inline void smooth_row(float* row, const BatchRows& rows, const ActivationQuanti
   for (std::int64_t k = rows.width; k < rows.padded; ++k) row[k] = 0;
 }
 
+/// Row m of the batch, which is padded with zeros and stays so.
+inline void apply_adaptive_norm(const RowBatch& batch, std::int64_t m, float* row) {
+  const AdaptiveNorm& norm = batch.adaptive_norm;
+  const std::int64_t width = batch.x.shape[1];
+  const DType dtype = batch.x.dtype;
+  Floats sums{};
+  for (std::int64_t k = 0; k < width; k += kLanes) sums += load<Floats>(row + k);
+  const float mean = sum_of_lanes(sums) / static_cast<float>(width);
+  Floats squares{};
+  for (std::int64_t k = 0; k < width; k += kLanes) {
+    const Floats centred = load_within(row, DType::float32, k, width, mean) - mean;
+    squares = multiply_add(centred, centred, squares);
+    store(row + k, centred);
+  }
+  const float factor = 1 / std::sqrt(sum_of_lanes(squares) / static_cast<float>(width) + norm.epsilon);
+
+  const std::int64_t item = (batch.first_row + m) / (batch.call_rows / norm.scale.shape[0]);
+  const auto of_item = [&](const TensorView& matrix, std::int64_t k) {
+    const std::int64_t first = item * matrix.strides[0];
+    return load_within(matrix.data, dtype, first + k, first + width, 0);
+  };
+  for (std::int64_t k = 0; k < width; k += kLanes) {
+    const Floats normed = rounded_to(dtype, load<Floats>(row + k) * factor);
+    store(row + k, rounded_to(dtype, multiply_add(normed, of_item(norm.scale, k), of_item(norm.shift, k))));
+  }
+}
+
 /// Writes the batch's down projection, and returns the values u that its codes are made from.
 inline BatchRows read_batch(const RowBatch& batch, float* scratch) {
   const ActivationQuantizer& quantizer = batch.quantizer;
@@ -120,6 +151,7 @@ inline BatchRows read_batch(const RowBatch& batch, float* scratch) {
     read_row(batch.x, m * batch.x.strides[0], columns, row, round_up(columns, 2 * kLanes));
     if (batch.norm_weight)
       rms_norm(row, width, static_cast<const float*>(batch.norm_weight.data), batch.norm_epsilon);
+    if (batch.adaptive_norm.scale) apply_adaptive_norm(batch, m, row);
     for (std::int64_t k = 0; quantizer.glu && k < width; k += kLanes) {
       const Pairs pairs(row + 2 * k);
       store(row + k, rounded_to(quantizer.dtype, pairs.even * rounded_to(quantizer.dtype, gelu(pairs.odd))));

@@ -1,4 +1,4 @@
-// E4M3 codes and up to 32 ranks of the down projection, from one read of x.
+// E4M3 codes and up to 32 ranks of the down projection, from one read of x, after any adaptive norm.
 //
 // A persistent block keeps 3072 columns of the projection in shared memory, and takes eight rows at a time,
 // the last ones first: the kernel before this one has left those in L2. Its warps divide the columns. Wider
@@ -8,6 +8,7 @@
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"
 #include "device/cuda/ptx/tma.cuh"
+#include "ops/act_quant/cuda/adaptive_norm.cuh"
 #include "ops/act_quant/cuda/split.cuh"
 
 namespace halfbyte::cuda::act_quant {
@@ -26,6 +27,7 @@ struct Shared {
   Vector<float, 8> factors[kColumns / 8];  ///< 1 / smooth, and zeros past the end of the row.
   float sums[kWarps][kLaneSums * kWarpThreads];
   alignas(16) std::uint32_t warps_largest[kRows][kWarps];
+  alignas(16) float2 warps_moments[2][kRows][kWarps];  ///< For a norm's first and second try.
 
   // Tasks alternate between two of each. No block can be further ahead than that.
   alignas(16) float blocks_largest[2][Fp8Pass::kMaxSplits][kRows];
@@ -35,7 +37,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= 227 * 1024);
 
 /// Lane 4g + t has row g, and eight columns from 8t in each of its warp's runs.
-template <class T>
+template <class T, bool kNormed>
 class Fp8Block {
  public:
   __device__ Fp8Block(const Fp8Pass& pass, Shared& shared)
@@ -44,17 +46,21 @@ class Fp8Block {
   __device__ void run() {
     int group = ceil_div(pass_.rows, kRows) - 1 - blockIdx.y;
     uint4 words[kRuns];
-    prefetch(group);
+    if (!pass_.constant) ptx::griddepcontrol_wait();
     request_down();
+    const Eight smooth = load_smooth();
+    ptx::griddepcontrol_wait();
+    prefetch(group);
     prefetch(group - gridDim.y);
     fetch(group, words);
-    fill_factors();
+    fill_factors(smooth);
     ptx::cp_async_wait_group<0>();
     __syncthreads();
     if (copies_down_in_bulk()) ptx::mbarrier_wait(&shared_.down_arrived, 0);
 #pragma unroll 1
     for (int task = 0; group >= 0; group -= gridDim.y, ++task) {
       prefetch(group - 2 * gridDim.y);
+      if constexpr (kNormed) normalize(group, words);
       Eight u[kRuns];
       float sums[kLaneSums] = {};
       std::uint32_t own_largest = 0;
@@ -105,16 +111,22 @@ class Fp8Block {
           static_cast<const T*>(pass_.x.data) + row * pass_.x.stride + first_column_, bytes);
   }
 
-  __device__ void fetch(int group, uint4 (&words)[kRuns]) const {
-    const int row = min(group * kRows + lane_index() / 4, pass_.rows - 1);
-    const auto cell = [&](int run) { return Cell{row, first_column_ + column_of(run)}; };
-    if (!pass_.x.aligned || pass_.x.width % 8 != 0) return load_all(pass_.x, words, cell);
-    const T* x = static_cast<const T*>(pass_.x.data) + row * pass_.x.stride;
+  __device__ int row_of(int group) const { return min(group * kRows + lane_index() / 4, pass_.rows - 1); }
+
+  /// From a matrix of whole, aligned vectors.
+  __device__ void load_runs(const Matrix& matrix, int row, uint4 (&words)[kRuns]) const {
+    const T* first = static_cast<const T*>(matrix.data) + row * matrix.stride;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int column = cell(run).column;
-      words[run] = column < pass_.x.width ? *reinterpret_cast<const uint4*>(x + column) : uint4{};
+      const int column = first_column_ + column_of(run);
+      words[run] = column < matrix.width ? *reinterpret_cast<const uint4*>(first + column) : uint4{};
     }
+  }
+
+  __device__ void fetch(int group, uint4 (&words)[kRuns]) const {
+    const int row = row_of(group);
+    if (pass_.x.aligned && pass_.x.width % 8 == 0) return load_runs(pass_.x, row, words);
+    load_all(pass_.x, words, [&](int run) { return Cell{row, first_column_ + column_of(run)}; });
   }
 
   __device__ bool copies_down_in_bulk() const {
@@ -140,14 +152,76 @@ class Fp8Block {
     }
   }
 
-  __device__ void fill_factors() const {
-    if (threadIdx.x < kColumns / 8) {
-      const int column = first_column_ + 8 * threadIdx.x;
-      Eight v{{1, 1, 1, 1, 1, 1, 1, 1}};
-      if (pass_.quantizer.smooth.data != nullptr) v = load_one<Eight>(pass_.quantizer.smooth, 0, column);
-      v.update([](float value, int) { return __frcp_rn(value); });
-      clear_past(pass_.x.width, column, v);
-      shared_.factors[threadIdx.x] = bit_cast<Vector<float, 8>>(v);
+  __device__ Eight load_smooth() const {
+    if (threadIdx.x >= kColumns / 8 || pass_.quantizer.smooth.data == nullptr)
+      return {{1, 1, 1, 1, 1, 1, 1, 1}};
+    return load_one<Eight>(pass_.quantizer.smooth, 0, first_column_ + 8 * threadIdx.x);
+  }
+
+  __device__ void fill_factors(Eight smooth) const {
+    if (threadIdx.x >= kColumns / 8) return;
+    smooth.update([](float value, int) { return __frcp_rn(value); });
+    clear_past(pass_.x.width, first_column_ + 8 * threadIdx.x, smooth);
+    shared_.factors[threadIdx.x] = bit_cast<Vector<float, 8>>(smooth);
+  }
+
+  /// A row's totals of what one of its lanes in each warp has.
+  __device__ float2 block_sums(float2 own, bool has, int buffer) const {
+    auto& row = shared_.warps_moments[buffer][lane_index() / 4];
+    if (has) row[threadIdx.x / kWarpThreads] = own;
+    __syncthreads();
+    const auto four = reinterpret_cast<const Vector<float, 8>*>(row)[lane_index() % 4];
+    const auto total = [&](int i) {
+      return warp_sum<4>(four.at[i] + four.at[i + 2] + (four.at[i + 4] + four.at[i + 6]));
+    };
+    return make_float2(total(0), total(1));
+  }
+
+  /// The mean and the variance of the lane's row.
+  __device__ float2 moments(const uint4 (&words)[kRuns]) const {
+    // The rows and then ones, times the rows: the diagonal has the sums of squares, and below it the sums.
+    const std::uint32_t ones = pack_pair<T>(1, 1);
+    float products[2][4] = {};
+#pragma unroll
+    for (const uint4& w : words) {
+      ptx::mma_m16n8k16<T>(products[0], {w.x, ones, w.y, ones}, w.x, w.y);
+      ptx::mma_m16n8k16<T>(products[1], {w.z, ones, w.w, ones}, w.z, w.w);
+    }
+    const int row = lane_index() / 4;
+    const auto own = [&](int i) {
+      return row % 2 == 0 ? products[0][i] + products[1][i] : products[0][i + 1] + products[1][i + 1];
+    };
+    const float2 totals = block_sums(make_float2(own(2), own(0)), lane_index() % 4 == row / 2, 0);
+    const float mean = totals.x / pass_.x.width;
+    const float variance = totals.y / pass_.x.width - mean * mean;
+    // That difference cancels where a mean is far beyond its deviation. All warps see the same rows.
+    if (!__any_sync(kAllLanes, mean * mean > 64 * variance)) return make_float2(mean, variance);
+
+    float squares = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const Eight v = unpack<T>(words[run]);
+#pragma unroll
+      for (int i = 0; column_of(run) < pass_.x.width && i < 8; ++i)
+        squares = fmaf(v[i] - mean, v[i] - mean, squares);
+    }
+    squares = block_sums(make_float2(warp_sum<4>(squares), 0), lane_index() % 4 == 0, 1).x;
+    return make_float2(mean, mean * mean > 64 * variance ? squares / pass_.x.width : variance);
+  }
+
+  __device__ void normalize(int group, uint4 (&words)[kRuns]) const {
+    const Norm& norm = pass_.norm;
+    const int item = row_of(group) / norm.item_rows;
+    uint4 scales[kRuns];
+    uint4 shifts[kRuns];
+    load_runs(norm.scale, item, scales);
+    load_runs(norm.shift, item, shifts);
+    const float2 row = moments(words);
+    const float factor = rsqrtf(row.y + norm.epsilon);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (column_of(run) < pass_.x.width)
+        words[run] = modulated<T>(unpack<T>(words[run]), row.x, factor, scales[run], shifts[run]);
     }
   }
 
@@ -234,7 +308,7 @@ class Fp8Block {
 };
 
 /// The grid is (splits, clusters).
-template <class T>
+template <class T, bool kNormed>
 __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_constant__ Fp8Pass pass) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -244,8 +318,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_cons
   ptx::fence_mbarrier_init();
   __syncthreads();
   if (gridDim.x > 1) ptx::barrier_cluster_relaxed();
-  ptx::griddepcontrol_wait();
-  Fp8Block<T>(pass, shared).run();
+  Fp8Block<T, kNormed>(pass, shared).run();
 }
 
 }  // namespace
@@ -254,9 +327,14 @@ void run(const Queue& queue, const Fp8Pass& pass, DType dtype) {
   const int splits = ceil_div(pass.x.width, kColumns);
   // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
   const int usable = gpu_info(queue.device).multiprocessors * (splits <= 2 ? 8 : 7) / 8;
-  const int clusters = std::clamp(usable / splits, 1, ceil_div(pass.rows, kRows));
+  const char* knob = splits > 2 ? std::getenv("X_CLUSTERS") : nullptr;
+  const int clusters =
+      std::clamp(knob != nullptr ? std::atoi(knob) : usable / splits, 1, ceil_div(pass.rows, kRows));
   const Grid grid{dim3(splits, clusters), kThreads, sizeof(Shared), splits};
-  with_type(dtype, [&]<class T>() { launch<fp8_pass_kernel<T>>(queue, grid, pass); });
+  with_type(dtype, [&]<class T>() {
+    pass.norm.scale.data != nullptr ? launch<fp8_pass_kernel<T, true>>(queue, grid, pass)
+                                    : launch<fp8_pass_kernel<T, false>>(queue, grid, pass);
+  });
 }
 
 }  // namespace halfbyte::cuda::act_quant

@@ -78,6 +78,22 @@ struct RankSum {
   std::array<float, LowRank::kMaxRank / LowRank::kRanksPerScale> scales{};
 };
 
+/// An `AdaptiveNorm`, or none if `scale` has no data.
+struct Norm {
+  Matrix scale;
+  Matrix shift;
+  int item_rows = 0;
+  float epsilon = 0;
+};
+
+struct NormPass {
+  Matrix x;
+  int rows = 0;
+  Norm norm;
+  Matrix out;  ///< Aligned, and with room for whole vectors.
+};
+void run(const Queue& queue, const NormPass& pass, DType dtype);
+
 /// Reads x once for its down projection and, if the quantizer's output has a width, its 4-bit codes.
 struct GroupPass {
   static constexpr int kSplitColumns = 512;
@@ -100,6 +116,8 @@ struct Fp8Pass {
   int rows = 0;
   Quantizer quantizer;
   Projection projection;
+  Norm norm;              ///< Only for rows of one split, and with aligned matrices of whole vectors.
+  bool constant = false;  ///< `down` and `smooth` are weights, which no earlier kernel writes.
 };
 void run(const Queue& queue, const Fp8Pass& pass, DType dtype);
 

@@ -1,5 +1,7 @@
 #include "ops/act_quant/cuda/launch.h"
 
+#include <utility>
+
 #include "core/check.h"
 #include "core/workspace.h"
 #include "weights/code_values.h"
@@ -42,19 +44,28 @@ SplitProjection::SplitProjection(const TensorView& down, std::int64_t rows, int 
 }
 
 RankSum launch_quantizer(const cuda::Queue& queue, RowPass pass, const SplitProjection& divided,
-                         bool sums_later, DType dtype) {
+                         bool sums_later, DType dtype, const std::optional<LayerInput>& layer) {
   const Projection& projection = divided.projection;
   const Codes& out = pass.quantizer.out;
   RankSum left = divided.sum;
+  const int splits = ceil_div(pass.x.width, Fp8Pass::kSplitColumns);
+  const bool one_read = gpu_info(queue.device).hopper_kernels && out.type == CodeType::e4m3 &&
+                        projection.rank > 0 && projection.rank <= Fp8Pass::kMaxRank &&
+                        splits <= Fp8Pass::kMaxSplits;
+  Norm norm = layer ? layer->norm : Norm{};
+  const bool fuses_norm =
+      one_read && splits == 1 && pass.x.width % 8 == 0 && norm.scale.aligned && norm.shift.aligned;
+  if (layer && norm.scale.data != nullptr && !fuses_norm) {
+    run(queue, NormPass{pass.x, pass.rows, std::exchange(norm, {}), layer->normed}, dtype);
+    pass.x = layer->normed;
+  }
   if (out.width > 0 && bits_of(out.type) == 4) {
     run(queue, GroupPass{pass.x, pass.rows, pass.quantizer, projection, pass.wide}, dtype);
     return left;
   }
 #ifdef HALFBYTE_HOPPER
-  const int splits = ceil_div(pass.x.width, Fp8Pass::kSplitColumns);
-  if (gpu_info(queue.device).hopper_kernels && out.type == CodeType::e4m3 && projection.rank > 0 &&
-      projection.rank <= Fp8Pass::kMaxRank && splits <= Fp8Pass::kMaxSplits) {
-    run(queue, Fp8Pass{pass.x, pass.rows, pass.quantizer, projection}, dtype);
+  if (one_read) {
+    run(queue, Fp8Pass{pass.x, pass.rows, pass.quantizer, projection, norm, layer.has_value()}, dtype);
     left.splits = splits;
     return left;
   }

@@ -1,6 +1,8 @@
 // An `ActivationQuantizer` on a GPU: its arguments as the kernels take them, and its launches.
 #pragma once
 
+#include <optional>
+
 #include "core/arena.h"
 #include "ops/act_quant/cuda/kernels.h"
 
@@ -27,9 +29,16 @@ struct SplitProjection {
   SplitProjection(const TensorView& down, std::int64_t rows, Arena& arena);
 };
 
+/// What only a layer adds to its quantizer.
+struct LayerInput {
+  cuda::act_quant::Norm norm;
+  cuda::act_quant::Matrix normed;  ///< Room for x after that norm, as `NormPass` needs it.
+};
+
 /// Does what `pass` describes, with codes of any type or none, and the down projection. Returns the sum if it
 /// is still to be done, and else one of rank 0. With `sums_later` it is always left.
 cuda::act_quant::RankSum launch_quantizer(const cuda::Queue& queue, cuda::act_quant::RowPass pass,
-                                          const SplitProjection& divided, bool sums_later, DType dtype);
+                                          const SplitProjection& divided, bool sums_later, DType dtype,
+                                          const std::optional<LayerInput>& layer = {});
 
 }  // namespace halfbyte::ops

@@ -49,6 +49,17 @@ double norm_of(const TensorView& matrix, std::int64_t row) {
   return std::sqrt(squares);
 }
 
+/// A norm in float32 rounds about one value in a thousand to another 16-bit number than the reference does.
+/// These rows have few different values, none of which is such a one, and each has its own mean and
+/// deviation.
+std::vector<float> rows_of_few_values(std::int64_t rows, std::int64_t width) {
+  std::vector<float> values = uneven_rows(rows, width, 1);
+  for (std::int64_t i = 0; i < std::ssize(values); ++i)
+    values[i] =
+        std::round(values[i]) * static_cast<float>(1 + i / width % 3) + static_cast<float>(i / width % 7);
+  return values;
+}
+
 }  // namespace
 
 std::vector<float> uneven_rows(std::int64_t rows, std::int64_t width, std::uint64_t seed) {
@@ -130,7 +141,9 @@ ActivationQuantizer DeviceQuantizer::with(TensorView (DeviceTensor::*tensor)() c
 
 SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place place, DType dtype)
     : x(place, dtype, {spec.rows, layer.packed->format().in_features},
-        uneven_rows(spec.rows, layer.packed->format().in_features, 1), spec.x),
+        spec.adaptive_norm ? rows_of_few_values(spec.rows, layer.packed->format().in_features)
+                           : uneven_rows(spec.rows, layer.packed->format().in_features, 1),
+        spec.x),
       y(place, spec.float32_y ? DType::float32 : dtype,
         {spec.rows, y_columns(layer.packed->format().out_features, spec)}, spec.y),
       layer_(layer),
@@ -143,6 +156,16 @@ SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place plac
   if (spec.combine == Combine::residual || spec.combine == Combine::gate) {
     if (!spec.in_place) other_.emplace(place, y.view().dtype, Shape{spec.rows, y.view().shape[1]}, spec.x);
     (other_ ? *other_ : y).fill(random_floats(y.view().elements(), 4, 3));
+  }
+  if (spec.adaptive_norm) {
+    scale_.emplace(place, dtype, Shape{spec.batch, inputs}, random_floats(spec.batch * inputs, 14, 2),
+                   spec.x);
+    shift_.emplace(place, dtype, Shape{spec.batch, inputs}, random_floats(spec.batch * inputs, 15), spec.x);
+  }
+  if (spec.residual_gate) {
+    const std::int64_t outputs = y.view().shape[1];
+    residual_gate_.emplace(place, y.view().dtype, Shape{spec.batch, outputs},
+                           random_floats(spec.batch * outputs, 16, 2), spec.x);
   }
   if (spec.workspace) {
     const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, call()));
@@ -202,9 +225,11 @@ GemmCall SvdqProblem::call_with(TensorView (DeviceTensor::*view)() const) const 
   GemmCall call{.y = (y.*view)(),
                 .norm_weight = of(norm_weight_),
                 .norm_epsilon = 0.01F,
+                .adaptive_norm = {of(scale_), of(shift_), 0.25F},
                 .rank_scales = spec_.rank_scales,
                 .stream = place_.stream};
   call.epilogue = combined(spec_.combine, spec_.in_place ? call.y : of(other_), {spec_.nonlinearity});
+  call.epilogue.residual_gate = of(residual_gate_);
   if (view == &DeviceTensor::view && codes_) {
     call.codes = codes_->view();
   } else if (spec_.input == Input::any_codes) {

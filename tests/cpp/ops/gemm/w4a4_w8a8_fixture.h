@@ -90,6 +90,10 @@ struct SvdqSpec {
   bool norm = false;
   Combine combine = Combine::none;
   bool in_place = false;  ///< `other` is y.
+
+  // Each has a row for every item of the batch.
+  bool adaptive_norm = false;
+  bool residual_gate = false;
 };
 
 /// The tensors of one call, with random inputs.
@@ -128,6 +132,9 @@ class SvdqProblem {
   std::vector<DeviceTensor> stage_inputs_;
   std::optional<DeviceTensor> stage_output_;
   std::optional<DeviceTensor> norm_weight_;
+  std::optional<DeviceTensor> scale_;
+  std::optional<DeviceTensor> shift_;
+  std::optional<DeviceTensor> residual_gate_;
   std::optional<DeviceTensor> other_;
   std::optional<DeviceTensor> workspace_;
 };

@@ -1,5 +1,6 @@
 // The products and epilogues of SVDQuant and W8A8 layers against the reference. The tests named Small reach
 // every GPU kernel in few launches.
+#include <algorithm>
 #include <cmath>
 #include <thread>
 
@@ -36,6 +37,72 @@ TEST_P(SvdqGemmTest, SmallLinearEpilogues) {
   const SvdqPair layer = make_layer(kW8a8, 34, 200, 0);
   for (const Combine combine : {Combine::residual, Combine::gate, Combine::swiglu}) {
     check(layer, {.rows = 3, .norm = combine != Combine::residual, .combine = combine});
+  }
+}
+
+TEST_P(SvdqGemmTest, SmallAdaptiveNorm) {
+  for (const LayerKind& kind : kinds(false)) {
+    const SvdqPair layer = make_layer(kind, 40, 520, 32);
+    check(layer, {.rows = 45, .workspace = true, .batch = 3, .adaptive_norm = true});
+    check(layer, {.rows = 3, .x = {3, 1}, .adaptive_norm = true});
+    check(make_layer(kind, 8, 77, 48), {.rows = 4, .nonlinearity = gelu, .batch = 4, .adaptive_norm = true});
+  }
+}
+
+TEST_P(SvdqGemmTest, SmallGatedResidual) {
+  for (const LayerKind& kind : kinds(false)) {
+    const SvdqPair layer = make_layer(kind, 296, 64, kind.weights == CodeType::int8 ? 0 : 16);
+    const auto gated = [&](SvdqSpec spec) {
+      spec.combine = Combine::residual;
+      spec.residual_gate = true;
+      check(layer, spec);
+    };
+    gated({.rows = 22, .workspace = true, .batch = 2});
+    gated({.rows = 5, .input = Input::quantized_x, .in_place = true});
+    gated({.rows = 3, .x = {3, 1}, .y = {8, 0}, .batch = 3});
+    gated({.rows = 2, .float32_y = true});
+  }
+}
+
+// Hopper's GEMM widens those tiles of the weights that its first round does not need. With few rows it needs
+// all.
+TEST_P(SvdqGemmTest, SmallWeightsThatTheGemmWidens) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU widens weights";
+  const std::int64_t blocks = gpu_info(GetParam().device).multiprocessors;
+  const std::int64_t outputs = 256 * std::min<std::int64_t>(blocks, 12) - 200;
+  for (const LayerKind& kind : kinds(false)) {
+    const bool fp8 = kind.compute == Activations::fp8;
+    if (!fp8 && kind.compute != Activations::floating) continue;
+    const SvdqPair layer = make_layer(kind, outputs, fp8 ? 2100 : 1100, 16);
+    const SvdqProblem problem(layer, {.rows = 35 * blocks, .workspace = true}, place(), dtype());
+    const std::vector<float> whole = problem.run();
+    GemmCall call = problem.call();
+    call.x = call.x.slice(0, 35 * blocks - 3, 3);
+    call.y = call.y.slice(0, 0, 3);
+    problem.reset();
+    layer.packed->run(call);
+    EXPECT_TRUE(same_bits(std::span<const float>(problem.outputs()).first(3 * outputs),
+                          std::span(whole).last(3 * outputs)));
+    EXPECT_TRUE(std::ranges::all_of(whole, [](float value) { return std::isfinite(value); }));
+  }
+}
+
+TEST_P(SvdqGemmTest, SmallRowsOfSeveralSplits) {
+  for (const LayerKind& kind : kinds(false)) {
+    if (kind.compute != Activations::fp8) continue;
+    check(make_layer(kind, 8, 6160, 24), {.rows = 43, .workspace = true});
+    check(make_layer(kind, 8, 3072, 32), {.rows = 44, .batch = 2, .adaptive_norm = true});
+  }
+}
+
+TEST_P(SvdqGemmTest, ABlockOfADiffusionTransformer) {
+  for (const LayerKind& kind : kinds(false)) {
+    check(make_layer(kind, on_gpu() ? 520 : 72, 3072, 32), {.rows = on_gpu() ? 390 : 102,
+                                                            .workspace = true,
+                                                            .batch = 3,
+                                                            .combine = Combine::residual,
+                                                            .adaptive_norm = true,
+                                                            .residual_gate = true});
   }
 }
 

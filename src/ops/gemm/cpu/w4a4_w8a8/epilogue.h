@@ -20,6 +20,11 @@ inline void apply_elementwise(const GemmCall& call, std::int64_t row, float* z, 
             nonlinearity == Nonlinearity::gelu ? gelu(load<Floats>(z + n)) : silu(load<Floats>(z + n)));
     }
   } else if (const TensorView& operand = epilogue_operand(call.epilogue)) {
+    if (const TensorView& gate = call.epilogue.residual_gate) {
+      const std::int64_t item = row / (call.rows() / gate.shape[0]) * gate.strides[0];
+      for (std::int64_t n = 0; n < width; n += kLanes)
+        store(z + n, load<Floats>(z + n) * load_within(gate.data, gate.dtype, item + n, item + width, 0));
+    }
     const std::int64_t first = row * operand.strides[0];
     for (std::int64_t n = 0; n < width; n += kLanes) {
       const Floats other = load_within(operand.data, operand.dtype, first + n, first + width, 0);

@@ -33,9 +33,14 @@ void load_slab(const SvdqPanels& weights, const GemmCall& call, const Slab& slab
                  [&](int first, std::int64_t count, float* scratch) {
                    const std::int64_t row = slab.first_row + first;
                    if (!call.x) return load_codes(format, call, rows_of(call.codes, row, count), slab, first);
-                   const RowBatch batch{quantizer, call.x.slice(0, row, count),
-                                        scratch_codes(quantizer.type, count, format), call.norm_weight,
-                                        call.norm_epsilon};
+                   const RowBatch batch{quantizer,
+                                        call.x.slice(0, row, count),
+                                        scratch_codes(quantizer.type, count, format),
+                                        call.norm_weight,
+                                        call.norm_epsilon,
+                                        call.adaptive_norm,
+                                        row,
+                                        call.rows()};
                    if (!format.takes_codes()) return load_rows(format, call, batch, slab, first, scratch);
                    quantize_batch(batch, scratch);
                    load_codes(format, call, batch.out, slab, first);

@@ -15,7 +15,7 @@ class Finisher {
 
   /// Called by all eight warps. Uses up `accumulators`. The caller stores what is left in `held`, and drains
   /// the memory.
-  __device__ void run(float (&accumulators)[kTileAccumulators], HeldOutput<T>& held) const {
+  __device__ __forceinline__ void run(float (&accumulators)[kTileAccumulators], HeldOutput<T>& held) const {
     if (finish_.nonlinearity == Nonlinearity::gelu) apply(accumulators, [](float z) { return gelu(z); });
     if (finish_.nonlinearity == Nonlinearity::silu) apply(accumulators, [](float z) { return silu(z); });
     const bool keys = finish_.stage == Stage::linear_attention && tile_.first_channel >= tiling_.seam;

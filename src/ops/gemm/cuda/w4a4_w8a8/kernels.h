@@ -15,10 +15,18 @@ struct Expansion {
   const float* factors;
   bool fp8;
   void* out;
-  int rows;  ///< Of the activations.
-  RankSum rank_sum;
+  ExpansionPlan plan;
+  std::int32_t* counters;  ///< One, and one for each late tile.
+
+  /// A slab is the columns of 32 vectors of `out`.
+  HALFBYTE_HOST_DEVICE constexpr int slab_columns() const { return fp8 ? 512 : 256; }
+  HALFBYTE_HOST_DEVICE constexpr int slabs() const {
+    return (layout.columns + slab_columns() - 1) >> (fp8 ? 9 : 8);
+  }
 };
-void run(const Queue& queue, const Expansion& expansion, DType dtype);
+
+/// Does the early tiles, clears the counters, and finishes the down projection of `rows` rows.
+void run(const Queue& queue, const Expansion& expansion, const RankSum& rank_sum, int rows, DType dtype);
 
 /// Rows that start on multiples of 16 bytes. What lies past `bytes` or `rows` counts as zeros.
 struct Operand {
@@ -38,6 +46,7 @@ struct Finish {
   Combine combine = Combine::none;
   Gating gating;
   Matrix operand;
+  Matrix residual_gate;           ///< A row for each batch item of the tiling.
   std::array<Matrix, 2> outputs;  ///< Both get the same values, if they have data.
   Stage stage = Stage::none;
 
@@ -75,8 +84,12 @@ struct Gemm {
   Finish finish;
 };
 
-/// Hopper only, and no 4-bit operands. `paired` blocks share their weight tiles.
-void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired);
+inline constexpr int kWgmmaStageBytes = 128;  ///< Of each row.
+
+/// Hopper only, and no 4-bit operands. The blocks of a cluster share their weight tiles. It does the late
+/// tiles of `expansion`.
+void launch_wgmma(const Queue& queue, const Gemm& gemm, const TileTasks& tasks, const Expansion& expansion,
+                  DType dtype);
 
 /// No E4M3 operands.
 void launch_mma(const Queue& queue, const Gemm& gemm, DType dtype);

@@ -10,6 +10,11 @@ namespace {
 
 using namespace cuda::act_quant;
 
+int knob(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : std::atoi(value);
+}
+
 /// A matrix whose rows start on multiples of 16 bytes.
 TensorView take_rows(Arena& arena, DType dtype, std::int64_t rows, std::int64_t width) {
   return arena.take(dtype, {rows, round_up(width, 16 / size_of(dtype))}).slice(1, 0, width);
@@ -25,16 +30,20 @@ Tiling tiling_of(const LinearFormat& format, std::int64_t rows, const Epilogue& 
   const auto tokens = static_cast<int>(rows);
   const auto channels = static_cast<int>(format.out_features);
   const auto* attention = std::get_if<LinearAttention>(&epilogue.stage);
-  if (attention == nullptr) return {tokens, std::max(tokens, 1), channels, 0};
+  const int items =
+      epilogue.residual_gate ? std::max(static_cast<int>(epilogue.residual_gate.shape[0]), 1) : 1;
+  if (attention == nullptr) return {tokens, std::max(tokens / items, 1), channels, 0};
   return {tokens, static_cast<int>(std::max<std::int64_t>(attention->tokens, 1)), channels, channels / 3};
 }
 
 /// The workspace. It does not depend on the kernel, nor on whether the call has x or codes.
 struct Scratch {
+  TensorView normed;
   TensorView codes;
   TensorView scales;
   TensorView wide;
   TensorView weights;
+  TensorView counters;
   SplitProjection input;
   TensorView low_rank;
 
@@ -42,11 +51,12 @@ struct Scratch {
   SplitProjection next;
   TensorView attention_parts;
 
-  Scratch(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue, DType dtype,
-          Arena& arena) {
+  Scratch(const CudaSvdqWeights& layer, std::int64_t rows, const GemmCall& call, DType dtype, Arena& arena) {
+    const Epilogue& epilogue = call.epilogue;
     const LinearFormat& format = layer.format;
     const WeightLayout layout = WeightLayout::of(format);
     const bool hopper = gpu_info(layer.device).hopper_kernels;
+    if (call.adaptive_norm.scale) normed = take_rows(arena, dtype, rows, format.in_features);
     if (format.takes_codes()) {
       codes = take_rows(arena, DType::uint8, rows, code_bytes_of(format.input_type(), format.in_features));
       scales = arena.take(DType::float32, {rows, groups_of(format.input_type(), format.in_features)});
@@ -57,6 +67,7 @@ struct Scratch {
     } else if (format.compute == Activations::fp8) {
       weights = arena.take(DType::uint8, {layout.rows, layout.columns});
     }
+    if (weights) counters = arena.take(DType::int32, {1 + ExpansionPlan::all_early(layout).early_tiles});
     input = {layer.quantizer.down, rows, arena};
     low_rank = arena.take(dtype, {rows, padded_rank(format.rank)});
 
@@ -88,7 +99,7 @@ class Launcher {
         queue_{layer.device, call.stream},
         rows_(static_cast<int>(call.rows())),
         dtype_(dtype_of(call, format_)),
-        scratch_(layer, rows_, call.epilogue, dtype_, arena),
+        scratch_(layer, rows_, call, dtype_, arena),
         gemm_{.tiling = tiling_of(format_, rows_, call.epilogue),
               .layout = WeightLayout::of(format_),
               .affine = layer.affine,
@@ -102,6 +113,7 @@ class Launcher {
     const RankSum left = prepare_activations();
     gemm_.weights = {layer_.codes, gemm_.layout.row_bytes(), gemm_.layout.rows, gemm_.layout.row_bytes()};
     gemm_.weight_scales = layer_.scales;
+    if (kernel_ == SvdqKernel::wgmma || kernel_ == SvdqKernel::wgmma_paired) plan_tasks();
     if (expands()) expand_weights(left);
     multiply();
     complete_epilogue();
@@ -149,7 +161,8 @@ class Launcher {
           .norm_weight = Matrix::of(call_.norm_weight),
           .norm_epsilon = call_.norm_epsilon,
           .wide = wide ? Matrix::of(scratch_.wide) : Matrix{}};
-      left = launch_quantizer(queue_, pass, scratch_.input, expands(), dtype_);
+      left = launch_quantizer(queue_, pass, scratch_.input, expands(), dtype_,
+                              LayerInput{norm(), Matrix::of(scratch_.normed)});
     }
 
     const bool aligned = reinterpret_cast<std::uintptr_t>(codes.data) % 16 == 0 && codes.stride % 16 == 0;
@@ -167,17 +180,45 @@ class Launcher {
     return left;
   }
 
+  Norm norm() const {
+    const auto& [scale, shift, epsilon] = call_.adaptive_norm;
+    if (!scale) return {};
+    return {Matrix::of(scale), Matrix::of(shift), static_cast<int>(rows_ / scale.shape[0]), epsilon};
+  }
+
   static OperandKind operand_kind(CodeType type) {
     if (type == CodeType::e4m3) return OperandKind::e4m3;
     if (type == CodeType::int8) return OperandKind::int8;
     return type == CodeType::uint4 ? OperandKind::uint4 : OperandKind::int4;
   }
 
+  void plan_tasks() {
+    // With fewer stages, a round is over before a warp has widened its first chunk.
+    constexpr int kFewestStagesToExpand = 16;
+    const int blocks = kernel_ == SvdqKernel::wgmma_paired ? 2 : 1;
+    const int clusters = gpu_info(queue_.device).multiprocessors / blocks;
+    const int stages = ceil_div(gemm_.activations.bytes, kWgmmaStageBytes);
+    const Tiling& tiling = gemm_.tiling;
+    const bool late =
+        expands() && tiling.seam == 0 && stages >= kFewestStagesToExpand && knob("X_LATE", 1) != 0;
+    const int first_halvable = gemm_.finish.stage == Finish::Stage::requantize ? tiling.first_fine_tile() : 0;
+    tasks_ = TileTasks::of(tiling, stages, blocks, clusters, first_halvable,
+                           knob("X_BAND", late ? TileTasks::kWideBandTiles : TileTasks::kBandTiles));
+    if (late) expansion_.plan = ExpansionPlan::of(tasks_, clusters, knob("X_PACE", 22));
+  }
+
   void expand_weights(const RankSum& sum) {
-    run(queue_,
-        Expansion{gemm_.layout, layer_.codes, layer_.scales, layer_.factors, gemm_.kind == OperandKind::e4m3,
-                  scratch_.weights.data, rows_, sum},
-        dtype_);
+    const ExpansionPlan plan =
+        expansion_.plan.late_tiles > 0 ? expansion_.plan : ExpansionPlan::all_early(gemm_.layout);
+    expansion_ = {gemm_.layout,
+                  layer_.codes,
+                  layer_.scales,
+                  layer_.factors,
+                  gemm_.kind == OperandKind::e4m3,
+                  scratch_.weights.data,
+                  plan,
+                  static_cast<std::int32_t*>(scratch_.counters.data)};
+    run(queue_, expansion_, sum, rows_, dtype_);
     gemm_.weights = operand_of(scratch_.weights);
   }
 
@@ -188,6 +229,7 @@ class Launcher {
               combine,
               call_.epilogue.gating,
               Matrix::of(epilogue_operand(call_.epilogue)),
+              Matrix::of(call_.epilogue.residual_gate),
               {Matrix::of(call_.y), Matrix::of(scratch_.hidden)}};
     if (const auto* stage = std::get_if<Requantization>(&call_.epilogue.stage)) {
       finish.stage = Finish::Stage::requantize;
@@ -216,7 +258,7 @@ class Launcher {
     }
 #ifdef HALFBYTE_HOPPER
     if (kernel_ != SvdqKernel::mma) {
-      return launch_wgmma(queue_, gemm_, dtype_, kernel_ == SvdqKernel::wgmma_paired);
+      return launch_wgmma(queue_, gemm_, tasks_, expansion_, dtype_);
     }
 #endif
     launch_mma(queue_, gemm_, dtype_);
@@ -245,20 +287,22 @@ class Launcher {
   DType dtype_;
   Scratch scratch_;
   Gemm gemm_;
+  TileTasks tasks_{};
+  Expansion expansion_{};
   Quantizer next_;
 };
 
 }  // namespace
 
-std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue) {
+std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const GemmCall& like) {
   Arena counter;
-  const Scratch scratch(layer, launchable_rows(rows), epilogue, layer.format.dtype, counter);
+  const Scratch scratch(layer, launchable_rows(rows), like, layer.format.dtype, counter);
   return counter.used_bytes();
 }
 
 void launch_call(const CudaSvdqWeights& layer, const GemmCall& call, SvdqKernel kernel) {
-  const auto memory = borrow_workspace(
-      call.workspace, call_workspace_bytes(layer, call.rows(), call.epilogue), layer.device, call.stream);
+  const auto memory = borrow_workspace(call.workspace, call_workspace_bytes(layer, call.rows(), call),
+                                       layer.device, call.stream);
   Launcher(layer, call, kernel, {memory.get(), layer.device}).launch();
 }
 

@@ -19,7 +19,7 @@ struct CudaSvdqWeights {
   ActivationQuantizer quantizer;  ///< On the float compute type, only its shift, smooth and down count.
 };
 
-std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue);
+std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const GemmCall& like);
 
 void launch_call(const CudaSvdqWeights& layer, const GemmCall& call, SvdqKernel kernel);
 

@@ -106,7 +106,7 @@ class CudaSvdq final : public SvdqLayer {
   LowRank low_rank() const override { return unpack_low_rank({down_.read(), up_.read()}, format()); }
 
   std::size_t workspace_bytes(std::int64_t rows, const GemmCall& like) const override {
-    return call_workspace_bytes(view_, rows, like.epilogue);
+    return call_workspace_bytes(view_, rows, like);
   }
 
   SvdqPtr with_low_rank(const LowRank& low_rank) const override {

@@ -84,10 +84,11 @@ class MmaBlock {
     scale_accumulators(accumulators, shared_.constants);
     if (gemm_.live_ranks != 0) add_wide<true>(accumulators, gemm_.low_rank, gemm_.up);
 
-    shared_.epilogue.fill(gemm_.finish, tile_, threadIdx.x, kTileThreads);
+    shared_.epilogue.fill<T>(gemm_, tile_, threadIdx.x, kTileThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     __syncthreads();
+    apply_residual_gate(accumulators, gemm_.finish, shared_.epilogue);
     HeldOutput<T> held;
     Finisher<T>(gemm_, tile_, shared_.epilogue).run(accumulators, held);
     held.store();

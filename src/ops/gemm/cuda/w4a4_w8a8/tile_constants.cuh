@@ -74,13 +74,20 @@ class NextLayer {
   float scales_[kTileTokens * kTileChannels / 16];
 };
 
-/// No stage needs both.
+/// No epilogue needs two of these.
 union alignas(16) StageMemory {
   std::byte subtile[StagedSubtile<half>::kBytes];
   NextLayer next_layer;
+  Vector<float, 8> residual_gates[kTileChannels / 8];
 
   /// Called as `TileConstants::fill` is.
-  __device__ void fill(const Finish& finish, const Tile& tile, int thread, int threads) {
+  template <class T>
+  __device__ void fill(const Gemm& gemm, const Tile& tile, int thread, int threads) {
+    const Finish& finish = gemm.finish;
+    if (finish.residual_gate.data != nullptr && thread < kTileChannels / 8) {
+      residual_gates[thread] = bit_cast<Vector<float, 8>>(load<T>(
+          finish.residual_gate, tile.first_token / gemm.tiling.item_tokens, tile.first_channel + 8 * thread));
+    }
     if (finish.stage != Finish::Stage::requantize) return;
     next_layer.down.fill(finish.projection, 0, tile.first_channel, thread, threads);
     next_layer.smooth.fill(finish.quantizer.smooth, tile.first_channel, thread, threads);
@@ -123,6 +130,18 @@ __device__ inline void scale_accumulators(float (&accumulators)[kTileAccumulator
       pair[0] = fmaf(pair[0] * two.x, row_scales[half], two.y);
       pair[1] = fmaf(pair[1] * two.z, row_scales[half], two.w);
     }
+  }
+}
+
+/// Follows the low-rank branch, and does nothing without a gate.
+__device__ inline void apply_residual_gate(float (&accumulators)[kTileAccumulators], const Finish& finish,
+                                           const StageMemory& memory) {
+  if (finish.residual_gate.data == nullptr) return;
+#pragma unroll
+  for (int run = 0; run < kTileChannels / kRunChannels; ++run) {
+    const Vector<float, 8> gates = memory.residual_gates[4 * run + lane_index() % 4];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) accumulators[sum_index(run, i / 8, i % 8)] *= gates.at[i % 8];
   }
 }
 

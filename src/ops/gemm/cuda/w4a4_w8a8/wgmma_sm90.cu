@@ -2,8 +2,9 @@
 //
 // Blocks are persistent. One producer thread feeds a ring with TMA; a stage is 128 bytes of K for
 // a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the accumulators, and
-// go on adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring
-// warps fetch what the epilogue will need, and store what the last one left.
+// go on adding to them from the stages of the low-rank branch, and then from those of any residual. Meanwhile
+// the producer's three neighbouring warps fetch what the epilogue will need, store what the last one left,
+// and widen the weights of later tiles.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
@@ -15,6 +16,7 @@
 #include "device/cuda/ring.cuh"
 #include "device/cuda/tensor_map.h"
 #include "ops/gemm/cuda/w4a4_w8a8/epilogue.cuh"
+#include "ops/gemm/cuda/w4a4_w8a8/late_expansion.cuh"
 
 namespace halfbyte::cuda::act_quant {
 namespace {
@@ -25,7 +27,7 @@ constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
 constexpr int kStages = 4;
-constexpr int kRowBytes = 128;
+constexpr int kRowBytes = kWgmmaStageBytes;
 constexpr int kStepBytes = 32;
 constexpr int kSteps = kRowBytes / kStepBytes;
 
@@ -52,8 +54,11 @@ struct OperandMaps {
 struct Arguments {
   OperandMaps main;
   OperandMaps low_rank;
+  CUtensorMap residual;
+  bool copies_residual;  ///< A stage of it is a subtile, in two boxes. The epilogue then adds none.
   Gemm gemm;
   TileTasks tasks;
+  Expansion expansion;
 
   __device__ Tile tile(int task) const { return tasks.tile(gemm.tiling, task, blockIdx.x); }
 };
@@ -85,6 +90,7 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
     const Tile tile = arguments.tile(task);
     const int halves = arguments.tasks.halved(task) ? 1 : 2;
     ptx::griddepcontrol_wait();
+    LateExpansion(arguments.expansion).wait_for(tile.channel_tile);
     const auto load = [&](const OperandMaps& maps, int index) {
       std::byte* stage = shared.stages[ring.stage()];
       ring.wait_until_empty();
@@ -108,24 +114,39 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
     for (int index = 0; index < arguments.tasks.scheduler.stages; ++index) load(arguments.main, index);
     for_each_rank_stage(arguments.gemm.live_ranks,
                         [&](int index, unsigned) { load(arguments.low_rank, index); });
+#pragma unroll 1
+    for (int half = 0; arguments.copies_residual && half < halves; ++half) {
+      ring.wait_until_empty();
+      ring.expect_bytes(2 * kBoxBytes);
+#pragma unroll
+      for (int box = 0; box < 2; ++box) {
+        const int2 corner{2 * tile.first_channel + (2 * half + box) * kRowBytes, tile.first_token};
+        ptx::cp_async_bulk_tensor_2d(shared.stages[ring.stage()] + box * kBoxBytes, arguments.residual,
+                                     corner, ring.full_barrier());
+      }
+      ring.advance();
+    }
   });
   if (paired()) ring.wait_until_all_empty();
 }
 
+template <class T>
 __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   const int thread = threadIdx.x - (kThreads - kFetchingThreads);
   RingCursor ring(shared.constant_barriers, 1);
+  LateExpansion expansion(arguments.expansion);
   ptx::griddepcontrol_wait();
   for_each_task(arguments, [&](int task) {
     const Tile tile = arguments.tile(task);
     shared.constants.fill(arguments.gemm, tile, thread, kFetchingThreads);
-    shared.epilogue.fill(arguments.gemm.finish, tile, thread, kFetchingThreads);
+    shared.epilogue.fill<T>(arguments.gemm, tile, thread, kFetchingThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     ring.publish_as_thread();
     ring.advance();
+    if (arguments.expansion.plan.late_tiles > 0) expansion.prepare_next_round<T>();
     ring.wait_until_empty();
-    shared.epilogue.drain(arguments.gemm.finish, tile, thread, kFetchingThreads);
+    shared.epilogue.drain(arguments.gemm.finish, shared.constants.stored_tile, thread, kFetchingThreads);
     ptx::bar_sync<2, kFetchingThreads>();
   });
 }
@@ -145,7 +166,8 @@ class Consumer {
     const Gemm& gemm = arguments_.gemm;
     RingCursor constants(shared_.constant_barriers, 1);
     ptx::griddepcontrol_wait();
-    for_each_task(arguments_, [&](int task) {
+#pragma unroll 1
+    for (int task = blockIdx.y; task < arguments_.tasks.count(); task += gridDim.y) {
       const bool halved = arguments_.tasks.halved(task);
       float accumulators[kTileAccumulators];
       if (gemm.kind == OperandKind::int8) {
@@ -161,10 +183,13 @@ class Consumer {
       held_.store();
       scale_accumulators(accumulators, shared_.constants);
       add_low_rank(accumulators);
+      apply_residual_gate(accumulators, gemm.finish, shared_.epilogue);
+      if (arguments_.copies_residual) add_residual<0>(accumulators);
+      if (arguments_.copies_residual && !halved) add_residual<1>(accumulators);
       Finisher<T>(gemm, shared_.constants.tile(), shared_.epilogue).run(accumulators, held_);
       constants.release_as_thread();
       constants.advance();
-    });
+    }
     held_.store();
   }
 
@@ -227,6 +252,24 @@ class Consumer {
     });
   }
 
+  template <int kSubtile>
+  __device__ void add_residual(float (&accumulators)[kTileAccumulators]) {
+    const int row = threadIdx.x / kWarpThreads * kFragmentRows + lane_index() / 4;
+    const std::byte* first = shared_.stages[ring_.stage()] + row * kRowBytes;
+    ring_.wait_until_full();
+#pragma unroll
+    for (int i = 0; i < 2 * kSubtileRuns; ++i) {
+      const int run = i / 2;
+      const int vector = (run % 2 * 4 + lane_index() % 4) ^ row % 8;  // TMA's swizzle.
+      const Eight v = unpack<T>(
+          reinterpret_cast<const uint4*>(first + run / 2 * kBoxBytes + i % 2 * 8 * kRowBytes)[vector]);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) accumulators[sum_index(kSubtile * kSubtileRuns + run, i % 2, j)] += v[j];
+    }
+    release(ring_, true);
+    ring_.advance();
+  }
+
   const Arguments& arguments_;
   Shared& shared_;
   RingCursor ring_;
@@ -249,7 +292,7 @@ __global__ void __maxnreg__(kLaunchRegisters) wgmma_kernel(const __grid_constant
   if (warp >= kTileWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp > kTileWarps) {
-      serve_epilogues(arguments, shared);
+      serve_epilogues<T>(arguments, shared);
     } else if (ptx::elect_one()) {
       produce(arguments, shared);
     }
@@ -267,16 +310,21 @@ CUtensorMap map_of(const Operand& operand, Device device) {
 
 }  // namespace
 
-void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired) {
-  const int cluster = paired ? 2 : 1;
+void launch_wgmma(const Queue& queue, const Gemm& gemm, const TileTasks& tasks, const Expansion& expansion,
+                  DType dtype) {
+  const int cluster = tasks.cluster_blocks;
   const int clusters = gpu_info(queue.device).multiprocessors / cluster;
-  const int first_halvable =
-      gemm.finish.stage == Finish::Stage::requantize ? gemm.tiling.first_fine_tile() : 0;
-  Arguments arguments{{map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
-                      {},
-                      gemm,
-                      TileTasks::of(gemm.tiling, ceil_div(gemm.activations.bytes, kRowBytes), cluster,
-                                    clusters, first_halvable)};
+  Arguments arguments{.main = {map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
+                      .gemm = gemm,
+                      .tasks = tasks,
+                      .expansion = expansion};
+  const Matrix& operand = gemm.finish.operand;
+  if (gemm.finish.combine == Combine::residual && operand.aligned && !operand.float32) {
+    arguments.residual =
+        map_of({operand.data, 2 * operand.stride, gemm.tiling.tokens, 2 * operand.width}, queue.device);
+    arguments.copies_residual = true;
+    arguments.gemm.finish.combine = Combine::none;
+  }
   if (gemm.live_ranks != 0) {
     arguments.low_rank = {map_of(gemm.low_rank, queue.device), map_of(gemm.up, queue.device)};
   }
