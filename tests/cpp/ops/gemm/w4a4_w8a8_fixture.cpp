@@ -49,14 +49,24 @@ double norm_of(const TensorView& matrix, std::int64_t row) {
   return std::sqrt(squares);
 }
 
-/// A norm in float32 rounds about one value in a thousand to another 16-bit number than the reference does.
-/// These rows have few different values, none of which is such a one, and each has its own mean and
-/// deviation.
-std::vector<float> rows_of_few_values(std::int64_t rows, std::int64_t width) {
-  std::vector<float> values = uneven_rows(rows, width, 1);
-  for (std::int64_t i = 0; i < std::ssize(values); ++i)
-    values[i] =
-        std::round(values[i]) * static_cast<float>(1 + i / width % 3) + static_cast<float>(i / width % 7);
+// An inexact norm would move some values across a tie, and so change their codes. These inputs make it exact.
+constexpr float kNormEpsilon = 3;
+
+/// `width` is a multiple of 4. The variances are 1, 13 and 61, and some means are far beyond the deviation.
+std::vector<float> exactly_normed_rows(std::int64_t rows, std::int64_t width) {
+  std::vector<float> values(rows * width);
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const std::int64_t row = i / width;
+    const float large = std::array{1.0F, 5.0F, 11.0F}[row % 3];
+    const float mean = row % 19 == 1 ? 200 : static_cast<float>(row % 5 - 2);
+    values[i] = mean + std::array{1.0F, large, -1.0F, -large}[(i + random_bits(1, i / 4)) % 4];
+  }
+  return values;
+}
+
+std::vector<float> short_floats(std::int64_t count, std::uint64_t seed) {
+  std::vector<float> values = random_floats(count, seed, 2);
+  for (float& value : values) value = std::round(value * 64) / 64;
   return values;
 }
 
@@ -141,7 +151,7 @@ ActivationQuantizer DeviceQuantizer::with(TensorView (DeviceTensor::*tensor)() c
 
 SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place place, DType dtype)
     : x(place, dtype, {spec.rows, layer.packed->format().in_features},
-        spec.adaptive_norm ? rows_of_few_values(spec.rows, layer.packed->format().in_features)
+        spec.adaptive_norm ? exactly_normed_rows(spec.rows, layer.packed->format().in_features)
                            : uneven_rows(spec.rows, layer.packed->format().in_features, 1),
         spec.x),
       y(place, spec.float32_y ? DType::float32 : dtype,
@@ -158,9 +168,8 @@ SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place plac
     (other_ ? *other_ : y).fill(random_floats(y.view().elements(), 4, 3));
   }
   if (spec.adaptive_norm) {
-    scale_.emplace(place, dtype, Shape{spec.batch, inputs}, random_floats(spec.batch * inputs, 14, 2),
-                   spec.x);
-    shift_.emplace(place, dtype, Shape{spec.batch, inputs}, random_floats(spec.batch * inputs, 15), spec.x);
+    scale_.emplace(place, dtype, Shape{spec.batch, inputs}, short_floats(spec.batch * inputs, 14), spec.x);
+    shift_.emplace(place, dtype, Shape{spec.batch, inputs}, short_floats(spec.batch * inputs, 15), spec.x);
   }
   if (spec.residual_gate) {
     const std::int64_t outputs = y.view().shape[1];
@@ -225,7 +234,7 @@ GemmCall SvdqProblem::call_with(TensorView (DeviceTensor::*view)() const) const 
   GemmCall call{.y = (y.*view)(),
                 .norm_weight = of(norm_weight_),
                 .norm_epsilon = 0.01F,
-                .adaptive_norm = {of(scale_), of(shift_), 0.25F},
+                .adaptive_norm = {of(scale_), of(shift_), kNormEpsilon},
                 .rank_scales = spec_.rank_scales,
                 .stream = place_.stream};
   call.epilogue = combined(spec_.combine, spec_.in_place ? call.y : of(other_), {spec_.nonlinearity});

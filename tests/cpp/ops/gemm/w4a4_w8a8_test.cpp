@@ -45,7 +45,7 @@ TEST_P(SvdqGemmTest, SmallAdaptiveNorm) {
     const SvdqPair layer = make_layer(kind, 40, 520, 32);
     check(layer, {.rows = 45, .workspace = true, .batch = 3, .adaptive_norm = true});
     check(layer, {.rows = 3, .x = {3, 1}, .adaptive_norm = true});
-    check(make_layer(kind, 8, 77, 48), {.rows = 4, .nonlinearity = gelu, .batch = 4, .adaptive_norm = true});
+    check(make_layer(kind, 8, 76, 48), {.rows = 4, .nonlinearity = gelu, .batch = 4, .adaptive_norm = true});
   }
 }
 
