@@ -12,6 +12,7 @@
 #include "bulk_copies.h"
 #include "core/arithmetic.h"
 #include "device/cuda/graph.h"
+#include "device/cuda/occupancy.h"
 #include "machine.h"
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name): CUDA's
@@ -309,3 +310,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   return give(milliseconds, std::chrono::duration<float, std::milli>(stop->time - start->time).count());
 }
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+int halfbyte::cuda::resident_clusters(const void* /*kernel*/, Device /*device*/, const Grid& grid) {
+  return emulator::card().multiprocessors / grid.cluster_blocks;
+}

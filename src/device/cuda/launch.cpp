@@ -2,9 +2,13 @@
 
 #include <array>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 #include <string_view>
+#include <tuple>
 
 #include "device/cuda/graph.h"
+#include "device/cuda/occupancy.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -30,6 +34,23 @@ void configure(const void* kernel, const GpuInfo& gpu) {
 }
 
 }  // namespace
+
+int resident_clusters(const void* kernel, Device device, const Grid& grid) {
+  static std::mutex mutex;
+  static std::map<std::tuple<const void*, int, int>, int> known;
+  const std::scoped_lock lock(mutex);
+  int& clusters = known[{kernel, device.index, grid.cluster_blocks}];
+  if (clusters > 0) return clusters;
+
+  const DeviceScope scope(device);
+  configure(kernel, gpu_info(device));
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{
+      grid.blocks, dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes), nullptr, &cluster, 1};
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "counting a kernel's clusters");
+  return clusters;
+}
 
 void launch_kernel(const void* kernel, std::atomic<std::uint64_t>& configured, const Queue& queue,
                    const Grid& grid, const void* argument) {

@@ -3,6 +3,7 @@
 // A persistent block keeps 3072 columns of the projection in shared memory, and takes eight rows at a time,
 // the last ones first: the kernel before this one has left those in L2. Its warps divide the columns. Wider
 // rows are divided among the blocks of a cluster, which tell each other their largest magnitudes.
+#include "device/cuda/occupancy.h"
 #include "device/cuda/ptx/cluster.cuh"
 #include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
@@ -321,19 +322,24 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_pass_kernel(const __grid_cons
   Fp8Block<T, kNormed>(pass, shared).run();
 }
 
+template <class T, bool kNormed>
+void launch_pass(const Queue& queue, const Fp8Pass& pass) {
+  const int splits = ceil_div(pass.x.width, kColumns);
+  Grid grid{dim3(splits), kThreads, sizeof(Shared), splits};
+  int resident = splits == 1 ? gpu_info(queue.device).multiprocessors
+                             : resident_clusters(reinterpret_cast<const void*>(fp8_pass_kernel<T, kNormed>),
+                                                 queue.device, grid);
+  if (const char* knob = std::getenv("X_CLUSTERS"); knob != nullptr && splits > 1) resident = std::atoi(knob);
+  grid.blocks.y = std::clamp(resident, 1, ceil_div(pass.rows, kRows));
+  launch<fp8_pass_kernel<T, kNormed>>(queue, grid, pass);
+}
+
 }  // namespace
 
 void run(const Queue& queue, const Fp8Pass& pass, DType dtype) {
-  const int splits = ceil_div(pass.x.width, kColumns);
-  // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
-  const int usable = gpu_info(queue.device).multiprocessors * (splits <= 2 ? 8 : 7) / 8;
-  const char* knob = splits > 2 ? std::getenv("X_CLUSTERS") : nullptr;
-  const int clusters =
-      std::clamp(knob != nullptr ? std::atoi(knob) : usable / splits, 1, ceil_div(pass.rows, kRows));
-  const Grid grid{dim3(splits, clusters), kThreads, sizeof(Shared), splits};
+  const bool normed = pass.norm.scale.data != nullptr;
   with_type(dtype, [&]<class T>() {
-    pass.norm.scale.data != nullptr ? launch<fp8_pass_kernel<T, true>>(queue, grid, pass)
-                                    : launch<fp8_pass_kernel<T, false>>(queue, grid, pass);
+    normed ? launch_pass<T, true>(queue, pass) : launch_pass<T, false>(queue, pass);
   });
 }
 
