@@ -9,16 +9,6 @@
 #include "device/cuda/ptx/cp_async.cuh"
 #include "ops/gemm/cuda/w4a4_w8a8/expansion.cuh"
 
-#ifndef __NVCC__
-namespace halfbyte::cuda::ptx {
-inline void red_release(std::int32_t* counter) { ++*counter; }
-inline void acquire_count(const std::int32_t* counter, std::int32_t count) {
-  emulator::wait_until([=] { return *counter >= count; });
-}
-inline void fence_proxy_async_global() {}
-}  // namespace halfbyte::cuda::ptx
-#endif
-
 namespace halfbyte::cuda::act_quant {
 
 class LateExpansion {
