@@ -128,7 +128,6 @@ def median_milliseconds(model: Any, inputs: Tensors) -> float:
     return statistics.median(times)
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
 def measure(case: StepCase, device: str, rotation_bytes: int) -> dict[str, Any]:
     torch.manual_seed(0)
     model = short_model(case, device)

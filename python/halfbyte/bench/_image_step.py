@@ -27,7 +27,8 @@ class StepCase:
         if device != "cpu" and not torch.cuda.is_available():
             return {"skipped": "the installed PyTorch cannot use a GPU"}
         try:
-            return _flux_models.measure(self, device, rotation_bytes)
+            with torch.no_grad():
+                return _flux_models.measure(self, device, rotation_bytes)
         finally:
             torch.cuda.empty_cache()  # The worker's later cases allocate without PyTorch.
 

@@ -7,11 +7,10 @@ from halfbyte.bench._flux_models import checked_error, config_of, median_millise
 from halfbyte.bench._image_step import StepCase
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
 def checked_milliseconds(device: str, case: StepCase) -> float:
     with torch.device("meta"):
         model = diffusers.FluxTransformer2DModel(**config_of(case)).bfloat16()
-    for module in model.to_empty(device=device).eval().modules():
+    for module in model.to_empty(device=device).eval().requires_grad_(False).modules():
         if isinstance(module, torch.nn.Linear):
             module.reset_parameters()
         elif isinstance(module, torch.nn.RMSNorm):

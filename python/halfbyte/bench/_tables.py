@@ -20,9 +20,11 @@ def show(report: Record, console: Console) -> None:
     served = {name: case for name, case in cases.items() if "clients" in case}
     models = {name: case for name, case in cases.items() if case["unit"] == "tok/s" and name not in served}
     epilogues = {name: case for name, case in cases.items() if "plain" in case.get("baselines", {})}
-    steps = {name: case for name, case in cases.items() if case["unit"] == "ms" and "baselines" in case}
+    images = {name: case for name, case in cases.items() if case["unit"] == "ms" and "baselines" in case}
     operators = {
-        name: case for name, case in cases.items() if name not in linear | served | models | epilogues | steps
+        name: case
+        for name, case in cases.items()
+        if name not in linear | served | models | epilogues | images
     }
     console.print(Text(f"{report['device']}, halfbyte {report['versions']['halfbyte']}", "bold"))
     for table in (
@@ -32,7 +34,7 @@ def show(report: Record, console: Console) -> None:
         _totals("Other operators, in µs", operators),
         _prompts(operators),
         _epilogues(epilogues),
-        _totals("An image model's step, in ms", steps),
+        _totals("An image model's step, in ms", images),
         _models(models),
         _served(served),
     ):

@@ -69,7 +69,7 @@ def _mlp(
     return mlp(x, norm=_norm(*norm), stage=stage)
 
 
-def _fields(name: str, value: Any, kind: type) -> tuple[Any, ...]:
+def _fields(name: str, value: Any, kind: type[tuple[Any, ...]]) -> tuple[Any, ...]:
     if value is not None and not isinstance(value, kind):
         raise ArgumentError(f"{name}: expected a halfbyte.svdq.{kind.__name__}, found {type(value).__name__}")
     return () if value is None else tuple(value)
@@ -157,7 +157,13 @@ class SvdqLinear(PackedModule):
     ) -> torch.Tensor:
         """The layer with the stage `halfbyte.svdq.RotatedHeads`, into `out` if that is given."""
         heads = query_norm_weight.float(), key_norm_weight.float(), rotary, epsilon
-        arguments = x, self.handle, self.out_features, *heads, *_fields("norm", norm, svdq.AdaptiveNorm)
+        arguments: tuple[Any, ...] = (
+            x,
+            self.handle,
+            self.out_features,
+            *heads,
+            *_fields("norm", norm, svdq.AdaptiveNorm),
+        )
         shape = (*getattr(x, "shape", ())[:-1], self.out_features)
         if out is not None and out.shape != shape:
             raise ArgumentError(f"out: expected shape {list(shape)}, found {list(out.shape)}")
