@@ -26,11 +26,6 @@ inline std::uint32_t redux_max(std::uint32_t value) {
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() { emulator::note_dependency_wait(); }
 inline std::int32_t ld_relaxed(const std::int32_t* address) { return *address; }
-inline void red_release(std::int32_t* counter) { ++*counter; }
-inline void acquire_count(const std::int32_t* counter, std::int32_t count) {
-  emulator::wait_until([=] { return *counter >= count; });
-}
-inline void fence_proxy_async_global() {}
 
 using emulator::shared_address;
 template <class T>

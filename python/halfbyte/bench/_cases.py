@@ -97,8 +97,8 @@ class ServeCase:
     long_prompt: int = 0
 
 
-# One call of an operator, in microseconds, or an image model's step. Its `measure` checks and times halfbyte,
-# in a worker, and returns `value`, any `baselines` by name, and any other facts; or else why it is `skipped`.
+# One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
+# `value`, any `baselines` by name, and any other facts. For an image model's step, `time_step` does that.
 OperatorCase = (
     _attention.AttentionCase
     | _experts.ExpertsCase

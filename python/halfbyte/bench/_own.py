@@ -10,6 +10,7 @@ from halfbyte._formats.method import checked_bits
 from halfbyte._models.config import decoder_config
 from halfbyte.bench import _rwkv_model
 from halfbyte.bench._cases import Decoder, Matrix, ModelCase
+from halfbyte.bench._image_step import StepCase
 from halfbyte.bench._published import Published
 
 
@@ -85,6 +86,23 @@ def _measure_published(
         experts, others = replace(experts, group_size=32, float_codes=True), replace(others, bits=16)
     formats = _core.BlockFormats(_format(experts), _format(others))
     return _core.measure_decoder(config, options, formats, problem)
+
+
+def time_step(target: Target, case: StepCase) -> dict[str, Any]:
+    """Gives the case's record, or else why it is `skipped`."""
+    try:
+        import torch
+
+        from halfbyte.bench import _flux_models
+    except ImportError as error:
+        return {"skipped": f"{error.name or 'diffusers'} is not installed"}
+    if target.device != "cpu" and not torch.cuda.is_available():
+        return {"skipped": "the installed PyTorch cannot use a GPU"}
+    try:
+        with torch.no_grad():
+            return _flux_models.measure(case, target.device, target.rotation_bytes)
+    finally:
+        torch.cuda.empty_cache()  # The worker's later cases allocate without PyTorch.
 
 
 def time_model(target: Target, case: ModelCase) -> dict[str, float]:

@@ -141,7 +141,10 @@ class _OwnRun:
         record: Record = {"unit": "ms" if isinstance(case, StepCase) else "us", "baselines": {}}
         with _recorded(self._report, case.name):
             limit, target = self._settings.set_up_limit, self._settings.target
-            record |= self._worker.call(limit, case.measure, target.device, target.rotation_bytes)
+            if isinstance(case, StepCase):
+                record |= self._worker.call(limit, _own.time_step, target, case)
+            else:
+                record |= self._worker.call(limit, case.measure, target.device, target.rotation_bytes)
         return record
 
     def _product(self, case: LinearCase, matrix: Matrix) -> Record:

@@ -25,15 +25,23 @@ from halfbyte.torch._library import needs_dispatcher
 
 
 class RotaryTable(torch.nn.Module):
-    """Gives diffusers' angles as `halfbyte.svdq.RotatedHeads` takes them."""
+    """Gives the angles of diffusers' `FluxPosEmbed` as `halfbyte.svdq.RotatedHeads` takes them.
+
+    It launches a quarter of the kernels, since at the start of a step the GPU waits for the host.
+    """
 
     def __init__(self, embedding: torch.nn.Module) -> None:
         super().__init__()
         self.embedding = embedding
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        cosines, sines = self.embedding(ids)
-        return torch.stack((sines[:, ::2], cosines[:, ::2]), dim=-1).float()
+        options = {"base": self.embedding.theta, "dtype": torch.float64, "device": ids.device}
+        parts = [
+            positions[:, None] * torch.logspace(0, 2 / size - 1, size // 2, **options)
+            for positions, size in zip(ids.unbind(-1), self.embedding.axes_dim, strict=True)
+        ]
+        angles = torch.cat(parts, dim=-1)
+        return torch.stack((angles.sin(), angles.cos()), dim=-1).float()
 
 
 class Modulation(torch.nn.Module):

@@ -12,6 +12,7 @@ from accuracy import relative_error
 from halfbyte import ArgumentError, CheckpointError, Error, UnsupportedError
 from halfbyte._formats.tensors import read_metadata
 from halfbyte.bench._image_step import StepCase
+from halfbyte.bench._own import Target, time_step
 from svdq_layers import usable_route
 
 torch = pytest.importorskip("torch")
@@ -204,7 +205,7 @@ SMALL_STEP = StepCase(
 
 
 def test_the_benchmark(device):
-    record = SMALL_STEP.measure(device, 200_000)
+    record = time_step(Target(device, 200_000), SMALL_STEP)
     assert record["value"] > 0
     assert 0 < record["error"] < 2e-2
 
@@ -219,14 +220,14 @@ def test_the_benchmark_notices_a_wrong_model(monkeypatch):
         ),
     )
     with pytest.raises(Error, match="wrong result"):
-        SMALL_STEP.measure("cpu", 0)
+        time_step(Target("cpu", 0), SMALL_STEP)
 
 
 def test_the_benchmark_is_skipped_without_diffusers(monkeypatch):
     monkeypatch.delattr("halfbyte.bench._flux_models", raising=False)
     monkeypatch.delitem(sys.modules, "halfbyte.bench._flux_models", raising=False)
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    assert SMALL_STEP.measure("cpu", 0) == {"skipped": "diffusers is not installed"}
+    assert time_step(Target("cpu", 0), SMALL_STEP) == {"skipped": "diffusers is not installed"}
 
 
 @pytest.mark.parametrize(

@@ -48,12 +48,11 @@ class Fp8Block {
     int group = ceil_div(pass_.rows, kRows) - 1 - blockIdx.y;
     uint4 words[kRuns];
     if (!pass_.constant) ptx::griddepcontrol_wait();
-    request_down();
     const Eight smooth = load_smooth();
+    request_down();
     ptx::griddepcontrol_wait();
-    prefetch(group);
+    fetch(group, words);  // Before the prefetch, which holds its warps until TMA has taken all of `down`.
     prefetch(group - gridDim.y);
-    fetch(group, words);
     fill_factors(smooth);
     ptx::cp_async_wait_group<0>();
     __syncthreads();
@@ -326,10 +325,10 @@ template <class T, bool kNormed>
 void launch_pass(const Queue& queue, const Fp8Pass& pass) {
   const int splits = ceil_div(pass.x.width, kColumns);
   Grid grid{dim3(splits), kThreads, sizeof(Shared), splits};
-  int resident = splits == 1 ? gpu_info(queue.device).multiprocessors
-                             : resident_clusters(reinterpret_cast<const void*>(fp8_pass_kernel<T, kNormed>),
-                                                 queue.device, grid);
-  if (const char* knob = std::getenv("X_CLUSTERS"); knob != nullptr && splits > 1) resident = std::atoi(knob);
+  const int resident =
+      splits == 1
+          ? gpu_info(queue.device).multiprocessors
+          : resident_clusters(reinterpret_cast<const void*>(fp8_pass_kernel<T, kNormed>), queue.device, grid);
   grid.blocks.y = std::clamp(resident, 1, ceil_div(pass.rows, kRows));
   launch<fp8_pass_kernel<T, kNormed>>(queue, grid, pass);
 }

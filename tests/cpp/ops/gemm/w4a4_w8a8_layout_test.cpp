@@ -52,24 +52,6 @@ TEST(SvdqLayout, OnlyTilesWithASplitForEachHalfAreHalved) {
   }
 }
 
-TEST(SvdqLayout, WeightsAreWidenedARoundBeforeATaskNeedsThem) {
-  for (const int blocks : {1, 2}) {
-    for (const int tokens : {1, 512, 1300, 4608, 9000}) {
-      for (const int channels : {40, 3072, 9216, 12288, 40000}) {
-        const Tiling tiling{tokens, tokens, channels, 0};
-        const int clusters = 132 / blocks;
-        const TileTasks tasks = TileTasks::of(tiling, 24, blocks, clusters, 0, TileTasks::kWideBandTiles);
-        const ExpansionPlan plan = ExpansionPlan::of(tasks, clusters);
-        EXPECT_EQ(plan.early_tiles + plan.late_tiles, tiling.channel_tiles());
-        EXPECT_TRUE(tokens != 4608 || plan.early_tiles <= 4);
-        for (int task = 0; task < tasks.count(); ++task)
-          ASSERT_LT(tasks.tile(tiling, task, 0).channel_tile,
-                    plan.early_tiles + task / clusters * plan.round_tiles);
-      }
-    }
-  }
-}
-
 TEST(SvdqLayout, PackedWeightsComeBackExactly) {
   for (const CodeType type : {CodeType::int4, CodeType::e2m1, CodeType::int8}) {
     const LinearFormat format = svdq_format(45, 200, type, 24);

@@ -1,6 +1,5 @@
 // The products and epilogues of SVDQuant and W8A8 layers against the reference. The tests named Small reach
 // every GPU kernel in few launches.
-#include <algorithm>
 #include <cmath>
 #include <thread>
 
@@ -61,29 +60,6 @@ TEST_P(SvdqGemmTest, SmallGatedResidual) {
     gated({.rows = 5, .input = Input::quantized_x, .in_place = true});
     gated({.rows = 3, .x = {3, 1}, .y = {8, 0}, .batch = 3});
     gated({.rows = 2, .float32_y = true});
-  }
-}
-
-// Hopper's GEMM widens those tiles of the weights that its first round does not need. With few rows it needs
-// all.
-TEST_P(SvdqGemmTest, SmallWeightsThatTheGemmWidens) {
-  if (!on_gpu()) GTEST_SKIP() << "only a GPU widens weights";
-  const std::int64_t blocks = gpu_info(GetParam().device).multiprocessors;
-  const std::int64_t outputs = 256 * std::min<std::int64_t>(blocks, 12) - 200;
-  for (const LayerKind& kind : kinds(false)) {
-    const bool fp8 = kind.compute == Activations::fp8;
-    if (!fp8 && kind.compute != Activations::floating) continue;
-    const SvdqPair layer = make_layer(kind, outputs, fp8 ? 2100 : 1100, 16);
-    const SvdqProblem problem(layer, {.rows = 35 * blocks, .workspace = true}, place(), dtype());
-    const std::vector<float> whole = problem.run();
-    GemmCall call = problem.call();
-    call.x = call.x.slice(0, 35 * blocks - 3, 3);
-    call.y = call.y.slice(0, 0, 3);
-    problem.reset();
-    layer.packed->run(call);
-    EXPECT_TRUE(same_bits(std::span<const float>(problem.outputs()).first(3 * outputs),
-                          std::span(whole).last(3 * outputs)));
-    EXPECT_TRUE(std::ranges::all_of(whole, [](float value) { return std::isfinite(value); }));
   }
 }
 

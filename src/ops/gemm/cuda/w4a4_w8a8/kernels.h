@@ -15,18 +15,10 @@ struct Expansion {
   const float* factors;
   bool fp8;
   void* out;
-  ExpansionPlan plan;
-  std::int32_t* counters;  ///< One, and one for each late tile.
-
-  /// A slab is the columns of 32 vectors of `out`.
-  HALFBYTE_HOST_DEVICE constexpr int slab_columns() const { return fp8 ? 512 : 256; }
-  HALFBYTE_HOST_DEVICE constexpr int slabs() const {
-    return (layout.columns + slab_columns() - 1) >> (fp8 ? 9 : 8);
-  }
+  int rows;  ///< Of the activations.
+  RankSum rank_sum;
 };
-
-/// Does the early tiles, clears the counters, and finishes the down projection of `rows` rows.
-void run(const Queue& queue, const Expansion& expansion, const RankSum& rank_sum, int rows, DType dtype);
+void run(const Queue& queue, const Expansion& expansion, DType dtype);
 
 /// Rows that start on multiples of 16 bytes. What lies past `bytes` or `rows` counts as zeros.
 struct Operand {
@@ -84,12 +76,8 @@ struct Gemm {
   Finish finish;
 };
 
-inline constexpr int kWgmmaStageBytes = 128;  ///< Of each row.
-
-/// Hopper only, and no 4-bit operands. The blocks of a cluster share their weight tiles. It does the late
-/// tiles of `expansion`.
-void launch_wgmma(const Queue& queue, const Gemm& gemm, const TileTasks& tasks, const Expansion& expansion,
-                  DType dtype);
+/// Hopper only, and no 4-bit operands. `paired` blocks share their weight tiles.
+void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired);
 
 /// No E4M3 operands.
 void launch_mma(const Queue& queue, const Gemm& gemm, DType dtype);

@@ -10,11 +10,6 @@ namespace {
 
 using namespace cuda::act_quant;
 
-int knob(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? otherwise : std::atoi(value);
-}
-
 /// A matrix whose rows start on multiples of 16 bytes.
 TensorView take_rows(Arena& arena, DType dtype, std::int64_t rows, std::int64_t width) {
   return arena.take(dtype, {rows, round_up(width, 16 / size_of(dtype))}).slice(1, 0, width);
@@ -43,7 +38,6 @@ struct Scratch {
   TensorView scales;
   TensorView wide;
   TensorView weights;
-  TensorView counters;
   SplitProjection input;
   TensorView low_rank;
 
@@ -67,7 +61,6 @@ struct Scratch {
     } else if (format.compute == Activations::fp8) {
       weights = arena.take(DType::uint8, {layout.rows, layout.columns});
     }
-    if (weights) counters = arena.take(DType::int32, {1 + ExpansionPlan::all_early(layout).early_tiles});
     input = {layer.quantizer.down, rows, arena};
     low_rank = arena.take(dtype, {rows, padded_rank(format.rank)});
 
@@ -113,7 +106,6 @@ class Launcher {
     const RankSum left = prepare_activations();
     gemm_.weights = {layer_.codes, gemm_.layout.row_bytes(), gemm_.layout.rows, gemm_.layout.row_bytes()};
     gemm_.weight_scales = layer_.scales;
-    if (kernel_ == SvdqKernel::wgmma || kernel_ == SvdqKernel::wgmma_paired) plan_tasks();
     if (expands()) expand_weights(left);
     multiply();
     complete_epilogue();
@@ -192,33 +184,11 @@ class Launcher {
     return type == CodeType::uint4 ? OperandKind::uint4 : OperandKind::int4;
   }
 
-  void plan_tasks() {
-    // With fewer stages, a round is over before a warp has widened its first chunk.
-    constexpr int kFewestStagesToExpand = 16;
-    const int blocks = kernel_ == SvdqKernel::wgmma_paired ? 2 : 1;
-    const int clusters = gpu_info(queue_.device).multiprocessors / blocks;
-    const int stages = ceil_div(gemm_.activations.bytes, kWgmmaStageBytes);
-    const Tiling& tiling = gemm_.tiling;
-    const bool late =
-        expands() && tiling.seam == 0 && stages >= kFewestStagesToExpand && knob("X_LATE", 1) != 0;
-    const int first_halvable = gemm_.finish.stage == Finish::Stage::requantize ? tiling.first_fine_tile() : 0;
-    tasks_ = TileTasks::of(tiling, stages, blocks, clusters, first_halvable,
-                           knob("X_BAND", late ? TileTasks::kWideBandTiles : TileTasks::kBandTiles));
-    if (late) expansion_.plan = ExpansionPlan::of(tasks_, clusters, knob("X_PACE", 22));
-  }
-
   void expand_weights(const RankSum& sum) {
-    const ExpansionPlan plan =
-        expansion_.plan.late_tiles > 0 ? expansion_.plan : ExpansionPlan::all_early(gemm_.layout);
-    expansion_ = {gemm_.layout,
-                  layer_.codes,
-                  layer_.scales,
-                  layer_.factors,
-                  gemm_.kind == OperandKind::e4m3,
-                  scratch_.weights.data,
-                  plan,
-                  static_cast<std::int32_t*>(scratch_.counters.data)};
-    run(queue_, expansion_, sum, rows_, dtype_);
+    run(queue_,
+        Expansion{gemm_.layout, layer_.codes, layer_.scales, layer_.factors, gemm_.kind == OperandKind::e4m3,
+                  scratch_.weights.data, rows_, sum},
+        dtype_);
     gemm_.weights = operand_of(scratch_.weights);
   }
 
@@ -258,7 +228,7 @@ class Launcher {
     }
 #ifdef HALFBYTE_HOPPER
     if (kernel_ != SvdqKernel::mma) {
-      return launch_wgmma(queue_, gemm_, tasks_, expansion_, dtype_);
+      return launch_wgmma(queue_, gemm_, dtype_, kernel_ == SvdqKernel::wgmma_paired);
     }
 #endif
     launch_mma(queue_, gemm_, dtype_);
@@ -287,8 +257,6 @@ class Launcher {
   DType dtype_;
   Scratch scratch_;
   Gemm gemm_;
-  TileTasks tasks_{};
-  Expansion expansion_{};
   Quantizer next_;
 };
 

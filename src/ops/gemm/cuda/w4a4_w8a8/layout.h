@@ -88,19 +88,16 @@ struct Tiling {
 /// The tasks of the persistent clusters, in order: tiles, or halves of them. Where the last round would leave
 /// half of the clusters idle, its tiles are halved along their channels.
 struct TileTasks {
-  /// The token tiles of a band. A wide band takes new weights slowly, which leaves time to widen them.
-  static constexpr int kBandTiles = 16;
-  static constexpr int kWideBandTiles = 40;
-
   TileScheduler scheduler;  ///< Its token tiles are those of a whole cluster.
   int cluster_blocks;
   int whole_tiles;  ///< The first tasks.
 
   /// Channel tiles before `first_halvable` stay whole.
   static constexpr TileTasks of(const Tiling& tiling, int stages, int cluster_blocks, int clusters,
-                                int first_halvable, int band_tiles = kBandTiles) {
+                                int first_halvable) {
+    constexpr int kBandTiles = 16;
     const TileScheduler scheduler{tiling.channel_tiles(), ceil_div(tiling.token_tiles(), cluster_blocks),
-                                  band_tiles / cluster_blocks, stages, 1};
+                                  kBandTiles / cluster_blocks, stages, 1};
     const int last_round = scheduler.tiles() % clusters;
     bool halves = 2 * last_round <= clusters;
     for (int i = 1; halves && first_halvable > 0 && i <= last_round; ++i)
@@ -120,33 +117,6 @@ struct TileTasks {
     tile.end_channel = std::min(tile.end_channel, tile.first_channel + kTileChannels / 2);
     // The second half of a narrow tile is empty.
     return tile.first_channel < tile.end_channel ? tile : Tile{};
-  }
-};
-
-/// Which channel tiles of 4-bit weights a kernel widens before the GEMM, and which the GEMM does itself. In
-/// each round of its tasks it widens `round_tiles` more, and no task needs a tile of its own round.
-struct ExpansionPlan {
-  int early_tiles = 0;
-  int late_tiles = 0;
-  int round_tiles = 0;
-
-  static constexpr ExpansionPlan all_early(const WeightLayout& layout) {
-    return {ceil_div(layout.rows, kTileChannels)};
-  }
-
-  /// For a tiling without a seam.
-  static constexpr ExpansionPlan of(const TileTasks& tasks, int clusters, int kBlocksPerTile = 22) {
-    // So many blocks widen one tile in about half of a round, however long its rows are.
-    const TileScheduler& scheduler = tasks.scheduler;
-    const int band = std::min(scheduler.band_tiles, scheduler.token_tiles);
-    const int pace =
-        std::min(ceil_div(clusters, band), ceil_div(clusters * tasks.cluster_blocks, kBlocksPerTile));
-    int early = 0;
-    for (int round = 0, needed = 0; needed < scheduler.channel_tiles; ++round) {
-      needed = std::min(ceil_div((round + 1) * clusters, band), scheduler.channel_tiles);
-      early = std::max(early, needed - round * pace);
-    }
-    return {early, scheduler.channel_tiles - early, pace};
   }
 };
 

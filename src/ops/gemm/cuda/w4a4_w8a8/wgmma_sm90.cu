@@ -2,9 +2,8 @@
 //
 // Blocks are persistent. One producer thread feeds a ring with TMA; a stage is 128 bytes of K for
 // a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the accumulators, and
-// go on adding to them from the stages of the low-rank branch, and then from those of any residual. Meanwhile
-// the producer's three neighbouring warps fetch what the epilogue will need, store what the last one left,
-// and widen the weights of later tiles.
+// go on adding to them from the stages of the low-rank branch and of any residual. Meanwhile the producer's
+// three neighbouring warps fetch what the epilogue will need, and store what the last one left.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
@@ -16,7 +15,6 @@
 #include "device/cuda/ring.cuh"
 #include "device/cuda/tensor_map.h"
 #include "ops/gemm/cuda/w4a4_w8a8/epilogue.cuh"
-#include "ops/gemm/cuda/w4a4_w8a8/late_expansion.cuh"
 
 namespace halfbyte::cuda::act_quant {
 namespace {
@@ -27,7 +25,7 @@ constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
 constexpr int kStages = 4;
-constexpr int kRowBytes = kWgmmaStageBytes;
+constexpr int kRowBytes = 128;
 constexpr int kStepBytes = 32;
 constexpr int kSteps = kRowBytes / kStepBytes;
 
@@ -58,7 +56,6 @@ struct Arguments {
   bool copies_residual;  ///< A stage of it is a subtile, in two boxes. The epilogue then adds none.
   Gemm gemm;
   TileTasks tasks;
-  Expansion expansion;
 
   __device__ Tile tile(int task) const { return tasks.tile(gemm.tiling, task, blockIdx.x); }
 };
@@ -90,7 +87,6 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
     const Tile tile = arguments.tile(task);
     const int halves = arguments.tasks.halved(task) ? 1 : 2;
     ptx::griddepcontrol_wait();
-    LateExpansion(arguments.expansion).wait_for(tile.channel_tile);
     const auto load = [&](const OperandMaps& maps, int index) {
       std::byte* stage = shared.stages[ring.stage()];
       ring.wait_until_empty();
@@ -134,7 +130,6 @@ template <class T>
 __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   const int thread = threadIdx.x - (kThreads - kFetchingThreads);
   RingCursor ring(shared.constant_barriers, 1);
-  LateExpansion expansion(arguments.expansion);
   ptx::griddepcontrol_wait();
   for_each_task(arguments, [&](int task) {
     const Tile tile = arguments.tile(task);
@@ -144,9 +139,8 @@ __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
     ptx::cp_async_wait_group<0>();
     ring.publish_as_thread();
     ring.advance();
-    if (arguments.expansion.plan.late_tiles > 0) expansion.prepare_next_round<T>();
     ring.wait_until_empty();
-    shared.epilogue.drain(arguments.gemm.finish, shared.constants.stored_tile, thread, kFetchingThreads);
+    shared.epilogue.drain(arguments.gemm.finish, tile, thread, kFetchingThreads);
     ptx::bar_sync<2, kFetchingThreads>();
   });
 }
@@ -310,14 +304,15 @@ CUtensorMap map_of(const Operand& operand, Device device) {
 
 }  // namespace
 
-void launch_wgmma(const Queue& queue, const Gemm& gemm, const TileTasks& tasks, const Expansion& expansion,
-                  DType dtype) {
-  const int cluster = tasks.cluster_blocks;
+void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired) {
+  const int cluster = paired ? 2 : 1;
   const int clusters = gpu_info(queue.device).multiprocessors / cluster;
+  const int first_halvable =
+      gemm.finish.stage == Finish::Stage::requantize ? gemm.tiling.first_fine_tile() : 0;
   Arguments arguments{.main = {map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
                       .gemm = gemm,
-                      .tasks = tasks,
-                      .expansion = expansion};
+                      .tasks = TileTasks::of(gemm.tiling, ceil_div(gemm.activations.bytes, kRowBytes),
+                                             cluster, clusters, first_halvable)};
   const Matrix& operand = gemm.finish.operand;
   if (gemm.finish.combine == Combine::residual && operand.aligned && !operand.float32) {
     arguments.residual =
