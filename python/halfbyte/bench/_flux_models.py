@@ -25,7 +25,7 @@ RANK = 32
 PIXELS_PER_TOKEN = 16
 STEPS = 10
 
-# By compute type: about twice the largest relative difference of the outputs that a correct model has shown.
+# Of the relative error, by compute type. At full size, fp8 has shown 0.035.
 BOUNDS = {"float": 0.02, "int8": 0.02, "fp8": 0.04, "int4": 0.12}
 
 
