@@ -49,6 +49,27 @@ double norm_of(const TensorView& matrix, std::int64_t row) {
   return std::sqrt(squares);
 }
 
+// An inexact norm would move some values across a tie, and so change their codes. These inputs make it exact.
+constexpr float kNormEpsilon = 3;
+
+/// `width` is a multiple of 4. The variances are 1, 13 and 61, and some means are far beyond the deviation.
+std::vector<float> exactly_normed_rows(std::int64_t rows, std::int64_t width) {
+  std::vector<float> values(rows * width);
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const std::int64_t row = i / width;
+    const float large = std::array{1.0F, 5.0F, 11.0F}[row % 3];
+    const float mean = row % 19 == 1 ? 200 : static_cast<float>(row % 5 - 2);
+    values[i] = mean + std::array{1.0F, large, -1.0F, -large}[(i + random_bits(1, i / 4)) % 4];
+  }
+  return values;
+}
+
+std::vector<float> short_floats(std::int64_t count, std::uint64_t seed) {
+  std::vector<float> values = random_floats(count, seed, 2);
+  for (float& value : values) value = std::round(value * 64) / 64;
+  return values;
+}
+
 }  // namespace
 
 std::vector<float> uneven_rows(std::int64_t rows, std::int64_t width, std::uint64_t seed) {
@@ -130,7 +151,9 @@ ActivationQuantizer DeviceQuantizer::with(TensorView (DeviceTensor::*tensor)() c
 
 SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place place, DType dtype)
     : x(place, dtype, {spec.rows, layer.packed->format().in_features},
-        uneven_rows(spec.rows, layer.packed->format().in_features, 1), spec.x),
+        spec.adaptive_norm ? exactly_normed_rows(spec.rows, layer.packed->format().in_features)
+                           : uneven_rows(spec.rows, layer.packed->format().in_features, 1),
+        spec.x),
       y(place, spec.float32_y ? DType::float32 : dtype,
         {spec.rows, y_columns(layer.packed->format().out_features, spec)}, spec.y),
       layer_(layer),
@@ -143,6 +166,15 @@ SvdqProblem::SvdqProblem(const SvdqPair& layer, const SvdqSpec& spec, Place plac
   if (spec.combine == Combine::residual || spec.combine == Combine::gate) {
     if (!spec.in_place) other_.emplace(place, y.view().dtype, Shape{spec.rows, y.view().shape[1]}, spec.x);
     (other_ ? *other_ : y).fill(random_floats(y.view().elements(), 4, 3));
+  }
+  if (spec.adaptive_norm) {
+    scale_.emplace(place, dtype, Shape{spec.batch, inputs}, short_floats(spec.batch * inputs, 14), spec.x);
+    shift_.emplace(place, dtype, Shape{spec.batch, inputs}, short_floats(spec.batch * inputs, 15), spec.x);
+  }
+  if (spec.residual_gate) {
+    const std::int64_t outputs = y.view().shape[1];
+    residual_gate_.emplace(place, y.view().dtype, Shape{spec.batch, outputs},
+                           random_floats(spec.batch * outputs, 16, 2), spec.x);
   }
   if (spec.workspace) {
     const auto bytes = static_cast<std::int64_t>(layer.packed->workspace_bytes(spec.rows, call()));
@@ -202,9 +234,11 @@ GemmCall SvdqProblem::call_with(TensorView (DeviceTensor::*view)() const) const 
   GemmCall call{.y = (y.*view)(),
                 .norm_weight = of(norm_weight_),
                 .norm_epsilon = 0.01F,
+                .adaptive_norm = {of(scale_), of(shift_), kNormEpsilon},
                 .rank_scales = spec_.rank_scales,
                 .stream = place_.stream};
   call.epilogue = combined(spec_.combine, spec_.in_place ? call.y : of(other_), {spec_.nonlinearity});
+  call.epilogue.residual_gate = of(residual_gate_);
   if (view == &DeviceTensor::view && codes_) {
     call.codes = codes_->view();
   } else if (spec_.input == Input::any_codes) {

@@ -39,6 +39,49 @@ TEST_P(SvdqGemmTest, SmallLinearEpilogues) {
   }
 }
 
+TEST_P(SvdqGemmTest, SmallAdaptiveNorm) {
+  for (const LayerKind& kind : kinds(false)) {
+    const SvdqPair layer = make_layer(kind, 40, 520, 32);
+    check(layer, {.rows = 45, .workspace = true, .batch = 3, .adaptive_norm = true});
+    check(layer, {.rows = 3, .x = {3, 1}, .adaptive_norm = true});
+    check(make_layer(kind, 8, 76, 48), {.rows = 4, .nonlinearity = gelu, .batch = 4, .adaptive_norm = true});
+  }
+}
+
+TEST_P(SvdqGemmTest, SmallGatedResidual) {
+  for (const LayerKind& kind : kinds(false)) {
+    const SvdqPair layer = make_layer(kind, 296, 64, kind.weights == CodeType::int8 ? 0 : 16);
+    const auto gated = [&](SvdqSpec spec) {
+      spec.combine = Combine::residual;
+      spec.residual_gate = true;
+      check(layer, spec);
+    };
+    gated({.rows = 22, .workspace = true, .batch = 2});
+    gated({.rows = 5, .input = Input::quantized_x, .in_place = true});
+    gated({.rows = 3, .x = {3, 1}, .y = {8, 0}, .batch = 3});
+    gated({.rows = 2, .float32_y = true});
+  }
+}
+
+TEST_P(SvdqGemmTest, SmallRowsOfSeveralSplits) {
+  for (const LayerKind& kind : kinds(false)) {
+    if (kind.compute != Activations::fp8) continue;
+    check(make_layer(kind, 8, 6160, 24), {.rows = 43, .workspace = true});
+    check(make_layer(kind, 8, 3072, 32), {.rows = 44, .batch = 2, .adaptive_norm = true});
+  }
+}
+
+TEST_P(SvdqGemmTest, ABlockOfADiffusionTransformer) {
+  for (const LayerKind& kind : kinds(false)) {
+    check(make_layer(kind, on_gpu() ? 520 : 72, 3072, 32), {.rows = on_gpu() ? 390 : 102,
+                                                            .workspace = true,
+                                                            .batch = 3,
+                                                            .combine = Combine::residual,
+                                                            .adaptive_norm = true,
+                                                            .residual_gate = true});
+  }
+}
+
 TEST_P(SvdqGemmTest, SmallWithSeveralTilesAndLapsOfTheRing) {
   if (on_gpu()) check(make_layer(kW8a8, 264, 600, 16), {.rows = 260});
   check(make_layer(kW8a8, 8, 12400, 0), {.rows = 2, .norm = true});

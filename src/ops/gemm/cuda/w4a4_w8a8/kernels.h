@@ -38,6 +38,7 @@ struct Finish {
   Combine combine = Combine::none;
   Gating gating;
   Matrix operand;
+  Matrix residual_gate;           ///< A row for each batch item of the tiling.
   std::array<Matrix, 2> outputs;  ///< Both get the same values, if they have data.
   Stage stage = Stage::none;
 

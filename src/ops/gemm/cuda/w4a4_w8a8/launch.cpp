@@ -25,12 +25,15 @@ Tiling tiling_of(const LinearFormat& format, std::int64_t rows, const Epilogue& 
   const auto tokens = static_cast<int>(rows);
   const auto channels = static_cast<int>(format.out_features);
   const auto* attention = std::get_if<LinearAttention>(&epilogue.stage);
-  if (attention == nullptr) return {tokens, std::max(tokens, 1), channels, 0};
+  const int items =
+      epilogue.residual_gate ? std::max(static_cast<int>(epilogue.residual_gate.shape[0]), 1) : 1;
+  if (attention == nullptr) return {tokens, std::max(tokens / items, 1), channels, 0};
   return {tokens, static_cast<int>(std::max<std::int64_t>(attention->tokens, 1)), channels, channels / 3};
 }
 
 /// The workspace. It does not depend on the kernel, nor on whether the call has x or codes.
 struct Scratch {
+  TensorView normed;
   TensorView codes;
   TensorView scales;
   TensorView wide;
@@ -42,11 +45,12 @@ struct Scratch {
   SplitProjection next;
   TensorView attention_parts;
 
-  Scratch(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue, DType dtype,
-          Arena& arena) {
+  Scratch(const CudaSvdqWeights& layer, std::int64_t rows, const GemmCall& call, DType dtype, Arena& arena) {
+    const Epilogue& epilogue = call.epilogue;
     const LinearFormat& format = layer.format;
     const WeightLayout layout = WeightLayout::of(format);
     const bool hopper = gpu_info(layer.device).hopper_kernels;
+    if (call.adaptive_norm.scale) normed = take_rows(arena, dtype, rows, format.in_features);
     if (format.takes_codes()) {
       codes = take_rows(arena, DType::uint8, rows, code_bytes_of(format.input_type(), format.in_features));
       scales = arena.take(DType::float32, {rows, groups_of(format.input_type(), format.in_features)});
@@ -88,7 +92,7 @@ class Launcher {
         queue_{layer.device, call.stream},
         rows_(static_cast<int>(call.rows())),
         dtype_(dtype_of(call, format_)),
-        scratch_(layer, rows_, call.epilogue, dtype_, arena),
+        scratch_(layer, rows_, call, dtype_, arena),
         gemm_{.tiling = tiling_of(format_, rows_, call.epilogue),
               .layout = WeightLayout::of(format_),
               .affine = layer.affine,
@@ -149,7 +153,8 @@ class Launcher {
           .norm_weight = Matrix::of(call_.norm_weight),
           .norm_epsilon = call_.norm_epsilon,
           .wide = wide ? Matrix::of(scratch_.wide) : Matrix{}};
-      left = launch_quantizer(queue_, pass, scratch_.input, expands(), dtype_);
+      left = launch_quantizer(queue_, pass, scratch_.input, expands(), dtype_,
+                              LayerInput{norm(), Matrix::of(scratch_.normed)});
     }
 
     const bool aligned = reinterpret_cast<std::uintptr_t>(codes.data) % 16 == 0 && codes.stride % 16 == 0;
@@ -165,6 +170,12 @@ class Launcher {
     gemm_.activation_scales = codes.scales;
     gemm_.kind = wide ? OperandKind::wide : operand_kind(codes.type);
     return left;
+  }
+
+  Norm norm() const {
+    const auto& [scale, shift, epsilon] = call_.adaptive_norm;
+    if (!scale) return {};
+    return {Matrix::of(scale), Matrix::of(shift), static_cast<int>(rows_ / scale.shape[0]), epsilon};
   }
 
   static OperandKind operand_kind(CodeType type) {
@@ -188,6 +199,7 @@ class Launcher {
               combine,
               call_.epilogue.gating,
               Matrix::of(epilogue_operand(call_.epilogue)),
+              Matrix::of(call_.epilogue.residual_gate),
               {Matrix::of(call_.y), Matrix::of(scratch_.hidden)}};
     if (const auto* stage = std::get_if<Requantization>(&call_.epilogue.stage)) {
       finish.stage = Finish::Stage::requantize;
@@ -250,15 +262,15 @@ class Launcher {
 
 }  // namespace
 
-std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const Epilogue& epilogue) {
+std::size_t call_workspace_bytes(const CudaSvdqWeights& layer, std::int64_t rows, const GemmCall& like) {
   Arena counter;
-  const Scratch scratch(layer, launchable_rows(rows), epilogue, layer.format.dtype, counter);
+  const Scratch scratch(layer, launchable_rows(rows), like, layer.format.dtype, counter);
   return counter.used_bytes();
 }
 
 void launch_call(const CudaSvdqWeights& layer, const GemmCall& call, SvdqKernel kernel) {
-  const auto memory = borrow_workspace(
-      call.workspace, call_workspace_bytes(layer, call.rows(), call.epilogue), layer.device, call.stream);
+  const auto memory = borrow_workspace(call.workspace, call_workspace_bytes(layer, call.rows(), call),
+                                       layer.device, call.stream);
   Launcher(layer, call, kernel, {memory.get(), layer.device}).launch();
 }
 

@@ -2,8 +2,8 @@
 //
 // Blocks are persistent. One producer thread feeds a ring with TMA; a stage is 128 bytes of K for
 // a tile's tokens and channels. Two consumer warpgroups each multiply 64 tokens, scale the accumulators, and
-// go on adding to them from the stages of the low-rank branch. Meanwhile the producer's three neighbouring
-// warps fetch what the epilogue will need, and store what the last one left.
+// go on adding to them from the stages of the low-rank branch and of any residual. Meanwhile the producer's
+// three neighbouring warps fetch what the epilogue will need, and store what the last one left.
 //
 // Alone, a block would ask L2 for 47 bytes a cycle, which is more than its share. So two blocks of a cluster
 // take the same channels, and each copies half of the weights into both.
@@ -52,6 +52,8 @@ struct OperandMaps {
 struct Arguments {
   OperandMaps main;
   OperandMaps low_rank;
+  CUtensorMap residual;
+  bool copies_residual;  ///< A stage of it is a subtile, in two boxes. The epilogue then adds none.
   Gemm gemm;
   TileTasks tasks;
 
@@ -108,10 +110,23 @@ __device__ void produce(const Arguments& arguments, Shared& shared) {
     for (int index = 0; index < arguments.tasks.scheduler.stages; ++index) load(arguments.main, index);
     for_each_rank_stage(arguments.gemm.live_ranks,
                         [&](int index, unsigned) { load(arguments.low_rank, index); });
+#pragma unroll 1
+    for (int half = 0; arguments.copies_residual && half < halves; ++half) {
+      ring.wait_until_empty();
+      ring.expect_bytes(2 * kBoxBytes);
+#pragma unroll
+      for (int box = 0; box < 2; ++box) {
+        const int2 corner{2 * tile.first_channel + (2 * half + box) * kRowBytes, tile.first_token};
+        ptx::cp_async_bulk_tensor_2d(shared.stages[ring.stage()] + box * kBoxBytes, arguments.residual,
+                                     corner, ring.full_barrier());
+      }
+      ring.advance();
+    }
   });
   if (paired()) ring.wait_until_all_empty();
 }
 
+template <class T>
 __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   const int thread = threadIdx.x - (kThreads - kFetchingThreads);
   RingCursor ring(shared.constant_barriers, 1);
@@ -119,7 +134,7 @@ __device__ void serve_epilogues(const Arguments& arguments, Shared& shared) {
   for_each_task(arguments, [&](int task) {
     const Tile tile = arguments.tile(task);
     shared.constants.fill(arguments.gemm, tile, thread, kFetchingThreads);
-    shared.epilogue.fill(arguments.gemm.finish, tile, thread, kFetchingThreads);
+    shared.epilogue.fill<T>(arguments.gemm, tile, thread, kFetchingThreads);
     ptx::cp_async_commit_group();
     ptx::cp_async_wait_group<0>();
     ring.publish_as_thread();
@@ -145,7 +160,8 @@ class Consumer {
     const Gemm& gemm = arguments_.gemm;
     RingCursor constants(shared_.constant_barriers, 1);
     ptx::griddepcontrol_wait();
-    for_each_task(arguments_, [&](int task) {
+#pragma unroll 1
+    for (int task = blockIdx.y; task < arguments_.tasks.count(); task += gridDim.y) {
       const bool halved = arguments_.tasks.halved(task);
       float accumulators[kTileAccumulators];
       if (gemm.kind == OperandKind::int8) {
@@ -161,10 +177,13 @@ class Consumer {
       held_.store();
       scale_accumulators(accumulators, shared_.constants);
       add_low_rank(accumulators);
+      apply_residual_gate(accumulators, gemm.finish, shared_.epilogue);
+      if (arguments_.copies_residual) add_residual<0>(accumulators);
+      if (arguments_.copies_residual && !halved) add_residual<1>(accumulators);
       Finisher<T>(gemm, shared_.constants.tile(), shared_.epilogue).run(accumulators, held_);
       constants.release_as_thread();
       constants.advance();
-    });
+    }
     held_.store();
   }
 
@@ -227,6 +246,24 @@ class Consumer {
     });
   }
 
+  template <int kSubtile>
+  __device__ void add_residual(float (&accumulators)[kTileAccumulators]) {
+    const int row = threadIdx.x / kWarpThreads * kFragmentRows + lane_index() / 4;
+    const std::byte* first = shared_.stages[ring_.stage()] + row * kRowBytes;
+    ring_.wait_until_full();
+#pragma unroll
+    for (int i = 0; i < 2 * kSubtileRuns; ++i) {
+      const int run = i / 2;
+      const int vector = (run % 2 * 4 + lane_index() % 4) ^ row % 8;  // TMA's swizzle.
+      const Eight v = unpack<T>(
+          reinterpret_cast<const uint4*>(first + run / 2 * kBoxBytes + i % 2 * 8 * kRowBytes)[vector]);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) accumulators[sum_index(kSubtile * kSubtileRuns + run, i % 2, j)] += v[j];
+    }
+    release(ring_, true);
+    ring_.advance();
+  }
+
   const Arguments& arguments_;
   Shared& shared_;
   RingCursor ring_;
@@ -249,7 +286,7 @@ __global__ void __maxnreg__(kLaunchRegisters) wgmma_kernel(const __grid_constant
   if (warp >= kTileWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp > kTileWarps) {
-      serve_epilogues(arguments, shared);
+      serve_epilogues<T>(arguments, shared);
     } else if (ptx::elect_one()) {
       produce(arguments, shared);
     }
@@ -272,11 +309,17 @@ void launch_wgmma(const Queue& queue, const Gemm& gemm, DType dtype, bool paired
   const int clusters = gpu_info(queue.device).multiprocessors / cluster;
   const int first_halvable =
       gemm.finish.stage == Finish::Stage::requantize ? gemm.tiling.first_fine_tile() : 0;
-  Arguments arguments{{map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
-                      {},
-                      gemm,
-                      TileTasks::of(gemm.tiling, ceil_div(gemm.activations.bytes, kRowBytes), cluster,
-                                    clusters, first_halvable)};
+  Arguments arguments{.main = {map_of(gemm.activations, queue.device), map_of(gemm.weights, queue.device)},
+                      .gemm = gemm,
+                      .tasks = TileTasks::of(gemm.tiling, ceil_div(gemm.activations.bytes, kRowBytes),
+                                             cluster, clusters, first_halvable)};
+  const Matrix& operand = gemm.finish.operand;
+  if (gemm.finish.combine == Combine::residual && operand.aligned && !operand.float32) {
+    arguments.residual =
+        map_of({operand.data, 2 * operand.stride, gemm.tiling.tokens, 2 * operand.width}, queue.device);
+    arguments.copies_residual = true;
+    arguments.gemm.finish.combine = Combine::none;
+  }
   if (gemm.live_ranks != 0) {
     arguments.low_rank = {map_of(gemm.low_rank, queue.device), map_of(gemm.up, queue.device)};
   }
