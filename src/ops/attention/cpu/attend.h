@@ -1,10 +1,12 @@
 // Attention with a running softmax, one page of the cache at a time.
 //
-// A page is staged in float32 once for a whole tile of queries. Scores and outputs are then the
-// same small matrix product, in which no sum crosses lanes. A key that a query may not see has the weight 0
-// and changes nothing, so a query's bits do not depend on its tile.
+// A page is read once for a whole tile of queries. Scores and outputs are the same small matrix product. A
+// key that a query may not see has the weight 0 and changes nothing, so a query's bits do not depend on its
+// tile.
 #pragma once
 
+#include "ops/attention/cpu/float_codes.h"
+#include "ops/attention/cpu/integer_codes.h"
 #include "ops/attention/cpu/staging.h"
 
 namespace halfbyte::cpu {
@@ -18,59 +20,45 @@ struct QueryTile {
   int count;
 };
 
-inline constexpr int kAttendScratchFloats = (kPageTokens + 3 * kMaxTileQueries) * kMaxHeadSize;
+/// Only with AVX-512 does one instruction multiply and add four times as many bytes as floats.
+using CodeProducts = std::conditional_t<kLanes == 16, IntegerCodeProducts, FloatCodeProducts>;
 
-/// c[rows, width] += a[rows, depth] * b[depth, width]. `width` is rounded up to whole chunks.
-template <int kRows = kFloatTileRows>
-void add_product(Rows c, Rows a, Rows b, int rows, int depth, int width, Upcoming& shared) {
-  Upcoming upcoming = shared;  // A copy can live in registers.
-  for (; rows >= kRows; rows -= kRows, a.data = a[kRows], c.data = c[kRows]) {
-    for (std::int64_t j = 0; j < width; j += kChunkFloats) {
-      Floats sums[kRows][kChunkVectors] = {};
-      for (int k = 0; k < depth; ++k) {
-        upcoming.fetch(ceil_div(kChunkFloats, 32));
-        HALFBYTE_UNROLL
-        for (int i = 0; i < kRows * kChunkVectors; ++i) {
-          const int r = i / kChunkVectors;
-          const std::int64_t v = i % kChunkVectors;
-          sums[r][v] = multiply_add(broadcast(a[r][k]), load<Floats>(b[k] + j + v * kLanes), sums[r][v]);
-        }
-      }
-      HALFBYTE_UNROLL
-      for (int i = 0; i < kRows * kChunkVectors; ++i) {
-        const int r = i / kChunkVectors;
-        const std::int64_t v = i % kChunkVectors;
-        store(c[r] + j + v * kLanes, load<Floats>(c[r] + j + v * kLanes) + sums[r][v]);
-      }
-    }
-  }
-  shared = upcoming;
-  if constexpr (kRows > 1) add_product<kRows - 1>(c, a, b, rows, depth, width, shared);
-}
+/// A page as floats, a page of transposed codes, and the queries, spread queries and outputs.
+inline constexpr int kAttendScratchFloats =
+    (kPageTokens + kPageTokens / 4 + 3 * kMaxTileQueries) * kMaxHeadSize;
 
+/// Each step is a long chain of dependent instructions. So all queries take one step before any takes the
+/// next.
 struct RunningSoftmax {
-  /// Turns a page of scores, of which those from `first` up to `end` count, into weights. Returns the factor
-  /// by which earlier weights have shrunk.
-  HALFBYTE_INLINE float add(float* scores, int first, int end) {
+  /// Sees a page of scores, of which those from `first` up to `end` count. Returns the factor by which
+  /// earlier weights have shrunk.
+  HALFBYTE_INLINE float raise(float* scores, int first, int end) {
     for (int t = 0; t < std::min(first, kPageTokens); ++t) scores[t] = -kInfinity;
     for (int t = std::max(end, 0); t < kPageTokens; ++t) scores[t] = -kInfinity;
     Floats highs = broadcast(largest);
     for (int t = 0; t < kPageTokens; t += kLanes) highs = larger(highs, load<Floats>(scores + t));
     const float high = largest_lane(highs);
+    if (high == largest) return 1;
+    const float factor = exponential(broadcast(largest - high))[0];
+    largest = high;
+    sum *= factor;
+    return factor;
+  }
+
+  /// Turns those scores into weights.
+  HALFBYTE_INLINE void weigh(float* scores) {
+    const float high = largest;
     Floats sums{};
     for (int t = 0; t < kPageTokens; t += kLanes) {
       const Floats weights = exponential(load<Floats>(scores + t) - high);
       store(scores + t, weights);
       sums += weights;
     }
-    const float factor = exponential(broadcast(largest - high))[0];
-    largest = high;
-    sum = sum * factor + sum_of_lanes(sums);
-    return factor;
+    sum += sums;
   }
 
   float largest = std::numeric_limits<float>::lowest();
-  float sum = 0;
+  Floats sum{};
 };
 
 /// The page's offsets, turned to each position, are up to 16 more channels of its keys.
@@ -95,20 +83,58 @@ inline void add_offsets(const HeadPages& keys, int start, int tokens, Rows queri
     }
   }
   Upcoming nothing;
-  add_product(scores, picked, turned, count, 2 * used, tokens, nothing);
+  add_product(scores, picked, turned, {count, 2 * used, tokens}, nothing);
 }
 
-/// `sums` has the columns of the staged values.
+/// Sets the scores of `count` queries for the page at `start`, without its offsets.
+inline void score_page(const CodeProducts& products, const HeadPages& keys, int start, int tokens,
+                       Rows queries, int count, Rows scores, float* memory, Upcoming& upcoming) {
+  std::uint8_t* page = keys.page_of(start);
+  const ProductSize size{count, keys.head_size, tokens};
+  std::fill(scores[0], scores[count], 0.0F);
+  if (!keys.quantized()) {
+    const Rows staged{memory, kPageTokens};
+    transpose_keys(page, keys.dtype, keys.head_size, tokens, staged, upcoming);
+    return add_product(scores, queries, staged, size, upcoming);
+  }
+  const PageCodes codes{page, keys.row_bytes()};
+  if (keys.bits == 4) products.add_scores<4>(scores, queries, codes, size, memory, upcoming);
+  if (keys.bits == 8) products.add_scores<8>(scores, queries, codes, size, memory, upcoming);
+  for (int t = 0; t < kPageTokens; t += kLanes) {
+    const auto scales = load<Floats>(keys.scales(page) + t);
+    for (int q = 0; q < count; ++q) store(scores[q] + t, load<Floats>(scores[q] + t) * scales);
+  }
+}
+
+/// Adds the values of the page at `start` to the outputs. It uses up the weights.
+inline void add_values(const CodeProducts& products, const HeadPages& values, int start, int tokens,
+                       Rows weights, int count, Rows outputs, float* memory, Upcoming& upcoming) {
+  std::uint8_t* page = values.page_of(start);
+  if (!values.quantized()) {
+    return add_product(outputs, weights, stage_values(values, page, tokens, {memory, outputs.stride}),
+                       {count, tokens, values.head_size}, upcoming);
+  }
+  for (int t = 0; t < kPageTokens; t += kLanes) {
+    const Floats scales = lane_numbers() + t < tokens ? load<Floats>(values.scales(page) + t) : Floats{};
+    for (int q = 0; q < count; ++q) store(weights[q] + t, load<Floats>(weights[q] + t) * scales);
+  }
+  const PageCodes codes{page, values.row_bytes()};
+  const ProductSize size{count, tokens, static_cast<int>(outputs.stride)};
+  if (values.bits == 4) products.add_values<4>(outputs, weights, codes, size, memory, upcoming);
+  if (values.bits == 8) products.add_values<8>(outputs, weights, codes, size, memory, upcoming);
+}
+
+/// `sums` has the columns of the values' operand.
 inline void write_output(const AttentionCall& call, std::int64_t token, std::int64_t index, const float* sums,
                          const RunningSoftmax& softmax) {
   const int bits = call.value_pages.bits;
   const int size = call.head_size;
   const float sink =
       call.sinks ? std::exp(static_cast<const float*>(call.sinks.data)[index] - softmax.largest) : 0;
-  const float factor = 1 / (softmax.sum + sink);
+  const float factor = 1 / (sum_of_lanes(softmax.sum) + sink);
   float head[kMaxHeadSize] = {};
   for (int i = 0; i < size; ++i) {
-    head[i] = factor * sums[bits == 4 ? staged_column<4>(i) : bits == 8 ? staged_column<8>(i) : i];
+    head[i] = factor * sums[bits <= 8 ? CodeProducts::output_column(bits, i) : i];
   }
   const std::int64_t gates = token * call.queries.strides[0] + (2 * index + 1) * size;
   for (int i = 0; call.gated && i < size; i += kLanes)
@@ -126,10 +152,11 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   // What meets the codes has the Hadamard matrix, and what meets the offsets does not.
   const Rows spread = keys.quantized() ? Rows{queries[tile.count], width} : queries;
   const Rows outputs{spread[tile.count], width};
-  const Rows staged{outputs[tile.count], width};
+  float* page_memory = outputs[tile.count];
   alignas(kLineBytes) float score_memory[kMaxTileQueries * kPageTokens];
   const Rows scores{score_memory, kPageTokens};
   RunningSoftmax softmax[kMaxTileQueries];
+  CodeProducts products;
   int lengths[kMaxTileQueries] = {};
   const auto token_of = [&](int q) {
     return int_at(call.token_starts, tile.sequence) + (tile.first + q) / ratio;
@@ -147,26 +174,27 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     if (!keys.quantized()) continue;
     std::copy_n(queries[q], width, spread[q]);
     hadamard(spread[q], size);
+    products.prepare_query(keys.bits, q, spread[q], width);
   }
   std::fill(outputs[0], outputs[tile.count], 0.0F);
 
   for (int start = first_seen_page(lengths[0] - 1, call.window) * kPageTokens; start < length;
        start += kPageTokens) {
     const int tokens = std::min(kPageTokens, length - start);
-    const Rows page_keys = stage_keys(keys, start, tokens, staged.data, {values, start});
-    Upcoming next_keys;
-    if (start + kPageTokens < length) next_keys = {keys, start + kPageTokens};
-    std::fill(scores[0], scores[tile.count], 0.0F);
-    add_product(scores, spread, page_keys, tile.count, size, tokens, next_keys);
+    const bool last = start + kPageTokens >= length;
+    Upcoming upcoming = last ? Upcoming() : Upcoming(keys, start + kPageTokens);
+    score_page(products, keys, start, tokens, spread, tile.count, scores, page_memory, upcoming);
     if (keys.quantized()) add_offsets(keys, start, tokens, queries, tile.count, scores);
     for (int q = 0; q < tile.count; ++q) {
       for (int t = 0; call.soft_cap != 0 && t < kPageTokens; t += kLanes)
         store(scores[q] + t, soft_capped(load<Floats>(scores[q] + t), call.soft_cap));
       const int first = call.window == 0 ? 0 : std::max(lengths[q] - call.window, 0) - start;
-      scale_row(outputs[q], width, softmax[q].add(scores[q], first, lengths[q] - start));
+      const float factor = softmax[q].raise(scores[q], first, lengths[q] - start);
+      if (factor != 1) scale_row(outputs[q], width, factor);
     }
-    add_product(outputs, scores, stage_values(values, start, tokens, staged), tile.count, tokens,
-                values.quantized() ? width : size, next_keys);
+    for (int q = 0; q < tile.count; ++q) softmax[q].weigh(scores[q]);
+    if (!last) upcoming = {values, start + kPageTokens};
+    add_values(products, values, start, tokens, scores, tile.count, outputs, page_memory, upcoming);
   }
 
   for (int q = 0; q < tile.count; ++q) write_output(call, token_of(q), head_of(q), outputs[q], softmax[q]);

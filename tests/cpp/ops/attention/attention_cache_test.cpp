@@ -61,6 +61,21 @@ TEST_P(AttentionTest, RowsThatAreNotFiniteHaveNoScale) {
   }
 }
 
+TEST_P(AttentionTest, ARowThatIsNotFiniteSpoilsTheQueriesAfterIt) {
+  if (on_gpu()) GTEST_SKIP() << "only the CPU rounds weights to integers, which have no NaN";
+  for (const Widths widths : kQuantized) {
+    for (const bool of_keys : {false, true}) {
+      AttentionSpec spec{4, 2, 64, {{70, 1}, {70, 20}}, widths};
+      (of_keys ? spec.edit_key : spec.edit_value) = [](std::span<float> head, int position) {
+        if (position == 37) head[5] = NAN;
+      };
+      const AttentionProblem problem(spec, place(), dtype());
+      run(problem.call());
+      EXPECT_TRUE(std::ranges::all_of(problem.out.download(), [](float x) { return std::isnan(x); })) << spec;
+    }
+  }
+}
+
 TEST_P(AttentionTest, KeysWithLargeChannels) {
   for (const int count : {1, 2, 5, 8, 9, 12}) {
     for (const bool fast : {false, true}) {
