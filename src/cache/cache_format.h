@@ -30,6 +30,7 @@ struct CacheFormat {
   std::int64_t short_context = 0;
 
   bool has(PageKind kind) const { return bytes[kind] > 0; }
+  bool is_hybrid() const { return has(kState) && page_tokens > 0; }  ///< Whole pages may hold nothing.
   bool is_long(std::int64_t length) const { return short_context != 0 && length > short_context; }
   std::int64_t pages_for(std::int64_t length) const {
     return page_tokens == 0 ? 0 : ceil_div(length, page_tokens);

@@ -258,7 +258,7 @@ bool Scheduler::begin(Sequence& sequence, Batch& batch) {
   if (cache_.format().has(cache::kState) && sequence.shares_prefixes) {
     // Where it leaves an earlier prompt, as after a system message; and all that the next turn is sure to
     // repeat.
-    const std::int64_t opening = cache_.format().page_tokens > 0 ? kReplyOpening : 1;
+    const std::int64_t opening = cache_.format().is_hybrid() ? kReplyOpening : 1;
     for (const std::int64_t length : {hit.common, sequence.prompt_tokens - opening}) {
       if (length >= hit.tokens + kLeastReuse) sequence.snapshots.insert(length);
     }

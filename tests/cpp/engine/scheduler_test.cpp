@@ -260,8 +260,7 @@ TEST_P(Reuse, TheNextTurnReadsOnlyWhatIsNew) {
   // A template that rewrites the reply still repeats the prompt.
   const Sequence& rewritten = machine.add(counting(29) + counting(9, 70), 1);
   machine.finish();
-  EXPECT_EQ(rewritten.cached_tokens,
-            GetParam().has(cache::kWhole) && GetParam().has(cache::kState) ? 22 : 29);
+  EXPECT_EQ(rewritten.cached_tokens, GetParam().is_hybrid() ? 22 : 29);
   EXPECT_EQ(machine.cache.counts().held, 0);
 }
 
@@ -269,8 +268,7 @@ TEST_P(Reuse, SamplesOfOnePromptReadItOnce) {
   Machine machine(GetParam(), {.step_tokens = 32});
   for (int i = 0; i < 4; ++i) machine.add(counting(50), 2);
   machine.finish();
-  EXPECT_EQ(machine.scheduler.stats().cached_tokens,
-            3 * (GetParam().has(cache::kWhole) && GetParam().has(cache::kState) ? 42 : 49));
+  EXPECT_EQ(machine.scheduler.stats().cached_tokens, 3 * (GetParam().is_hybrid() ? 42 : 49));
 }
 
 TEST_P(Reuse, PromptsShareASystemMessage) {
