@@ -10,8 +10,11 @@
 
 #include "arrays.h"
 #include "engine/engine.h"
+#include "engine/requests.h"
 #include "gil.h"
+#include "models/decoder_weights.h"
 #include "module.h"
+#include "parsed_layer.h"
 #include "weight_reader.h"
 
 namespace halfbyte::bindings {
@@ -22,15 +25,43 @@ using engine::Engine;
 using Tokens = std::vector<std::int32_t>;
 using State = std::optional<RwkvState>;
 
-template <class Config>
-std::shared_ptr<Engine> load(const Config& config, const Reader& read, const ModelOptions& options) {
-  const ReleasedGil released;
-  // Whichever object is the last to hold the engine, it then waits for a step and for the device.
-  return {engine::load(config, weight_reader(read), options).release(), [](const Engine* engine) {
+/// With the GIL.
+Weight weight_of(const std::string& name, nb::handle weight) {
+  if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
+  const std::shared_ptr<const Array> array(new Array(name, weight),
+                                           [](const Array* dropped) { with_gil([&] { delete dropped; }); });
+  return DenseWeight{array->view(), array};
+}
+
+/// Whichever object is the last to hold the engine, it then waits for a step and for the device.
+std::shared_ptr<Engine> shared(std::unique_ptr<Engine> loaded) {
+  return {loaded.release(), [](const Engine* engine) {
             std::optional<ReleasedGil> dropping;
             if (!ReleasedGil::active()) dropping.emplace();
             delete engine;
           }};
+}
+
+/// `read` may also return a ParsedLayer whose codes are open, which is then left empty.
+std::shared_ptr<Engine> load_decoder(const DecoderConfig& config, const Reader& read,
+                                     const ModelOptions& options) {
+  const auto reader = [&read](const std::string& name) {
+    return with_gil([&]() -> std::optional<models::StoredWeight> {
+      const nb::object weight = call_python(read, name);
+      if (weight.is_none()) return std::nullopt;
+      if (!nb::isinstance<ParsedArrays>(weight)) return models::StoredWeight{weight_of(name, weight)};
+      ParsedArrays parsed = std::exchange(nb::cast<ParsedArrays&>(weight), {});
+      return models::StoredWeight{std::move(parsed.layer.matrix), std::move(parsed.codes)};
+    });
+  };
+  const ReleasedGil released;
+  engine::validate(options);  // Before the weights are read.
+  return shared(std::make_unique<Engine>(models::load_stored_decoder(config, options, reader), options));
+}
+
+std::shared_ptr<Engine> load_rwkv(const RwkvConfig& config, const Reader& read, const ModelOptions& options) {
+  const ReleasedGil released;
+  return shared(engine::load(config, weight_reader(read), options));
 }
 
 void finish(Generation generation) {
@@ -59,10 +90,7 @@ WeightReader weight_reader(const Reader& read) {
     return with_gil([&]() -> std::optional<Weight> {
       const nb::object weight = call_python(read, name);
       if (weight.is_none()) return std::nullopt;
-      if (nb::isinstance<QuantizedMatrix>(weight)) return std::move(nb::cast<QuantizedMatrix&>(weight));
-      const std::shared_ptr<const Array> array(
-          new Array(name, weight), [](const Array* dropped) { with_gil([&] { delete dropped; }); });
-      return DenseWeight{array->view(), array};
+      return weight_of(name, weight);
     });
   };
 }
@@ -92,8 +120,8 @@ void bind_model(nb::module_& module) {
       .def("memory_use", &Engine::memory_use)
       .def("stats", &Engine::stats);
 
-  module.def("load_decoder", load<DecoderConfig>, "config"_a, "read"_a, "options"_a);
-  module.def("load_rwkv", load<RwkvConfig>, "config"_a, "read"_a, "options"_a);
+  module.def("load_decoder", load_decoder, "config"_a, "read"_a, "options"_a);
+  module.def("load_rwkv", load_rwkv, "config"_a, "read"_a, "options"_a);
 }
 
 }  // namespace halfbyte::bindings

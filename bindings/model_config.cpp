@@ -168,6 +168,8 @@ void bind_config(nb::module_& module) {
 void bind_plan(nb::module_& module) {
   nb::class_<models::Projection>(module, "Projection")
       .def_ro("name", &models::Projection::name)
+      .def_ro("out_features", &models::Projection::out_features)
+      .def_ro("in_features", &models::Projection::in_features)
       .def_ro("has_bias", &models::Projection::has_bias);
   nb::class_<models::ProjectionGroup>(module, "ProjectionGroup")
       .def_ro("parts", &models::ProjectionGroup::parts)

@@ -24,6 +24,7 @@ void bind_all(nb::module_& module) {
   bind_model(module);
   bind_kv_cache(module);
   bind_layouts(module);
+  bind_files(module);
   bind_linear(module);
   bind_experts(module);
   bind_svdq(module);

@@ -10,6 +10,7 @@ namespace nb = nanobind;
 void bind_bench(nb::module_& module);
 void bind_errors(nb::module_& module);
 void bind_experts(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_linear(nb::module_& module);

@@ -32,14 +32,6 @@ void bind_devices(nb::module_& module) {
       "The processor's or the card's name. Raises DeviceError if the device cannot be used.");
 }
 
-nb::object inputs_key(const QuantizedMatrix& matrix) {
-  const nb::bytes order(matrix.input_order.data(), matrix.input_order.size() * sizeof(std::int32_t));
-  if (const auto& rounding = matrix.int8_inputs) {
-    return nb::make_tuple(order, rounding->scale, rounding->zero, rounding->levels);
-  }
-  return nb::make_tuple(order);
-}
-
 void bind_weights(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   dtypes.value("float32", DType::float32).value("float16", DType::float16).value("bfloat16", DType::bfloat16);
@@ -77,9 +69,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("dense_dtype", &WeightFormat::dense_dtype)
       .def_prop_ro("dense", &WeightFormat::dense);
 
-  nb::class_<QuantizedMatrix>(module, "QuantizedMatrix")
-      .def_prop_ro("format", layouts::format_of)
-      .def_prop_ro("inputs_key", inputs_key, "Equal for matrices that order and round their inputs alike.");
+  nb::class_<QuantizedMatrix>(module, "QuantizedMatrix").def_prop_ro("format", layouts::format_of);
 }
 
 void bind_options(nb::module_& module) {

@@ -14,7 +14,8 @@ halfbyte_sources(halfbyte
     quantize/grid.cpp quantize/rounding.cpp quantize/scores.cpp quantize/svd.cpp quantize/svdq_rounding.cpp
     quantize/svdquant.cpp weights/awq.cpp weights/compressed_tensors.cpp weights/fields.cpp
     weights/float_weights.cpp weights/gptq.cpp
-    weights/join.cpp weights/matrix.cpp weights/nunchaku.cpp weights/nunchaku_writer.cpp weights/parsed.cpp
+    weights/code_reader.cpp weights/join.cpp weights/matrix.cpp weights/nunchaku.cpp
+    weights/nunchaku_writer.cpp weights/parsed.cpp
     weights/slice.cpp weights/stored.cpp weights/writers.cpp device/cpu/isa.cpp device/cpu/threads.cpp
     device/cpu/weight_memory.cpp
   CUDA_HOST device/cuda/graph.cpp device/cuda/launch.cpp device/cuda/memory.cpp device/cuda/runtime.cpp

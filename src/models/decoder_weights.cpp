@@ -1,12 +1,14 @@
 // Turns named weights into a decoder's layers: checks, rounds, joins and packs one group at a time.
+#include "models/decoder_weights.h"
+
 #include <algorithm>
 #include <cstring>
 
 #include "core/check.h"
 #include "core/floats.h"
-#include "models/decoder.h"
 #include "models/plan.h"
 #include "models/weight_checks.h"
+#include "ops/gemm/packing.h"
 #include "quantize/float_matrix.h"
 #include "quantize/rounding.h"
 #include "weights/join.h"
@@ -20,6 +22,7 @@ struct Part {
   Weight matrix;
   WeightFormat format;
   std::vector<float> bias;
+  layouts::CodeReader codes;
 };
 
 /// Copies the rows of each part, as `rows_of` finds them, to their places in the joined layer.
@@ -48,6 +51,7 @@ Part half_of(const Part& part, int index) {
     half.matrix = own;
   } else {
     half.matrix = layouts::slice_outputs(std::get<QuantizedMatrix>(part.matrix), index * rows, rows);
+    if (part.codes) half.codes = layouts::sliced_codes(part.codes, index * rows);
   }
   if (!part.bias.empty())
     half.bias.assign(part.bias.begin() + index * rows, part.bias.begin() + (index + 1) * rows);
@@ -63,7 +67,7 @@ Part densified(const Part& part, DType dtype) {
   const auto memory = std::make_shared<std::vector<std::uint16_t>>(codes->out_features * columns);
   for (std::int64_t first = 0; first < codes->out_features; first += kRunRows) {
     const quantize::FloatMatrix run = quantize::dequantize(
-        layouts::slice_outputs(*codes, first, std::min(kRunRows, codes->out_features - first)));
+        layouts::read_outputs(*codes, part.codes, {first, std::min(kRunRows, codes->out_features - first)}));
     for (std::int64_t row = 0; row < run.rows(); ++row)
       std::ranges::transform(run[row], memory->data() + (first + row) * columns,
                              [&](float value) { return to_16_bits(value, dtype); });
@@ -71,8 +75,22 @@ Part densified(const Part& part, DType dtype) {
   return {DenseWeight{{memory->data(), dtype, {codes->out_features, columns}}, memory}};
 }
 
-/// Nothing if the parts must stay apart.
-std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& parts) {
+/// Leaves the parts without codes.
+layouts::CodeReader join_codes(const ProjectionGroup& group, std::vector<Part>& parts) {
+  layouts::CodeReader joined;
+  std::int64_t rows = 0;
+  for (Part& part : parts) {
+    if (!part.codes) part.codes = layouts::take_codes(std::get<QuantizedMatrix>(part.matrix));
+    joined = !joined             ? std::move(part.codes)
+             : group.interleaved ? layouts::interleaved_codes(std::move(joined), std::move(part.codes))
+                                 : layouts::stacked_codes(std::move(joined), rows, std::move(part.codes));
+    rows += part.format.out_features;
+  }
+  return joined;
+}
+
+/// Nothing if the parts must stay apart. Otherwise they are used up.
+std::optional<Part> join(const ProjectionGroup& group, std::vector<Part>& parts) {
   std::vector<WeightFormat> formats;
   std::vector<const QuantizedMatrix*> matrices;
   for (const Part& part : parts) {
@@ -93,6 +111,7 @@ std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& 
   } else {
     const auto fits = [&](const QuantizedMatrix* other) { return layouts::can_join(*matrices[0], *other); };
     if (!std::ranges::all_of(matrices, fits)) return std::nullopt;
+    joined.codes = join_codes(group, parts);
     joined.matrix = group.interleaved ? layouts::interleave_rows(*matrices[0], *matrices[1])
                                       : layouts::stack_rows(matrices);
   }
@@ -106,7 +125,7 @@ std::optional<Part> join(const ProjectionGroup& group, const std::vector<Part>& 
 
 class NamedLayers final : public LayerSource {
  public:
-  NamedLayers(const ModelOptions& options, const WeightReader& reader) : options_(options), reader_(reader) {}
+  NamedLayers(const ModelOptions& options, const StoredReader& reader) : options_(options), reader_(reader) {}
 
   std::vector<ops::LinearPtr> linears(const ProjectionGroup& group) override {
     std::vector<ops::LinearPtr> layers;
@@ -125,7 +144,7 @@ class NamedLayers final : public LayerSource {
       parts.push_back(std::move(*joined));
     }
     layers.reserve(layers.size() + parts.size());
-    for (const Part& part : parts) layers.push_back(pack(part));
+    for (Part& part : parts) layers.push_back(pack(std::move(part)));
     return layers;
   }
 
@@ -133,6 +152,7 @@ class NamedLayers final : public LayerSource {
     const auto read = [&](const ProjectionGroup& group, std::size_t index) {
       Part part = read_part(group.parts[index]);
       round_or_check(group, group.parts[index], part);
+      if (part.codes) layouts::read_codes(std::get<QuantizedMatrix>(part.matrix), part.codes);
       return LinearWeights{std::move(part.matrix), std::move(part.bias)};
     };
     const auto [gate_up, down] = step.expert(number);
@@ -141,14 +161,27 @@ class NamedLayers final : public LayerSource {
   }
 
   std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) override {
-    return checked_floats(name, required_weight(reader_, name), shape);
+    return checked_floats(name, required(name).weight, shape);
   }
 
  private:
+  StoredWeight required(const std::string& name) const {
+    std::optional<StoredWeight> stored = reader_(name);
+    if (!stored) fail<CheckpointError>(name, ": this weight is missing");
+    return std::move(*stored);
+  }
+
   Part read_part(const Projection& projection) const {
     const std::string name = projection.name + ".weight";
-    Part part{required_weight(reader_, name)};
-    part.format = checked_format(name, part.matrix);
+    StoredWeight stored = required(name);
+    Part part{.matrix = std::move(stored.weight), .codes = std::move(stored.codes)};
+    if (part.codes) {
+      const auto& matrix = std::get<QuantizedMatrix>(part.matrix);
+      blame_checkpoint(name + ": ", [&] { layouts::validate_tables(matrix); });
+      part.format = layouts::format_of(matrix);
+    } else {
+      part.format = checked_format(name, part.matrix);
+    }
     check_format(projection, part.format);
     part.bias = read_bias(projection);
     return part;
@@ -168,12 +201,11 @@ class NamedLayers final : public LayerSource {
 
   std::vector<float> read_bias(const Projection& projection) const {
     const std::string name = projection.name + ".bias";
-    if (projection.has_bias)
-      return checked_vector(name, required_weight(reader_, name), projection.out_features);
+    if (projection.has_bias) return checked_vector(name, required(name).weight, projection.out_features);
 
     // Older GPTQ writers give every layer a bias of zeros.
-    if (const std::optional<Weight> stray = reader_(name)) {
-      const std::vector<float> values = checked_vector(name, *stray, projection.out_features);
+    if (const std::optional<StoredWeight> stray = reader_(name)) {
+      const std::vector<float> values = checked_vector(name, stray->weight, projection.out_features);
       if (std::ranges::count(values, 0.0F) != std::ssize(values)) {
         fail<CheckpointError>(name, ": the config gives this layer no bias, but the checkpoint has one");
       }
@@ -181,16 +213,17 @@ class NamedLayers final : public LayerSource {
     return {};
   }
 
-  ops::LinearPtr pack(const Part& part) const {
+  ops::LinearPtr pack(Part part) const {
     if (const auto* dense = std::get_if<DenseWeight>(&part.matrix)) {
       return ops::pack_dense_linear(dense->tensor, part.bias, activation_dtype(options_),
                                     linear_options(options_));
     }
-    return ops::pack_linear(std::get<QuantizedMatrix>(part.matrix), part.bias, linear_options(options_));
+    return ops::pack_linear(std::get<QuantizedMatrix>(std::move(part.matrix)), part.codes, part.bias,
+                            linear_options(options_));
   }
 
   const ModelOptions& options_;
-  const WeightReader& reader_;
+  const StoredReader& reader_;
 };
 
 }  // namespace
@@ -198,6 +231,14 @@ class NamedLayers final : public LayerSource {
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
                                             const WeightReader& weights) {
   if (!weights) fail("weights: expected a function, found none");
+  return load_stored_decoder(config, options, [&](const std::string& name) -> std::optional<StoredWeight> {
+    if (std::optional<Weight> weight = weights(name)) return StoredWeight{std::move(*weight)};
+    return std::nullopt;
+  });
+}
+
+std::shared_ptr<const Network> load_stored_decoder(const DecoderConfig& config, const ModelOptions& options,
+                                                   const StoredReader& weights) {
   NamedLayers source(options, weights);
   return make_decoder(config, options, source);
 }

@@ -1,6 +1,7 @@
 #include "models/weight_checks.h"
 
 #include "core/floats.h"
+#include "weights/find.h"
 #include "weights/matrix.h"
 
 namespace halfbyte::models {
@@ -9,10 +10,8 @@ namespace {
 template <class Bits>
 bool any_has_all(const TensorView& tensor, Bits mask) {
   const auto* values = static_cast<const Bits*>(tensor.data);
-  const std::int64_t count = tensor.elements();
-  Bits found = 0;
-  for (std::int64_t i = 0; i < count; ++i) found |= (values[i] & mask) == mask;
-  return found != 0;
+  return layouts::find_fault(tensor.elements(), [=](std::int64_t i) { return (values[i] & mask) == mask; }) >=
+         0;
 }
 
 }  // namespace

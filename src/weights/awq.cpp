@@ -25,18 +25,20 @@ QuantizedMatrix empty_awq_matrix(std::int64_t outputs, std::int64_t inputs, cons
 /// Reads a `gemm` matrix of words [count, N / 8] as [N, count]. A word holds 8 outputs, the even ones first.
 void read_shuffled(const TensorView& words, Range outputs, ByteRows fields) {
   constexpr std::int64_t kTileRows = 256;
-  std::array<std::array<std::uint32_t, kTileRows>, kBlockRows / 8> tile;
+  std::array<std::array<std::uint32_t, kTileRows>, kBlockRows / 8 + 1> tile;
+  const std::int64_t skipped = outputs.first % 8;
   const std::int64_t pitch = words.shape[1];
   for (std::int64_t row = 0; row < words.shape[0]; row += kTileRows) {
     const std::int64_t height = std::min(kTileRows, words.shape[0] - row);
     const std::uint32_t* source =
         static_cast<const std::uint32_t*>(words.data) + row * pitch + outputs.first / 8;
     for (std::int64_t i = 0; i < height; ++i) {
-      for (std::int64_t j = 0; j < outputs.count / 8; ++j) tile[j][i] = source[i * pitch + j];
+      for (std::int64_t j = 0; j < ceil_div(skipped + outputs.count, 8); ++j)
+        tile[j][i] = source[i * pitch + j];
     }
-    for (std::int64_t n = 0; n < outputs.count; ++n) {
+    for (std::int64_t n = skipped; n < skipped + outputs.count; ++n) {
       const auto shift = static_cast<int>(4 * (n % 8 / 2 + n % 2 * 4));
-      std::uint8_t* to = fields[n] + row;
+      std::uint8_t* to = fields[n - skipped] + row;
       for (std::int64_t i = 0; i < height; ++i) to[i] = (tile[n / 8][i] >> shift) & 15;
     }
   }

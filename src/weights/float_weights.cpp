@@ -1,6 +1,7 @@
 // FP8, NVFP4 and MXFP4. Every tensor is plain row-major, and byte j of a row of E2M1 codes has input 2j in
 // its low nibble. So the writers differ only in their scales.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/arithmetic.h"
@@ -51,7 +52,10 @@ void read_scale_bytes(std::string_view name, const TensorView& table, float (*de
                       QuantizedMatrix& matrix) {
   check_stored(name, table, {DType::uint8}, {matrix.out_features, matrix.groups()});
   matrix.scales.resize(table.elements());
-  std::transform(bytes_of(table), bytes_of(table) + table.elements(), matrix.scales.begin(), decode);
+  std::array<float, 256> values{};
+  for (int byte = 0; byte < std::ssize(values); ++byte) values[byte] = decode(byte);
+  std::transform(bytes_of(table), bytes_of(table) + table.elements(), matrix.scales.begin(),
+                 [&values](std::uint8_t byte) { return values[byte]; });
   check_scales(name, matrix);
 }
 

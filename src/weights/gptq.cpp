@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "weights/find.h"
 #include "weights/parsed.h"
 #include "weights/stored.h"
 
@@ -58,6 +59,7 @@ void read_zeros(const GptqTensors& layer, ParsedLayer& parsed) {
           "qzeros holds a zero point of 0, which some GPTQ v1 writers store in a way that damages the zero "
           "points next to it");
     }
+#pragma omp parallel for if (groups * outputs >= kParallelElements)
     for (std::int64_t j = 0; j < groups; ++j) {
       add_one(std::span(fields).subspan(j * outputs, outputs), layer.bits, 8 * size_of(words.dtype));
     }

@@ -27,7 +27,7 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
   joined.int8_inputs = first.int8_inputs;
   joined.float_codes = first.float_codes;
   joined.fp8_inputs = first.fp8_inputs;
-  reserve_codes(joined, rows);
+  if (!first.codes.empty()) reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
 }

@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/check_number.h"
 #include "core/minifloats.h"
+#include "weights/find.h"
 
 namespace halfbyte::layouts {
 namespace {
@@ -27,8 +28,8 @@ void check_below(const char* name, const std::vector<std::uint8_t>& values, int 
 }
 
 void check_finite(const char* name, const std::vector<float>& values) {
-  const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-  if (bad != values.end()) fail(name, ": expected finite values, found ", *bad);
+  const std::int64_t at = find_not_finite(values);
+  if (at >= 0) fail(name, ": expected finite values, found ", values[at]);
 }
 
 void check_order(const QuantizedMatrix& matrix) {
@@ -54,16 +55,16 @@ void check_float_codes(const QuantizedMatrix& matrix) {
   }
   if (!matrix.channel_scales.empty())
     check_count("channel_scales", matrix.channel_scales, matrix.out_features, 1);
-  if (const std::int64_t at = find_nan_code(matrix); at >= 0)
-    fail("codes: expected finite values, found NaN at ", at);
   if (const std::int64_t at = find_unbounded_scale(matrix); at >= 0) {
     fail("scales: expected weights that float32 holds, found a scale of ",
          matrix.channel_scale(at / matrix.groups()).applied_to(matrix.scales[at]));
   }
   if (matrix.bits == 8) return;
-  const auto too_precise = [](float scale) { return std::bit_cast<std::uint64_t>(double{scale}) << 15 != 0; };
-  if (const auto bad = std::ranges::find_if(matrix.scales, too_precise); bad != matrix.scales.end()) {
-    fail("scales: expected at most four significant bits with E2M1 codes, found ", *bad);
+  const auto too_precise = [scales = matrix.scales.data()](std::int64_t i) {
+    return std::bit_cast<std::uint64_t>(double{scales[i]}) << 15 != 0;
+  };
+  if (const std::int64_t at = find_fault(std::ssize(matrix.scales), too_precise); at >= 0) {
+    fail("scales: expected at most four significant bits with E2M1 codes, found ", matrix.scales[at]);
   }
 }
 
@@ -76,6 +77,15 @@ std::int64_t group_pitch(const WeightFormat& format, int smallest, int largest) 
 }  // namespace
 
 void validate(const QuantizedMatrix& matrix) {
+  validate_tables(matrix);
+  check_count("codes", matrix.codes, matrix.out_features, matrix.columns());
+  check_below("codes", matrix.codes, matrix.bits);
+  if (format_of(matrix).element != Element::e4m3) return;
+  if (const std::int64_t at = find_nan_code(matrix.codes); at >= 0)
+    fail("codes: expected finite values, found NaN at ", at);
+}
+
+void validate_tables(const QuantizedMatrix& matrix) {
   check_range("out_features", matrix.out_features, 1, kMaxSize);
   check_range("in_features", matrix.in_features, 1, kMaxSize);
   check_range("group_size", matrix.group_size, 1, kMaxSize);
@@ -83,11 +93,9 @@ void validate(const QuantizedMatrix& matrix) {
     fail("bits: expected 2, 3, 4 or 8, found ", matrix.bits);
   }
   if (!matrix.zeros.empty() && !matrix.offsets.empty()) fail("weight: expected zeros or offsets, found both");
-  check_count("codes", matrix.codes, matrix.out_features, matrix.columns());
   check_count("scales", matrix.scales, matrix.out_features, matrix.groups());
   if (!matrix.zeros.empty()) check_count("zeros", matrix.zeros, matrix.out_features, matrix.groups());
   if (!matrix.offsets.empty()) check_count("offsets", matrix.offsets, matrix.out_features, matrix.groups());
-  check_below("codes", matrix.codes, matrix.bits);
   check_below("zeros", matrix.zeros, matrix.bits);
   check_finite("scales", matrix.scales);
   check_finite("offsets", matrix.offsets);
@@ -114,24 +122,24 @@ void validate(const Int8Inputs& inputs) {
     fail("input levels: expected 1 to 128, found ", inputs.levels);
 }
 
-std::int64_t find_nan_code(const QuantizedMatrix& matrix) {
-  if (!matrix.float_codes || matrix.bits != 8) return -1;
-  // A loop without an exit is vectorized.
-  std::uint8_t largest = 0;
-  for (const std::uint8_t code : matrix.codes) largest = std::max<std::uint8_t>(largest, code & 0x7FU);
-  return is_e4m3_nan(largest) ? std::ranges::find_if(matrix.codes, is_e4m3_nan) - matrix.codes.begin() : -1;
+std::int64_t find_nan_code(std::span<const std::uint8_t> codes) {
+  return find_fault(std::ssize(codes), [codes](std::int64_t i) { return is_e4m3_nan(codes[i]); });
 }
 
 std::int64_t find_unbounded_scale(const QuantizedMatrix& matrix) {
   const std::int64_t groups = matrix.groups();
-  for (std::int64_t n = 0; n < matrix.out_features; ++n) {
+  const auto unbounded_group = [&](std::int64_t n) -> std::int64_t {
     const ChannelScale shared = matrix.channel_scale(n);
-    if (!std::isfinite(shared.applied_to(1))) return n * groups;
-    for (std::int64_t i = n * groups; i < (n + 1) * groups; ++i) {
-      if (!std::isfinite(shared.applied_to(matrix.scales[i]) * largest_float_code(matrix.bits))) return i;
+    if (!std::isfinite(shared.applied_to(1))) return 0;
+    for (std::int64_t j = 0; j < groups; ++j) {
+      const float scale = shared.applied_to(matrix.scales[n * groups + j]);
+      if (!std::isfinite(scale * largest_float_code(matrix.bits))) return j;
     }
-  }
-  return -1;
+    return -1;
+  };
+  const std::int64_t n = find_fault(
+      matrix.out_features, [&](std::int64_t row) { return unbounded_group(row) >= 0; }, groups);
+  return n < 0 ? -1 : n * groups + unbounded_group(n);
 }
 
 void check_int8_inputs(const WeightFormat& format) {
@@ -191,8 +199,9 @@ QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, in
   // A symmetric matrix stays symmetric when it is widened: its codes move up with the implied zero.
   const bool symmetric = format.zero_kind == ZeroKind::symmetric;
   const int shift = symmetric ? (1 << (format.bits() - 1)) - (1 << (matrix.bits - 1)) : 0;
-  result.codes.resize(result.out_features * result.columns());
-  for (std::int64_t n = 0; n < matrix.out_features; ++n) {
+  const std::int64_t rows = matrix.codes.empty() ? 0 : matrix.out_features;
+  result.codes.resize(rows * result.columns());
+  for (std::int64_t n = 0; n < rows; ++n) {
     for (std::int64_t j = 0; j < matrix.groups(); ++j) {
       const std::uint8_t* from = &matrix.codes[n * matrix.columns() + j * matrix.group_size];
       const std::int64_t count = std::min(matrix.group_size, matrix.columns() - j * matrix.group_size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "halfbyte/quantized_matrix.h"
 #include "weights/format.h"
@@ -16,8 +17,11 @@ inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 void validate(const QuantizedMatrix& matrix);
 void validate(const Int8Inputs& inputs);
 
+/// All of that but the checks of the codes.
+void validate_tables(const QuantizedMatrix& matrix);
+
 /// The index of the first E4M3 code that is NaN, or -1.
-std::int64_t find_nan_code(const QuantizedMatrix& matrix);
+std::int64_t find_nan_code(std::span<const std::uint8_t> codes);
 
 /// Of a matrix with float codes, the index of the first scale with which a weight would not be finite, or -1.
 std::int64_t find_unbounded_scale(const QuantizedMatrix& matrix);
@@ -34,7 +38,7 @@ WeightFormat format_of(const QuantizedMatrix& matrix);
 /// become 4.
 WeightFormat kernel_format(const WeightFormat& format, int smallest, int largest);
 
-/// The matrix in its `kernel_format`. The last group may still be short.
+/// The matrix in its `kernel_format`. The last group may still be short. A matrix without codes stays so.
 QuantizedMatrix to_kernel_format(const QuantizedMatrix& matrix, int smallest, int largest);
 
 /// Whether `to_kernel_format` would return a plain copy.

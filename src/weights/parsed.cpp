@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "core/check.h"
 #include "weights/matrix.h"
 #include "weights/stored.h"
@@ -11,36 +10,34 @@
 namespace halfbyte {
 namespace layouts {
 
-void read_codes(ParsedLayer& layer) {
+CodeReader code_reader(const ParsedLayer& layer, std::shared_ptr<const void> owner) {
   check_readable(layer.packed_name, layer.packed);
-  QuantizedMatrix& matrix = layer.matrix;
+  const QuantizedMatrix& matrix = layer.matrix;
   const std::int64_t inputs = matrix.in_features;
-  const std::int64_t columns = matrix.columns();
-  const std::int64_t blocks = ceil_div(matrix.out_features, kBlockRows);
-  reserve_codes(matrix, matrix.out_features);
-  matrix.codes.resize(matrix.out_features * columns);
-
-  // To reorder a row, its block copies it to a spare row. That has a zero in front, for the columns of -1.
-  const bool ordered = !matrix.input_order.empty();
-  const std::int32_t* order = matrix.input_order.data();
-  std::vector<std::uint8_t> spare_rows(ordered ? blocks * (inputs + 1) : 0);
-
-#pragma omp parallel for schedule(dynamic) if (blocks > 1)
-  for (std::int64_t block = 0; block < blocks; ++block) {
-    const Range outputs{block * kBlockRows, std::min(kBlockRows, matrix.out_features - block * kBlockRows)};
-    const ByteRows codes{&matrix.codes[outputs.first * columns], columns};
-    layer.read_block(outputs, codes);
-    for (std::int64_t n = 0; ordered && n < outputs.count; ++n) {
-      std::uint8_t* spare = &spare_rows[block * (inputs + 1) + 1];
-      std::copy_n(codes[n], inputs, spare);
-      std::transform(order, order + columns, codes[n], [spare](std::int32_t input) { return spare[input]; });
+  if (format_of(matrix).element == Element::e4m3) {  // Such codes are stored as a plain matrix of bytes.
+    const std::span bytes(static_cast<const std::uint8_t*>(layer.packed.data), layer.packed.elements());
+    if (const std::int64_t at = find_nan_code(bytes); at >= 0) {
+      fail<CheckpointError>(layer.packed_name, ": expected finite values, found NaN for output ", at / inputs,
+                            ", input ", at % inputs);
     }
   }
-  if (const std::int64_t at = find_nan_code(matrix); at >= 0) {
-    fail<CheckpointError>(layer.packed_name, ": expected finite values, found NaN for output ", at / columns,
-                          ", input ", at % columns);
-  }
+  return [read_block = layer.read_block, order = matrix.input_order, inputs, owner = std::move(owner)](
+             Range outputs, ByteRows codes) {
+    for (std::int64_t n = 0; n < outputs.count; n += kBlockRows)
+      read_block({outputs.first + n, std::min(kBlockRows, outputs.count - n)}, {codes[n], codes.pitch});
+    if (order.empty()) return;
+
+    // A row is reordered from a copy. That has a zero in front, for the columns of -1.
+    std::vector<std::uint8_t> spare(1 + inputs);
+    std::uint8_t* copy = &spare[1];
+    for (std::int64_t n = 0; n < outputs.count; ++n) {
+      std::copy_n(codes[n], inputs, copy);
+      std::ranges::transform(order, codes[n], [copy](std::int32_t input) { return copy[input]; });
+    }
+  };
 }
+
+void read_codes(ParsedLayer& layer) { read_codes(layer.matrix, code_reader(layer)); }
 
 }  // namespace layouts
 

@@ -1,20 +1,21 @@
 // Unpacking, in two steps. `parse` checks a layer and reads its small tensors, which is enough to describe
-// it; `read_codes` then reads the large one. Each packing has a file that defines its `parse`.
+// it; a `code_reader` then reads the large one. Each packing has a file that defines its `parse`.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "halfbyte/layouts.h"
 #include "halfbyte/nunchaku.h"
-#include "weights/fields.h"
+#include "weights/code_reader.h"
 
 namespace halfbyte::layouts {
 
-/// Codes are read in blocks of this many outputs. Only the last block is shorter.
+/// Codes are read in blocks of up to this many outputs.
 inline constexpr std::int64_t kBlockRows = 128;
 
 struct ParsedLayer {
@@ -24,7 +25,7 @@ struct ParsedLayer {
   std::string_view packed_name;
   TensorView packed;  ///< The tensor of codes. `parse` looks only at its shape and type.
 
-  /// Writes the codes of one block, in the order of the inputs. Runs on many threads and must not throw.
+  /// Writes the codes of one block, in the order of the inputs. Runs on many threads.
   std::function<void(Range outputs, ByteRows codes)> read_block;
 };
 
@@ -38,7 +39,10 @@ ParsedLayer parse(const Mxfp4Tensors& layer);
 ParsedLayer parse(const Mxfp4BlockTensors& layer);
 ParsedLayer parse(const NunchakuW4A16Tensors& layer);
 
-/// Fills `layer.matrix.codes`. Throws a CheckpointError if one is NaN.
+/// It refers to the tensor of codes, and keeps `owner`. Throws a CheckpointError if a code is NaN.
+CodeReader code_reader(const ParsedLayer& layer, std::shared_ptr<const void> owner = nullptr);
+
+/// Fills `layer.matrix.codes`.
 void read_codes(ParsedLayer& layer);
 
 }  // namespace halfbyte::layouts

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/floats.h"
+#include "weights/find.h"
 #include "weights/matrix.h"
 
 #ifdef __linux__
@@ -16,9 +17,6 @@
 
 namespace halfbyte::layouts {
 namespace {
-
-/// Below this, starting threads costs more than the work.
-constexpr std::int64_t kParallelElements = std::int64_t{1} << 15;
 
 constexpr std::int64_t kMaxAxis = std::int64_t{1} << 32;
 
@@ -116,11 +114,10 @@ std::vector<float> read_table(std::string_view name, const TensorView& table, co
   std::vector<float> values = make_table<float>(matrix, [table](std::int64_t n, std::int64_t j) {
     return load_float(table.data, table.dtype, n * table.strides[0] + j * table.strides[1]);
   });
-  const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-  if (bad != values.end()) {
-    const std::int64_t index = bad - values.begin();
-    fail<CheckpointError>(name, ": expected finite values, found ", std::isnan(*bad) ? "NaN" : "infinity",
-                          " for output ", index / matrix.groups(), ", group ", index % matrix.groups());
+  if (const std::int64_t index = find_not_finite(values); index >= 0) {
+    fail<CheckpointError>(name, ": expected finite values, found ",
+                          std::isnan(values[index]) ? "NaN" : "infinity", " for output ",
+                          index / matrix.groups(), ", group ", index % matrix.groups());
   }
   return values;
 }

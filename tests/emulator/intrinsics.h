@@ -104,6 +104,11 @@ T __ldg(const T* from) {
   return *from;
 }
 
+template <class T>
+T __ldcv(const T* from) {
+  return *from;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
   unsigned result = 0;

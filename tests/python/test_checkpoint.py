@@ -1,6 +1,7 @@
 """Model folders: where configs and tensors are found, and what is said when they are damaged."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 from halfbyte import CheckpointError, CheckpointWarning, Linear, UnsupportedError, _core
 from halfbyte._formats import Checkpoint
+from halfbyte._formats.tensors import open_file
 from packers import awq, compressed, flatten, gptq, random_layer, write_folder
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
@@ -283,6 +285,7 @@ MEASURE_PEAK = """
 import json, re, sys
 from halfbyte import _core
 from halfbyte._formats import Checkpoint
+from halfbyte._formats.tensors import open_file
 
 def kibibytes(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -313,3 +316,21 @@ def test_peak_memory_is_the_final_size_plus_one_layer(tmp_path):
     # A layer in flight: its stored tensors, one byte for each code, and the tables of scales and zeros.
     one_layer = sum(array.nbytes for array in large.values()) + size * size + 5 * large["scales"].size
     assert final <= peak <= final + 1.5 * one_layer
+
+
+def test_an_open_file_outlives_its_name(tmp_path):
+    values = np.arange(3 * 300_001, dtype=np.int32).reshape(3, -1)  # Several threads read it.
+    save_file({"first": values[0, :3], "values": values}, tmp_path / "a.safetensors")
+    tensor = open_file(tmp_path / "a.safetensors")["values"]
+    save_file({"values": -values}, tmp_path / "b.safetensors")
+    (tmp_path / "b.safetensors").replace(tmp_path / "a.safetensors")
+    assert np.array_equal(tensor.read(), values)
+    assert np.array_equal(tensor.row(2).read(), values[2])
+
+
+def test_a_file_that_shrinks_once_it_is_open(tmp_path):
+    save_file({"values": np.ones(2**20, np.float32)}, tmp_path / "a.safetensors")
+    tensor = open_file(tmp_path / "a.safetensors")["values"]
+    os.truncate(tmp_path / "a.safetensors", 3 * 2**20)
+    with pytest.raises(CheckpointError, match="cannot be read: the file has become shorter"):
+        tensor.read()

@@ -7,7 +7,7 @@ from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte._formats.awq import AwqScheme
 from halfbyte._formats.gptq import GptqScheme
 from halfbyte._formats.keys import refuse_features
-from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked, checked_bits
+from halfbyte._formats.method import Arrays, Method, Parsed, Scheme, checked_bits
 from halfbyte._formats.patterns import Patterns
 from halfbyte._formats.settings import Settings, first
 
@@ -27,9 +27,9 @@ _PACKINGS: dict[str, _core.GptqVersion | _core.AwqPacking] = {
 class _GptqScheme(GptqScheme):
     """Names AutoRound's own key as the remedy for a wrong version."""
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         try:
-            return super().unpack(arrays, codes)
+            return super().parse(arrays)
         except CheckpointError as error:
             other = "auto_round" if self.version == _core.GptqVersion.v1 else "auto_round:auto_gptq"
             remedy = f"set packing_format to {other}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfbyte import _core
 from halfbyte._errors import CheckpointError, UnsupportedError
-from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked
+from halfbyte._formats.method import Arrays, Method, Parsed, Scheme
 from halfbyte._formats.settings import Settings, first
 
 
@@ -29,22 +29,22 @@ class AwqScheme(Scheme):
     def layout(self) -> str:
         return f"awq {self.packing.name}"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
-        matrix, warnings = _core.unpack_awq({**arrays}, codes, self.group_size, self.packing)
-        inputs = matrix.format.in_features
+    def parse(self, arrays: Arrays) -> Parsed:
+        layer, warnings = _core.parse_awq({**arrays}, self.group_size, self.packing)
+        inputs = layer.format.in_features
         if "g_idx" in arrays and not np.array_equal(
-            arrays["g_idx"], np.arange(inputs) // matrix.format.group_size
+            arrays["g_idx"], np.arange(inputs) // layer.format.group_size
         ):
             raise UnsupportedError("g_idx: groups that are out of order are not supported in this layout")
         if warnings and (size := self._fitting_group_size(arrays, inputs)):
             raise CheckpointError(f"{warnings[0]}; set group_size to {size}")
-        return matrix, warnings
+        return layer, warnings
 
     def _fitting_group_size(self, arrays: Arrays, inputs: int) -> int | None:
         """The one, if any, that agrees with both the shapes and the padding of the scales."""
         for size in range(32, inputs + 1, 32):
             with suppress(CheckpointError):
-                if inputs % size == 0 and not _core.unpack_awq({**arrays}, False, size, self.packing)[1]:
+                if inputs % size == 0 and not _core.parse_awq({**arrays}, size, self.packing)[1]:
                     return size
         return None
 

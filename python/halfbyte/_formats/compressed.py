@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from halfbyte import _core
 from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte._formats.floats import PER_CHANNEL, PER_TENSOR, Fp8Scheme, Mxfp4Scheme, Nvfp4Scheme, parse_block
-from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
+from halfbyte._formats.method import Arrays, Method, Parsed, Scheme, checked_bits, default_group_size
 from halfbyte._formats.patterns import Patterns
 from halfbyte._formats.settings import Settings, first
 from halfbyte._formats.tensors import E4M3
@@ -62,22 +62,22 @@ class CompressedScheme(Scheme):
     def layout(self) -> str:
         return "compressed-tensors"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         group_size = first(
             self.group_size, default=default_group_size(arrays.get("weight_scale"), group_axis=1)
         )
-        matrix, warnings = self._unpack(arrays, codes, group_size)
+        layer, warnings = self._parse(arrays, group_size)
         if self.act_order and "weight_g_idx" not in arrays and group_size != -1:
             raise CheckpointError("weight_g_idx: this tensor is missing, though actorder is group")
         # Releases before 0.10 left out zero points that were all 0.
         if not self.symmetric and "weight_zero_point" not in arrays and self.release >= (0, 10):
             raise CheckpointError("weight_zero_point: this tensor is missing, though symmetric is false")
-        if self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric:
+        if self.symmetric and layer.format.zero_kind != _core.ZeroKind.symmetric:
             raise CheckpointError("weight_zero_point: expected only zeros, since symmetric is true")
-        return matrix, warnings
+        return layer, warnings
 
-    def _unpack(self, arrays: Arrays, codes: bool, group_size: int) -> Unpacked:
-        return _core.unpack_compressed({**arrays}, codes, self.bits, group_size, self.release < (0, 18))
+    def _parse(self, arrays: Arrays, group_size: int) -> Parsed:
+        return _core.parse_compressed({**arrays}, self.bits, group_size, self.release < (0, 18))
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ class Int8Scheme(CompressedScheme):
         kinds = {"unquantized": "int8", "dynamic": "W8A8", "fixed": "static W8A8"}
         return f"compressed-tensors {kinds[self.inputs.name]}"
 
-    def _unpack(self, arrays: Arrays, codes: bool, group_size: int) -> Unpacked:
+    def _parse(self, arrays: Arrays, group_size: int) -> Parsed:
         if not self.symmetric_inputs and "input_zero_point" not in arrays and self.release >= (0, 10):
             raise CheckpointError("input_zero_point: this tensor is missing, though symmetric is false")
-        return _core.unpack_compressed_int8({**arrays}, codes, group_size, self.inputs)
+        return _core.parse_compressed_int8({**arrays}, group_size, self.inputs)
 
 
 class CompressedTensors(Method):

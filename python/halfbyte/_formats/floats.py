@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from halfbyte import _core
 from halfbyte._errors import CheckpointError, UnsupportedError
-from halfbyte._formats.method import Arrays, Scheme, Unpacked
+from halfbyte._formats.method import Arrays, Parsed, Scheme
 from halfbyte._formats.settings import brief
 from halfbyte._formats.tensors import E4M3, E8M0
 
@@ -44,13 +44,13 @@ class Fp8Scheme(FloatScheme):
         )
         return f"{self.writer} FP8".lstrip() + blocks
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         if "weight_scale" in arrays and "weight_scale_inv" in arrays:
             raise CheckpointError("expected weight_scale or weight_scale_inv, found both")
         scale = "weight_scale_inv" if "weight_scale_inv" in arrays else "weight_scale"
         read = _checked(arrays, {"weight": (E4M3,), scale: (*_FLOATS, E8M0, "uint8")})
         block = self.block or _block_of(read["weight"].shape, read[scale].shape)
-        return _core.unpack_fp8({**read}, codes, *block, self.fp8_inputs)
+        return _core.parse_fp8({**read}, *block, self.fp8_inputs)
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Nvfp4Scheme(FloatScheme):
     def layout(self) -> str:
         return "compressed-tensors NVFP4"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         scale, tensor_scale = self.side_names[:2]
         types = {self.packed_name: ("uint8",), scale: (E4M3, "uint8"), tensor_scale: _FLOATS}
-        return _core.unpack_nvfp4({**_checked(arrays, types)}, codes)
+        return _core.parse_nvfp4({**_checked(arrays, types)})
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ class Mxfp4Scheme(FloatScheme):
     def layout(self) -> str:
         return "compressed-tensors MXFP4"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         types = {self.packed_name: ("uint8",), self.side_names[0]: (E8M0, "uint8")}
-        return _core.unpack_mxfp4({**_checked(arrays, types)}, codes)
+        return _core.parse_mxfp4({**_checked(arrays, types)})
 
 
 @dataclass(frozen=True)

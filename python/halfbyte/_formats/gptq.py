@@ -8,7 +8,7 @@ import numpy as np
 from halfbyte import _core
 from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte._formats.keys import refuse_features
-from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked, checked_bits, default_group_size
+from halfbyte._formats.method import Arrays, Method, Parsed, Scheme, checked_bits, default_group_size
 from halfbyte._formats.patterns import Patterns
 from halfbyte._formats.settings import Settings, first
 
@@ -34,15 +34,15 @@ class GptqScheme(Scheme):
     def layout(self) -> str:
         return f"gptq {self.version.name.replace('_', ' ')}"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         group_size = first(self.group_size, default=default_group_size(arrays.get("scales"), group_axis=0))
         # Every writer's default is symmetric, so a config without `sym` has its version checked too.
-        matrix, warnings = _core.unpack_gptq(
-            {**arrays}, codes, self.bits, group_size, self.version, self.symmetric is not False
+        layer, warnings = _core.parse_gptq(
+            {**arrays}, self.bits, group_size, self.version, self.symmetric is not False
         )
         if self.symmetric is None:
             warnings = [message for message in warnings if not message.startswith("sym is true")]
-        elif self.symmetric and matrix.format.zero_kind != _core.ZeroKind.symmetric and _is_filler(arrays):
+        elif self.symmetric and layer.format.zero_kind != _core.ZeroKind.symmetric and _is_filler(arrays):
             raise CheckpointError(
                 f"qzeros: sym is true, but it repeats a pattern that does not read as {2 ** (self.bits - 1)}"
                 + ("; meta.quantizer must name the release of GPTQModel that wrote it" * (self.bits == 3))
@@ -51,7 +51,7 @@ class GptqScheme(Scheme):
             raise CheckpointError("g_idx: this tensor is missing, though desc_act is true")
         if self.pack_dtype not in (None, arrays["qweight"].dtype.name):
             warnings.append(f"pack_dtype is {self.pack_dtype}, but qweight holds {arrays['qweight'].dtype}")
-        return matrix, warnings
+        return layer, warnings
 
 
 class Gptq(Method):

@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,8 @@ _SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scales", "SCB")
 
 # What no reader computes with: a dense copy beside the codes, a shape, tables of shifts, and training state.
 _INERT_NAMES = ("weight", "weight_shape", "wf", "wf_unsqueeze_zero", "wf_unsqueeze_neg_one", "_extra_state")
+
+_Matrix = TypeVar("_Matrix", _core.QuantizedMatrix, _core.ParsedLayer)
 
 
 @dataclass(frozen=True)
@@ -68,22 +70,31 @@ class StoredLayer:
         return self._main_name() is not None
 
     def weights(self) -> Weights:
-        with naming(self._place()):
-            scheme = self._scheme()
-            if scheme is None:
-                dense = self._dense().read()
-                return Weights(dense, self._bias(len(dense)))
-            matrix = self._unpack(scheme, codes=True)
-            return Weights(matrix, self._bias(matrix.format.out_features))
+        return Weights(*self._read(_core.ParsedLayer.matrix))
+
+    def stored_weights(self) -> tuple[_core.ParsedLayer | NDArray[Any], NDArray[Any] | None]:
+        """`weights` for `load_decoder`, which takes the codes out of their packing as it needs them."""
+        return self._read(_with_open_codes)
 
     def describe(self) -> Description:
         with naming(self._place()):
             if scheme := self._scheme():
-                matrix = self._unpack(scheme, codes=False)
-                return Description(scheme.layout, matrix.format, matrix.inputs_key)
+                layer = self._parse(scheme, lambda layer: layer, codes=False)
+                return Description(scheme.layout, layer.format, layer.inputs_key)
             weight = self._dense()
             rows, columns = weight.shape
             return Description("dense", _core.WeightFormat(rows, columns, _core.Element[weight.dtype]))
+
+    def _read(
+        self, finish: Callable[[_core.ParsedLayer], _Matrix]
+    ) -> tuple[_Matrix | NDArray[Any], NDArray[Any] | None]:
+        with naming(self._place()):
+            scheme = self._scheme()
+            if scheme is None:
+                dense = self._dense().read()
+                return dense, self._bias(len(dense))
+            matrix = self._parse(scheme, finish, codes=True)
+            return matrix, self._bias(matrix.format.out_features)
 
     def _scheme(self) -> Scheme | None:
         """None if the layer is dense. The tensors decide that; a config that disagrees earns a warning."""
@@ -107,7 +118,7 @@ class StoredLayer:
             self._warn("stored quantized, though the config excludes it from quantization")
         return scheme
 
-    def _unpack(self, scheme: Scheme, codes: bool) -> _core.QuantizedMatrix:
+    def _parse(self, scheme: Scheme, finish: Callable[[_core.ParsedLayer], _Matrix], codes: bool) -> _Matrix:
         with naming(f"read as {scheme.bits}-bit {scheme.layout}"):
             self._refuse_others(scheme.packed_name, *scheme.side_names)
             arrays = {
@@ -115,7 +126,8 @@ class StoredLayer:
                 for name in (scheme.packed_name, *scheme.side_names)
                 if self._has(name)
             }
-            matrix, messages = scheme.unpack(arrays, codes)
+            layer, messages = scheme.parse(arrays)
+            matrix = finish(layer)
         for message in messages:
             self._warn(message)
         return matrix
@@ -181,4 +193,9 @@ class StoredLayer:
     def _warn(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
-            warnings.warn(f"{self._place()}: {message}", CheckpointWarning, stacklevel=5)
+            warnings.warn(f"{self._place()}: {message}", CheckpointWarning, stacklevel=6)
+
+
+def _with_open_codes(layer: _core.ParsedLayer) -> _core.ParsedLayer:
+    layer.open_codes()
+    return layer

@@ -9,7 +9,7 @@ from halfbyte import _core
 from halfbyte._errors import CheckpointError, UnsupportedError
 
 Arrays = dict[str, NDArray[Any]]
-Unpacked = tuple[_core.QuantizedMatrix, list[str]]
+Parsed = tuple[_core.ParsedLayer, list[str]]
 
 
 class Scheme(ABC):
@@ -32,8 +32,8 @@ class Scheme(ABC):
         """The packing's name, such as "awq gemm"."""
 
     @abstractmethod
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
-        """The matrix and any warnings. Without `codes`, the packed tensor is only looked at for its shape."""
+    def parse(self, arrays: Arrays) -> Parsed:
+        """The layer and any warnings. The packed tensor is only looked at for its shape."""
 
 
 class Method(ABC):

@@ -12,7 +12,7 @@ from halfbyte._arguments import check_mapping
 from halfbyte._arrays import to_numpy
 from halfbyte._errors import ArgumentError, CheckpointError
 from halfbyte._formats.keys import refuse_tensors
-from halfbyte._formats.method import Arrays, Method, Scheme, Unpacked
+from halfbyte._formats.method import Arrays, Method, Parsed, Scheme
 from halfbyte._formats.settings import Settings
 from halfbyte._formats.tensors import StoredTensor
 
@@ -43,10 +43,10 @@ class ModulationScheme(Scheme):
     def layout(self) -> str:
         return "nunchaku W4A16"
 
-    def unpack(self, arrays: Arrays, codes: bool) -> Unpacked:
+    def parse(self, arrays: Arrays) -> Parsed:
         if arrays["qweight"].dtype == np.int8 and "wzeros" not in arrays:
             raise ArgumentError("tensors: expected a W4A16 layer, found one for SvdqLinear.from_checkpoint")
-        return _core.unpack_nunchaku_w4a16({**arrays}, codes)
+        return _core.parse_nunchaku_w4a16({**arrays})
 
 
 class Svdquant(Method):

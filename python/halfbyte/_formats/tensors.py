@@ -2,22 +2,25 @@
 
 import json
 import math
+import os
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from halfbyte import _core
 from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte._formats.files import first_of, read_bytes, read_json
 
-# Importing ml_dtypes is also what lets safetensors make bfloat16 arrays.
+# Importing ml_dtypes is what lets NumPy know bfloat16 and the 8-bit floats by name.
 _DTYPE_NAMES = {
     "F64": "float64",
     "F32": "float32",
@@ -38,6 +41,7 @@ E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
 _FLOAT8_NAMES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0}
 
 _MAX_ELEMENTS = 2**48
+_MAX_HEADER_BYTES = 100_000_000  # As in safetensors.
 
 
 @dataclass(frozen=True)
@@ -82,23 +86,21 @@ def open_weights(folder: Path, stems: list[str]) -> dict[str, StoredTensor]:
 def open_file(path: Path) -> dict[str, StoredTensor]:
     start = read_bytes(path, limit=64)
     try:
-        # Mapped pages would stay resident beside the packed weights until the last layer is loaded.
         file: Any = safe_open(path, framework="np", backend="pread")
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        values = _Values(path)
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path}: {_damage(path, start) or error}") from None
     for name, part in slices.items():
         # The file's size bounds all but empty tensors, whose other axes can be more than NumPy takes.
         if math.prod(filter(None, part.get_shape())) >= _MAX_ELEMENTS:
             raise CheckpointError(f"{path}: {name!r:.200} has the impossible shape {part.get_shape()!r:.80}")
-    header = cache(partial(_read_header, path))
 
     def stored(name: str, code: str, shape: tuple[int, ...]) -> StoredTensor:
-        dtype = _DTYPE_NAMES.get(code) or _FLOAT8_NAMES.get(code)
-        read_part = partial(_read_part, path, header, name, dtype) if dtype else None
-        # safetensors looks for 8-bit floats in NumPy, which lacks them.
-        read = read_part if read_part and code in _FLOAT8_NAMES else partial(_read, file, name, code)
-        return StoredTensor(dtype or code, shape, read, path, read_part)
+        if (dtype := _DTYPE_NAMES.get(code) or _FLOAT8_NAMES.get(code)) is None:
+            return StoredTensor(code, shape, partial(_refuse_type, code), path)
+        read = partial(values.read, name, dtype)
+        return StoredTensor(dtype, shape, read, path, read)
 
     return {name: stored(name, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
 
@@ -112,39 +114,44 @@ def read_metadata(path: Path) -> dict[str, str]:
     return dict(file.metadata() or {})
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The header, and the offset of the data."""
-    data_start = 8 + int.from_bytes(read_bytes(path, limit=8), "little")
-    return json.loads(read_bytes(path, limit=data_start)[8:]), data_start
+class _Values:
+    """The data of a file that safetensors has checked. It stays open, in case another takes its name.
+
+    safetensors reads on one thread and lacks 8-bit floats. Mapped pages would stay resident beside the packed
+    weights, and a file that shrank under them would end the process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, name: str, dtype: str, row: int | None = None) -> NDArray[Any]:
+        """The whole tensor, or one index of its first axis."""
+        try:
+            entries, data_start = self._header
+            begin, end = entries[name]["data_offsets"]
+            shape, size = entries[name]["shape"], end - begin
+            if row is not None:
+                shape, size = shape[1:], size // shape[0]
+                begin += row * size
+            return np.ndarray(shape, dtype, self._bytes(data_start + begin, size))
+        except (ValueError, TypeError, KeyError) as error:
+            raise CheckpointError(f"cannot be read: {error}") from None
+
+    @cached_property
+    def _header(self) -> tuple[dict[str, Any], int]:
+        """The header, and the offset of the data."""
+        size = min(int.from_bytes(self._bytes(0, 8).tobytes(), "little"), _MAX_HEADER_BYTES)
+        return json.loads(self._bytes(8, size).tobytes()), 8 + size
+
+    def _bytes(self, offset: int, count: int) -> NDArray[np.uint8]:
+        data = np.empty(count, np.uint8)
+        _core.read_file(self._descriptor, offset, data)
+        return data
 
 
-def _read_part(
-    path: Path,
-    header: Callable[[], tuple[dict[str, Any], int]],
-    name: str,
-    dtype: str,
-    row: int | None = None,
-) -> NDArray[Any]:
-    """The whole tensor, or one index of its first axis."""
-    try:
-        entries, data_start = header()
-        begin, end = entries[name]["data_offsets"]
-        shape, size = entries[name]["shape"], end - begin
-        if row is not None:
-            shape, size = shape[1:], size // shape[0]
-            begin += row * size
-        return np.ndarray(shape, dtype, np.fromfile(path, np.uint8, size, offset=data_start + begin))
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise CheckpointError(f"cannot be read: {error}") from None
-
-
-def _read(file: Any, name: str, dtype: str) -> NDArray[Any]:
-    if dtype not in _DTYPE_NAMES:
-        raise UnsupportedError(f"tensors of type {dtype} are not supported")
-    try:
-        return np.asarray(file.get_tensor(name))
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"cannot be read: {error}") from None
+def _refuse_type(code: str) -> NoReturn:
+    raise UnsupportedError(f"tensors of type {code} are not supported")
 
 
 def _damage(path: Path, start: bytes) -> str | None:
@@ -158,7 +165,7 @@ def _damage(path: Path, start: bytes) -> str | None:
     if data_start > size:
         return f"truncated: expected at least {data_start} bytes, found {size}"
     try:
-        header = json.loads(read_bytes(path, limit=min(data_start, 100_000_000))[8:])
+        header = json.loads(read_bytes(path, limit=min(data_start, _MAX_HEADER_BYTES))[8:])
         end = data_start + max(
             entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry
         )

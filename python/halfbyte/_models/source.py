@@ -109,7 +109,7 @@ class DecoderSource:
         if self.is_multimodal:
             message = f"{self.path}: only the text model of this multimodal checkpoint is loaded"
             warnings.warn(message, CheckpointWarning, stacklevel=4)
-        sizes = {name: self._elements(name) for name in self._matrices}
+        sizes = {part.name: part.out_features * part.in_features for part in self.projections}
         total = sum(sizes.values())
         done = 0
         biases: dict[str, NDArray[Any] | None] = {}
@@ -127,9 +127,8 @@ class DecoderSource:
             if progress:
                 progress(done, total)
             done += sizes[module]
-            weights = self.checkpoint.weights(module)
-            biases[module] = weights.bias
-            return weights.matrix
+            matrix, biases[module] = self.checkpoint.layer(module).stored_weights()
+            return matrix
 
         try:
             engine = _core.load_decoder(self.config, read, self.options)
@@ -177,10 +176,6 @@ class DecoderSource:
                 warnings.warn(message, CheckpointWarning, stacklevel=5)
             found.update(ids)
         return found
-
-    def _elements(self, module: str) -> int:
-        stored = self.checkpoint.describe(module).format
-        return stored.out_features * stored.in_features
 
     def _check_tensor_names(self, vectors: list[str]) -> None:
         folder, tensors = self.checkpoint.folder, self.checkpoint.tensors

@@ -97,6 +97,14 @@ class ServeCase:
     long_prompt: int = 0
 
 
+@dataclass(frozen=True)
+class LoadCase:
+    """`halfbyte.load` of a GPTQ folder in a new process, in seconds."""
+
+    name: str
+    model: Decoder
+
+
 # One call of an operator, in microseconds. Its `measure` checks and times halfbyte, in a worker, and returns
 # `value`, any `baselines` by name, and any other facts.
 OperatorCase = (
@@ -106,7 +114,7 @@ OperatorCase = (
     | _svdq.SvdqCase
     | _vecquant.VecquantCase
 )
-Case = LinearCase | ModelCase | ServeCase | OperatorCase
+Case = LinearCase | ModelCase | ServeCase | LoadCase | OperatorCase
 
 LLAMA_8B = Decoder(4096, 14336, query_heads=32, kv_heads=8, layers=32, vocabulary_size=128256)
 LLAMA_70B = Decoder(8192, 28672, query_heads=64, kv_heads=8, layers=80, vocabulary_size=128256)
@@ -196,6 +204,7 @@ def _gpu_cases() -> Iterator[Case]:
         for bits in (8, 4):
             yield ModelCase(f"{family}.int{bits}.b1", Rwkv(sizes, bits), 1, context=8)
 
+    yield LoadCase("llama8b.load", LLAMA_8B)
     for clients in (32, 128):
         yield ServeCase(f"serve.llama8b.c{clients}", LLAMA_8B, clients)
     yield ServeCase("serve.llama8b.pause", LLAMA_8B, long_prompt=32768)

@@ -53,6 +53,9 @@ def write_decoder(folder: Path, model: Decoder, context: int) -> Path:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_size,
         "max_position_embeddings": context,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "tie_word_embeddings": False,
         "dtype": "float16",
         "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "sym": True},
     }

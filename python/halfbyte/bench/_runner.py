@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from halfbyte._errors import Error
 from halfbyte.bench import _own, _peers
-from halfbyte.bench._cases import Case, LinearCase, Matrix, ModelCase, OperatorCase, ServeCase
+from halfbyte.bench._cases import Case, LinearCase, LoadCase, Matrix, ModelCase, OperatorCase, ServeCase
 from halfbyte.bench._report import Record, all_cases, total
 from halfbyte.bench._worker import Worker, WorkerError
 
@@ -54,15 +54,28 @@ def run(cases: Sequence[Case], settings: Settings, report: Record, on_result: Ca
             on_result(case.name)
 
         for case in cases:
-            if not isinstance(case, ServeCase):
+            if not isinstance(case, ServeCase | LoadCase):
                 enter(case, own_run.measure(case))
         worker.close()
+        for case in cases:
+            if isinstance(case, LoadCase):
+                enter(case, _load(case, settings, report))
         for _, served in itertools.groupby((c for c in cases if isinstance(c, ServeCase)), lambda c: c.model):
             _serve(list(served), settings, report, enter)
 
         for peer_run, peer_cases in peer_runs:
             for step in peer_run.steps(peer_cases):
                 on_result(step)
+
+
+def _load(case: LoadCase, settings: Settings, report: Record) -> Record:
+    from halfbyte.bench import _loading  # It would slow the start of every command.
+
+    try:
+        return {"unit": "s"} | _loading.measure(case, settings.target.device, settings.set_up_limit)
+    except (Error, OSError) as error:
+        report["failures"][case.name] = str(error)
+        return {"unit": "s"}
 
 
 def _serve(

@@ -20,8 +20,9 @@ def show(report: Record, console: Console) -> None:
     served = {name: case for name, case in cases.items() if "clients" in case}
     models = {name: case for name, case in cases.items() if case["unit"] == "tok/s" and name not in served}
     epilogues = {name: case for name, case in cases.items() if "plain" in case.get("baselines", {})}
+    loads = {name: case for name, case in cases.items() if case["unit"] == "s"}
     operators = {
-        name: case for name, case in cases.items() if name not in linear | served | models | epilogues
+        name: case for name, case in cases.items() if name not in linear | served | models | epilogues | loads
     }
     console.print(Text(f"{report['device']}, halfbyte {report['versions']['halfbyte']}", "bold"))
     for table in (
@@ -32,6 +33,7 @@ def show(report: Record, console: Console) -> None:
         _prompts(operators),
         _epilogues(epilogues),
         _models(models),
+        _loads(loads),
         _served(served),
     ):
         if table.row_count:
@@ -163,6 +165,15 @@ def _models(cases: Record) -> Table:
     ]
     titles = ["case", "tokens/s", "ms a step", "GB without cache", "GB of cache", "channel mix not zero"]
     return _table("Whole models", titles, rows)
+
+
+def _loads(cases: Record) -> Table:
+    rows = [
+        [name, figure(case.get("value")), figure(case.get("with_torch"), "")] for name, case in cases.items()
+    ]
+    return _table(
+        "Loading in a new process, in seconds", ["case", "halfbyte", "with PyTorch installed"], rows
+    )
 
 
 def _served(cases: Record) -> Table:

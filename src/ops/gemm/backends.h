@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/linear.h"
+#include "weights/code_reader.h"
 
 #define HALFBYTE_LINEAR_BACKEND                                                                          \
   ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format, \
@@ -18,6 +19,10 @@ HALFBYTE_LINEAR_BACKEND
 }
 namespace cuda {
 HALFBYTE_LINEAR_BACKEND
+
+/// A layer of one matrix, whose codes are read as they are packed.
+ops::LinearPtr pack_weight_only(const ops::HostMatrix& matrix, const layouts::CodeReader& codes,
+                                const LinearFormat& format, const LinearOptions& options);
 
 /// A layer over memory that holds its packed weights already, as a `WeightStorage` lays them out.
 ops::LinearPtr adopt_weight_only(std::shared_ptr<void> memory, const LinearFormat& format,

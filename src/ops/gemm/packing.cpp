@@ -1,4 +1,6 @@
 // Makes and plans layers: checks the weights, settles the compute type, and hands them to their device.
+#include "ops/gemm/packing.h"
+
 #include "core/check_number.h"
 #include "core/floats.h"
 #include "device/cpu/weight_memory.h"
@@ -62,6 +64,12 @@ void check_format(const WeightFormat& format, Device device) {
     check_range("ordered_columns", format.ordered_columns, format.in_features, layouts::kMaxSize);
 }
 
+void check_bias(std::span<const float> bias, const WeightFormat& format) {
+  if (!bias.empty() && std::ssize(bias) != format.out_features) {
+    fail("bias: expected shape [", format.out_features, "], found [", bias.size(), "]");
+  }
+}
+
 WeightFormat checked_format(const HostMatrix& matrix, DType gpu_dtype, Device device) {
   if (matrix.codes != nullptr) {
     layouts::validate(*matrix.codes);
@@ -75,9 +83,7 @@ WeightFormat checked_format(const HostMatrix& matrix, DType gpu_dtype, Device de
           ? layouts::format_of(*matrix.codes)
           : dense_format(matrix.dense, device.kind == DeviceKind::cuda ? gpu_dtype : matrix.dense.dtype);
   check_format(format, device);
-  if (!matrix.bias.empty() && std::ssize(matrix.bias) != format.out_features) {
-    fail("bias: expected shape [", format.out_features, "], found [", matrix.bias.size(), "]");
-  }
+  check_bias(matrix.bias, format);
   return format;
 }
 
@@ -125,6 +131,21 @@ LinearPtr pack_linear(std::span<const HostMatrix> matrices, DType gpu_dtype, con
 LinearPtr pack_linear(const QuantizedMatrix& weight, std::span<const float> bias,
                       const LinearOptions& options) {
   return pack_linear(std::array{HostMatrix{.codes = &weight, .bias = bias}}, DType::float16, options);
+}
+
+LinearPtr pack_linear(QuantizedMatrix weight, const layouts::CodeReader& codes, std::span<const float> bias,
+                      const LinearOptions& options) {
+#if HALFBYTE_CUDA
+  const LinearFormat format{layouts::format_of(weight)};
+  if (codes && uses_gpu(options.device) && !quantizes_inputs(format, options)) {
+    check_format(format, options.device);
+    check_bias(bias, format);
+    return with_known_kernel(
+        cuda::pack_weight_only({.codes = &weight, .bias = bias}, codes, format, options));
+  }
+#endif
+  layouts::read_codes(weight, codes);
+  return pack_linear(weight, bias, options);
 }
 
 LinearPtr pack_dense_linear(const TensorView& weight, std::span<const float> bias, DType gpu_dtype,

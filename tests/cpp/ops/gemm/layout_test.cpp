@@ -8,10 +8,10 @@
 #include "core/floats.h"
 #include "device/cuda/tile_scheduler.h"
 #include "halfbyte/error.h"
-#include "ops/gemm/cuda/weight_only/pack.h"
 #include "ops/gemm/reference.h"
 #include "ops/reference.h"
 #include "support/formats.h"
+#include "support/host_packer.h"
 #include "weights/matrix.h"
 
 namespace halfbyte::cuda {
@@ -28,7 +28,7 @@ struct Packed {
   explicit Packed(const QuantizedMatrix& source)
       : matrix(layouts::to_kernel_format(source, kStepColumns, kTileColumns)),
         format(layouts::format_of(matrix)),
-        image(pack_quantized(matrix, {}, exact)) {}
+        image(pack_on_host({&matrix}, exact)) {}
 
   std::vector<float> weights() const {
     std::vector<float> values(format.out_features * format.in_features);
@@ -122,8 +122,9 @@ TEST(TileLayoutTest, OrdersMoreColumnsThan16BitsCount) {
 TEST(TileLayoutTest, RefusesDenseWeightsThatOverflow) {
   const std::array<float, 2> weights{1, -70000};
   const TensorView view(weights.data(), DType::float32, {1, 2});
-  EXPECT_THROW(pack_dense(view, {}, DType::float16), ArgumentError);
-  EXPECT_NO_THROW(pack_dense(view, {}, DType::bfloat16));
+  ExactParameters exact;
+  EXPECT_THROW(pack_on_host({.dense = view}, exact, DType::float16), ArgumentError);
+  EXPECT_NO_THROW(pack_on_host({.dense = view}, exact, DType::bfloat16));
 }
 
 TEST(TileSchedulerTest, VisitsEveryTileOnce) {

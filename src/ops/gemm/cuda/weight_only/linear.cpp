@@ -6,7 +6,7 @@
 #include "ops/gemm/backends.h"
 #include "ops/gemm/cuda/weight_only/choice.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
-#include "ops/gemm/cuda/weight_only/pack.h"
+#include "ops/gemm/cuda/weight_only/upload.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -61,13 +61,13 @@ class WeightOnlyLinear final : public ops::Linear {
         memory_(std::move(memory)),
         exact_(format.matrices) {}
 
-  void upload(int index, const ops::HostMatrix& matrix) {
-    const QuantizedMatrix* codes = matrix.codes;
-    const PackedImage image = codes == nullptr ? pack_dense(matrix.dense, matrix.bias, format().dense_dtype())
-                                               : pack_quantized(*codes, matrix.bias, exact_[index]);
-    for_each_part(index, image, [&](std::byte* device, const void* host, std::size_t bytes) {
+  void upload(int index, const ops::HostMatrix& matrix, const layouts::CodeReader& codes = {}) {
+    TileStager stager(storage_, matrix, codes);
+    upload_tiles(options().device, stager, part(index * storage_.layout.bytes()));
+    for_each_table(index, stager.tables(), [&](std::byte* device, const void* host, std::size_t bytes) {
       runtime_.copy_now(device, host, bytes);
     });
+    exact_[index] = stager.exact_parameters();
   }
 
   std::size_t workspace_bytes(std::int64_t rows, const GemmCall& like) const override {
@@ -120,8 +120,7 @@ class WeightOnlyLinear final : public ops::Linear {
   std::byte* part(std::size_t offset) const { return static_cast<std::byte*>(memory_.get()) + offset; }
 
   template <class Image, class Function>
-  void for_each_part(int matrix, Image& image, Function function) const {
-    function(part(matrix * storage_.layout.bytes()), image.tiles.data(), storage_.layout.bytes());
+  void for_each_table(int matrix, Image& image, Function function) const {
     function(part(storage_.affine_offset + matrix * storage_.affine_bytes()), image.affine.data(),
              storage_.affine_bytes());
     if (reordered())
@@ -204,7 +203,8 @@ class WeightOnlyLinear final : public ops::Linear {
   void dequantize_checked(float* weight) const override {
     PackedImage image = blank_image(storage_.format);
     for (int i = 0; i < format().matrices; ++i) {
-      for_each_part(i, image, [&](const std::byte* device, void* host, std::size_t bytes) {
+      runtime_.copy_now(image.tiles.data(), part(i * storage_.layout.bytes()), storage_.layout.bytes());
+      for_each_table(i, image, [&](const std::byte* device, void* host, std::size_t bytes) {
         runtime_.copy_now(host, device, bytes);
       });
       unpack_weights(storage_.format, image, exact_[i],
@@ -229,6 +229,14 @@ ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const
   auto layer = std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(format).bytes, options),
                                                   format, options);
   for (int i = 0; i < format.matrices; ++i) layer->upload(i, matrices[i]);
+  return layer;
+}
+
+ops::LinearPtr pack_weight_only(const ops::HostMatrix& matrix, const layouts::CodeReader& codes,
+                                const LinearFormat& format, const LinearOptions& options) {
+  auto layer = std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(format).bytes, options),
+                                                  format, options);
+  layer->upload(0, matrix, codes);
   return layer;
 }
 

@@ -6,8 +6,11 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "device/cpu/threads.h"
 #include "ops/gemm/cuda/weight_only/pack_floats.h"
+#include "weights/find.h"
 #include "weights/matrix.h"
+#include "weights/slice.h"
 
 namespace halfbyte::cuda {
 namespace {
@@ -23,11 +26,10 @@ std::uint16_t read16(const std::byte* at) {
 
 void write16(std::byte* at, std::uint16_t value) { std::memcpy(at, &value, sizeof value); }
 
-/// One channel's share of the tiles.
-template <class Byte>
+/// Reads one channel's share of the packed tiles.
 class ChannelView {
  public:
-  ChannelView(const TileLayout& layout, Byte* tiles, std::int64_t channel)
+  ChannelView(const TileLayout& layout, const std::byte* tiles, std::int64_t channel)
       : layout_(layout),
         panel_(tiles + layout.tile_offset(channel / kTileChannels, 0)),
         channel_(static_cast<int>(channel % kTileChannels)) {
@@ -35,17 +37,11 @@ class ChannelView {
       bits_[column] = code_bit(layout.bits, channel_, column);
   }
 
-  /// The code's place must still be zero.
-  void set_code(std::int64_t column, unsigned code) const {
-    Byte* half = code_half(column);
-    write16(half, read16(half) | code << bits_[column % kTileColumns] % 16);
-  }
-
   unsigned code(std::int64_t column) const {
     return read16(code_half(column)) >> bits_[column % kTileColumns] % 16 & ((1U << layout_.bits) - 1);
   }
 
-  Byte* parameter(Plane plane, std::int64_t group) const {
+  const std::byte* parameter(Plane plane, std::int64_t group) const {
     return panel_ + group / layout_.groups * layout_.tile_bytes() +
            layout_.parameter_byte(plane, static_cast<int>(group % layout_.groups), channel_);
   }
@@ -53,26 +49,21 @@ class ChannelView {
   int unit() const { return code_unit(layout_.bits, channel_); }
 
  private:
-  Byte* code_half(std::int64_t column) const {
+  const std::byte* code_half(std::int64_t column) const {
     return panel_ + column / kTileColumns * layout_.tile_bytes() + bits_[column % kTileColumns] / 16 * 2;
   }
 
   TileLayout layout_;
-  Byte* panel_;
+  const std::byte* panel_;
   int channel_;
   std::array<unsigned, kTileColumns> bits_{};
 };
 
-PackedImage image_with_bias(const WeightFormat& format, std::span<const float> bias) {
-  PackedImage image = blank_image(format);
-  for (std::size_t n = 0; n < bias.size(); ++n) image.affine[n].bias = bias[n];
-  return image;
-}
-
 /// The power of two that takes a channel's largest parameter to the top of float16's range.
 int normalizing_exponent(const QuantizedMatrix& matrix, std::int64_t channel) {
   double largest = 0;
-  for (std::int64_t i = channel * matrix.groups(); i < (channel + 1) * matrix.groups(); ++i) {
+  const std::int64_t groups = matrix.groups();
+  for (std::int64_t i = channel * groups; i < (channel + 1) * groups; ++i) {
     largest = std::max<double>(largest, std::abs(matrix.scales[i]));
     if (!matrix.offsets.empty()) largest = std::max(largest, std::abs(matrix.offsets[i]) * 0x1p-16);
   }
@@ -84,24 +75,24 @@ int normalizing_exponent(const QuantizedMatrix& matrix, std::int64_t channel) {
 }
 
 /// Returns whether the tiles hold the channel's scales exactly.
-bool pack_channel(const QuantizedMatrix& matrix, std::int64_t channel, const TileLayout& layout,
-                  PackedImage& image) {
-  const ChannelView view(layout, image.tiles.data(), channel);
-  const std::int64_t columns = matrix.columns();
-  const std::uint8_t* codes = &matrix.codes[channel * columns];
-  for (std::int64_t column = 0; column < columns; ++column) view.set_code(column, codes[column]);
-
-  const int exponent = normalizing_exponent(matrix, channel);
-  const double to_stored = std::ldexp(1.0, exponent);
-  const double to_weight = std::ldexp(to_stored, kCodeExponent) * view.unit();
-  image.affine[channel].scale = static_cast<float>(1 / to_weight);
+bool stage_integer_scales(const QuantizedMatrix& matrix, std::int64_t channel, const TileLayout& layout,
+                          const StagedChannel& staged, ChannelAffine& affine) {
+  const int unit = code_unit(layout.bits, staged.channel());
+  const double to_stored = std::ldexp(1.0, normalizing_exponent(matrix, channel));
+  const double to_weight = std::ldexp(to_stored, kCodeExponent) * unit;
+  affine.scale = static_cast<float>(1 / to_weight);
 
   bool exact = true;
-  for (std::int64_t group = 0; group < matrix.groups(); ++group) {
-    const std::int64_t i = channel * matrix.groups() + group;
+  const std::int64_t groups = matrix.groups();
+  for (std::int64_t group = 0; group < groups; ++group) {
+    const auto write = [&](Plane plane, std::uint16_t value) {
+      const auto within_tile = static_cast<int>(group & (layout.groups - 1));
+      write16(staged.parameter(plane, group * matrix.group_size, within_tile), value);
+    };
+    const std::int64_t i = channel * groups + group;
     const double scale = matrix.scales[i];
     const std::uint16_t stored = to_float16(static_cast<float>(scale * to_stored));
-    write16(view.parameter(Plane::scales, group), stored);
+    write(Plane::scales, stored);
     exact = exact && from_float16(stored) == scale * to_stored;
     if (!layout.has(Plane::zeros)) continue;
 
@@ -111,37 +102,39 @@ bool pack_channel(const QuantizedMatrix& matrix, std::int64_t channel, const Til
     if (layout.has(Plane::offsets)) {
       if (scale != 0)
         zero = std::clamp(std::round(-matrix.offsets[i] / scale), 0.0, (1 << layout.bits) - 1.0);
-      write16(view.parameter(Plane::offsets, group),
-              to_float16(static_cast<float>((matrix.offsets[i] + zero * scale) * to_weight)));
+      write(Plane::offsets, to_float16(static_cast<float>((matrix.offsets[i] + zero * scale) * to_weight)));
     }
-    write16(view.parameter(Plane::zeros, group), static_cast<std::uint16_t>(zero * view.unit()));
+    write(Plane::zeros, static_cast<std::uint16_t>(zero * unit));
   }
   return exact;
 }
 
-void pack_integer_codes(const QuantizedMatrix& matrix, PackedImage& image, ExactParameters& exact) {
-  const TileLayout layout = TileLayout::of(layouts::format_of(matrix));
-  bool scales_exact = true;
-  // Channels 2g and 2g + 1 share words, so a thread takes whole tiles.
-#pragma omp parallel for schedule(static, kTileChannels) reduction(&& : scales_exact)
-  for (std::int64_t channel = 0; channel < matrix.out_features; ++channel) {
-    scales_exact = pack_channel(matrix, channel, layout, image) && scales_exact;
-  }
-  exact = {scales_exact ? std::vector<float>() : matrix.scales, matrix.offsets};
+void check_integer_scales(std::span<const float> scales) {
+  const auto overflows = [scales](std::int64_t i) { return std::abs(scales[i]) >= 0x1p118F; };
+  if (const std::int64_t at = layouts::find_fault(std::ssize(scales), overflows); at >= 0)
+    fail("scales: expected magnitudes below 2^118 on a GPU, found ", scales[at]);
+}
 
-  const auto overflows = [](float scale) { return std::abs(scale) >= 0x1p118F; };
-  if (const auto scale = std::ranges::find_if(matrix.scales, overflows); scale != matrix.scales.end()) {
-    fail("scales: expected magnitudes below 2^118 on a GPU, found ", *scale);
+QuantizedMatrix in_kernel_groups(QuantizedMatrix matrix) {
+  const Element element = layouts::format_of(matrix).element;
+  if (layouts::is_kernel_format(matrix, smallest_group(element), largest_group(element))) return matrix;
+  return layouts::to_kernel_format(matrix, smallest_group(element), largest_group(element));
+}
+
+/// Zeroes all that the matrix's own codes may not fill: the parameters, and the tiles at its edges.
+void clear_panel(const WeightFormat& format, const TileLayout& staged, std::int64_t first_channel,
+                 std::byte* panel) {
+  const std::int64_t whole_tiles =
+      first_channel + kTileChannels <= format.out_features ? format.columns() / kTileColumns : 0;
+  for (int tile = 0; tile < staged.k_blocks; ++tile) {
+    const int kept = tile < whole_tiles ? code_bytes(staged.bits) : 0;
+    std::memset(panel + staged.tile_offset(0, tile) + kept, 0, staged.tile_bytes() - kept);
   }
 }
 
-PackedImage pack_in_kernel_groups(const QuantizedMatrix& matrix, std::span<const float> bias,
-                                  ExactParameters& exact) {
-  const WeightFormat format = layouts::format_of(matrix);
-  PackedImage image = image_with_bias(format, bias);
-  (matrix.float_codes ? pack_float_codes : pack_integer_codes)(matrix, image, exact);
-  image.order = pack_order(format, matrix.input_order);
-  return image;
+PackedTables blank_tables(const WeightFormat& format) {
+  return {std::vector<ChannelAffine>(round_up(format.out_features, kTileChannels), {1, 0}),
+          std::vector<std::uint16_t>(InputOrder::size(format))};
 }
 
 }  // namespace
@@ -154,10 +147,7 @@ WeightStorage::WeightStorage(const LinearFormat& source)
       bytes(order_offset + sizeof(std::uint16_t) * InputOrder::size(format)) {}
 
 PackedImage blank_image(const WeightFormat& format) {
-  const TileLayout layout = TileLayout::of(format);
-  return {std::vector<std::byte>(layout.bytes()),
-          std::vector<ChannelAffine>(std::int64_t{layout.channel_tiles} * kTileChannels, {1, 0}),
-          std::vector<std::uint16_t>(InputOrder::size(format))};
+  return {blank_tables(format), std::vector<std::byte>(TileLayout::of(format).bytes())};
 }
 
 std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<const std::int32_t> input_order) {
@@ -172,37 +162,87 @@ std::vector<std::uint16_t> pack_order(const WeightFormat& format, std::span<cons
   return order;
 }
 
-PackedImage pack_quantized(const QuantizedMatrix& matrix, std::span<const float> bias,
-                           ExactParameters& exact) {
-  const WeightFormat format = layouts::format_of(matrix);
-  const int smallest = smallest_group(format.element);
-  const int largest = largest_group(format.element);
-  if (!layouts::is_kernel_format(matrix, smallest, largest)) {
-    return pack_in_kernel_groups(layouts::to_kernel_format(matrix, smallest, largest), bias, exact);
-  }
-  return pack_in_kernel_groups(matrix, bias, exact);
+TileStager::TileStager(const WeightStorage& storage, const ops::HostMatrix& matrix,
+                       const layouts::CodeReader& codes)
+    : format_(storage.format),
+      layout_(storage.layout),
+      matrix_(matrix),
+      codes_(codes),
+      tables_(blank_tables(format_)),
+      exponents_(format_.float_codes() ? format_.out_features : 0) {
+  for (std::size_t n = 0; n < matrix.bias.size(); ++n) tables_.affine[n].bias = matrix.bias[n];
+  if (format_.dense()) return;
+  if (!format_.float_codes()) check_integer_scales(matrix.codes->scales);
+  tables_.order =
+      pack_order(format_, in_kernel_groups(layouts::slice_outputs(*matrix.codes, 0, 1)).input_order);
 }
 
-PackedImage pack_dense(const TensorView& weight, std::span<const float> bias, DType dtype) {
-  const std::int64_t channels = weight.shape[0];
-  const std::int64_t columns = weight.shape[1];
-  const WeightFormat format = dense_format(weight, dtype);
-  const TileLayout layout = TileLayout::of(format);
-  PackedImage image = image_with_bias(format, bias);
-  float overflowing = 0;
-#pragma omp parallel for schedule(static, kTileChannels) reduction(max : overflowing)
-  for (std::int64_t channel = 0; channel < channels; ++channel) {
-    const ChannelView view(layout, image.tiles.data(), channel);
-    for (std::int64_t column = 0; column < columns; ++column) {
-      const float value = load_float(weight.data, weight.dtype, channel * columns + column);
-      const std::uint16_t bits = to_16_bits(value, dtype);
-      if (std::isinf(from_16_bits(bits, dtype)) && std::isfinite(value)) overflowing = std::abs(value);
-      view.set_code(column, bits);
-    }
+void TileStager::stage(int first_panel, int panels, std::byte* staged) {
+  // A thread's codes stay in its cache, and are enough outputs to use whole lines of a transposed packing.
+  constexpr std::int64_t kRunPanels = 4;
+  const TileLayout layout = staged_layout(layout_);
+  cpu::for_each_row(ceil_div(panels, kRunPanels), layout.tile_offset(kRunPanels, 0), [&](std::int64_t run) {
+    const std::int64_t begin = run * kRunPanels;
+    const std::int64_t end = std::min<std::int64_t>(begin + kRunPanels, panels);
+    for (std::int64_t panel = begin; panel < end; ++panel)
+      clear_panel(format_, layout, (first_panel + panel) * kTileChannels,
+                  staged + layout.tile_offset(panel, 0));
+    const std::int64_t first = (first_panel + begin) * kTileChannels;
+    const layouts::Range channels{first,
+                                  std::min((end - begin) * kTileChannels, format_.out_features - first)};
+    if (format_.dense()) return stage_dense(channels, staged + layout.tile_offset(begin, 0));
+    stage_codes(channels, staged + layout.tile_offset(begin, 0));
+  });
+}
+
+void TileStager::stage_codes(layouts::Range channels, std::byte* staged) {
+  QuantizedMatrix run = in_kernel_groups(layouts::read_outputs(*matrix_.codes, codes_, channels));
+  bool exact = true;
+  for (std::int64_t n = 0; n < channels.count; ++n) {
+    const StagedChannel channel(layout_, staged, n);
+    ChannelAffine& affine = tables_.affine[channels.first + n];
+    exact &= run.float_codes
+                 ? stage_float_scales(run, n, layout_, channel, affine, exponents_[channels.first + n])
+                 : stage_integer_scales(run, n, layout_, channel, affine);
+    channel.set_codes(&run.codes[n * run.columns()], run.columns());
   }
-  if (overflowing > 0)
-    fail("weight: expected values that fit ", to_string(dtype), ", found a magnitude of ", overflowing);
-  return image;
+  if (!exact) scales_exact_ = false;
+}
+
+void TileStager::stage_dense(layouts::Range channels, std::byte* staged) const {
+  const TensorView& weight = matrix_.dense;
+  const DType dtype = format_.dense_dtype();
+  const std::int64_t columns = format_.in_features;
+  std::vector<std::uint16_t> converted(weight.dtype == dtype ? 0 : columns);
+  for (std::int64_t n = 0; n < channels.count; ++n) {
+    const void* row = weight.slice(0, channels.first + n, 1).data;
+    for (std::int64_t column = 0; column < std::ssize(converted); ++column) {
+      const float value = load_float(row, weight.dtype, column);
+      converted[column] = to_16_bits(value, dtype);
+      if (std::isinf(from_16_bits(converted[column], dtype)) && std::isfinite(value))
+        fail("weight: expected values that fit ", to_string(dtype), ", found a magnitude of ",
+             std::abs(value));
+    }
+    StagedChannel(layout_, staged, n).set_codes(converted.empty() ? row : converted.data(), columns);
+  }
+}
+
+ExactParameters TileStager::exact_parameters() const {
+  if (format_.dense()) return {};
+  const QuantizedMatrix& matrix = *matrix_.codes;
+  ExactParameters exact{.channel_scales = matrix.channel_scales, .exponents = exponents_};
+  if (scales_exact_ && matrix.offsets.empty()) return exact;
+  QuantizedMatrix tables = in_kernel_groups({.out_features = matrix.out_features,
+                                             .in_features = matrix.in_features,
+                                             .bits = matrix.bits,
+                                             .group_size = matrix.group_size,
+                                             .scales = matrix.scales,
+                                             .offsets = matrix.offsets,
+                                             .input_order = matrix.input_order,
+                                             .float_codes = matrix.float_codes});
+  if (!scales_exact_) exact.scales = std::move(tables.scales);
+  exact.offsets = std::move(tables.offsets);
+  return exact;
 }
 
 void unpack_weights(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,

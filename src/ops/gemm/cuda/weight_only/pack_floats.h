@@ -5,8 +5,10 @@
 
 namespace halfbyte::cuda {
 
-/// Fills the tiles of a blank image, and the scales of its `affine`.
-void pack_float_codes(const QuantizedMatrix& matrix, PackedImage& image, ExactParameters& exact);
+/// Stages the scales of one channel, and returns whether the tiles hold them exactly. Staged scales have no
+/// sign, so it moves theirs into the matrix's codes, and it clears the codes of groups whose weights are 0.
+bool stage_float_scales(QuantizedMatrix& matrix, std::int64_t channel, const TileLayout& layout,
+                        const StagedChannel& staged, ChannelAffine& affine, int& exponent);
 
 /// As `unpack_weights`.
 void unpack_float_codes(const WeightFormat& format, const PackedImage& image, const ExactParameters& exact,
