@@ -44,6 +44,11 @@ _MAX_ELEMENTS = 2**48
 _MAX_HEADER_BYTES = 100_000_000  # As in safetensors.
 
 
+def dtype_of_code(code: str) -> str:
+    """The usual name of a type in a safetensors header, or `code` itself if halfbyte reads no such type."""
+    return _DTYPE_NAMES.get(code) or _FLOAT8_NAMES.get(code) or code
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor whose values are fetched when asked for."""
