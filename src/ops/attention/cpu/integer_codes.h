@@ -86,8 +86,15 @@ struct Quads {
 };
 inline constexpr int kQuadColumns = 2 * kLanes;
 
+/// The lines of the next page to ask for with each Quads: enough for all of it, as more would stall.
+template <int kBits>
+inline constexpr int kQuadLines = kBits / 4;
+
 /// An operand that has been written out, in rows of quads.
+template <int kBits>
 struct StagedQuads {
+  static constexpr int kStepLines = kQuadLines<kBits>;
+
   HALFBYTE_INLINE Quads at(std::int64_t quad, std::int64_t column) const {
     return {{load<Words>(rows[quad] + column), load<Words>(rows[quad] + column + kLanes)}};
   }
@@ -105,6 +112,8 @@ constexpr int zipped_pair_lane(int lane) {
 /// Values, read from the page itself. With 4 bits, the first vector has the even channels.
 template <int kBits>
 struct ValueQuads {
+  static constexpr int kStepLines = kQuadLines<kBits>;
+
   HALFBYTE_INLINE Quads at(std::int64_t quad, std::int64_t column) const {
     const std::int64_t pitch = page.row_bytes;
     const std::uint8_t* row = page.codes + 4 * quad * pitch + column * kBits / 8;
@@ -134,7 +143,7 @@ template <int kRows = kDigitTileRows, class Operand>
       for (int i = 0; i < kRows * kDigits; ++i)
         sums[i][0] = sums[i][1] = Ints{} + rounded[i / kDigits].starts[i % kDigits];
       for (std::int64_t quad = 0; 4 * quad < size.depth; ++quad) {
-        upcoming.fetch(2);
+        upcoming.fetch(Operand::kStepLines);
         const Quads codes = b.at(quad, j);
         HALFBYTE_UNROLL
         for (int i = 0; i < kRows * kDigits; ++i) {
@@ -185,7 +194,7 @@ class IntegerCodeProducts {
       store(codes[2 * word + 1] + token, words >> 4 & 0x0F0F0F0F);
     });
     size.depth = round_up(size.depth, 32 / kBits);
-    add_digit_product(scores, queries, queries_, StagedQuads{codes}, size, upcoming);
+    add_digit_product(scores, queries, queries_, StagedQuads<kBits>{codes}, size, upcoming);
   }
 
   template <int kBits>
@@ -206,7 +215,7 @@ class IntegerCodeProducts {
         store(staged[quad] + j + kLanes, codes.vectors[1]);
       }
     }
-    add_digit_product(outputs, weights, rounded, StagedQuads{staged}, size, upcoming);
+    add_digit_product(outputs, weights, rounded, StagedQuads<kBits>{staged}, size, upcoming);
   }
 
   static constexpr int output_column(int bits, int channel) {
