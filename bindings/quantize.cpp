@@ -1,15 +1,17 @@
-// Quantizing a decoder, writing its layers, and scoring the result.
+// Quantizing a model, writing its layers, and scoring the result.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <memory>
 #include <new>
 #include <optional>
 
 #include "arrays.h"
 #include "gil.h"
-#include "models/decoder_quantizer.h"
+#include "models/calibration.h"
 #include "module.h"
 #include "quantize/rounding.h"
 #include "quantize/scores.h"
@@ -20,8 +22,10 @@ namespace halfbyte::bindings {
 namespace {
 
 using namespace nb::literals;
-using models::DecoderQuantizer;
+using models::Blockwise;
+using models::Calibrator;
 using quantize::GridRule;
+using Tokens = std::vector<std::int32_t>;
 
 /// NumPy takes no bfloat16 through DLPack, so the scales of that type go as int16.
 template <class Write>
@@ -63,11 +67,17 @@ void bind_writers(nb::module_& module) {
         });
       },
       "matrix"_a, "scale_dtype"_a, "zero_points"_a, "group_indices"_a, doc);
+  module.def(
+      "write_compressed_fp8",
+      [](const QuantizedMatrix& matrix, DType scale_dtype) {
+        return exported([&] { return layouts::write_compressed_fp8(matrix, scale_dtype); });
+      },
+      "matrix"_a, "scale_dtype"_a, doc);
 }
 
 /// `read` returns an array or None. `progress` gets the number of the block's weights that are done.
 models::QuantizedBlock quantize_next_block(
-    DecoderQuantizer& quantizer, const Reader& read,
+    Calibrator& quantizer, const Reader& read,
     const nb::typed<nb::callable, nb::object(std::int64_t)>& progress) {
   const auto report = [&progress](std::int64_t done) {
     check_signals();
@@ -87,24 +97,67 @@ void bind_methods(nb::module_& module) {
         return without_gil([&] { return quantize::round_to_nearest(array.view(), rule); });
       },
       "weight"_a, "rule"_a);
+  module.def(
+      "round_to_fp8",
+      [](nb::handle weight, bool bfloat16_scales) {
+        const Array array("weight", weight);
+        return without_gil([&] { return quantize::round_to_fp8(array.view(), bfloat16_scales); });
+      },
+      "weight"_a, "bfloat16_scales"_a);
   module.def("rounded_format", quantize::rounded_format, "out_features"_a, "in_features"_a, "bits"_a);
 
   nb::enum_<models::CalibratedMethod>(module, "CalibratedMethod")
+      .value("fitted", models::CalibratedMethod::fitted)
       .value("gptq", models::CalibratedMethod::gptq)
       .value("awq", models::CalibratedMethod::awq);
   nb::class_<models::QuantizedBlock>(module, "QuantizedBlock")
       .def_ro("matrices", &models::QuantizedBlock::matrices)
       .def_ro("vectors", &models::QuantizedBlock::vectors);
-  nb::class_<DecoderQuantizer>(module, "DecoderQuantizer")
+  nb::class_<Calibrator>(module, "Calibrator")
       .def(
           "__init__",
-          [](DecoderQuantizer* self, const DecoderConfig& config, models::CalibratedMethod method,
-             const GridRule& rule, bool act_order, Device device, nb::handle embeddings) {
-            new (self) DecoderQuantizer(config, {method, rule, act_order, device},
-                                        Array("embeddings", embeddings).view());
+          [](Calibrator* self, const models::AnyConfig& config, Device device, models::CalibratedMethod method,
+             bool act_order, const std::map<std::string, GridRule>& rules, const Tokens& tokens,
+             std::int64_t length, const Reader& read) {
+            const ReleasedGil released;
+            new (self) Calibrator(config, device, {method, act_order, rules}, tokens, length, weight_reader(read));
           },
-          "config"_a, "method"_a, "rule"_a, "act_order"_a, "device"_a, "embeddings"_a)
+          "config"_a, "device"_a, "method"_a, "act_order"_a, "rules"_a, "tokens"_a, "length"_a, "read"_a)
       .def("quantize_next_block", quantize_next_block, "read"_a, "progress"_a);
+}
+
+void bind_blockwise(nb::module_& module) {
+  nb::class_<Blockwise>(module, "Blockwise")
+      .def(
+          "__init__",
+          [](Blockwise* self, const models::AnyConfig& config, Device device,
+             const Tokens& tokens, std::int64_t length, const Reader& read) {
+            const ReleasedGil released;
+            new (self) Blockwise(config, device, tokens, length, weight_reader(read));
+          },
+          "config"_a, "device"_a, "tokens"_a, "length"_a, "read"_a)
+      .def(
+          "run_next_block",
+          [](Blockwise& self, const Reader& read) {
+            without_gil([&] { self.run_next_block(weight_reader(read), check_signals); });
+          },
+          "read"_a)
+      .def(
+          "compare_next_block",
+          [](Blockwise& self, const Reader& read, const std::vector<Reader>& others) {
+            std::vector<WeightReader> readers(others.size());
+            std::ranges::transform(others, readers.begin(), weight_reader);
+            return without_gil(
+                [&] { return self.compare_next_block(weight_reader(read), readers, check_signals); });
+          },
+          "read"_a, "others"_a)
+      .def(
+          "run_head",
+          [](const Blockwise& self, const Reader& read, nb::handle out) {
+            const Array logits("logits", out, Access::write);
+            without_gil([&] { self.run_head(weight_reader(read), logits.view()); });
+          },
+          "read"_a, "logits"_a);
 }
 
 void bind_scores(nb::module_& module) {
@@ -128,6 +181,7 @@ void bind_scores(nb::module_& module) {
 void bind_quantize(nb::module_& module) {
   bind_writers(module);
   bind_methods(module);
+  bind_blockwise(module);
   bind_scores(module);
 }
 

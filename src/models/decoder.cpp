@@ -98,7 +98,7 @@ void append_integers(std::vector<std::int32_t>& integers, const std::vector<T>& 
 
 class Decoder final : public Network {
  public:
-  Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source)
+  Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source, const DecoderPart& part)
       : dtype_(activation_dtype(options)),
         cache_bits_(cache_bits(options)),
         batch_invariant_(options.batch_invariant),
@@ -108,21 +108,24 @@ class Decoder final : public Network {
         norm_offset_(config.norm_offset),
         logit_cap_(config.logit_cap),
         info_{options.device, config.vocabulary_size, config.max_context, cache_format(config, options)} {
-    const Linears embedding = load_linears(source, embedding_projection(config));
-    embedding_ = embedding.front();
-    for (int layer = 0; layer < config.layers; ++layer) {
-      for (const BlockStep& step : block_steps(config, layer)) {
-        std::visit(
-            [&](const auto& kind) {
-              columns_[kind.y] = std::max(columns_[kind.y], kind.y_columns());
-              steps_.emplace_back(load(source, kind));
-            },
-            step);
-      }
+    Linears embedding;
+    if (part.embedding || (part.head && config.tied_head))
+      embedding = load_linears(source, embedding_projection(config));
+    if (part.embedding) embedding_ = embedding.front();
+    for (const BlockStep& step : part.steps) {
+      std::visit(
+          [&](const auto& kind) {
+            columns_[kind.y] = std::max(columns_[kind.y], kind.y_columns());
+            steps_.emplace_back(load(source, kind));
+          },
+          step);
     }
-    final_norm_ = load_vector(source, weight_of(config.final_norm), config.hidden_size, norm_offset_,
-                              config.logit_scale);
-    head_ = config.tied_head ? embedding.back() : load_linears(source, head_projection(config)).front();
+    info_.cache.bytes = page_bytes_;
+    if (part.head) {
+      final_norm_ = load_vector(source, weight_of(config.final_norm), config.hidden_size, norm_offset_,
+                                config.logit_scale);
+      head_ = config.tied_head ? embedding.back() : load_linears(source, head_projection(config)).front();
+    }
     // Steps run on a stream that does not wait for the default one.
     Runtime::of(info_.device).synchronize({});
   }
@@ -130,8 +133,8 @@ class Decoder final : public Network {
   const NetworkInfo& info() const override { return info_; }
 
   std::size_t scratch_bytes(const StepSize& size) const override {
-    std::size_t workspace = std::max(Arena::kAlignmentBytes,
-                                     head_->workspace_bytes(size.logit_rows, {.norm_weight = final_norm_}));
+    std::size_t workspace = std::max(
+        Arena::kAlignmentBytes, head_ ? head_->workspace_bytes(size.logit_rows, {.norm_weight = final_norm_}) : 0);
     for (const auto& step : steps_) {
       workspace = std::max(workspace,
                            std::visit([&](const auto& kind) { return workspace_bytes(kind, size); }, step));
@@ -175,8 +178,8 @@ class Decoder final : public Network {
     if (!step.plan_counts.empty()) pass.stepped = step.plan_counts.back();
 
     TensorView hidden = pass.buffers[kHidden];
-    embedding_->gather_rows({.indices = step.tokens, .out = hidden, .stream = step.stream});
-    if (embedding_factor_ != 1)
+    if (embedding_) embedding_->gather_rows({.indices = step.tokens, .out = hidden, .stream = step.stream});
+    if (embedding_ && embedding_factor_ != 1)
       ops::scale({.x = hidden, .y = hidden, .factor = embedding_factor_, .stream = step.stream});
     for (const auto& loaded : steps_) std::visit([&](const auto& kind) { run(kind, pass); }, loaded);
     if (logit_rows == 0) return;
@@ -323,6 +326,9 @@ class Decoder final : public Network {
   Pass lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_rows, const Step& step) const {
     Pass pass{step};
     for (int i = 0; i < kBuffers; ++i) pass.buffers[i] = arena.take(dtype_, {tokens, columns_[i]});
+    for (std::size_t i = 0; i < step.buffers.size(); ++i) {
+      if (step.buffers[i]) pass.buffers[i] = step.buffers[i];
+    }
     pass.picked = arena.take(dtype_, {logit_rows, columns_[kHidden]});
     return pass;
   }
@@ -478,9 +484,13 @@ cache::CacheFormat cache_format(const DecoderConfig& config, const ModelOptions&
 }
 
 std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                            LayerSource& source) {
+                                            LayerSource& source, const DecoderPart* part) {
   validate(config, options);
-  return std::make_shared<Decoder>(config, options, source);
+  if (part != nullptr) return std::make_shared<Decoder>(config, options, source, *part);
+  DecoderPart whole{.embedding = true, .head = true};
+  for (int layer = 0; layer < config.layers; ++layer)
+    std::ranges::move(block_steps(config, layer), std::back_inserter(whole.steps));
+  return std::make_shared<Decoder>(config, options, source, whole);
 }
 
 }  // namespace halfbyte::models

@@ -28,12 +28,19 @@ class LayerSource {
   virtual std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) = 0;
 };
 
+/// What a network is to load and run, where that is not the whole decoder.
+struct DecoderPart {
+  bool embedding = false;
+  std::vector<BlockStep> steps{};
+  bool head = false;
+};
+
 std::shared_ptr<const Network> make_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                            LayerSource& source);
+                                            LayerSource& source, const DecoderPart* part = nullptr);
 
 /// A decoder of named weights. Defined in decoder_weights.cpp.
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                            const WeightReader& weights);
+                                            const WeightReader& weights, const DecoderPart* part = nullptr);
 
 /// The cache of a decoder.
 cache::CacheFormat cache_format(const DecoderConfig& config, const ModelOptions& options);

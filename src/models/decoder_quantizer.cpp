@@ -1,254 +1,248 @@
-#include "models/decoder_quantizer.h"
-
+// Calibrates a decoder's block. Each step is loaded and run by the decoder itself, once its matrices have been
+// quantized for the inputs that the steps before it have left.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
-
-#include <array>
 #include <utility>
-#include "core/floats.h"
-#include "models/decoder_steps.h"
-#include "models/sequence_attention.h"
-#include "models/weight_checks.h"
+
+#include "models/calibration.h"
+#include "models/decoder.h"
+#include "ops/moe/reference.h"
 #include "ops/scale/scale.h"
-#include "quantize/awq.h"
-#include "quantize/gptq.h"
 
 namespace halfbyte::models {
 namespace {
 
-using quantize::DenseGemm;
-using quantize::FloatMatrix;
-using quantize::for_each_row;
+using quantize::DeviceArray;
+using quantize::to_device;
 
-/// What makes a group's input, and can take AWQ's factors.
-struct Producer {
-  std::vector<std::int32_t> sources;  ///< Its channel behind each input.
+/// An expert is calibrated on at least this many tokens for each of its inputs.
+constexpr std::int64_t kLeastTokensPerInput = 2;
 
-  /// Divides its channels by the factors, which it may first move a little so that the division is exact.
-  std::function<void(std::vector<float>& factors)> divide;
+/// The weight of a token that an expert was not given, as a part of what the token's last choice has.
+constexpr double kNearMissShare = 0.5;
+
+struct ExpertTokens {
+  std::vector<std::int32_t> rows;
+  std::vector<float> weights;
 };
 
-std::vector<std::int32_t> identity(std::int64_t size) {
-  std::vector<std::int32_t> values(size);
-  std::iota(values.begin(), values.end(), 0);
-  return values;
+/// Each expert's tokens, with their routing weights. An expert that has fewer than `least` also takes those
+/// which it missed most narrowly, as they are the likeliest to reach it in other text.
+std::vector<ExpertTokens> expert_tokens(const quantize::FloatMatrix& logits, const ExpertsConfig& config,
+                                        std::int64_t least) {
+  std::vector<ExpertTokens> experts(config.experts);
+  std::vector<reference::ChosenExpert> last_choices;
+  for (std::int32_t t = 0; t < logits.rows(); ++t) {
+    const auto chosen = reference::route(std::vector<double>(logits[t].begin(), logits[t].end()), config);
+    for (const auto& [expert, weight] : chosen) {
+      experts[expert].rows.push_back(t);
+      experts[expert].weights.push_back(static_cast<float>(weight));
+    }
+    last_choices.push_back(chosen.back());
+  }
+  for (int expert = 0; expert < config.experts; ++expert) {
+    auto& [rows, weights] = experts[expert];
+    const std::int64_t missing = std::min(least, logits.rows()) - std::ssize(rows);
+    if (missing <= 0) continue;
+    std::vector<std::pair<float, std::int32_t>> gaps;
+    for (std::int32_t t = 0; t < logits.rows(); ++t) {
+      if (!std::ranges::binary_search(rows, t))
+        gaps.emplace_back(logits[t][last_choices[t].expert] - logits[t][expert], t);
+    }
+    std::ranges::partial_sort(gaps, gaps.begin() + missing);
+    for (const auto& [gap, t] : std::span(gaps).first(missing)) {
+      rows.push_back(t);
+      weights.push_back(static_cast<float>(kNearMissShare * last_choices[t].weight));
+    }
+  }
+  return experts;
 }
 
-using Buffers = std::array<FloatMatrix, kBuffers>;
-
-/// Takes the tokens through one block's steps.
-class BlockPass {
+/// Takes tokens through steps, in the quantized model and, if there are buffers for it, in the dense one.
+class StepPass {
  public:
-  BlockPass(const DecoderConfig& config, const QuantizerOptions& options, const WeightReader& reader,
-            const std::function<void(std::int64_t)>& progress, Buffers& buffers, std::int64_t sequence_tokens)
-      : config_(config),
-        options_(options),
-        reader_(reader),
-        poll_([this, &progress] { progress(done_); }),
-        buffers_(buffers),
-        sequence_tokens_(sequence_tokens) {}
+  StepPass(const DecoderConfig& config, BlockQuantizer& block, const BlockTokens& tokens)
+      : config_(config), block_(block), tokens_(tokens) {
+    tokens.quantized.resize(kBuffers);
+    if (block.fits()) tokens.dense.resize(kBuffers);
+  }
 
   void operator()(const GemmStep& step) {
-    FloatMatrix x = take(step.x);
-    if (!step.norm.empty()) x = normalize(std::move(x), step.norm);
-    const DenseGemm layer =
-        quantize(step.group, x, step.norm.empty() ? producers_[step.x] : norm_producer(step.norm));
-    if (!step.residual) buffers_[step.y] = FloatMatrix(x.rows(), step.y_columns());
-    const TensorView y = buffers_[step.y].view();
-    layer.run(x.view(), y,
-              {.nonlinearity = step.group.interleaved ? Nonlinearity::swiglu : Nonlinearity::none,
-               .residual = step.residual ? y : TensorView{}},
-              poll_);
-    // What follows is linear in the last part: the values, or the up projection.
-    producers_[step.y] = layer_producer(step.group.parts.back());
+    if (step.group.role == ProjectionGroup::Role::router) {
+      // It has run with its norm as that is now.
+      fixed_norm_ = step.norm;
+      return run(step);
+    }
+    quantize(step, {});
+    if (step.x != kHidden) drop(step.x);
   }
 
   void operator()(const AttentionStep& step) {
+    run(step);
+    drop(step.x);
+    producers_[step.y] = {};
     const AttentionSpec& spec = step.spec;
-    const auto head_norm = [&](const std::string& name) {
-      return name.empty() ? std::vector<float>() : to_floats(read(name + ".weight", {spec.head_size}).tensor);
-    };
-    const SequenceAttention attention(step, sequence_tokens_, head_norm(spec.query_norm),
-                                      head_norm(spec.key_norm), config_.norm_epsilon, options_.device);
-    const FloatMatrix qkv = take(step.x);
-    const FloatMatrix& heads = buffers_[step.y] = FloatMatrix(qkv.rows(), step.y_columns());
-    for (std::int64_t first = 0; first < qkv.rows(); first += sequence_tokens_) {
-      attention.run(qkv.view().slice(0, first, sequence_tokens_),
-                    heads.view().slice(0, first, sequence_tokens_));
-      poll_();
-    }
-    // Query heads that share a value head share its factors.
+    if (step.keys_are_values() || spec.normalize_values) return;
+    // The values are the last rows, and query heads that share a value head share its factors.
+    Producer& producer = producers_[step.y] =
+        block_.rows_producer(last_part_, last_part_.out_features - step.key_columns(), step.key_columns());
     const int size = spec.head_size;
     const int shared = spec.query_heads / spec.kv_heads;
-    Producer& producer = producers_[step.y] = {identity(heads.columns()), producers_[step.x].divide};
-    for (std::int32_t& input : producer.sources) input = input / size / shared * size + input % size;
+    producer.sources.resize(step.y_columns());
+    for (int i = 0; i < step.y_columns(); ++i) producer.sources[i] = i / size / shared * size + i % size;
   }
 
-  QuantizedBlock take_result() { return std::move(block_); }
+  void operator()(const DeltaNetStep& step) {
+    run(step);
+    drop(step.x);
+    producers_[step.y] = {};
+  }
+
+  void operator()(const NormStep& step) { run(step); }
+
+  void operator()(const ExpertsStep& step) {
+    const DeviceArray x = inputs(tokens_.quantized[step.x], step.norm);
+    const DeviceArray dense_x = block_.fits() ? inputs(tokens_.dense[step.x], step.norm) : DeviceArray();
+    const std::int64_t widest = std::max(step.y_columns(), step.patterns[1].parts[0].in_features);
+    const std::vector<ExpertTokens> experts =
+        expert_tokens(router_logits(step), step.config, kLeastTokensPerInput * widest);
+    for (int number = 0; number < step.config.experts; ++number) {
+      const DeviceArray rows = to_device(experts[number].rows, device());
+      const auto gathered = [&](const DeviceArray& all) {
+        return all.view ? quantize::copied({.from = all.view, .rows = rows.view}, all.view.dtype) : all;
+      };
+      quantize_expert(step.expert(number), step.config.gating, gathered(x), gathered(dense_x),
+                      experts[number].weights);
+    }
+    if (!step.shared.empty()) quantize_expert(step.shared, step.config.gating, x, dense_x, {});
+    run(step);
+  }
 
  private:
-  /// Only the hidden rows are read twice.
-  FloatMatrix take(Buffer buffer) {
-    return buffer == kHidden ? buffers_[buffer] : std::exchange(buffers_[buffer], {});
+  Device device() const { return tokens_.options.device; }
+
+  void drop(Buffer buffer) {
+    tokens_.quantized[buffer] = {};
+    if (block_.fits()) tokens_.dense[buffer] = {};
   }
 
-  DenseWeight read(const std::string& name, std::initializer_list<std::int64_t> shape) const {
-    Weight weight = required_weight(reader_, name);
-    auto* dense = std::get_if<DenseWeight>(&weight);
-    if (dense == nullptr) fail(name, ": expected dense weights, found quantized ones");
-    check_dense(name, dense->tensor, shape);
-    check_finite(name, dense->tensor);
-    return std::move(*dense);
-  }
-
-  std::vector<float> read_bias(const Projection& part) const {
-    return to_floats(read(part.name + ".bias", {part.out_features}).tensor);
-  }
-
-  FloatMatrix normalize(FloatMatrix x, const std::string& norm) const {
-    const std::int64_t width = x.columns();
-    const std::vector<float> weight = to_floats(read(norm + ".weight", {width}).tensor);
-    for_each_row(x.rows(), width, [&](std::int64_t t) {
-      const float mean_square = quantize::dot(x[t].data(), x[t].data(), width) / static_cast<float>(width);
-      const float inverse = 1 / std::sqrt(mean_square + hidden_epsilon(config_));
-      for (std::int64_t i = 0; i < width; ++i) x[t][i] *= inverse * weight[i];
-    });
-    return x;
-  }
-
-  Producer norm_producer(const std::string& norm) {
-    const auto divide = [this, name = norm + ".weight"](std::vector<float>& factors) {
-      const DenseWeight stored = read(name, {config_.hidden_size});
-      const DType dtype = stored.tensor.dtype;
-      std::vector<float>& weights = block_.vectors[name] = to_floats(stored.tensor);
-      for (std::size_t i = 0; i < weights.size(); ++i) {
-        float divided = weights[i] / factors[i];
-        if (dtype != DType::float32) divided = from_16_bits(to_16_bits(divided, dtype), dtype);
-        if (!std::isnormal(divided)) {
-          if (weights[i] != 0) factors[i] = 1;
-          continue;
-        }
-        factors[i] = weights[i] / divided;
-        weights[i] = divided;
-      }
-    };
-    return {identity(config_.hidden_size), divide};
-  }
-
-  /// The layer has been quantized already.
-  Producer layer_producer(const Projection& part) {
-    const auto divide = [this, part](std::vector<float>& factors) {
-      quantize::divide_rows(block_.matrices.at(part.name), factors, options_.rule);
-      if (!part.has_bias) return;
-      std::vector<float>& bias = block_.vectors[part.name + ".bias"] = read_bias(part);
-      std::ranges::transform(bias, factors, bias.begin(), std::divides());
-    };
-    return {identity(part.out_features), divide};
-  }
-
-  /// Adds the group's matrices to the result, and returns the layer that they make for the undivided `x`.
-  DenseGemm quantize(const ProjectionGroup& group, const FloatMatrix& x, const Producer& producer) {
-    std::vector<FloatMatrix> weights;
-    weights.reserve(group.parts.size());
-    for (const Projection& part : group.parts) {
-      weights.emplace_back(read(part.name + ".weight", {part.out_features, part.in_features}).tensor);
+  template <class Kind>
+  void run(const Kind& step, Buffers& buffers, const WeightReader& weights) const {
+    TensorView& y = buffers[step.y].view;
+    if (!y || y.shape[1] != step.y_columns()) {
+      const TensorView& x = buffers[step.x].view;
+      buffers[step.y] = {{x.shape[0], step.y_columns()}, x.dtype, device()};
     }
-    const FloatMatrix moments = quantize::second_moments(x.view(), options_.device, poll_);
-    if (!moments.is_finite()) {
-      fail<CheckpointError>(group.parts[0].name, ": expected finite inputs, found an infinity or a NaN");
-    }
+    const DecoderPart part{.steps = {step}};
+    run_part(*load_decoder(config_, tokens_.options, weights, &part), {buffers, tokens_.length, block_.poll()});
+  }
 
-    std::vector<float> factors(x.columns(), 1);
-    std::optional<quantize::Gptq> gptq;
-    if (options_.method == CalibratedMethod::gptq) {
-      gptq.emplace(moments, poll_);
+  template <class Kind>
+  void run(const Kind& step) const {
+    run(step, tokens_.quantized, block_.quantized());
+    if (block_.fits()) run(step, tokens_.dense, block_.dense());
+  }
+
+  DeviceArray normalized(const DeviceArray& x, std::span<const float> weight) const {
+    const DeviceArray y({x.view.shape[0], x.view.shape[1]}, x.view.dtype, device());
+    ops::scale({.x = x.view,
+                .y = y.view,
+                .norm_weight = to_device(weight, device()).view,
+                .norm_epsilon = hidden_epsilon(config_)});
+    return y;
+  }
+
+  /// What the matrices of a step with this norm read.
+  DeviceArray inputs(const DeviceArray& x, const std::string& norm) const {
+    if (norm.empty()) return x;
+    std::vector<float> weight = block_.floats(weight_of(norm), x.view.shape[1]);
+    for (float& value : weight) value += config_.norm_offset;
+    return normalized(x, weight);
+  }
+
+  quantize::FloatMatrix router_logits(const ExpertsStep& step) const {
+    const DeviceArray& hidden = tokens_.quantized[step.x];
+    Buffers buffers(kBuffers);
+    if (step.router_scale.empty()) {
+      buffers[kHidden] = inputs(hidden, step.norm);
     } else {
-      std::vector<float> by_source =
-          quantize::search_factors(weights, moments, producer.sources, options_.rule, options_.device, poll_);
-      producer.divide(by_source);
-      std::ranges::transform(producer.sources, factors.begin(), [&](std::int32_t i) { return by_source[i]; });
+      std::vector<float> weight = block_.floats(step.router_scale, step.y_columns());
+      for (float& value : weight) value /= std::sqrt(static_cast<float>(step.y_columns()));
+      buffers[kHidden] = normalized(hidden, weight);
     }
-    for (std::size_t i = 0; i < weights.size(); ++i) {
-      block_.matrices[group.parts[i].name] =
-          gptq ? gptq->quantize(weights[i], options_.rule, options_.act_order)
-               : quantize::round_with_factors(weights[i], moments, factors, options_.rule, poll_);
-      done_ += weights[i].view().elements();
-      weights[i] = {};
-    }
-    return joined_layer(group, factors);
+    run(GemmStep{.group = step.router, .x = kHidden, .y = kSide}, buffers, block_.dense());
+    quantize::FloatMatrix logits = quantize::to_host({.from = buffers[kSide].view});
+    if (!logits.is_finite())
+      fail<CheckpointError>(step.router.parts[0].name, ": expected finite inputs, found an infinity or a NaN");
+    return logits;
   }
 
-  DenseGemm joined_layer(const ProjectionGroup& group, std::span<const float> factors) const {
-    FloatMatrix joined(group.out_features(), std::ssize(factors));
-    std::vector<float> biases(group.parts[0].has_bias ? joined.rows() : 0);
-    const std::int64_t stride = group.interleaved ? std::ssize(group.parts) : 1;
-    std::int64_t first = 0;
-    for (const Projection& part : group.parts) {
-      const FloatMatrix values = quantize::dequantize(block_.matrices.at(part.name));
-      const std::vector<float> bias = part.has_bias ? read_bias(part) : std::vector<float>();
-      for_each_row(values.rows(), values.columns(), [&](std::int64_t n) {
-        std::ranges::transform(values[n], factors, joined[first + n * stride].begin(), std::divides());
-        if (part.has_bias) biases[first + n * stride] = bias[n];
-      });
-      first += group.interleaved ? 1 : part.out_features;
+  /// As a plain MLP on its own tokens. The dense expert gets the same tokens, whatever its router would choose.
+  void quantize_expert(std::span<const ProjectionGroup> groups, const Gating& gating, const DeviceArray& x,
+                       const DeviceArray& dense_x, const std::vector<float>& weights) const {
+    Buffers quantized{x};
+    Buffers dense{dense_x};
+    StepPass pass(config_, block_, {quantized, dense, tokens_.length, tokens_.options});
+    pass.quantize({.group = groups[0], .x = kHidden, .y = kInner, .gating = gating}, weights);
+    block_.quantize(groups[1].parts, {.x = quantized[kInner].view, .dense_x = pass.dense(kInner).view, .weights = weights},
+                    pass.producers_[kInner]);
+  }
+
+  DeviceArray dense(Buffer buffer) const { return block_.fits() ? tokens_.dense[buffer] : DeviceArray(); }
+
+  /// And runs it.
+  void quantize(const GemmStep& step, const std::vector<float>& weights) {
+    const DeviceArray x = inputs(tokens_.quantized[step.x], step.norm);
+    quantize::LayerSample sample{.x = x.view, .weights = weights};
+    DeviceArray dense_x;
+    DeviceArray dense_residual;
+    if (block_.fits()) {
+      sample.dense_x = (dense_x = inputs(dense(step.x), step.norm)).view;
+      if (step.residual) {
+        sample.residual = tokens_.quantized[step.y].view;
+        sample.dense_residual = (dense_residual = clone({dense(step.y)}).front()).view;
+      }
+      run(step, tokens_.dense, block_.dense());
+      // Only norms read these two.
+      if (step.y == kHidden || step.y == kBranch) sample.weights = quantize::relative_weights(dense(step.y).view);
     }
-    return {joined.view(), options_.device, biases};
+
+    Producer producer = producers_[step.x];
+    if (!step.norm.empty() && step.norm != fixed_norm_)
+      producer = block_.norm_producer(step.norm, x.view.shape[1], config_.norm_offset);
+    std::vector<float> factors = block_.quantize(step.group.parts, sample, producer);
+    if (step.norm.empty() && !factors.empty()) {
+      // The inputs were made before their producer was divided.
+      for (float& factor : factors) factor = 1 / factor;
+      quantize::copy({.from = x.view, .to = x.view, .column_factors = to_device(factors, device()).view});
+    }
+    run(step, tokens_.quantized, block_.quantized());
+
+    // The inner rows are linear in the up projection, which comes last, unless that is clamped or shifted.
+    last_part_ = step.group.parts.back();
+    const bool linear = step.group.interleaved && std::isinf(step.gating.limit) && step.gating.shift == 0;
+    producers_[step.y] =
+        linear ? block_.rows_producer(last_part_, last_part_.out_features - step.y_columns(), step.y_columns())
+               : Producer{};
   }
 
   const DecoderConfig& config_;
-  const QuantizerOptions& options_;
-  const WeightReader& reader_;
-  quantize::Poll poll_;
-  Buffers& buffers_;
-  std::int64_t sequence_tokens_;
+  BlockQuantizer& block_;
+  BlockTokens tokens_;
   std::array<Producer, kBuffers> producers_;
-  std::int64_t done_ = 0;
-  QuantizedBlock block_;
+  Projection last_part_;    ///< Of the last GEMM that was quantized.
+  std::string fixed_norm_;  ///< It can take no factors.
 };
-
-void check_can_calibrate(const DecoderConfig& config, const LayerSpec& spec) {
-  if (spec.mlp.experts != 0)
-    fail<UnsupportedError>(spec.mlp.router.name, ": a mixture of experts cannot be calibrated");
-  const AttentionSpec& attention = spec.attention;
-  for (const auto& [found, what] :
-       {std::pair{spec.delta_net.has_value(), "Gated DeltaNet"},
-        {!spec.attention_output_norm.empty() || !spec.mlp_output_norm.empty(), "norms after its branches"},
-        {config.norm_offset != 0, "an offset in its norms"},
-        {spec.mlp.gating != Gating{}, "another gate than SiLU"},
-        {attention.value.name.empty() || spec.mlp.up.name.empty(), "fused projections"},
-        {attention.rope.scaling == RopeScaling::longrope, "LongRoPE"},
-        {!attention.sinks.empty() || attention.gated || attention.normalize_values,
-         "sinks, gates or a norm of the values"}}) {
-    if (found) fail<UnsupportedError>("a block with ", what, " cannot be calibrated");
-  }
-}
 
 }  // namespace
 
-DecoderQuantizer::DecoderQuantizer(const DecoderConfig& config, const QuantizerOptions& options,
-                                   const TensorView& embeddings)
-    : config_(config), options_(options), sequence_tokens_(embeddings.shape[1]) {
-  validate(config, {.device = options.device});
-  for (int layer = 0; layer < config.layers; ++layer) check_can_calibrate(config, config.layer_spec(layer));
-  check_host_floats("embeddings", embeddings, {kAnySize, kAnySize, config.hidden_size});
-  if (embeddings.elements() == 0) fail("embeddings: expected at least one token, found none");
-  hidden_ = FloatMatrix(TensorView(embeddings.data, embeddings.dtype,
-                                   {embeddings.shape[0] * sequence_tokens_, config.hidden_size}));
-  ops::scale({.x = hidden_.view(), .y = hidden_.view(), .factor = embedding_factor(config)});
-}
-
-QuantizedBlock DecoderQuantizer::quantize_next_block(const WeightReader& weights,
-                                                     const std::function<void(std::int64_t)>& progress) {
-  if (next_block_ == config_.layers) fail("all ", config_.layers, " blocks have been quantized");
-  Buffers buffers{std::move(hidden_)};
-  BlockPass pass(config_, options_, weights, progress, buffers, sequence_tokens_);
-  for (const BlockStep& step : block_steps(config_, next_block_++)) {
-    const auto* gemm = std::get_if<GemmStep>(&step);
-    gemm != nullptr ? pass(*gemm) : pass(std::get<AttentionStep>(step));
-  }
-  hidden_ = std::move(buffers[kHidden]);
-  return pass.take_result();
+void quantize_block(const DecoderConfig& config, int layer, BlockQuantizer& block, const BlockTokens& tokens) {
+  StepPass pass(config, block, tokens);
+  for (const BlockStep& step : block_steps(config, layer)) std::visit(pass, step);
+  tokens.quantized.resize(1);
+  if (block.fits()) tokens.dense.resize(1);
 }
 
 }  // namespace halfbyte::models

@@ -196,10 +196,10 @@ class NamedLayers final : public LayerSource {
 }  // namespace
 
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                            const WeightReader& weights) {
+                                            const WeightReader& weights, const DecoderPart* part) {
   if (!weights) fail("weights: expected a function, found none");
   NamedLayers source(options, weights);
-  return make_decoder(config, options, source);
+  return make_decoder(config, options, source, part);
 }
 
 }  // namespace halfbyte::models

@@ -63,6 +63,10 @@ struct Step {
   cache::ByKind<StepPool> pools;
   TensorView long_sequences;  ///< With a `short_context`, int32 [sequences]: 1 for those beyond it, else 0.
 
+  /// For a network that is only a part of a model: the caller's activations, in the order of its family's
+  /// buffers. Those that are missing or no tensor lie in the scratch.
+  std::span<const TensorView> buffers;
+
   Workspace scratch;
   Stream stream;
 

@@ -83,6 +83,7 @@ struct Rwkv::Pass {
   TensorView key;
   TensorView value;
   TensorView first_value;
+  TensorView heads;
   TensorView hidden;
   TensorView picked;  ///< The normalized rows of x that go through the head.
 
@@ -107,9 +108,9 @@ std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options) {
   return arena.used_bytes();
 }
 
-Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights)
+Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights, const RwkvPart* part)
     : config_(config),
-      weights_(load_rwkv_weights(config, options, weights)),
+      weights_(load_rwkv_weights(config, options, weights, part)),
       dtype_(activation_dtype(options)),
       state_dtype_(state_dtype(options)),
       batch_invariant_(options.batch_invariant),
@@ -132,6 +133,7 @@ Rwkv::Pass Rwkv::lay_out(Arena& arena, std::int64_t tokens, std::int64_t logit_r
             .hidden = arena.take(dtype_, {tokens, config_.intermediate_size}),
             .picked = arena.take(dtype_, {logit_rows, config_.hidden_size})};
   std::ranges::generate(pass.mixed, rows);
+  pass.heads = pass.mixed[0];
   const std::array ranks = branch_ranks(config_);
   for (int i = 0; i < kBranches; ++i) {
     pass.low[i] = arena.take(dtype_, {tokens, round_up(ranks[i], kRowAlignment)});
@@ -187,10 +189,17 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
   pass.first_slot = lay_out_slot(config_, state_dtype_, slots);
   pass.slots = step.pools[cache::kState].pages;
 
-  rwkv::layer_norm({norm_of(weights_.embedding, weights_.first_norm), step.tokens, pass.x, step.stream});
+  const std::array<TensorView*, kBuffers> buffers{&pass.x,        &pass.first_value, pass.mixed.data(), &pass.mixed[1],
+                           &pass.mixed[kFirstBranchMix + kValue], &pass.heads, &pass.hidden};
+  for (std::size_t i = 0; i < step.buffers.size(); ++i) {
+    if (step.buffers[i]) *buffers[i] = step.buffers[i];
+  }
+
+  if (weights_.embedding)
+    rwkv::layer_norm({norm_of(weights_.embedding, weights_.first_norm), step.tokens, pass.x, step.stream});
   for (int layer = 0; layer < config_.layers; ++layer) {
-    mix_time(layer, pass);
-    mix_channels(layer, pass, observe);
+    if (layer < std::ssize(weights_.time_mixes)) mix_time(layer, pass);
+    if (layer < std::ssize(weights_.channel_mixes)) mix_channels(layer, pass, observe);
   }
   if (step.logits.shape[0] == 0) return;
   rwkv::layer_norm({norm_of(pass.x, weights_.last_norm), step.logit_rows, pass.picked, step.stream});
@@ -207,7 +216,7 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
        .mixes = weights.mixes,
        .outs = pass.mixed,
        .stream = pass.stream});
-  const TensorView& value = layer == 0 ? pass.first_value : pass.value;
+  const TensorView& value = weights.branches == kValue ? pass.first_value : pass.value;
   const auto [down, up] = branches(weights, pass);
   rwkv::products(down);
   run_after_gap({{weights.receptance.get(), pass.linear(pass.mixed[0], pass.receptance)},
@@ -215,7 +224,7 @@ void Rwkv::mix_time(int layer, const Pass& pass) const {
                  {weights.value.get(), pass.linear(pass.branch(kValue), value)}});
   rwkv::products(up);
 
-  const TensorView& heads = pass.mixed[0];
+  const TensorView& heads = pass.heads;
   const rwkv::StateUpdateCall update{
       .receptance = pass.receptance,
       .decay = pass.branch(kDecay),

@@ -20,7 +20,11 @@ class Rwkv final : public RecurrentNetwork {
   /// Is given each channel mix's activations before the ReLU, once the work that writes them is queued.
   using Observer = std::function<void(const TensorView& hidden)>;
 
-  Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights);
+  /// The order of `Step::buffers`. Both mixes write `kInput`, and the first layer's time mix `kFirstValue`.
+  enum Buffer : std::uint8_t { kResidual, kFirstValue, kInput, kKeyInput, kValueInput, kHeads, kInner, kBuffers };
+
+  Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights,
+       const RwkvPart* part = nullptr);
 
   const NetworkInfo& info() const override { return info_; }
   std::size_t scratch_bytes(const StepSize& size) const override;

@@ -26,17 +26,21 @@ class Loader {
   Loader(const RwkvConfig& config, const ModelOptions& options, const WeightReader& reader)
       : config_(config), options_(options), reader_(reader), width_(config.hidden_size) {}
 
-  RwkvWeights load() && {
-    // An embedding may have unused rows, so it need not be finite.
-    weights_.embedding = upload(dense("emb.weight", {config_.vocabulary_size, width_}).tensor);
-    weights_.first_norm = norm("blocks.0.ln0");
-    for (int layer = 0; layer < config_.layers; ++layer) {
-      const std::string block = concat("blocks.", layer, '.');
-      weights_.time_mixes.push_back(time_mix(block, layer == 0));
-      weights_.channel_mixes.push_back(channel_mix(block));
+  RwkvWeights load(const RwkvPart& part, int layers) && {
+    if (part.embedding) {
+      // An embedding may have unused rows, so it need not be finite.
+      weights_.embedding = upload(dense("emb.weight", {config_.vocabulary_size, width_}).tensor);
+      weights_.first_norm = norm("blocks.0.ln0");
     }
-    weights_.last_norm = norm("ln_out");
-    weights_.head = pack(matrix("head", config_.vocabulary_size, width_, options_.head_bits));
+    for (int layer = part.layer; layer < part.layer + layers; ++layer) {
+      const std::string block = concat("blocks.", layer, '.');
+      if (part.time_mix) weights_.time_mixes.push_back(time_mix(block, layer == 0));
+      if (part.channel_mix) weights_.channel_mixes.push_back(channel_mix(block));
+    }
+    if (part.head) {
+      weights_.last_norm = norm("ln_out");
+      weights_.head = pack(matrix("head", config_.vocabulary_size, width_, options_.head_bits));
+    }
     return std::move(weights_);
   }
 
@@ -247,10 +251,11 @@ std::array<std::int64_t, kBranches> branch_ranks(const RwkvConfig& config) {
 }
 
 RwkvWeights load_rwkv_weights(const RwkvConfig& config, const ModelOptions& options,
-                              const WeightReader& reader) {
+                              const WeightReader& reader, const RwkvPart* part) {
   if (!reader) fail("weights: expected a function, found none");
   validate(config, options);
-  return Loader(config, options, reader).load();
+  constexpr RwkvPart kWhole{.embedding = true, .time_mix = true, .channel_mix = true, .head = true};
+  return Loader(config, options, reader).load(part != nullptr ? *part : kWhole, part != nullptr ? 1 : config.layers);
 }
 
 }  // namespace halfbyte::models

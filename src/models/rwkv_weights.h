@@ -64,8 +64,17 @@ struct RwkvWeights {
   std::size_t bytes = 0;
 };
 
+/// What is to be loaded, where that is not the whole model.
+struct RwkvPart {
+  bool embedding = false;
+  int layer = 0;
+  bool time_mix = false;
+  bool channel_mix = false;
+  bool head = false;
+};
+
 /// Checks, rounds and packs one matrix at a time.
 RwkvWeights load_rwkv_weights(const RwkvConfig& config, const ModelOptions& options,
-                              const WeightReader& reader);
+                              const WeightReader& reader, const RwkvPart* part = nullptr);
 
 }  // namespace halfbyte::models

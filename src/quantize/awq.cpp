@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
+#include "quantize/factors.h"
 
 namespace halfbyte::quantize {
 namespace {
@@ -16,21 +17,6 @@ constexpr std::int64_t kSampleRows = 256;
 
 constexpr int kExponentSteps = 8;
 constexpr float kExponentStep = 0.1F;
-
-/// Keeps the scales and the activations well inside the range of float16.
-constexpr float kLargestFactor = 32;
-
-FloatMatrix sample_rows(std::span<const FloatMatrix> weights) {
-  std::vector<std::span<const float>> rows;
-  for (const FloatMatrix& weight : weights) {
-    for (std::int64_t n = 0; n < weight.rows(); ++n) rows.push_back(weight[n]);
-  }
-  FloatMatrix sample(std::min(kSampleRows, std::ssize(rows)), weights.front().columns());
-  for (std::int64_t i = 0; i < sample.rows(); ++i) {
-    std::ranges::copy(rows[i * std::ssize(rows) / sample.rows()], sample[i].begin());
-  }
-  return sample;
-}
 
 /// For each source, the logarithm of the root of its inputs' `squares`, less the mean of all those.
 std::vector<float> log_sizes(std::span<const float> squares, std::span<const std::int32_t> sources) {
@@ -43,14 +29,10 @@ std::vector<float> log_sizes(std::span<const float> squares, std::span<const std
   return sizes;
 }
 
-std::vector<float> column_squares(std::span<const FloatMatrix> weights) {
-  std::vector<float> squares(weights.front().columns());
-  for (const FloatMatrix& weight : weights) {
-    for (std::int64_t n = 0; n < weight.rows(); ++n) {
-      std::ranges::transform(squares, weight[n], squares.begin(),
-                             [](float sum, float w) { return sum + w * w; });
-    }
-  }
+std::vector<float> column_squares(const FloatMatrix& weight) {
+  std::vector<float> squares(weight.columns());
+  for (std::int64_t n = 0; n < weight.rows(); ++n)
+    std::ranges::transform(squares, weight[n], squares.begin(), [](float sum, float w) { return sum + w * w; });
   return squares;
 }
 
@@ -111,13 +93,13 @@ FloatMatrix trial_errors(const FloatMatrix& sample, std::span<const float> facto
 
 }  // namespace
 
-std::vector<float> search_factors(std::span<const FloatMatrix> weights, const FloatMatrix& moments,
+std::vector<float> search_factors(const FloatMatrix& weight, const FloatMatrix& moments,
                                   std::span<const std::int32_t> sources, const GridRule& rule, Device device,
                                   const Poll& poll) {
-  const FloatMatrix sample = sample_rows(weights);
+  const FloatMatrix sample = sample_rows(weight, kSampleRows);
   const std::vector<float> input_squares = moments.diagonal();
   const std::vector<float> input_sizes = log_sizes(input_squares, sources);
-  const std::vector<float> column_sizes = log_sizes(column_squares(weights), sources);
+  const std::vector<float> column_sizes = log_sizes(column_squares(weight), sources);
   const DenseGemm product(moments.view(), device);
 
   std::vector<float> best(input_sizes.size(), 1);

@@ -1,7 +1,7 @@
 // AWQ: multiplies the weights of large inputs by factors above 1, so that they are rounded more finely. The
 // layer before divides those inputs by the same factors.
 //
-// `moments` are always the finite `second_moments` of the inputs before they are divided.
+// `moments` are always both triangles of the finite `Moments::inputs`, from before the inputs are divided.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,9 @@ namespace halfbyte::quantize {
 /// The factors, of a family of powers of the inputs' and the columns' sizes, with which rounding changes the
 /// outputs least. The family includes all ones.
 ///
-/// `weights` all read the same input. Input i comes from channel `sources[i]` of the layer before, and there
+/// Input i comes from channel `sources[i]` of the layer before, and there
 /// is one factor for each such channel.
-std::vector<float> search_factors(std::span<const FloatMatrix> weights, const FloatMatrix& moments,
+std::vector<float> search_factors(const FloatMatrix& weight, const FloatMatrix& moments,
                                   std::span<const std::int32_t> sources, const GridRule& rule, Device device,
                                   const Poll& poll = {});
 

@@ -150,27 +150,4 @@ void DenseGemm::run_on_gpu(const TensorView& x, const TensorView& y, const Epilo
   out.download(y);
 }
 
-FloatMatrix second_moments(const TensorView& x, Device device, const Poll& poll) {
-  const std::int64_t tokens = x.shape[0];
-  const std::int64_t inputs = x.shape[1];
-  // The CPU saves the work above the diagonal, by panels. For a GPU the copies cost more than that work.
-  const bool on_cpu = device.kind == DeviceKind::cpu;
-  const std::int64_t panel = on_cpu ? 128 : inputs;
-  const std::int64_t piece_tokens = on_cpu ? 1024 : 16384;
-  FloatMatrix moments(inputs, inputs);
-  for (std::int64_t token = 0; token < tokens; token += piece_tokens) {
-    const FloatMatrix channels = transpose(x.slice(0, token, std::min(piece_tokens, tokens - token)));
-    for (std::int64_t first = 0; first < inputs; first += panel) {
-      const std::int64_t width = std::min(panel, inputs - first);
-      const TensorView sums = moments.view().slice(0, first, inputs - first).slice(1, first, width);
-      DenseGemm(channels.view().slice(0, first, width), device)
-          .add(channels.view().slice(0, first, inputs - first), sums, poll);
-    }
-  }
-  for_each_row(inputs, 4 * inputs, [&](std::int64_t i) {
-    for (std::int64_t j = 0; j <= i; ++j) moments[j][i] = moments[i][j] /= static_cast<float>(tokens);
-  });
-  return moments;
-}
-
 }  // namespace halfbyte::quantize

@@ -92,8 +92,4 @@ class DenseGemm {
   ops::LinearPtr layer_;
 };
 
-/// The mean of x^T x over the rows of x: [K, K]. An error e in one row of weights changes that output by
-/// e * moments * e^T in the mean square.
-FloatMatrix second_moments(const TensorView& x, Device device, const Poll& poll = {});
-
 }  // namespace halfbyte::quantize

@@ -1,12 +1,13 @@
-// With the moments H = L D L^T and a row's errors e = w - q, the loss is
+// With the moments H = U^T U and a row's errors e = q - w, the loss is
 //
-//     e H e^T = sum over k of D[k] * (w[k] + (sum over j > k of e[j] * L[j, k]) - q[k])^2
+//     e H e^T = sum over k of (U[k, k] * e[k] + sum over j > k of U[k, j] * e[j])^2
 //
-// So going from the last column to the first, q[k] is the grid's nearest value to a target that depends only
-// on the errors made so far. That is GPTQ's update in the form known as LDLQ, which needs no inverse of H.
+// So going from the last input to the first, q[k] is the grid's nearest value to a target that depends only
+// on the errors made so far. That is GPTQ's update in the form known as LDLQ, which needs no inverse of H: it
+// is the back substitution of U e = 0, with a rounding in each step.
 //
-// Both the factorization and the rounding go by panels of columns: one GEMM brings in all that the
-// finished panels contribute, and only the work inside a panel is sequential.
+// On the device the weights are transposed, with a row for each input. All goes by panels of rows: only the
+// work inside a panel is sequential, and one product takes its result to the rows that remain.
 #include "quantize/gptq.h"
 
 #include <algorithm>
@@ -15,58 +16,44 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "weights/stored.h"
 
 namespace halfbyte::quantize {
 namespace {
 
-constexpr std::int64_t kPanel = 128;
+using layouts::transposed;
 
-/// Turns the rows of a panel, from its diagonal down, into those of the Cholesky factor. The earlier panels
-/// have been subtracted. Returns false if a pivot is not positive.
-bool factorize_panel(FloatMatrix& matrix, std::int64_t first, std::int64_t width) {
-  const auto solve_row = [&](std::int64_t i) {
-    float* row = &matrix[i][first];
-    for (std::int64_t j = 0; j < std::min(width, i - first); ++j) {
-      const float* above = &matrix[first + j][first];
-      row[j] = (row[j] - dot(row, above, j)) / above[j];
-    }
-    return row;
-  };
-  for (std::int64_t j = 0; j < width; ++j) {
-    float* row = solve_row(first + j);
-    const float pivot = row[j] - dot(row, row, j);
-    if (!(pivot > 0)) return false;
-    row[j] = std::sqrt(pivot);
-  }
-  const std::int64_t end = first + width;
-  for_each_row(matrix.rows() - end, width * width / 4, [&](std::int64_t i) { solve_row(end + i); });
-  return true;
-}
+constexpr std::int64_t kPanel = SubstitutionCall::kMaxRows;
 
-/// Replaces the lower triangle by its Cholesky factor, and may overwrite the upper one.
-bool cholesky(FloatMatrix& matrix, const Poll& poll) {
+/// Replaces the upper triangle of a small matrix by its Cholesky factor. Returns false if there is none.
+bool cholesky(FloatMatrix& matrix, float damping) {
   const std::int64_t size = matrix.rows();
-  for (std::int64_t first = 0; first < size; first += kPanel) {
-    const std::int64_t width = std::min(kPanel, size - first);
-    if (first > 0) {
-      const TensorView rows = matrix.view().slice(0, first, size - first);
-      FloatMatrix negated(rows.slice(0, 0, width).slice(1, 0, first));
-      for (std::int64_t i = 0; i < width; ++i)
-        std::ranges::transform(negated[i], negated[i].begin(), std::negate());
-      DenseGemm(negated.view(), Device::cpu())
-          .add(rows.slice(1, 0, first), rows.slice(1, first, width), poll);
+  for (std::int64_t k = 0; k < size; ++k) {
+    const std::span<float> row = matrix[k];
+    row[k] += damping;
+    if (!(row[k] > 0)) return false;
+    const float root = std::sqrt(row[k]);
+    for (std::int64_t j = k; j < size; ++j) row[j] /= root;
+    for (std::int64_t i = k + 1; i < size; ++i) {
+      const std::span<float> below = matrix[i];
+      const float share = row[i];
+      for (std::int64_t j = i; j < size; ++j) below[j] -= share * row[j];
     }
-    if (!factorize_panel(matrix, first, width)) return false;
   }
   return true;
 }
 
 }  // namespace
 
-Gptq::Gptq(const FloatMatrix& moments, Poll poll) : poll_(std::move(poll)), inputs_(moments.rows()) {
-  const std::vector<float> sizes = moments.diagonal();
+Gptq::Gptq(const TensorView& moments, Poll poll)
+    : poll_(std::move(poll)), device_(moments.device), inputs_(moments.shape[0]) {
+  const std::vector<float> sizes = diagonal(moments);
   std::iota(inputs_.begin(), inputs_.end(), 0);
   std::ranges::stable_sort(inputs_, {}, [&](std::int32_t input) { return sizes[input]; });
+  std::vector<std::int32_t> places(inputs_.size());
+  for (std::int32_t k = 0; k < std::ssize(inputs_); ++k) places[inputs_[k]] = k;
+  order_ = to_device(inputs_, device_);
+  places_ = to_device(places, device_);
 
   // Damping keeps the method from trusting directions that the sample hardly visits. Inputs that are all 0
   // leave only the damping, which gives plain rounding.
@@ -77,74 +64,135 @@ Gptq::Gptq(const FloatMatrix& moments, Poll poll) : poll_(std::move(poll)), inpu
   fail("moments: expected a positive semidefinite matrix");
 }
 
-bool Gptq::factorize(const FloatMatrix& moments, float damping) {
-  const std::int64_t size = moments.rows();
-  lower_ = FloatMatrix(size, size);
-  for_each_row(size, size, [&](std::int64_t i) {
-    for (std::int64_t j = 0; j <= i; ++j) lower_[i][j] = moments[inputs_[i]][inputs_[j]];
-    lower_[i][i] += damping;
-  });
-  if (!cholesky(lower_, poll_)) return false;
-  pivots_ = lower_.diagonal();
-  for_each_row(size, size, [&](std::int64_t i) {
-    for (std::int64_t j = 0; j <= i; ++j) lower_[i][j] /= pivots_[j];
-  });
-  for (float& pivot : pivots_) pivot *= pivot;
+bool Gptq::factorize(const TensorView& moments, float damping) {
+  const std::int64_t size = moments.shape[0];
+  factor_ = {};
+  factor_ = copied({.from = moments, .rows = order_.view, .columns = order_.view, .mirrored = true});
+  const DeviceArray staging({kPanel * kPanel}, DType::float32, device_);
+  for (std::int64_t first = 0; first < size; first += kPanel) {
+    const std::int64_t width = std::min(kPanel, size - first);
+    const std::int64_t end = first + width;
+    const TensorView rows = factor_.view.slice(0, first, width);
+    const TensorView corner = rows.slice(1, first, width);
+
+    // The panel's square is too small and too sequential for a GPU.
+    const TensorView staged(staging.view.data, DType::float32, {width, width}, device_);
+    const std::size_t bytes = width * width * sizeof(float);
+    FloatMatrix square(width, width);
+    copy({.from = corner, .to = staged});
+    Runtime::of(device_).copy_now(square.view().data, staged.data, bytes);
+    if (!cholesky(square, damping)) return false;
+    Runtime::of(device_).copy_now(staged.data, square.view().data, bytes);
+    copy({.from = staged, .to = corner});
+    if (end == size) break;
+
+    const TensorView right = rows.slice(1, end, size - end);
+    substitute({.triangle = transposed(corner), .x = right});
+    add_product({transposed(right), right, factor_.view.slice(0, end, size - end).slice(1, end, size - end), -1,
+                 /*upper=*/true});
+    if (poll_) poll_();
+  }
   return true;
 }
 
-QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, const GridRule& rule, bool act_order) const {
-  const std::int64_t size = lower_.rows();
+void Gptq::solve(const SubstitutionCall& call) const {
+  const std::int64_t size = std::ssize(inputs_);
+  const TensorView triangle = call.upper ? factor_.view : transposed(factor_.view);
+  const std::int64_t panels = ceil_div(size, kPanel);
+  for (std::int64_t i = 0; i < panels; ++i) {
+    const std::int64_t first = (call.upper ? panels - 1 - i : i) * kPanel;
+    const std::int64_t width = std::min(kPanel, size - first);
+    const TensorView columns = triangle.slice(1, first, width);
+    SubstitutionCall panel = call;
+    panel.triangle = columns;
+    for (TensorView* rows : {&panel.triangle, &panel.x, &panel.weights, &panel.groups, &panel.factors}) {
+      if (*rows) *rows = rows->slice(0, first, width);
+    }
+    substitute(panel);
+    if (i == panels - 1) break;
+    const std::int64_t rest = call.upper ? 0 : first + width;
+    const std::int64_t count = call.upper ? first : size - rest;
+    add_product({columns.slice(0, rest, count), panel.x, call.x.slice(0, rest, count), -1});
+    if (poll_) poll_();
+  }
+}
+
+std::vector<float> Gptq::importance() const {
+  const std::vector<float> roots = diagonal(factor_.view);
+  std::vector<float> values(roots.size());
+  for (std::size_t k = 0; k < roots.size(); ++k) values[inputs_[k]] = roots[k] * roots[k];
+  return values;
+}
+
+FloatMatrix Gptq::fit(const TensorView& weight, const Moments& moments) const {
+  // With the dense weights W, the outputs are too large by d = (x - dense_x) W^T + residual - dense_residual.
+  // The part of that which x explains is x H^-1 x^T d.
+  const DeviceArray dense = copied({.from = transposed(weight)});
+  DeviceArray change = moments.residual_drift.view ? copied({.from = moments.residual_drift.view})
+                                                   : zeros(weight.shape[1], weight.shape[0], device_);
+  add_product({moments.input_drift.view, dense.view, change.view});
+  change = copied({.from = change.view, .rows = order_.view});
+  solve({.x = change.view});
+  solve({.x = change.view, .upper = true});
+
+  // The fewer the tokens for each input, the more of the change is chance.
+  const auto tokens = static_cast<float>(moments.tokens);
+  const std::vector<float> trust(inputs_.size(), tokens / (tokens + static_cast<float>(inputs_.size())));
+  change = copied({.from = change.view, .rows = places_.view, .row_factors = to_device(trust, device_).view});
+  return to_host({.from = transposed(dense.view), .minus = transposed(change.view)});
+}
+
+QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, std::span<const float> factors, const GridRule& rule,
+                               bool act_order) const {
+  const std::int64_t size = std::ssize(inputs_);
   const std::int64_t rows = weight.rows();
   check_shape("weight", weight.view(), {kAnySize, size});
   QuantizedMatrix matrix = blank_matrix(rows, size, rule);
   const bool reordered = act_order && matrix.groups() > 1;
   if (reordered) matrix.input_order.assign(inputs_.rbegin(), inputs_.rend());
 
-  // The stored column and the group of each position in `inputs_`, and the importance of each stored column.
-  std::vector<std::int64_t> columns(size);
-  std::vector<std::int64_t> groups(size);
-  std::vector<float> importance(size);
-  for (std::int64_t k = 0; k < size; ++k) {
-    columns[k] = reordered ? size - 1 - k : inputs_[k];
-    groups[k] = columns[k] / matrix.group_size;
-    importance[columns[k]] = pivots_[k];
+  // By position in `inputs_`, and then by stored column.
+  std::vector<std::int32_t> groups(size);
+  std::vector<float> sorted_factors(size);
+  std::vector<std::int32_t> positions(size);
+  std::vector<float> costs(size);
+  const std::vector<float> by_input = importance();
+  for (std::int32_t k = 0; k < size; ++k) {
+    const std::int64_t column = reordered ? size - 1 - k : inputs_[k];
+    groups[k] = static_cast<std::int32_t>(column / matrix.group_size);
+    sorted_factors[k] = factors[inputs_[k]];
+    positions[column] = k;
+    costs[column] = by_input[inputs_[k]] / (sorted_factors[k] * sorted_factors[k]);
   }
 
-  // An entry is the weight until its column is rounded, and then its error.
-  FloatMatrix errors(rows, size);
-  std::vector<Grid> grids(matrix.scales.size());
-  const std::int64_t row_groups = matrix.groups();
+  FloatMatrix scales(matrix.groups(), rows);
+  FloatMatrix zero_points(matrix.groups(), rows);
   for_each_row(rows, 32 * size, [&](std::int64_t n) {
     std::vector<float> stored(size);
-    for (std::int64_t k = 0; k < size; ++k) stored[columns[k]] = errors[n][k] = weight[n][inputs_[k]];
-    for (std::int64_t j = 0; j < row_groups; ++j) {
-      const Grid grid = choose_grid(group_of(stored, j, matrix), &importance[j * matrix.group_size], rule);
-      set_grid(matrix, n, j, grids[n * row_groups + j] = grid);
+    for (std::int64_t c = 0; c < size; ++c) {
+      const std::int64_t input = reordered ? matrix.input_order[c] : c;
+      stored[c] = weight[n][input] * factors[input];
+    }
+    for (std::int64_t j = 0; j < matrix.groups(); ++j) {
+      const Grid grid = choose_grid(group_of(stored, j, matrix), &costs[j * matrix.group_size], rule);
+      set_grid(matrix, n, j, grid);
+      scales[j][n] = grid.scale;
+      zero_points[j][n] = grid.zero;
     }
   });
 
-  for (std::int64_t first = round_up(size, kPanel) - kPanel; first >= 0; first -= kPanel) {
-    const std::int64_t width = std::min(kPanel, size - first);
-    const std::int64_t end = first + width;
-    FloatMatrix targets(errors.view().slice(1, first, width));
-    if (end < size) {
-      const FloatMatrix feedback = transpose(lower_.view().slice(0, end, size - end).slice(1, first, width));
-      DenseGemm(feedback.view(), Device::cpu())
-          .add(errors.view().slice(1, end, size - end), targets.view(), poll_);
-    }
-    for_each_row(rows, 40 * width, [&](std::int64_t n) {
-      float* target = targets[n].data();
-      for (std::int64_t k = end - 1; k >= first; --k) {
-        const Grid& grid = grids[n * row_groups + groups[k]];
-        const std::uint8_t code = matrix.codes[n * size + columns[k]] = grid.code(target[k - first]);
-        const float error = errors[n][k] -= grid.value(code);
-        const float* shares = &lower_[k][first];
-#pragma omp simd
-        for (std::int64_t j = 0; j < k - first; ++j) target[j] += error * shares[j];
-      }
-    });
-  }
+  const DeviceArray codes =
+      copied({.from = transposed(to_device(weight.view(), device_).view), .rows = order_.view});
+  solve({.x = zeros(size, rows, device_).view,
+         .upper = true,
+         .weights = codes.view,
+         .groups = to_device(groups, device_).view,
+         .factors = to_device(sorted_factors, device_).view,
+         .scales = to_device(scales.view(), device_).view,
+         .zeros = to_device(zero_points.view(), device_).view,
+         .top = static_cast<float>((1 << rule.bits) - 1)});
+  copied({.from = transposed(codes.view), .columns = to_device(positions, device_).view}, DType::uint8)
+      .download({matrix.codes.data(), DType::uint8, {rows, size}});
   return matrix;
 }
 

@@ -50,6 +50,8 @@ double squared_error(std::span<const float> weights, Importance importance, cons
 
 }  // namespace
 
+float storable_scale(float scale, const GridRule& rule) { return storable(scale, rule); }
+
 int candidate_count(const GridRule& rule) {
   return static_cast<int>(range_shares(rule).size()) * (rule.symmetric ? 1 : 2);
 }

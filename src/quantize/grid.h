@@ -41,6 +41,9 @@ struct Grid {
   float value(std::uint8_t code) const { return (static_cast<float>(code) - zero) * scale; }
 };
 
+/// The least scale from `scale` up that the rule allows.
+float storable_scale(float scale, const GridRule& rule);
+
 /// How many grids are tried for each group.
 int candidate_count(const GridRule& rule);
 

@@ -8,21 +8,36 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "core/minifloats.h"
 
 namespace halfbyte::quantize {
 namespace {
 
 constexpr std::array<std::int64_t, 3> kGroupSizes{128, 64, 32};
 
-/// Returns false if a weight is not finite.
-bool round_row(const TensorView& weight, std::int64_t row, const GridRule& rule, QuantizedMatrix& matrix) {
-  const std::vector<float> values = to_floats(weight.slice(0, row, 1));
-  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) return false;
-  for (std::int64_t group = 0; group < matrix.groups(); ++group) {
-    const std::span<const float> weights = group_of(values, group, matrix);
-    round_group(matrix, row, group, choose_grid(weights, nullptr, rule), weights);
+/// Calls `round(matrix, row, values)` for each row of a matrix that has room for the rule's codes.
+template <class Round>
+QuantizedMatrix round_rows(const TensorView& weight, const GridRule& rule, const Round& round) {
+  check_shape("weight", weight, {kAnySize, kAnySize});
+  check_dtype("weight", weight, {DType::float32, DType::float16, DType::bfloat16});
+  check_device("weight", weight, Device::cpu());
+  check_contiguous("weight", weight);
+  QuantizedMatrix matrix = blank_matrix(weight.shape[0], weight.shape[1], rule);
+
+  std::int64_t first_bad_row = matrix.out_features;
+#pragma omp parallel for schedule(dynamic, 16) reduction(min : first_bad_row)
+  for (std::int64_t row = 0; row < matrix.out_features; ++row) {
+    const std::vector<float> values = to_floats(weight.slice(0, row, 1));
+    if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+      round(matrix, row, values);
+    } else {
+      first_bad_row = std::min(first_bad_row, row);
+    }
   }
-  return true;
+  if (first_bad_row < matrix.out_features) {
+    fail("weight: expected finite values, found an infinity or a NaN in row ", first_bad_row);
+  }
+  return matrix;
 }
 
 }  // namespace
@@ -44,21 +59,26 @@ QuantizedMatrix round_to_nearest(const TensorView& weight, int bits) {
 }
 
 QuantizedMatrix round_to_nearest(const TensorView& weight, const GridRule& rule) {
-  check_shape("weight", weight, {kAnySize, kAnySize});
-  check_dtype("weight", weight, {DType::float32, DType::float16, DType::bfloat16});
-  check_device("weight", weight, Device::cpu());
-  check_contiguous("weight", weight);
-  QuantizedMatrix matrix = blank_matrix(weight.shape[0], weight.shape[1], rule);
+  return round_rows(weight, rule, [&](QuantizedMatrix& matrix, std::int64_t row, std::span<const float> values) {
+    for (std::int64_t group = 0; group < matrix.groups(); ++group) {
+      const std::span<const float> weights = group_of(values, group, matrix);
+      round_group(matrix, row, group, choose_grid(weights, nullptr, rule), weights);
+    }
+  });
+}
 
-  std::int64_t first_bad_row = matrix.out_features;
-#pragma omp parallel for schedule(dynamic, 16) reduction(min : first_bad_row)
-  for (std::int64_t row = 0; row < matrix.out_features; ++row) {
-    if (!round_row(weight, row, rule, matrix)) first_bad_row = std::min(first_bad_row, row);
-  }
-  if (first_bad_row < matrix.out_features) {
-    fail("weight: expected finite values, found an infinity or a NaN in row ", first_bad_row);
-  }
-  return matrix;
+QuantizedMatrix round_to_fp8(const TensorView& weight, bool bfloat16_scales) {
+  const GridRule rule{.bits = 8, .group_size = -1, .symmetric = true, .bfloat16_scales = bfloat16_scales};
+  QuantizedMatrix rounded =
+      round_rows(weight, rule, [&](QuantizedMatrix& matrix, std::int64_t row, std::span<const float> values) {
+        float largest = 0;
+        for (const float value : values) largest = std::max(largest, std::abs(value));
+        const float scale = matrix.scales[row] = storable_scale(largest / kLargestE4m3, rule);
+        std::ranges::transform(values, &matrix.codes[row * matrix.in_features],
+                               [scale](float value) { return to_e4m3(value / scale); });
+      });
+  rounded.float_codes = rounded.fp8_inputs = true;
+  return rounded;
 }
 
 }  // namespace halfbyte::quantize

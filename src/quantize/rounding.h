@@ -21,4 +21,7 @@ QuantizedMatrix round_to_nearest(const TensorView& weight, int bits);
 /// The same, in another format.
 QuantizedMatrix round_to_nearest(const TensorView& weight, const GridRule& rule);
 
+/// To E4M3 with one scale a row, for inputs that are rounded to E4M3 too. The scales are as in a GridRule.
+QuantizedMatrix round_to_fp8(const TensorView& weight, bool bfloat16_scales);
+
 }  // namespace halfbyte::quantize

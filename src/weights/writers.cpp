@@ -110,6 +110,12 @@ void write_scales(const QuantizedMatrix& matrix, const TensorView& table) {
   }
 }
 
+void write_compressed_scales(const QuantizedMatrix& matrix, DType wanted, WrittenLayer& layer) {
+  const std::array dtypes{wanted, DType::float16, DType::bfloat16, DType::float32};
+  const DType dtype = *std::ranges::find_if(dtypes, [&](DType type) { return !inexact_scale(matrix, type); });
+  write_scales(matrix, add(layer, "weight_scale", dtype, {matrix.out_features, matrix.groups()}));
+}
+
 void write_group_indices(const QuantizedMatrix& matrix, const TensorView& indices) {
   for (std::int64_t c = 0; c < matrix.columns(); ++c) {
     const std::int64_t input = matrix.input_order.empty() ? c : matrix.input_order[c];
@@ -186,10 +192,8 @@ WrittenLayer write_compressed(const QuantizedMatrix& matrix, const CompressedOpt
   check_matrix(matrix, WrittenPacking::compressed_tensors);
   const std::int64_t outputs = matrix.out_features;
   const std::int64_t inputs = matrix.in_features;
-  const std::array dtypes{options.scale_dtype, DType::float16, DType::bfloat16, DType::float32};
-  const DType dtype = *std::ranges::find_if(dtypes, [&](DType type) { return !inexact_scale(matrix, type); });
   WrittenLayer layer;
-  write_scales(matrix, add(layer, "weight_scale", dtype, {outputs, matrix.groups()}));
+  write_compressed_scales(matrix, options.scale_dtype, layer);
   write_codes(matrix, add(layer, "weight_packed", DType::int32, {outputs, word_count(inputs, matrix.bits)}));
   std::ranges::copy(std::array{outputs, inputs},
                     static_cast<std::int64_t*>(add(layer, "weight_shape", DType::int64, {2}).data));
@@ -201,6 +205,17 @@ WrittenLayer write_compressed(const QuantizedMatrix& matrix, const CompressedOpt
   if (options.group_indices || !matrix.input_order.empty()) {
     write_group_indices(matrix, add(layer, "weight_g_idx", DType::int32, {inputs}));
   }
+  return layer;
+}
+
+WrittenLayer write_compressed_fp8(const QuantizedMatrix& matrix, DType scale_dtype) {
+  validate(matrix);
+  if (!matrix.float_codes || matrix.bits != 8 || matrix.groups() != 1 || !matrix.channel_scales.empty())
+    fail<UnsupportedError>("this format has only FP8 weights with one scale a row");
+  WrittenLayer layer;
+  write_compressed_scales(matrix, scale_dtype, layer);
+  const TensorView codes = add(layer, "weight", DType::uint8, {matrix.out_features, matrix.in_features});
+  std::ranges::copy(matrix.codes, static_cast<std::uint8_t*>(codes.data));
   return layer;
 }
 

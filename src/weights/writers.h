@@ -46,4 +46,7 @@ struct CompressedOptions {
 /// The format `pack-quantized`, as of release 0.18.
 WrittenLayer write_compressed(const QuantizedMatrix& matrix, const CompressedOptions& options = {});
 
+/// The format `float-quantized`, for E4M3 codes with one scale a row. The codes are written as uint8.
+WrittenLayer write_compressed_fp8(const QuantizedMatrix& matrix, DType scale_dtype);
+
 }  // namespace halfbyte::layouts

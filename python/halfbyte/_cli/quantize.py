@@ -2,14 +2,13 @@
 
 import argparse
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from halfbyte._cli import terminal
 from halfbyte._cli.signals import unwinding_on_signals
 from halfbyte._formats.writers import WRITERS
 from halfbyte.quantization._quantize import prepare
-from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, CALIBRATION_TOKENS, METHODS, Choices
+from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, METHODS, MOST_CALIBRATION_TOKENS, TOKENS_PER_INPUT, Choices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the Hub")
 
     add = parser.add_argument_group("quantizing a dense model").add_argument
-    add("--method", choices=METHODS, help="default: rtn; with --calibration gptq, or awq for that format")
+    add("--method", choices=METHODS, help="default: fitted, but rtn at 8 bits; rtn is the quick one")
+    add("--max-size", metavar="SIZE", help="such as 4.5GB: gives the layers that matter most more bits")
+    add("--head", choices=["int8", "int4"], help="round the output head, and a tied embedding")
     add("--bits", type=int, choices=[4, 8], help="default: 4")
     add(
         "--group-size",
@@ -37,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--act-order", action="store_true", default=None, help="GPTQ groups inputs of similar size")
 
     add = parser.add_argument_group("calibrating").add_argument
-    add("--calibration", type=Path, metavar="FILE", help="text like that which the model will see")
+    add("--calibration", type=Path, metavar="FILE", help="text like that which the model will see (default: its own)")
     add(
-        "--calibration-tokens", type=int, metavar="N", help=f"the most to use (default: {CALIBRATION_TOKENS})"
+        "--calibration-tokens", type=int, metavar="N", help=f"the most to use (default: {TOKENS_PER_INPUT} for each input of a layer, up to {MOST_CALIBRATION_TOKENS})"
     )
     add("--context", type=int, metavar="N", help=f"tokens in a sequence (default: {CALIBRATION_CONTEXT})")
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
@@ -57,13 +58,14 @@ def run(arguments: argparse.Namespace) -> int:
                 terminal.note(unsaid.pop())
             show(done, total)
 
-        job.run(arguments.output, arguments.force, progress)
-    size = 0
-    for path in Path(arguments.output).expanduser().glob("*.safetensors"):
-        with suppress(FileNotFoundError):  # Another run may be replacing it already.
-            size += path.stat().st_size
+        report = job.run(arguments.output, arguments.force, progress)
     terminal.note(
-        f"Wrote {arguments.output}: {terminal.size_text(size)} of weights "
+        f"Wrote {arguments.output}: {terminal.size_text(report.size_bytes)} of weights "
         f"in {time.perf_counter() - started:.1f} s"
     )
+    if report.kl_divergence is not None:
+        terminal.note(
+            f"Against the source, on {report.tokens} tokens of other text: KL divergence "
+            f"{report.kl_divergence:.3g}, the same likeliest token at {report.top1_agreement:.1%}"
+        )
     return 0

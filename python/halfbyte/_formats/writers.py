@@ -17,6 +17,7 @@ from halfbyte._formats.files import naming
 from halfbyte._formats.method import Arrays
 
 _HEAD = "lm_head"
+_EMBEDDING = "embed_tokens"
 
 Formats = Mapping[str, _core.WeightFormat]
 
@@ -34,7 +35,8 @@ class _Scheme:
 class Writer(ABC):
     """For one model. Making it refuses what the format cannot hold, as far as `formats` can tell.
 
-    `formats` has every linear layer by its module's name, the dense ones too. `dtype` is the model's.
+    `formats` has every linear layer by its module's name, the dense ones too, and any quantized embedding.
+    `dtype` is the model's.
     """
 
     packing: ClassVar[_core.WrittenPacking]
@@ -68,6 +70,8 @@ class Writer(ABC):
         return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
+        if module.endswith(_EMBEDDING) and self.packing != _core.WrittenPacking.compressed_tensors:
+            raise UnsupportedError("this format has no quantized embedding, which a tied head is too")
         _core.check_writable(stored, self.packing)
 
 
@@ -133,8 +137,10 @@ class GptqWriter(Writer):
     def _caveat(self) -> str | None:
         if self.version == _core.GptqVersion.v2:
             return "written as gptq_v2, since a zero point is 0; engines that know only v1 would misread it"
+        if any(scheme.act_order for scheme in self._schemes.values()):
+            return "recent releases of vLLM refuse act-order groups"
         if not all(scheme.symmetric for scheme in self._schemes.values()):
-            return "some engines refuse GPTQ files that are not symmetric"
+            return "vLLM and some other engines refuse GPTQ files that are not symmetric"
         return None
 
 
@@ -148,23 +154,17 @@ class CompressedWriter(Writer):
     def config(self) -> dict[str, Any]:
         targets = {self._usual: ["Linear"]}
         for module, scheme in self._schemes.items():
-            if scheme != self._usual:
+            # To vLLM a head is no Linear.
+            if scheme != self._usual or module.endswith((_HEAD, _EMBEDDING)):
                 targets.setdefault(scheme, []).append(module)
-        return {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "quantization_status": "compressed",
-            "version": "0.18.0",  # The release whose packing this is.
-            "config_groups": {
-                f"group_{i}": {"targets": names, "weights": self._weights(scheme)}
-                for i, (scheme, names) in enumerate(targets.items())
-            },
-            "ignore": self._dense + ([] if _HEAD in self._schemes else [_HEAD]),
-        }
+        groups = [{"targets": names, "weights": self._weights(scheme)} for scheme, names in targets.items()]
+        return _compressed_config(
+            "pack-quantized", groups, self._dense + ([] if _HEAD in self._schemes else [_HEAD])
+        )
 
     def _caveat(self) -> str | None:
         if any(scheme.act_order for scheme in self._schemes.values()):
-            return "recent releases of compressed-tensors refuse act-order groups; the gptq format has them"
+            return "recent releases of Transformers and vLLM refuse act-order groups in this format"
         return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
@@ -189,11 +189,48 @@ class CompressedWriter(Writer):
         }
 
 
+class Fp8Writer(Writer):
+    """The scheme FP8_DYNAMIC of compressed-tensors."""
+
+    packing = _core.WrittenPacking.compressed_tensors
+
+    def tensors(self, module: str, matrix: _core.QuantizedMatrix) -> Arrays:
+        arrays = _arrays(_core.write_compressed_fp8(matrix, self._dtype))
+        return {**arrays, "weight": arrays["weight"].view(ml_dtypes.float8_e4m3fn)}
+
+    def config(self) -> dict[str, Any]:
+        numbers = {"num_bits": 8, "type": "float", "symmetric": True}
+        group = {
+            "targets": ["Linear"],
+            "weights": {**numbers, "strategy": "channel", "dynamic": False},
+            "input_activations": {**numbers, "strategy": "token", "dynamic": True},
+        }
+        return _compressed_config("float-quantized", [group], [*self._dense, _HEAD])
+
+    def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
+        if stored.element != _core.Element.e4m3 or stored.group_size < stored.in_features or module == _HEAD:
+            raise UnsupportedError("this format has only FP8 blocks with one scale a row")
+        if not stored.fp8_inputs:
+            raise UnsupportedError("this format would round the layer's inputs, which are not rounded now")
+
+
 WRITERS: dict[str, type[Writer]] = {
     "awq": AwqWriter,
     "gptq": GptqWriter,
     "compressed-tensors": CompressedWriter,
+    "fp8": Fp8Writer,
 }
+
+
+def _compressed_config(layout: str, groups: list[dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "version": "0.18.0",  # The release whose packing this is.
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+        "ignore": ignored,
+    }
 
 
 def _schemes(formats: Formats) -> dict[str, _Scheme]:

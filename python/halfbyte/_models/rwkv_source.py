@@ -153,11 +153,11 @@ class RwkvSource:
     def other_weights(self) -> dict[str, tuple[int, int]]:
         """The number and the bytes of the weights that `plan` leaves out, by their kind."""
         kinds = dict.fromkeys(("embedding", "low-rank branches", "vectors"), (0, 0))
-        for name, place in self.places.items():
+        for name in self.places:
             if rwkv_layouts.is_matrix(name):
                 continue
             kind, item_bytes = "vectors", 4
-            stored_bytes = 4 if self._tensors[place.name].dtype == "float32" else 2
+            stored_bytes = self.item_bytes(name)
             if name == "emb.weight":
                 kind, item_bytes = "embedding", stored_bytes
             elif name.endswith(rwkv_layouts.LOW_RANK):
@@ -206,6 +206,10 @@ class RwkvSource:
         if place.transposed:
             return shape[:-2] + shape[-2:][::-1]
         return shape if place.row is None else shape[1:]
+
+    def item_bytes(self, name: str) -> int:
+        """Of a dense weight, as it is stored."""
+        return 4 if self._tensors[self.places[name].name].dtype == "float32" else 2
 
     def _layer(self, name: str) -> StoredLayer:
         module = self.places[name].module

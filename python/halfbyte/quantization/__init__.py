@@ -2,5 +2,6 @@
 
 from halfbyte.quantization._perplexity import Perplexity, perplexity
 from halfbyte.quantization._quantize import quantize
+from halfbyte.quantization._report import Report
 
-__all__ = ["Perplexity", "perplexity", "quantize"]
+__all__ = ["Perplexity", "Report", "perplexity", "quantize"]

@@ -1,17 +1,21 @@
-// The parts of GPTQ and AWQ that run on a device. The methods themselves are tested from Python.
+// The parts of calibration that run on a device. The methods are compared on whole models from Python.
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
 
-#include "models/sequence_attention.h"
-#include "quantize/float_matrix.h"
+#include "quantize/factors.h"
+#include "quantize/gptq.h"
 #include "support/backends.h"
 #include "support/expectations.h"
+#include "weights/stored.h"
 
 namespace halfbyte::test {
 namespace {
 
+using quantize::DeviceArray;
 using quantize::FloatMatrix;
+using quantize::to_host;
 
 /// Multiples of 1/16, which are exact in bfloat16, and whose short sums of products are exact in float32.
 FloatMatrix coarse_matrix(std::int64_t rows, std::int64_t columns, std::uint64_t seed) {
@@ -20,19 +24,140 @@ FloatMatrix coarse_matrix(std::int64_t rows, std::int64_t columns, std::uint64_t
   return FloatMatrix({values.data(), DType::float32, {rows, columns}});
 }
 
-class Calibration : public BackendTest {};
+/// Each column shares a part with the one before, so that errors can be made up for.
+FloatMatrix correlated_inputs(std::int64_t tokens, std::int64_t inputs) {
+  FloatMatrix x = coarse_matrix(tokens, inputs, 5);
+  for (std::int64_t t = 0; t < tokens; ++t) {
+    for (std::int64_t i = 1; i < inputs; ++i) x[t][i] += 0.8F * x[t][i - 1];
+  }
+  return x;
+}
 
-TEST_P(Calibration, SmallSecondMomentsAreExact) {
-  // On the CPU: several strips, and several pieces of tokens.
-  const FloatMatrix x = coarse_matrix(on_gpu() ? 75 : 1100, on_gpu() ? 40 : 150, 1);
-  const FloatMatrix moments = quantize::second_moments(x.view(), GetParam().device);
-  const FloatMatrix channels = quantize::transpose(x.view());
-  for (std::int64_t i = 0; i < x.columns(); ++i) {
-    for (std::int64_t j = 0; j < x.columns(); ++j) {
-      const float sum = quantize::dot(channels[i].data(), channels[j].data(), x.rows());
-      ASSERT_EQ(moments[i][j], sum / static_cast<float>(x.rows())) << i << ", " << j;
+/// The sum of the squares of x * weight^T - other_x * other^T.
+double output_error(const FloatMatrix& x, const FloatMatrix& weight, const FloatMatrix& other_x,
+                    const FloatMatrix& other) {
+  double sum = 0;
+  for (std::int64_t t = 0; t < x.rows(); ++t) {
+    for (std::int64_t n = 0; n < weight.rows(); ++n) {
+      sum += std::pow(quantize::dot(x[t].data(), weight[n].data(), x.columns()) -
+                          quantize::dot(other_x[t].data(), other[n].data(), x.columns()),
+                      2);
     }
   }
+  return sum;
+}
+
+class Calibration : public BackendTest {
+ protected:
+  static DeviceArray placed(const FloatMatrix& matrix, DType type = DType::float32) {
+    return quantize::copied({.from = quantize::to_device(matrix.view(), GetParam().device).view}, type);
+  }
+};
+
+TEST_P(Calibration, SmallMomentsAreExact) {
+  // Several tiles, and on the CPU several pieces of tokens.
+  const std::int64_t tokens = on_gpu() ? 32 : 512;
+  const FloatMatrix x = coarse_matrix(tokens, 150, 1);
+  const FloatMatrix dense_x = coarse_matrix(tokens, 150, 2);
+  const FloatMatrix residual = coarse_matrix(tokens, 7, 3);
+  const FloatMatrix dense_residual = coarse_matrix(tokens, 7, 4);
+  std::vector<float> weights(tokens, 1);
+  weights[3] = weights.back() = 2;
+  const quantize::Moments moments({placed(x, dtype()).view, placed(dense_x, dtype()).view, placed(residual).view,
+                                   placed(dense_residual).view, weights});
+  const auto expect = [&](const FloatMatrix& found, const FloatMatrix& from, const FloatMatrix& minus) {
+    for (std::int64_t i = 0; i < x.columns(); ++i) {
+      for (std::int64_t j = 0; j < from.columns(); ++j) {
+        float sum = 0;
+        for (std::int64_t t = 0; t < tokens; ++t)
+          sum += weights[t] * weights[t] * x[t][i] * (from[t][j] - minus[t][j]);
+        ASSERT_EQ(found[i][j], sum / static_cast<float>(tokens)) << i << ", " << j;
+      }
+    }
+  };
+  expect(to_host({.from = moments.inputs.view, .mirrored = true}), x, FloatMatrix(tokens, 150));
+  expect(to_host({.from = moments.input_drift.view}), x, dense_x);
+  expect(to_host({.from = moments.residual_drift.view}), residual, dense_residual);
+}
+
+TEST_P(Calibration, SmallCopiesReorderAndScale) {
+  const FloatMatrix from = coarse_matrix(300, 5, 1);
+  const Device device = GetParam().device;
+  const std::vector<std::int32_t> rows{4, 0, 4};
+  std::vector<std::int32_t> columns(300);
+  std::iota(columns.rbegin(), columns.rend(), 0);
+  std::vector<float> factors(300);
+  std::iota(factors.begin(), factors.end(), 1.0F);
+  const DeviceArray found = quantize::copied({.from = layouts::transposed(placed(from, DType::float16).view),
+                                              .rows = quantize::to_device(rows, device).view,
+                                              .columns = quantize::to_device(columns, device).view,
+                                              .column_factors = quantize::to_device(factors, device).view,
+                                              .squared_relu = true});
+  const FloatMatrix values = to_host({.from = found.view});
+  const std::vector<float> squares = quantize::row_squares(found.view);
+  for (std::int64_t i = 0; i < 3; ++i) {
+    double sum = 0;
+    for (std::int64_t j = 0; j < 300; ++j) {
+      const float root = std::max(from[columns[j]][rows[i]] * factors[j], 0.0F);
+      ASSERT_EQ(values[i][j], root * root) << i << ", " << j;
+      sum += std::pow(values[i][j], 2);
+    }
+    EXPECT_NEAR(squares[i], sum, 1e-5 * sum);
+  }
+}
+
+TEST_P(Calibration, SmallGptqMatchesAPlainOneInDoublePrecision) {
+  constexpr std::int64_t kInputs = 160;  // Two panels and a half.
+  const FloatMatrix weight = coarse_matrix(70, kInputs, 2);
+  const quantize::Moments moments({placed(correlated_inputs(203, kInputs)).view});
+  std::vector<float> factors(kInputs, 1);
+  factors[5] = factors[100] = 3;
+  const QuantizedMatrix matrix =
+      quantize::Gptq(moments.inputs.view).quantize(weight, factors, {.group_size = 32}, /*act_order=*/false);
+
+  // Eliminating the inputs from the smallest up leaves, in each one's row, how the larger ones' errors move it.
+  const FloatMatrix stored = to_host({.from = moments.inputs.view, .mirrored = true});
+  const std::vector<float> sizes = stored.diagonal();
+  std::vector<int> order(kInputs);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int input) { return sizes[input]; });
+  std::vector<std::vector<double>> h(kInputs, std::vector<double>(kInputs));
+  for (int i = 0; i < kInputs; ++i) {
+    for (int j = 0; j < kInputs; ++j) h[i][j] = stored[order[i]][order[j]];
+    h[i][i] += 0.01 * std::accumulate(sizes.begin(), sizes.end(), 0.0) / kInputs;
+  }
+  for (int k = 0; k < kInputs; ++k) {
+    for (int i = k + 1; i < kInputs; ++i) {
+      for (int j = i; j < kInputs; ++j) h[i][j] -= h[k][i] * h[k][j] / h[k][k];
+    }
+  }
+  for (std::int64_t n = 0; n < weight.rows(); ++n) {
+    std::vector<double> errors(kInputs);
+    for (int k = kInputs - 1; k >= 0; --k) {
+      const int input = order[k];
+      double target = weight[n][input];
+      for (int j = k + 1; j < kInputs; ++j) target -= errors[j] * h[k][j] / h[k][k];
+      const quantize::Grid grid = quantize::grid_of(matrix, n, input / 32);
+      const std::uint8_t code = matrix.codes[n * kInputs + input];
+      const double exact = std::clamp(target * factors[input] / grid.scale + grid.zero, 0.0, 15.0);
+      ASSERT_NEAR(code, exact, 0.501) << n << ", " << input;
+      errors[k] = grid.value(code) / factors[input] - weight[n][input];
+    }
+  }
+}
+
+TEST_P(Calibration, SmallFitUndoesADriftOfTheInputs) {
+  constexpr std::int64_t kInputs = 72;
+  const FloatMatrix dense_x = coarse_matrix(10 * kInputs, kInputs, 1);
+  FloatMatrix x = dense_x;
+  for (std::int64_t t = 0; t < x.rows(); ++t) {
+    for (std::int64_t i = 0; i < kInputs; ++i) x[t][i] += 0.2F * dense_x[t][(i + 7) % kInputs];
+  }
+  const FloatMatrix weight = coarse_matrix(9, kInputs, 2);
+  const quantize::Moments moments({placed(x).view, placed(dense_x).view});
+  const FloatMatrix fitted = quantize::Gptq(moments.inputs.view).fit(placed(weight).view, moments);
+  // With ten tokens for each input, a tenth of the change is held back.
+  EXPECT_LT(output_error(x, fitted, dense_x, weight), 0.02 * output_error(x, weight, dense_x, weight));
 }
 
 TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
@@ -51,28 +176,21 @@ TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
   }
 }
 
-TEST_P(Calibration, SmallAttentionForgetsTheSequenceBefore) {
-  constexpr std::int64_t kTokens = 70;
-  const models::AttentionStep step{{.query_heads = 2, .kv_heads = 1, .head_size = 64}};
-  const std::vector<float> norm(64, 1.25F);
-  const FloatMatrix qkv = coarse_matrix(kTokens, 256, 1);
-  const FloatMatrix expected(kTokens, 128);
-  models::SequenceAttention(step, kTokens, norm, norm, 1e-6F, Device::cpu()).run(qkv.view(), expected.view());
-
-  const models::SequenceAttention attention(step, kTokens, norm, norm, 1e-6F, GetParam().device);
-  const FloatMatrix found(kTokens, 128);
-  attention.run(coarse_matrix(kTokens, 256, 2).view(), found.view());
-  attention.run(qkv.view(), found.view());
-  EXPECT_EQ(found[0][70], qkv[0][192 + 6]);  // The first token sees only its own value.
-  for (std::int64_t t = 0; t < kTokens; ++t) {
-    for (std::int64_t i = 0; i < found.columns(); ++i) {
-      ASSERT_NEAR(found[t][i], expected[t][i], 4 * unit_roundoff(dtype())) << t << ", " << i;
-    }
-  }
-}
-
 HALFBYTE_INSTANTIATE(Calibration, (std::vector<Backend>{{Device::cpu(), cpu::best_isa(), DType::float32},
                                                         {Device::cuda(), std::nullopt, DType::bfloat16}}));
+
+TEST(Factors, RiseWithImportanceAndFallWithTheWeights) {
+  FloatMatrix weight = coarse_matrix(200, 64, 1);
+  for (std::int64_t n = 0; n < weight.rows(); ++n) weight[n][9] *= 8;
+  std::vector<float> importance(64, 1);
+  importance[20] = 1000;
+  std::vector<std::int32_t> sources(64);
+  std::iota(sources.begin(), sources.end(), 0);
+  const std::vector<float> factors = quantize::balance_factors(weight, importance, sources, 32);
+  EXPECT_LT(factors[9], factors[0] / 4);
+  EXPECT_GT(factors[20], factors[0] * 1.5F);
+  EXPECT_NEAR(factors[40], 1, 0.2);
+}
 
 }  // namespace
 }  // namespace halfbyte::test

@@ -200,7 +200,7 @@ def test_a_tensor_beside_the_stacks_is_refused(tmp_path):
 
 @pytest.mark.parametrize("format", ["awq", "gptq", "compressed-tensors"])
 def test_quantize_rounds_the_experts_and_keeps_the_router(tmp_path, format):
-    quantize(save(tmp_path / "dense", "qwen3_moe"), tmp_path / "out", format, group_size=32, device="cpu")
+    quantize(save(tmp_path / "dense", "qwen3_moe"), tmp_path / "out", format, method="rtn", group_size=32)
     names = load_file(tmp_path / "out/model.safetensors").keys()
     assert "model.layers.0.mlp.gate.weight" in names
     assert not [name for name in names if ".experts." in name and name.endswith(".weight")]
@@ -208,11 +208,15 @@ def test_quantize_rounds_the_experts_and_keeps_the_router(tmp_path, format):
     assert error_against(model_of("qwen3_moe"), loaded, prompt_of("qwen3_moe")) < 0.4
 
 
-def test_quantize_refuses_to_calibrate_experts_or_to_write_stacks(tmp_path):
-    with pytest.raises(halfbyte.UnsupportedError, match="a mixture of experts cannot be calibrated"):
-        quantize(save(tmp_path / "a", "mixtral"), tmp_path / "out", calibration=list(range(96)) * 6)
-    with pytest.raises(halfbyte.UnsupportedError, match="stacked experts"):
-        quantize(save(tmp_path / "b", "granitemoe"), tmp_path / "out")
+def test_experts_that_see_no_token_are_still_rounded_well(tmp_path):
+    """One token, repeated, reaches three of Granite's five experts in the first block."""
+    source, errors = save(tmp_path / "dense", "granitemoe"), []
+    for options in ({"method": "rtn"}, {"calibration": [7] * 256 + list(range(64)), "context": 64}):
+        with pytest.warns(RuntimeWarning, match="stacked experts are written one by one"):
+            quantize(source, tmp_path / "out", group_size=32, device="cpu", force=True, **options)
+        loaded = halfbyte.load(tmp_path / "out", "cpu")
+        errors.append(error_against(model_of("granitemoe"), loaded, prompt_of("granitemoe")))
+    assert errors[1] < 1.2 * errors[0]
 
 
 def test_granite_is_calibrated_on_its_own_activations(tmp_path):
@@ -227,7 +231,7 @@ def test_granite_is_calibrated_on_its_own_activations(tmp_path):
     save_file(tensors, llama / "model.safetensors")
     ids, codes = np.random.default_rng(0).integers(0, 96, 512).tolist(), []
     for folder in (granite, llama):
-        quantize(folder, folder.with_suffix(".out"), "gptq", calibration=ids, context=64, device="cpu")
+        quantize(folder, folder.with_suffix(".out"), "gptq", method="gptq", calibration=ids, context=64, device="cpu")
         codes.append(
             load_file(folder.with_suffix(".out") / "model.safetensors")["model.layers.1.mlp.up_proj.qweight"]
         )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from functools import cache
 
 import numpy as np
@@ -331,26 +332,22 @@ def test_quantize_rounds_a_text_model(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_quantize_calibrates_windows_and_blocks_without_rope(tmp_path, method):
-    options = {"method": method, "bits": 8, "calibration": random_ids(600), "context": 150, "device": "cpu"}
-    quantize(write_family(tmp_path / "dense", "smollm3"), tmp_path / "out", **options)
-    found = load(tmp_path / "out", activations="float").logits(IDS)
-    assert 1e-4 < relative_error(found, expected_logits("smollm3")) < 3e-2
+@pytest.mark.filterwarnings("ignore:.*stacked experts are written one by one")
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"mistral", "qwen2", "phi4"}))
+def test_quantize_calibrates_every_family(tmp_path, family, device):
+    """On the tokens that it saw, a fit is far better than rounding, unless a step or a factor is wrong."""
+    dense, errors = write_family(tmp_path / "dense", family, wrapped=False), []
+    for options in ({"method": "rtn"}, {"calibration": IDS}):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*too few for GPTQ")
+            quantize(dense, tmp_path / "out", device=device, force=True, **options)
+        found = load(tmp_path / "out", activations="float").logits(IDS)
+        errors.append(relative_error(found, expected_logits(family)))
+    assert errors[1] < 0.6 * errors[0]
 
 
-@pytest.mark.parametrize(
-    ("family", "wrapped", "message"),
-    [
-        ("gemma3", True, "a multimodal checkpoint cannot be written"),
-        ("gpt_oss", False, "stacked experts"),
-        ("qwen3_5", False, "Gated DeltaNet cannot be calibrated; use the method rtn"),
-        ("gemma4", False, "norms after its branches cannot be calibrated"),
-        ("phi3", False, "fused projections cannot be calibrated"),
-    ],
-)
-def test_what_quantize_refuses(tmp_path, family, wrapped, message):
-    dense = write_family(tmp_path / "dense", family, wrapped)
-    with pytest.raises(halfbyte.UnsupportedError, match=message):
-        quantize(dense, tmp_path / "out", calibration=random_ids(600), device="cpu")
+def test_quantize_refuses_a_multimodal_folder(tmp_path):
+    dense = write_family(tmp_path / "dense", "gemma3")
+    with pytest.raises(halfbyte.UnsupportedError, match="a multimodal checkpoint cannot be written"):
+        quantize(dense, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [dense]

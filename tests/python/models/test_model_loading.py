@@ -118,7 +118,7 @@ def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
 def test_a_stored_head_counts_whatever_the_config_says(tmp_path):
     untied = load_with_config(tmp_path).logits([1, 2])
     np.testing.assert_array_equal(load_with_config(tmp_path, tie_word_embeddings=True).logits([1, 2]), untied)
-    quantize(tmp_path, tmp_path.with_name("own-head"))
+    quantize(tmp_path, tmp_path.with_name("own-head"), method="rtn")
     assert (
         json.loads((tmp_path.with_name("own-head") / "config.json").read_text())["tie_word_embeddings"]
         is False

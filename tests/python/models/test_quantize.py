@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -69,13 +70,79 @@ def matrices(folder):
 )
 def test_calibration_lowers_the_divergence(tmp_path, changes):
     source = write_outlier_model(tmp_path / "dense", **changes)
-    rounded = divergence(source, tmp_path / "out")
-    for options in ({"method": "awq"}, {"method": "gptq"}, {"method": "gptq", "act_order": True}):
+    rounded = divergence(source, tmp_path / "out", method="rtn")
+    for options in ({}, {"method": "awq"}, {"method": "gptq"}, {"method": "gptq", "act_order": True}):
         with pytest.warns(match="act-order") if "act_order" in options else nullcontext():
             assert divergence(source, tmp_path / "out", **options, **CALIBRATED) < 0.6 * rounded, options
 
 
-@pytest.mark.parametrize("method", ["rtn", "gptq", "awq"])
+def test_the_default_needs_no_text_and_is_the_best_method(dense, tmp_path):
+    found = divergence(dense, tmp_path / "out")
+    assert found < 0.9 * min(divergence(dense, tmp_path / "out", method=name) for name in ("gptq", "awq"))
+
+
+@pytest.mark.parametrize("options", [{"method": "rtn", "head": "int4"}, {"format": "fp8"}], ids=["int4", "fp8"])
+def test_the_report_is_that_of_the_written_files(dense, tmp_path, options):
+    report = quantize(dense, tmp_path, device="cpu", **options)
+    assert report.size_bytes == (tmp_path / "model.safetensors").stat().st_size
+    text = Path(halfbyte.quantization.__file__).with_name("report.txt").read_text("utf-8")
+    ids = load(dense).encode(text)
+    assert ids[0] == load(dense).encode("")[0]
+    middle = 1 + (len(ids) - 1) // 2
+    expected = perplexity(load(tmp_path), [*ids[:512], ids[0], *ids[middle : middle + 511]], load(dense))
+    assert report.tokens == expected.tokens
+    assert report.kl_divergence == pytest.approx(expected.kl_divergence, rel=1e-3)
+    assert report.top1_agreement == pytest.approx(expected.top1_agreement, abs=2e-3)
+
+
+@pytest.mark.parametrize(("head", "tied"), [("int8", True), ("int4", False)])
+def test_the_head_is_rounded_as_load_rounds_it(tmp_path, head, tied):
+    source = write_outlier_model(tmp_path / "dense", tie_word_embeddings=tied)
+    with pytest.warns(match="refuse a quantized embedding that is also the head") if tied else nullcontext():
+        quantize(source, tmp_path / "out", method="rtn", head=head, bits=8, group_size=64)
+    found = matrices(tmp_path / "out")
+    assert ("model.embed_tokens" in found, "lm_head" in found) == (tied, not tied)
+    rounded = halfbyte.load(source, "cpu", weights="int8", head=head, activations="float")
+    assert perplexity(load(tmp_path / "out"), PROMPT, rounded).kl_divergence < 1e-3
+
+
+def test_a_size_limit_is_kept_and_spent_where_it_matters(tmp_path):
+    config = tiny_config()
+    tensors = random_tensors(config)
+    for name in ("0.self_attn.o_proj", "0.mlp.down_proj", "1.self_attn.o_proj"):
+        tensors[f"model.layers.{name}.weight"] *= 0.05
+    write_model(tmp_path / "dense", config, tensors)
+    for limit in (320_000, 360_000):
+        report = quantize(tmp_path / "dense", tmp_path / "out", max_size=limit, force=True, **CALIBRATED)
+        assert limit - 12_000 < report.size_bytes <= limit
+    checkpoint = Checkpoint(tmp_path / "out")
+    wide = {module for module in matrices(tmp_path / "out") if checkpoint.describe(module).format.bits == 8}
+    loud = {f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")}
+    assert wide >= {"model.embed_tokens", "lm_head", *loud}
+    assert not [module for module in wide if ".0." in module]
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_fp8_is_the_nearest_e4m3_and_loads_in_transformers(tmp_path):
+    source = write_outlier_model(tmp_path / "dense", ml_dtypes.bfloat16, architectures=["LlamaForCausalLM"])
+    quantize(source, tmp_path / "out", "fp8")
+    module, written = "model.layers.1.mlp.up_proj", Checkpoint(tmp_path / "out")
+    weight = Checkpoint(source).tensor(f"{module}.weight").astype(np.float32)
+    scales = written.tensor(f"{module}.weight_scale").astype(np.float32)
+    np.testing.assert_allclose(scales[:, 0], np.abs(weight).max(1) / 448, rtol=2**-7)
+    codes = (weight / scales).astype(ml_dtypes.float8_e4m3fn)
+    assert written.tensor(f"{module}.weight").tobytes() == codes.tobytes()
+    assert written.describe(module).format.fp8_inputs
+
+    pytest.importorskip("compressed_tensors")
+    transformers = pytest.importorskip("transformers")
+    unpacked = transformers.CompressedTensorsConfig(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=unpacked)
+    found = model.get_submodule(module).weight.detach().float().numpy()
+    np.testing.assert_allclose(found, codes.astype(np.float32) * scales, rtol=2**-8)
+
+
+@pytest.mark.parametrize("method", ["rtn", "fitted", "gptq", "awq"])
 def test_eight_bits_keep_the_model(tmp_path, method):
     """Four more bits make the squared error 256 times smaller, unless a factor is folded wrongly."""
     source = write_outlier_model(tmp_path / "dense", attention_bias=True, mlp_bias=True)
@@ -87,7 +154,7 @@ def test_eight_bits_keep_the_model(tmp_path, method):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("method", ["fitted", "gptq", "awq"])
 def test_a_gpu_calibrates_as_well_as_the_cpu(tmp_path, device, method):
     source = write_outlier_model(
         tmp_path / "dense", num_hidden_layers=1, model_type="qwen3", attention_bias=True
@@ -113,7 +180,7 @@ def test_gptq_matches_the_published_algorithm(tmp_path):
     """Column by column in float64, with the inverse Hessian's Cholesky factor, on the same grids."""
     config = tiny_config(hidden_size=320, model_type="qwen3", attention_bias=True)
     tensors = write_model(tmp_path / "dense", config)
-    quantize(tmp_path / "dense", tmp_path / "out", "gptq", device="cpu", **CALIBRATED)
+    quantize(tmp_path / "dense", tmp_path / "out", "gptq", method="gptq", device="cpu", **CALIBRATED)
     module = "model.layers.1.self_attn.q_proj"
     x = second_block_inputs(tmp_path / "dense", tmp_path / "out")
     hessian = x.T @ x
@@ -131,7 +198,7 @@ def test_gptq_matches_the_published_algorithm(tmp_path):
     assert np.mean(matrices(tmp_path / "out")[module] == expected) > 0.99
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("method", ["fitted", "gptq", "awq"])
 def test_dead_channels_and_layers(tmp_path, method):
     config = tiny_config()
     tensors = random_tensors(config)
@@ -167,7 +234,7 @@ def test_the_folder_is_a_whole_model(dense, tmp_path, format, monkeypatch):
 
 def test_the_same_input_gives_the_same_bytes(dense, tmp_path):
     for name in "ab":
-        quantize(dense, tmp_path / name, **CALIBRATED)
+        quantize(dense, tmp_path / name, calibration_tokens=512, context=64)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
@@ -186,7 +253,7 @@ def test_a_zero_point_of_0_makes_gptq_v2(tmp_path):
     tensors = random_tensors(config)
     tensors["model.layers.1.mlp.down_proj.weight"][0] = np.linspace(0, 1, 192)
     write_model(tmp_path / "dense", config, tensors)
-    quantize(tmp_path / "dense", tmp_path / "awq", "awq")
+    quantize(tmp_path / "dense", tmp_path / "awq", "awq", method="rtn")
     with pytest.warns(RuntimeWarning, match="written as gptq_v2"):
         quantize(tmp_path / "awq", tmp_path / "gptq", "gptq")
     np.testing.assert_equal(matrices(tmp_path / "gptq"), matrices(tmp_path / "awq"))
@@ -214,8 +281,8 @@ def test_upstream_models_convert_exactly_or_not_at_all(fixtures, tmp_path, name,
 
 @pytest.mark.parametrize(
     "options",
-    [{"method": "awq", **CALIBRATED}, {"symmetric": True}, {"bits": 8, "group_size": -1}],
-    ids=["awq", "symmetric", "8"],
+    [CALIBRATED, {"symmetric": True, "method": "rtn"}, {"bits": 8, "group_size": -1}, {"max_size": "420kB", **CALIBRATED}],
+    ids=["fitted", "symmetric", "8", "mixed"],
 )
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_compressed_tensors_reads_the_same_weights(tmp_path, options):
@@ -232,11 +299,18 @@ def test_compressed_tensors_reads_the_same_weights(tmp_path, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "gguf"}, "format: expected awq, gptq or compressed-tensors"),
-        ({"method": "hqq"}, "method: expected rtn, gptq or awq"),
-        ({"method": "gptq"}, "calibration: the method gptq needs"),
-        ({"method": "rtn", **CALIBRATED}, "calibration: is for the methods gptq and awq"),
-        ({"act_order": True}, "act_order: is for the method gptq"),
+        ({"format": "gguf"}, "format: expected awq, gptq, compressed-tensors or fp8"),
+        ({"method": "hqq"}, "method: expected fitted, gptq, awq or rtn"),
+        ({"method": "rtn", **CALIBRATED}, "calibration: is for the calibrated methods"),
+        ({"act_order": True, "method": "awq"}, "act_order: is for the methods fitted and gptq"),
+        ({"head": "int3"}, "head: expected"),
+        ({"head": "int4", "format": "awq"}, "no quantized head"),
+        ({"format": "fp8", "bits": 8}, "bits: the format fp8 .* has no options"),
+        ({"max_size": "103"}, "max_size: expected a size such as 103MB"),
+        ({"max_size": "0.1 MiB"}, r"needs at least 0\.4 MB, found 0\.104858 MB"),
+        ({"max_size": "1GB", "bits": 8}, "bits: max_size chooses"),
+        ({"max_size": "1GB", "format": "gptq"}, "max_size: needs the format compressed-tensors"),
+        ({"max_size": "1GB", "method": "rtn"}, "max_size: needs a calibrated method"),
         ({"bits": 3}, "bits: expected 4 or 8"),
         ({"group_size": 128}, "of 128 and 192 and 256 inputs, such as 64; found 128"),
         ({"group_size": 0}, "group_size: expected -1"),
@@ -265,7 +339,7 @@ def test_too_little_text_earns_a_warning(dense, tmp_path):
         quantize(dense, tmp_path, calibration=random_ids(100))
 
 
-@pytest.mark.parametrize("options", [{}, CALIBRATED], ids=["rtn", "gptq"])
+@pytest.mark.parametrize("options", [{"method": "rtn"}, {}, CALIBRATED], ids=["rtn", "own text", "given text"])
 def test_a_nan_names_its_tensor_and_leaves_nothing(tmp_path, options):
     config = tiny_config()
     tensors = random_tensors(config)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 
@@ -40,9 +41,10 @@ def test_quantize_convert_and_score(run, monkeypatch):
     monkeypatch.setattr(terminal, "_LOG_SECONDS", 0)
     status, out, err = run("quantize dense -o awq --format awq --calibration text --device cpu")
     assert (status, out) == (0, "")
-    assert "awq, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
-    assert "Quantizing: 50%, about 0:00:0" in err
+    assert "fitted, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
+    assert re.search(r"Quantizing: 5\d%, about 0:00:\d\d left", err)
     assert "Wrote awq: " in err
+    assert re.search(r"on 1022 tokens of other text: KL divergence 0\.0\d+, .* at \d\d\.\d%", err)
     assert run("quantize awq -o packed")[0] == 0
 
     status, out, _ = run("perplexity packed text --against awq --activations float --device cpu --json")
@@ -55,7 +57,7 @@ def test_quantize_convert_and_score(run, monkeypatch):
 
 
 def test_only_force_replaces_and_never_the_source(run, tmp_path):
-    assert run("quantize dense -o out")[0] == 0
+    assert run("quantize dense -o out --method rtn")[0] == 0
     before = snapshot(tmp_path)
     for line, message in [("-o out --bits 8", "exists; --force"), ("-o dense --force", "replace the input")]:
         status, _, err = run(f"quantize dense {line}")
@@ -68,7 +70,7 @@ def test_only_force_replaces_and_never_the_source(run, tmp_path):
 
 def test_force_spares_shards_in_a_subfolder_of_the_source(run, tmp_path):
     (tmp_path / "outer").mkdir()
-    assert run("quantize dense -o outer/inner")[0] == 0
+    assert run("quantize dense -o outer/inner --method rtn")[0] == 0
     (tmp_path / "outer/config.json").write_bytes((tmp_path / "outer/inner/config.json").read_bytes())
     shards = dict.fromkeys(load_file(tmp_path / "outer/inner/model.safetensors"), "inner/model.safetensors")
     (tmp_path / "outer/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
@@ -78,7 +80,7 @@ def test_force_spares_shards_in_a_subfolder_of_the_source(run, tmp_path):
 
 
 def test_force_spares_the_calibration_text_and_a_dense_model(run, tmp_path):
-    assert run("quantize dense -o out")[0] == 0
+    assert run("quantize dense -o out --method rtn")[0] == 0
     os.link("text", "out/vocab.txt")
     write_model(tmp_path / "other", tiny_config())
     before = snapshot(tmp_path)
@@ -96,7 +98,7 @@ def test_every_side_file_is_carried_over_and_replaced_again(run, tmp_path, forma
     for name in carried | left:
         (tmp_path / "dense" / name).write_text(name)
     for _ in range(2):
-        assert run(f"quantize dense -o out --force --format {format}")[0] == 0
+        assert run(f"quantize dense -o out --force --method rtn --format {format}")[0] == 0
     assert all((tmp_path / "out" / name).read_text() == name for name in carried)
     assert not any((tmp_path / "out" / name).exists() for name in left)
 
@@ -104,7 +106,7 @@ def test_every_side_file_is_carried_over_and_replaced_again(run, tmp_path, forma
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_within_a_block_leaves_the_old_output(run, tmp_path, monkeypatch, number):
-    assert run("quantize dense -o out")[0] == 0
+    assert run("quantize dense -o out --method rtn")[0] == 0
     before = snapshot(tmp_path)
 
     def interrupt(done, total):
@@ -120,7 +122,7 @@ def test_a_write_that_fails_leaves_nothing(run, tmp_path):
     before, limits = snapshot(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        status, _, err = run("quantize dense -o out")
+        status, _, err = run("quantize dense -o out --method rtn")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1

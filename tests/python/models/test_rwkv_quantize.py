@@ -12,7 +12,7 @@ import halfbyte
 from halfbyte._cli import main
 from halfbyte._models.families import open_source
 from halfbyte._models.options import model_options
-from halfbyte.quantization import quantize
+from halfbyte.quantization import perplexity, quantize
 
 TENSORS = random_tensors(inner=256)
 TOKENS = list(range(3, 19))
@@ -26,7 +26,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_folder_is_the_model_that_loading_rounds_and_takes_its_states(path, tmp_path, bits):
     write_vocabulary(tmp_path)
-    assert main(["quantize", str(path), "-o", str(tmp_path / "out"), "--bits", str(bits)]) == 0
+    assert main(["quantize", str(path), "-o", str(tmp_path / "out"), "--bits", str(bits), "--method", "rtn"]) == 0
     saved, rounded = halfbyte.load(tmp_path / "out", "cpu"), halfbyte.load(path, "cpu", weights=f"int{bits}")
     state = rounded.prefill("abcd")
     assert np.array_equal(saved.logits(TOKENS, state), rounded.logits(TOKENS, state))
@@ -43,7 +43,7 @@ def test_every_format_runs_the_weights_that_it_stores(tmp_path, device, format, 
     path = write_pth(
         tmp_path / "model.pth", TENSORS | {f"blocks.{i}.att.time_state": wkv[i] for i in range(2)}
     )
-    quantize(path, tmp_path / "out", format, group_size=group_size)
+    quantize(path, tmp_path / "out", format, method="rtn", group_size=group_size)
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     stored = load_file(tmp_path / "out/model.safetensors")
     tensors = dict(TENSORS)
@@ -61,9 +61,29 @@ def test_every_format_runs_the_weights_that_it_stores(tmp_path, device, format, 
     assert relative_error(model.logits(TOKENS), reference(tensors, TOKENS, wkv)[0]) < tolerance
 
 
+def test_calibration_lowers_the_divergence_and_keeps_the_states(path, tmp_path, device):
+    dense = halfbyte.load(path, "cpu")
+    text = dense.generate([5], 200, 1.0, seed=99, ignore_eos=True)
+
+    def divergence(**options):
+        report = quantize(path, tmp_path / "out", device=device, force=True, **options)
+        model = halfbyte.load(tmp_path / "out", "cpu", activations="float")
+        model.logits(TOKENS, dense.prefill(TOKENS))
+        return perplexity(model, text, dense).kl_divergence, report.size_bytes
+
+    (rounded, size), few = divergence(method="rtn"), {"calibration_tokens": 2048, "context": 64}
+    fitted, _ = divergence(**few)
+    assert fitted < 0.8 * rounded
+    larger, larger_size = divergence(max_size=size + 40_000, **few)
+    assert larger < 0.8 * fitted
+    assert size < larger_size <= size + 40_000
+    for method in ("gptq", "awq"):
+        assert divergence(method=method, bits=8, calibration=text * 2)[0] < rounded / 50
+
+
 def test_what_is_not_quantized_is_as_flas_converter_writes_it(fixtures, tmp_path):
     folder = fixtures / "rwkv7/random"
-    quantize(folder / "model.pth", tmp_path / "out")
+    quantize(folder / "model.pth", tmp_path / "out", method="rtn")
     ours, theirs = (load_file(place / "model.safetensors") for place in (tmp_path / "out", folder / "fla"))
     assert len(theirs.keys() - ours.keys()) == 3 * 6
     for name in theirs.keys() & ours.keys():
@@ -80,7 +100,7 @@ def test_a_single_file_takes_its_vocabulary_and_licence_along(path, tmp_path):
     for name in ("LICENSE", "merges.txt"):
         (tmp_path / name).touch()
     for _ in range(2):
-        quantize(path, tmp_path / "out", force=True)
+        quantize(path, tmp_path / "out", method="rtn", force=True)
     names = {file.name for file in (tmp_path / "out").iterdir()}
     assert names == {"config.json", "model.safetensors", "LICENSE", vocabulary.name}
 
@@ -91,8 +111,8 @@ def test_a_single_file_takes_its_vocabulary_and_licence_along(path, tmp_path):
 
 
 def test_a_refusal_leaves_nothing(path, tmp_path):
-    with pytest.raises(halfbyte.UnsupportedError, match="rtn only"):
-        quantize(path, tmp_path / "out", calibration="Some text.")
+    with pytest.raises(halfbyte.UnsupportedError, match="no act-order"):
+        quantize(path, tmp_path / "out", act_order=True)
     write_pth(path, TENSORS | {"blocks.1.ffn.value.weight": np.full((128, 256), np.inf, np.float32)})
     with pytest.raises(halfbyte.CheckpointError, match=r"blocks\.1\.ffn\.value\.weight: expected finite"):
         quantize(path, tmp_path / "out")

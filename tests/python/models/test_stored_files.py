@@ -31,7 +31,7 @@ def test_force_replaces_them(fixtures, tmp_path):
         output.mkdir()
         for file in config.parent.iterdir():
             shutil.copyfile(file, output / file.name)
-        quantize(source, output, "awq", force=True)
+        quantize(source, output, "awq", method="rtn", force=True)
         assert (
             json.loads((output / "config.json").read_text())["quantization_config"]["quant_method"] == "awq"
         )
