@@ -116,11 +116,12 @@ void bind_methods(nb::module_& module) {
   nb::class_<Calibrator>(module, "Calibrator")
       .def(
           "__init__",
-          [](Calibrator* self, const models::AnyConfig& config, Device device, models::CalibratedMethod method,
-             bool act_order, const std::map<std::string, GridRule>& rules, const Tokens& tokens,
-             std::int64_t length, const Reader& read) {
+          [](Calibrator* self, const models::AnyConfig& config, Device device,
+             models::CalibratedMethod method, bool act_order, const std::map<std::string, GridRule>& rules,
+             const Tokens& tokens, std::int64_t length, const Reader& read) {
             const ReleasedGil released;
-            new (self) Calibrator(config, device, {method, act_order, rules}, tokens, length, weight_reader(read));
+            new (self)
+                Calibrator(config, device, {method, act_order, rules}, tokens, length, weight_reader(read));
           },
           "config"_a, "device"_a, "method"_a, "act_order"_a, "rules"_a, "tokens"_a, "length"_a, "read"_a)
       .def("quantize_next_block", quantize_next_block, "read"_a, "progress"_a);
@@ -130,8 +131,8 @@ void bind_blockwise(nb::module_& module) {
   nb::class_<Blockwise>(module, "Blockwise")
       .def(
           "__init__",
-          [](Blockwise* self, const models::AnyConfig& config, Device device,
-             const Tokens& tokens, std::int64_t length, const Reader& read) {
+          [](Blockwise* self, const models::AnyConfig& config, Device device, const Tokens& tokens,
+             std::int64_t length, const Reader& read) {
             const ReleasedGil released;
             new (self) Blockwise(config, device, tokens, length, weight_reader(read));
           },

@@ -14,6 +14,7 @@ _WRITTEN_METHODS = ("awq", "gptq", "compressed-tensors")
 
 _USUAL_SIDE_FILE = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|generation_config)\.json"
+    r"|((video_)?preprocessor|processor)_config\.json"
     r"|(tokenizer|tiktoken|spiece)\.model(\.v\w+)?|(merges|vocab|rwkv_vocab_v\d+)\.txt"
     rf"|chat_template\.(jinja|json)|{_TEMPLATE_FOLDER}/[^/]+\.jinja|(LICEN[CS]E|NOTICE|USE_POLICY)(\.txt|\.md)?"
 )
@@ -32,7 +33,7 @@ def is_licence(name: str) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    """Whether it belongs to the tokenizer, the chat templates, the settings for generation or the licence.
+    """Whether it belongs to the tokenizer or processor, a chat template, the generation settings or the licence.
 
     `name` is a path within the folder.
     """

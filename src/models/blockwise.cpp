@@ -34,8 +34,9 @@ class SequenceStep {
     for (const cache::PageKind kind : cache::kPageKinds) {
       if (!info.cache.has(kind)) continue;
       const std::int64_t pages = kind == cache::kState ? 1 : info.cache.pages_for(length);
-      step.pools[kind] = {
-          allocate(pages * info.cache.bytes[kind]), pages, {counting.data, DType::int32, {1, pages}, device_}};
+      step.pools[kind] = {allocate(pages * info.cache.bytes[kind]),
+                          pages,
+                          {counting.data, DType::int32, {1, pages}, device_}};
     }
     if (logits) {
       step.logits = {allocate(length * info.vocabulary_size * sizeof(float)),
@@ -56,7 +57,9 @@ class SequenceStep {
     memory_.push_back(array.memory);
     return array.view;
   }
-  void* allocate(std::size_t bytes) { return memory_.emplace_back(Runtime::of(device_).allocate(bytes)).get(); }
+  void* allocate(std::size_t bytes) {
+    return memory_.emplace_back(Runtime::of(device_).allocate(bytes)).get();
+  }
 
   Device device_;
   StepPlan plan_;
@@ -93,13 +96,17 @@ void run_part(const Network& part, const PartCall& call) {
 Buffers clone(const Buffers& buffers) {
   Buffers copies;
   for (const DeviceArray& buffer : buffers)
-    copies.push_back(buffer.view ? quantize::copied({.from = buffer.view}, buffer.view.dtype) : DeviceArray());
+    copies.push_back(buffer.view ? quantize::copied({.from = buffer.view}, buffer.view.dtype)
+                                 : DeviceArray());
   return copies;
 }
 
 Blockwise::Blockwise(AnyConfig config, Device device, std::span<const std::int32_t> tokens,
                      std::int64_t length, const WeightReader& weights)
-    : config_(std::move(config)), options_{.device = device, .dtype = quantize::working_dtype(device), .activations = Activations::floating}, length_(length) {
+    : config_(std::move(config)),
+      options_{
+          .device = device, .dtype = quantize::working_dtype(device), .activations = Activations::floating},
+      length_(length) {
   const std::int64_t rows = std::ssize(tokens);
   if (length < 1 || rows == 0 || rows % length != 0)
     fail("tokens: expected whole sequences of ", length, ", found ", rows, " tokens");
@@ -109,8 +116,8 @@ Blockwise::Blockwise(AnyConfig config, Device device, std::span<const std::int32
   const std::int64_t width = std::visit([](const auto& own) { return own.hidden_size; }, config_);
   if (std::holds_alternative<RwkvConfig>(config_)) {
     buffers_.push_back({{rows, width}, DType::float32, device});
-    buffers_.push_back(quantize::copied({.from = quantize::zeros(rows, width, device).view},
-                                        activation_dtype(options_)));
+    buffers_.push_back(
+        quantize::copied({.from = quantize::zeros(rows, width, device).view}, activation_dtype(options_)));
   } else {
     buffers_.push_back({{rows, width}, activation_dtype(options_), device});
   }

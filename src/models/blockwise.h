@@ -1,5 +1,5 @@
-// Takes a fixed set of tokens through a model that is loaded a part at a time. The parts are networks like any
-// other, so calibrating and scoring use the forward pass that `load` runs, in the memory of one block.
+// Takes a fixed set of tokens through a model that is loaded a part at a time. The parts are networks like
+// any other, so calibrating and scoring use the forward pass that `load` runs, in the memory of one block.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@ namespace halfbyte::models {
 
 using AnyConfig = std::variant<DecoderConfig, RwkvConfig>;
 
-/// As `Step::buffers`, with a row for each token of all sequences. Both families have their hidden rows first.
+/// As `Step::buffers`, with a row for each token of all sequences. Both families have their hidden rows
+/// first.
 using Buffers = std::vector<quantize::DeviceArray>;
 
 /// What a part runs on. Every sequence starts afresh, and all but the last have `length` tokens.
@@ -32,12 +33,13 @@ void run_part(const Network& part, const PartCall& call);
 
 Buffers clone(const Buffers& buffers);
 
-/// The tokens' activations between two blocks. They have the device's `working_dtype`, and are never quantized.
+/// The tokens' activations between two blocks. They have the device's `working_dtype`, and are never
+/// quantized.
 class Blockwise {
  public:
   /// Runs the embedding. `tokens` are whole sequences of `length`.
-  Blockwise(AnyConfig config, Device device, std::span<const std::int32_t> tokens,
-            std::int64_t length, const WeightReader& weights);
+  Blockwise(AnyConfig config, Device device, std::span<const std::int32_t> tokens, std::int64_t length,
+            const WeightReader& weights);
 
   void run_next_block(const WeightReader& weights, const quantize::Poll& poll = {});
 

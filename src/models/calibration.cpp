@@ -24,8 +24,8 @@ std::vector<std::int32_t> identity(std::int64_t size) {
 }
 
 bool is_finite(const DeviceArray& matrix) {
-  return !matrix.view ||
-         std::ranges::all_of(quantize::diagonal(matrix.view), [](float value) { return std::isfinite(value); });
+  return !matrix.view || std::ranges::all_of(quantize::diagonal(matrix.view),
+                                             [](float value) { return std::isfinite(value); });
 }
 
 }  // namespace
@@ -94,8 +94,10 @@ std::vector<float> BlockQuantizer::quantize(std::span<const Projection> parts,
     matrix = quantize::round_with_factors(weight, inputs, factors, rule, poll_);
   } else {
     const quantize::Gptq gptq(moments.inputs.view, poll_);
-    const FloatMatrix weight = fits() ? gptq.fit(stored.view, moments) : quantize::to_host({.from = stored.view});
-    if (divides) divide(quantize::balance_factors(weight, gptq.importance(), producer.sources, rule.group_size));
+    const FloatMatrix weight =
+        fits() ? gptq.fit(stored.view, moments) : quantize::to_host({.from = stored.view});
+    if (divides)
+      divide(quantize::balance_factors(weight, gptq.importance(), producer.sources, rule.group_size));
     matrix = gptq.quantize(weight, factors, rule, calibration_.act_order);
   }
 
@@ -136,7 +138,8 @@ Producer BlockQuantizer::rows_producer(const Projection& part, std::int64_t firs
                            [&](float factor) { return std::pow(factor, 1 / power); });
     quantize::divide_rows(block_.matrices.at(part.name), divisors, calibration_.rules.at(part.name));
     if (!part.has_bias) return;
-    std::vector<float>& bias = block_.vectors[part.name + ".bias"] = floats(part.name + ".bias", part.out_features);
+    std::vector<float>& bias = block_.vectors[part.name + ".bias"] =
+        floats(part.name + ".bias", part.out_features);
     std::ranges::transform(bias, divisors, bias.begin(), std::divides());
   };
   return {identity(count), divide};
@@ -144,8 +147,7 @@ Producer BlockQuantizer::rows_producer(const Projection& part, std::int64_t firs
 
 Calibrator::Calibrator(const AnyConfig& config, Device device, Calibration calibration,
                        std::span<const std::int32_t> tokens, std::int64_t length, const WeightReader& weights)
-    : calibration_(std::move(calibration)),
-      quantized_(config, device, tokens, length, weights) {
+    : calibration_(std::move(calibration)), quantized_(config, device, tokens, length, weights) {
   if (calibration_.method == CalibratedMethod::fitted) dense_ = clone(quantized_.buffers());
 }
 

@@ -98,7 +98,8 @@ void append_integers(std::vector<std::int32_t>& integers, const std::vector<T>& 
 
 class Decoder final : public Network {
  public:
-  Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source, const DecoderPart& part)
+  Decoder(const DecoderConfig& config, const ModelOptions& options, LayerSource& source,
+          const DecoderPart& part)
       : dtype_(activation_dtype(options)),
         cache_bits_(cache_bits(options)),
         batch_invariant_(options.batch_invariant),
@@ -133,8 +134,9 @@ class Decoder final : public Network {
   const NetworkInfo& info() const override { return info_; }
 
   std::size_t scratch_bytes(const StepSize& size) const override {
-    std::size_t workspace = std::max(
-        Arena::kAlignmentBytes, head_ ? head_->workspace_bytes(size.logit_rows, {.norm_weight = final_norm_}) : 0);
+    std::size_t workspace =
+        std::max(Arena::kAlignmentBytes,
+                 head_ ? head_->workspace_bytes(size.logit_rows, {.norm_weight = final_norm_}) : 0);
     for (const auto& step : steps_) {
       workspace = std::max(workspace,
                            std::visit([&](const auto& kind) { return workspace_bytes(kind, size); }, step));

@@ -1,5 +1,5 @@
-// Calibrates a decoder's block. Each step is loaded and run by the decoder itself, once its matrices have been
-// quantized for the inputs that the steps before it have left.
+// Calibrates a decoder's block. Each step is loaded and run by the decoder itself, once its matrices have
+// been quantized for the inputs that the steps before it have left.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -136,7 +136,8 @@ class StepPass {
       buffers[step.y] = {{x.shape[0], step.y_columns()}, x.dtype, device()};
     }
     const DecoderPart part{.steps = {step}};
-    run_part(*load_decoder(config_, tokens_.options, weights, &part), {buffers, tokens_.length, block_.poll()});
+    run_part(*load_decoder(config_, tokens_.options, weights, &part),
+             {buffers, tokens_.length, block_.poll()});
   }
 
   template <class Kind>
@@ -175,18 +176,21 @@ class StepPass {
     run(GemmStep{.group = step.router, .x = kHidden, .y = kSide}, buffers, block_.dense());
     quantize::FloatMatrix logits = quantize::to_host({.from = buffers[kSide].view});
     if (!logits.is_finite())
-      fail<CheckpointError>(step.router.parts[0].name, ": expected finite inputs, found an infinity or a NaN");
+      fail<CheckpointError>(step.router.parts[0].name,
+                            ": expected finite inputs, found an infinity or a NaN");
     return logits;
   }
 
-  /// As a plain MLP on its own tokens. The dense expert gets the same tokens, whatever its router would choose.
+  /// As a plain MLP on its own tokens. The dense expert gets the same tokens, whatever its router would
+  /// choose.
   void quantize_expert(std::span<const ProjectionGroup> groups, const Gating& gating, const DeviceArray& x,
                        const DeviceArray& dense_x, const std::vector<float>& weights) const {
     Buffers quantized{x};
     Buffers dense{dense_x};
     StepPass pass(config_, block_, {quantized, dense, tokens_.length, tokens_.options});
     pass.quantize({.group = groups[0], .x = kHidden, .y = kInner, .gating = gating}, weights);
-    block_.quantize(groups[1].parts, {.x = quantized[kInner].view, .dense_x = pass.dense(kInner).view, .weights = weights},
+    block_.quantize(groups[1].parts,
+                    {.x = quantized[kInner].view, .dense_x = pass.dense(kInner).view, .weights = weights},
                     pass.producers_[kInner]);
   }
 
@@ -206,7 +210,8 @@ class StepPass {
       }
       run(step, tokens_.dense, block_.dense());
       // Only norms read these two.
-      if (step.y == kHidden || step.y == kBranch) sample.weights = quantize::relative_weights(dense(step.y).view);
+      if (step.y == kHidden || step.y == kBranch)
+        sample.weights = quantize::relative_weights(dense(step.y).view);
     }
 
     Producer producer = producers_[step.x];
@@ -223,9 +228,9 @@ class StepPass {
     // The inner rows are linear in the up projection, which comes last, unless that is clamped or shifted.
     last_part_ = step.group.parts.back();
     const bool linear = step.group.interleaved && std::isinf(step.gating.limit) && step.gating.shift == 0;
-    producers_[step.y] =
-        linear ? block_.rows_producer(last_part_, last_part_.out_features - step.y_columns(), step.y_columns())
-               : Producer{};
+    producers_[step.y] = linear ? block_.rows_producer(last_part_, last_part_.out_features - step.y_columns(),
+                                                       step.y_columns())
+                                : Producer{};
   }
 
   const DecoderConfig& config_;
@@ -238,7 +243,8 @@ class StepPass {
 
 }  // namespace
 
-void quantize_block(const DecoderConfig& config, int layer, BlockQuantizer& block, const BlockTokens& tokens) {
+void quantize_block(const DecoderConfig& config, int layer, BlockQuantizer& block,
+                    const BlockTokens& tokens) {
   StepPass pass(config, block, tokens);
   for (const BlockStep& step : block_steps(config, layer)) std::visit(pass, step);
   tokens.quantized.resize(1);

@@ -108,7 +108,8 @@ std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options) {
   return arena.used_bytes();
 }
 
-Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights, const RwkvPart* part)
+Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights,
+           const RwkvPart* part)
     : config_(config),
       weights_(load_rwkv_weights(config, options, weights, part)),
       dtype_(activation_dtype(options)),
@@ -189,8 +190,13 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
   pass.first_slot = lay_out_slot(config_, state_dtype_, slots);
   pass.slots = step.pools[cache::kState].pages;
 
-  const std::array<TensorView*, kBuffers> buffers{&pass.x,        &pass.first_value, pass.mixed.data(), &pass.mixed[1],
-                           &pass.mixed[kFirstBranchMix + kValue], &pass.heads, &pass.hidden};
+  const std::array<TensorView*, kBuffers> buffers{&pass.x,
+                                                  &pass.first_value,
+                                                  pass.mixed.data(),
+                                                  &pass.mixed[1],
+                                                  &pass.mixed[kFirstBranchMix + kValue],
+                                                  &pass.heads,
+                                                  &pass.hidden};
   for (std::size_t i = 0; i < step.buffers.size(); ++i) {
     if (step.buffers[i]) *buffers[i] = step.buffers[i];
   }

@@ -21,7 +21,16 @@ class Rwkv final : public RecurrentNetwork {
   using Observer = std::function<void(const TensorView& hidden)>;
 
   /// The order of `Step::buffers`. Both mixes write `kInput`, and the first layer's time mix `kFirstValue`.
-  enum Buffer : std::uint8_t { kResidual, kFirstValue, kInput, kKeyInput, kValueInput, kHeads, kInner, kBuffers };
+  enum Buffer : std::uint8_t {
+    kResidual,
+    kFirstValue,
+    kInput,
+    kKeyInput,
+    kValueInput,
+    kHeads,
+    kInner,
+    kBuffers
+  };
 
   Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightReader& weights,
        const RwkvPart* part = nullptr);

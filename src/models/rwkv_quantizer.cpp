@@ -1,5 +1,5 @@
-// Calibrates a block of RWKV-7. A mix is run by the network itself, and run again whenever some of its matrices
-// have been quantized, to find the inputs of the next.
+// Calibrates a block of RWKV-7. A mix is run by the network itself, and run again whenever some of its
+// matrices have been quantized, to find the inputs of the next.
 //
 // Only the channel mix's value takes AWQ's factors. The norms' outputs are part of a state, and a quantized
 // copy takes the states of its source.
@@ -14,8 +14,8 @@ namespace {
 class MixPass {
  public:
   /// `inputs` are the buffers that the mix's matrices read.
-  MixPass(const RwkvConfig& config, const RwkvPart& part, std::vector<Rwkv::Buffer> inputs, BlockQuantizer& block,
-          const BlockTokens& tokens)
+  MixPass(const RwkvConfig& config, const RwkvPart& part, std::vector<Rwkv::Buffer> inputs,
+          BlockQuantizer& block, const BlockTokens& tokens)
       : config_(config), part_(part), inputs_(std::move(inputs)), block_(block), tokens_(tokens) {
     if (block.fits()) dense_ = run(tokens.dense, block.dense());
     run_again();
@@ -68,7 +68,8 @@ class MixPass {
   Buffers quantized_, dense_;  ///< After the mix.
 };
 
-void quantize_time_mix(const RwkvConfig& config, int layer, BlockQuantizer& block, const BlockTokens& tokens) {
+void quantize_time_mix(const RwkvConfig& config, int layer, BlockQuantizer& block,
+                       const BlockTokens& tokens) {
   const auto matrix = [&](const char* name) {
     return Projection{concat("blocks.", layer, ".att.", name), config.hidden_size, config.hidden_size};
   };
@@ -82,13 +83,16 @@ void quantize_time_mix(const RwkvConfig& config, int layer, BlockQuantizer& bloc
   pass.finish();
 }
 
-void quantize_channel_mix(const RwkvConfig& config, int layer, BlockQuantizer& block, const BlockTokens& tokens) {
+void quantize_channel_mix(const RwkvConfig& config, int layer, BlockQuantizer& block,
+                          const BlockTokens& tokens) {
   const Projection key{concat("blocks.", layer, ".ffn.key"), config.intermediate_size, config.hidden_size};
-  const Projection value{concat("blocks.", layer, ".ffn.value"), config.hidden_size, config.intermediate_size};
+  const Projection value{concat("blocks.", layer, ".ffn.value"), config.hidden_size,
+                         config.intermediate_size};
   MixPass pass(config, {.layer = layer, .channel_mix = true}, {Rwkv::kInput, Rwkv::kInner}, block, tokens);
   pass.quantize(key, Rwkv::kInput, /*residual=*/false);
   pass.run_again();
-  pass.quantize(value, Rwkv::kInner, /*residual=*/true, block.rows_producer(key, 0, key.out_features, /*power=*/2));
+  pass.quantize(value, Rwkv::kInner, /*residual=*/true,
+                block.rows_producer(key, 0, key.out_features, /*power=*/2));
   pass.finish();
 }
 

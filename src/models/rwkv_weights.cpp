@@ -255,7 +255,8 @@ RwkvWeights load_rwkv_weights(const RwkvConfig& config, const ModelOptions& opti
   if (!reader) fail("weights: expected a function, found none");
   validate(config, options);
   constexpr RwkvPart kWhole{.embedding = true, .time_mix = true, .channel_mix = true, .head = true};
-  return Loader(config, options, reader).load(part != nullptr ? *part : kWhole, part != nullptr ? 1 : config.layers);
+  return Loader(config, options, reader)
+      .load(part != nullptr ? *part : kWhole, part != nullptr ? 1 : config.layers);
 }
 
 }  // namespace halfbyte::models

@@ -32,7 +32,8 @@ std::vector<float> log_sizes(std::span<const float> squares, std::span<const std
 std::vector<float> column_squares(const FloatMatrix& weight) {
   std::vector<float> squares(weight.columns());
   for (std::int64_t n = 0; n < weight.rows(); ++n)
-    std::ranges::transform(squares, weight[n], squares.begin(), [](float sum, float w) { return sum + w * w; });
+    std::ranges::transform(squares, weight[n], squares.begin(),
+                           [](float sum, float w) { return sum + w * w; });
   return squares;
 }
 

@@ -30,18 +30,21 @@ DeviceArray copied(MatrixCopyCall call, DType dtype) {
 }
 
 DeviceArray to_device(const TensorView& tensor, Device device) {
-  DeviceArray array = tensor.rank == 1 ? DeviceArray({tensor.shape[0]}, tensor.dtype, device)
-                                       : DeviceArray({tensor.shape[0], tensor.shape[1]}, tensor.dtype, device);
+  DeviceArray array = tensor.rank == 1
+                          ? DeviceArray({tensor.shape[0]}, tensor.dtype, device)
+                          : DeviceArray({tensor.shape[0], tensor.shape[1]}, tensor.dtype, device);
   array.upload(tensor);
   return array;
 }
 
 DeviceArray to_device(std::span<const float> values, Device device) {
-  return values.empty() ? DeviceArray() : to_device({values.data(), DType::float32, {std::ssize(values)}}, device);
+  return values.empty() ? DeviceArray()
+                        : to_device({values.data(), DType::float32, {std::ssize(values)}}, device);
 }
 
 DeviceArray to_device(std::span<const std::int32_t> values, Device device) {
-  return values.empty() ? DeviceArray() : to_device({values.data(), DType::int32, {std::ssize(values)}}, device);
+  return values.empty() ? DeviceArray()
+                        : to_device({values.data(), DType::int32, {std::ssize(values)}}, device);
 }
 
 FloatMatrix to_host(const MatrixCopyCall& call) {

@@ -88,7 +88,8 @@ bool Gptq::factorize(const TensorView& moments, float damping) {
 
     const TensorView right = rows.slice(1, end, size - end);
     substitute({.triangle = transposed(corner), .x = right});
-    add_product({transposed(right), right, factor_.view.slice(0, end, size - end).slice(1, end, size - end), -1,
+    add_product({transposed(right), right, factor_.view.slice(0, end, size - end).slice(1, end, size - end),
+                 -1,
                  /*upper=*/true});
     if (poll_) poll_();
   }
@@ -142,8 +143,8 @@ FloatMatrix Gptq::fit(const TensorView& weight, const Moments& moments) const {
   return to_host({.from = transposed(dense.view), .minus = transposed(change.view)});
 }
 
-QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, std::span<const float> factors, const GridRule& rule,
-                               bool act_order) const {
+QuantizedMatrix Gptq::quantize(const FloatMatrix& weight, std::span<const float> factors,
+                               const GridRule& rule, bool act_order) const {
   const std::int64_t size = std::ssize(inputs_);
   const std::int64_t rows = weight.rows();
   check_shape("weight", weight.view(), {kAnySize, size});

@@ -59,12 +59,13 @@ QuantizedMatrix round_to_nearest(const TensorView& weight, int bits) {
 }
 
 QuantizedMatrix round_to_nearest(const TensorView& weight, const GridRule& rule) {
-  return round_rows(weight, rule, [&](QuantizedMatrix& matrix, std::int64_t row, std::span<const float> values) {
-    for (std::int64_t group = 0; group < matrix.groups(); ++group) {
-      const std::span<const float> weights = group_of(values, group, matrix);
-      round_group(matrix, row, group, choose_grid(weights, nullptr, rule), weights);
-    }
-  });
+  return round_rows(weight, rule,
+                    [&](QuantizedMatrix& matrix, std::int64_t row, std::span<const float> values) {
+                      for (std::int64_t group = 0; group < matrix.groups(); ++group) {
+                        const std::span<const float> weights = group_of(values, group, matrix);
+                        round_group(matrix, row, group, choose_grid(weights, nullptr, rule), weights);
+                      }
+                    });
 }
 
 QuantizedMatrix round_to_fp8(const TensorView& weight, bool bfloat16_scales) {

@@ -8,7 +8,13 @@ from halfbyte._cli import terminal
 from halfbyte._cli.signals import unwinding_on_signals
 from halfbyte._formats.writers import WRITERS
 from halfbyte.quantization._quantize import prepare
-from halfbyte.quantization._recipe import CALIBRATION_CONTEXT, METHODS, MOST_CALIBRATION_TOKENS, TOKENS_PER_INPUT, Choices
+from halfbyte.quantization._recipe import (
+    CALIBRATION_CONTEXT,
+    METHODS,
+    MOST_CALIBRATION_TOKENS,
+    TOKENS_PER_INPUT,
+    Choices,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +44,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--act-order", action="store_true", default=None, help="GPTQ groups inputs of similar size")
 
     add = parser.add_argument_group("calibrating").add_argument
-    add("--calibration", type=Path, metavar="FILE", help="text like that which the model will see (default: its own)")
     add(
-        "--calibration-tokens", type=int, metavar="N", help=f"the most to use (default: {TOKENS_PER_INPUT} for each input of a layer, up to {MOST_CALIBRATION_TOKENS})"
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="text like that which the model will see (default: its own)",
+    )
+    add(
+        "--calibration-tokens",
+        type=int,
+        metavar="N",
+        help=f"the most to use (default: {TOKENS_PER_INPUT} for each input of a layer, up to {MOST_CALIBRATION_TOKENS})",
     )
     add("--context", type=int, metavar="N", help=f"tokens in a sequence (default: {CALIBRATION_CONTEXT})")
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")

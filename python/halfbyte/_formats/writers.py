@@ -4,7 +4,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -36,7 +36,7 @@ class Writer(ABC):
     """For one model. Making it refuses what the format cannot hold, as far as `formats` can tell.
 
     `formats` has every linear layer by its module's name, the dense ones too, and any quantized embedding.
-    `dtype` is the model's.
+    `dtype` is the model's. `others` names the parts that are kept beside the text model, such as "visual".
     """
 
     packing: ClassVar[_core.WrittenPacking]
@@ -44,13 +44,16 @@ class Writer(ABC):
     side_file: ClassVar[str | None] = None
     """Where some readers look for the config instead."""
 
-    def __init__(self, formats: Formats, dtype: _core.DType) -> None:
+    def __init__(self, formats: Formats, dtype: _core.DType, others: Sequence[str] = ()) -> None:
+        if others and self.packing != _core.WrittenPacking.compressed_tensors:
+            raise UnsupportedError("a multimodal checkpoint can be written only as compressed-tensors or fp8")
         quantized = {module: stored for module, stored in formats.items() if not stored.dense}
         for module, stored in quantized.items():
             with naming(module):
                 self._check_layer(module, stored)
         self._dtype = dtype
         self._dense = [module for module in formats if module not in quantized and module != _HEAD]
+        self._dense += [rf"re:(.*\.)?{part}\..*" for part in others]
         self._schemes = _schemes(quantized)
         self._usual = Counter(self._schemes.values()).most_common(1)[0][0]
 
@@ -78,8 +81,8 @@ class Writer(ABC):
 class AwqWriter(Writer):
     packing = _core.WrittenPacking.awq_gemm
 
-    def __init__(self, formats: Formats, dtype: _core.DType) -> None:
-        super().__init__(formats, dtype)
+    def __init__(self, formats: Formats, dtype: _core.DType, others: Sequence[str] = ()) -> None:
+        super().__init__(formats, dtype, others)
         for module, scheme in self._schemes.items():
             if scheme.group_size != self._usual.group_size:
                 raise UnsupportedError(
@@ -165,6 +168,11 @@ class CompressedWriter(Writer):
     def _caveat(self) -> str | None:
         if any(scheme.act_order for scheme in self._schemes.values()):
             return "recent releases of Transformers and vLLM refuse act-order groups in this format"
+        experts = {scheme for module, scheme in self._schemes.items() if ".experts." in module}
+        if not all(scheme.symmetric for scheme in experts):
+            return "Transformers refuses experts with zero points in this format"
+        if experts - {self._usual}:
+            return "Transformers cannot read experts whose bits or groups differ"
         return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:

@@ -22,7 +22,10 @@ def reader(source: Source) -> Reader:
     """Gives each weight as often as it is asked for."""
     if isinstance(source, RwkvSource):
         return lambda name: source.read(name) if name in source.places else None
-    checkpoint, matrices = source.checkpoint, {f"{part.name}.weight": part.name for part in source.projections}
+    checkpoint, matrices = (
+        source.checkpoint,
+        {f"{part.name}.weight": part.name for part in source.projections},
+    )
 
     def read(name: str) -> object:
         if name in matrices:
@@ -38,7 +41,5 @@ def flattened(windows: Windows) -> tuple[list[int], int]:
     return [token for window in windows for token in window], len(windows[0])
 
 
-def blockwise(
-    source: Source, device: _core.Device, windows: Windows
-) -> _core.Blockwise:
+def blockwise(source: Source, device: _core.Device, windows: Windows) -> _core.Blockwise:
     return _core.Blockwise(source.config, device, *flattened(windows), reader(source))

@@ -6,9 +6,10 @@ from typing import Any
 
 from halfbyte import _core
 from halfbyte._errors import ArgumentError, OutOfMemoryError
-from halfbyte._model import load
-from halfbyte._models.families import Source
-from halfbyte._models.options import Progress
+from halfbyte._model import Model
+from halfbyte._models.families import Source, open_source
+from halfbyte._models.options import Progress, model_options
+from halfbyte._models.source import DecoderSource
 from halfbyte._text.pieces import Encode
 from halfbyte.quantization._blockwise import Windows
 from halfbyte.quantization._recipe import FEWEST_CALIBRATION_TOKENS, Recipe
@@ -45,6 +46,16 @@ def own_shape(recipe: Recipe) -> tuple[int, int]:
     return recipe.calibration_tokens // length, length
 
 
+def _writing_model(source: Source, device: _core.Device) -> Model:
+    options = model_options(str(device), None, "int8", None, "auto", "int8")
+    options.batch_invariant = True  # So that the text does not depend on timing.
+    options.reuse_prefixes = False
+    rounded = open_source(source.path, None, options, None)
+    if isinstance(rounded, DecoderSource):
+        rounded.is_multimodal = False  # The other parts are not lost, so loading is not to warn of that.
+    return Model(rounded, None)
+
+
 def own_windows(source: Source, recipe: Recipe, device: _core.Device, progress: Progress) -> Windows:
     """Samples at a temperature of 1, so the tokens are as varied as the model believes text to be."""
     count, length = own_shape(recipe)
@@ -56,7 +67,7 @@ def own_windows(source: Source, recipe: Recipe, device: _core.Device, progress: 
     windows = [[*prefix, int(draws.random() * limit)] for _ in range(count)]
     batch = _GPU_BATCH if device.is_cuda else _CPU_BATCH
     try:
-        model = load(source.path, str(device), weights="int8", batch_invariant=True, reuse_prefixes=False)
+        model = _writing_model(source, device)
         for first in range(0, count, batch):
             written = windows[first : first + batch]
             with ExitStack() as stack:

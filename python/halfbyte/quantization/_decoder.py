@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from halfbyte._formats.saving import copy_side_files, save_json, save_weights
 from halfbyte._formats.writers import WRITERS, GptqWriter, Writer
 from halfbyte._models.options import Progress
 from halfbyte._models.source import DecoderSource
+from halfbyte._models.text_model import OTHER_PARTS
 from halfbyte._output import PathLike, new_folder
 from halfbyte.quantization._budget import Unit, file_bytes, stored_bytes
 from halfbyte.quantization._recipe import Choices
@@ -48,11 +50,10 @@ class DecoderJob:
         self._checkpoint, self._config = source.checkpoint, source.config
         if key := self._checkpoint.cache_key:
             raise UnsupportedError(f"{self._checkpoint.folder}: converting would lose its {key}")
-        if source.is_multimodal or self._config.embedding != _core.DecoderConfig().embedding:
-            raise UnsupportedError(
-                f"{source.path}: a multimodal checkpoint cannot be written; round its text model while "
-                "loading, with the option weights"
-            )
+        if source.is_multimodal and not all(
+            self._checkpoint.describe(part.name).format.dense for part in source.projections
+        ):
+            raise UnsupportedError(f"{source.path}: a quantized multimodal checkpoint cannot be converted")
         if not self._checkpoint.describe(self._config.embedding).format.dense:
             raise UnsupportedError(f"{source.path}: a quantized embedding cannot be converted")
         shards = {tensor.file for tensor in self._checkpoint.tensors.values() if tensor.file}
@@ -67,6 +68,8 @@ class DecoderJob:
         self._dtype = embedding_format.dense_dtype
         self._rounding: Rounding | None = None
         if all(stored.dense for stored in self._stored.values()):
+            if source.mixtures and format == "compressed-tensors" and choices.symmetric is None:
+                choices = replace(choices, symmetric=True)  # Transformers reads no zero points of experts.
             self._rounding = Rounding(
                 source,
                 format,
@@ -119,14 +122,16 @@ class DecoderJob:
         return {module: stored for module, stored in self._stored.items() if not stored.dense}
 
     def _new_writer(self) -> Writer:
+        found = map(OTHER_PARTS.match, self._checkpoint.tensors if self._source.is_multimodal else ())
+        others = sorted({part[2] for part in found if part})
         with naming(f"cannot write {self._format}"):
-            return WRITERS[self._format](self._stored | self._quantized(), self._dtype)
+            return WRITERS[self._format](self._stored | self._quantized(), self._dtype, others)
 
     def _caveats(self) -> Iterator[str]:
         if self._source.has_stacks:
-            yield "the stacked experts are written one by one, which Transformers and vLLM may not read"
-        if self._config.tied_head and self._config.embedding in self._quantized():
-            yield "Transformers and vLLM refuse a quantized embedding that is also the head"
+            yield "the stacked experts are written one by one, which Transformers takes for missing in some families"
+        if self._config.embedding in self._quantized():
+            yield "Transformers refuses a quantized embedding, and vLLM one that is also the head"
 
     def _check_conversion(self, choices: Choices) -> None:
         folder = self._checkpoint.folder
@@ -202,7 +207,9 @@ class DecoderJob:
         return name.endswith(".bias") and name not in self._biases and not tensor.any()
 
     def _converted(self, progress: Progress) -> Matrices:
-        sizes = {module: stored.out_features * stored.in_features for module, stored in self._quantized().items()}
+        sizes = {
+            module: stored.out_features * stored.in_features for module, stored in self._quantized().items()
+        }
         done, total = 0, sum(sizes.values())
         progress(done, total)
         for module, size in sizes.items():

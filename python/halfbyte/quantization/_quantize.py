@@ -60,7 +60,16 @@ def quantize(
         The size, and how far the result is from the source.
     """
     choices = Choices(
-        method, bits, group_size, symmetric, act_order or None, calibration, calibration_tokens, context, head, max_size
+        method,
+        bits,
+        group_size,
+        symmetric,
+        act_order or None,
+        calibration,
+        calibration_tokens,
+        context,
+        head,
+        max_size,
     )
     job = prepare(path_or_hub_id, revision, format, choices, device)
     return job.run(output, force, progress or (lambda done, total: None))

@@ -107,12 +107,16 @@ class Recipe:
     def __str__(self) -> str:
         if self.max_size:
             return f"{self.method}, 4 and 8 bits within {self.max_size / 1e6:g} MB"
-        return f"{self.method}, {self.scheme}{f', the head in {self.head_bits} bits' if self.head_bits else ''}"
+        return (
+            f"{self.method}, {self.scheme}{f', the head in {self.head_bits} bits' if self.head_bits else ''}"
+        )
 
     def scheme_of(self, bits: int, dense: _core.WeightFormat) -> Scheme:
         """For a head or an embedding, with the groups that `load` would give it."""
         group_size = _core.rounded_format(dense.out_features, dense.in_features, bits).group_size
-        symmetric = self.scheme.symmetric if bits == self.scheme.bits else bits == 8
+        symmetric = (
+            self.scheme.symmetric if bits == self.scheme.bits else bits == 8 or self.scheme.nonzero_zeros
+        )
         return replace(self.scheme, bits=bits, group_size=group_size, symmetric=symmetric, act_order=False)
 
 
@@ -151,7 +155,9 @@ def _max_size(choices: Choices, format: str, method: str) -> int:
     for name in choices.given("bits", "group_size", "act_order"):
         raise ArgumentError(f"{name}: max_size chooses each layer's bits and groups; leave one of them out")
     if format != "compressed-tensors":
-        raise ArgumentError(f"max_size: needs the format compressed-tensors, which can mix widths, not {format}")
+        raise ArgumentError(
+            f"max_size: needs the format compressed-tensors, which can mix widths, not {format}"
+        )
     if method == "rtn":
         raise ArgumentError("max_size: needs a calibrated method to tell which layers matter, not rtn")
     size = choices.max_size

@@ -61,7 +61,9 @@ def measure(source: Source, folder: Path, device: _core.Device, progress: Progre
     return Report(size, count, divergence / count, agreements / count)
 
 
-def _logits(source: Source, windows: Windows, device: _core.Device, progress: Progress) -> NDArray[np.float32]:
+def _logits(
+    source: Source, windows: Windows, device: _core.Device, progress: Progress
+) -> NDArray[np.float32]:
     config, read = source.config, reader(source)
     hidden = blockwise(source, device, windows)
     for block in range(config.layers):

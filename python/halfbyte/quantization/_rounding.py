@@ -67,7 +67,9 @@ class Rounding:
         self._shape = (len(self._windows), len(self._windows[0])) if self._windows else own_shape(recipe)
         tokens = self._shape[0] * self._shape[1]
         if recipe.method in ("fitted", "gptq") and tokens < max(widths):
-            message = f"calibration: {tokens} tokens are too few for GPTQ to judge a layer of {max(widths)} inputs"
+            message = (
+                f"calibration: {tokens} tokens are too few for GPTQ to judge a layer of {max(widths)} inputs"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         self._costs = {
             "text": _WRITING_COST * tokens * self._writes_text,
@@ -111,7 +113,10 @@ class Rounding:
             yield from self._calibrated(lambda weights: progress(weights, total))
             done = sum(map(self._elements, self._blocks))
         for module, scheme in (self._ends if self._windows else self._blocks | self._ends).items():
-            yield module, scheme.rounded(f"{self._source.path}: {module}", read(f"{module}.weight"), self._dtype)
+            yield (
+                module,
+                scheme.rounded(f"{self._source.path}: {module}", read(f"{module}.weight"), self._dtype),
+            )
             done += self._elements(module)
             progress(done, total)
 
@@ -150,6 +155,8 @@ class Rounding:
         before = sum(costs[: list(self._costs).index(name)])
 
         def report(done: int, total: int) -> None:
-            self._progress(round((before + self._costs[name] * (done / total)) / sum(costs) * weights), weights)
+            self._progress(
+                round((before + self._costs[name] * (done / total)) / sum(costs) * weights), weights
+            )
 
         return report

@@ -86,7 +86,9 @@ class RwkvJob:
             return self._rounding.report(folder)
 
     def _new_writer(self) -> Writer:
-        formats = {f"{module}.weight": own for module, own in (self._dense | self._rounding.formats()).items()}
+        formats = {
+            f"{module}.weight": own for module, own in (self._dense | self._rounding.formats()).items()
+        }
         # To other readers the low-rank matrices are linear layers too, so the config must exclude them.
         low_rank = [name for name in self._source.places if name.endswith(rwkv_layouts.LOW_RANK)]
         formats |= dict.fromkeys(low_rank, self._dense["head"])
@@ -101,7 +103,9 @@ class RwkvJob:
     def _copied_bytes(self, quantized: Collection[str]) -> int:
         source = self._source
         return sum(
-            file_bytes(rwkv_layouts.fla_place(name).name, math.prod(source.shape(name)) * source.item_bytes(name))
+            file_bytes(
+                rwkv_layouts.fla_place(name).name, math.prod(source.shape(name)) * source.item_bytes(name)
+            )
             for name in self._copied_names(quantized)
         )
 

@@ -52,8 +52,8 @@ void read_source(const MatrixCopyCall& call, const TensorView& from, std::int64_
   for (std::int64_t c = first; c < first + count; ++c) {
     const std::int64_t j = call.columns ? static_cast<const std::int32_t*>(call.columns.data)[c] : c;
     const bool swap = call.mirrored && j < i;
-    values[c - first] =
-        load_float(from.data, from.dtype, (swap ? j : i) * from.strides[0] + (swap ? i : j) * from.strides[1]);
+    values[c - first] = load_float(from.data, from.dtype,
+                                   (swap ? j : i) * from.strides[0] + (swap ? i : j) * from.strides[1]);
   }
 }
 
@@ -130,8 +130,8 @@ HALFBYTE_INLINE void multiply_tile(const float* tile, const Strip* panel, std::i
   }
 }
 
-void multiply_panel(const MatrixProductCall& call, const float* tiles, std::int64_t column, std::int64_t first,
-                    std::int64_t depth, std::int64_t first_row, std::int64_t end_row) {
+void multiply_panel(const MatrixProductCall& call, const float* tiles, std::int64_t column,
+                    std::int64_t first, std::int64_t depth, std::int64_t first_row, std::int64_t end_row) {
   if (call.upper) end_row = std::min(end_row, column + kTileColumns);
   if (first_row >= end_row) return;
   Strip panel[kDepth];
@@ -150,7 +150,8 @@ float row_squares(const TensorView& x, std::int64_t row) {
   return sum_of_lanes(sums);
 }
 
-HALFBYTE_INLINE void round_strip(const SubstitutionCall& call, std::int64_t k, std::int64_t column, Strip& x) {
+HALFBYTE_INLINE void round_strip(const SubstitutionCall& call, std::int64_t k, std::int64_t column,
+                                 Strip& x) {
   const std::int64_t count = call.x.shape[1] - column;
   const std::int32_t group = static_cast<const std::int32_t*>(call.groups.data)[k];
   const float factor = static_cast<const float*>(call.factors.data)[k];

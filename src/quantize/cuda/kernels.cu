@@ -180,14 +180,16 @@ struct SubstitutionArguments {
 };
 
 /// A thread for each column of x. Shared memory is in the order of the steps.
-__global__ void __launch_bounds__(kPanel) substitution_kernel(const __grid_constant__ SubstitutionArguments a) {
+__global__ void __launch_bounds__(kPanel)
+    substitution_kernel(const __grid_constant__ SubstitutionArguments a) {
   __shared__ float triangle[kPanel][kPanel];
   __shared__ float solved[kPanel][kPanel];
   ptx::griddepcontrol_wait();
   const int rows = a.x.rows;
   const int thread = threadIdx.x;
   const auto place = [&](int step) { return a.upper ? rows - 1 - step : step; };
-  for (int step = thread; step < rows; ++step) triangle[step][thread] = a.triangle.at(place(step), place(thread));
+  for (int step = thread; step < rows; ++step)
+    triangle[step][thread] = a.triangle.at(place(step), place(thread));
   __syncthreads();
   const int column = blockIdx.x * kPanel + thread;
   if (column >= a.x.columns) return;

@@ -69,7 +69,8 @@ TEST_P(SmallBlockwise, CalibratesBetterThanPlainRounding) {
   ASSERT_EQ(block.matrices.size(), 7);
   TinyDecoder fitted = tiny_;
   for (const auto& [name, matrix] : block.matrices) fitted.weights[name + ".weight"] = matrix;
-  for (const auto& [name, values] : block.vectors) fitted.weights[name] = dense_weight(values, {std::ssize(values)});
+  for (const auto& [name, values] : block.vectors)
+    fitted.weights[name] = dense_weight(values, {std::ssize(values)});
   EXPECT_LT(error(whole_logits(fitted)), 0.6 * error(whole_logits(rounded)));
 }
 

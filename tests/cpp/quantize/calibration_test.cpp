@@ -63,8 +63,8 @@ TEST_P(Calibration, SmallMomentsAreExact) {
   const FloatMatrix dense_residual = coarse_matrix(tokens, 7, 4);
   std::vector<float> weights(tokens, 1);
   weights[3] = weights.back() = 2;
-  const quantize::Moments moments({placed(x, dtype()).view, placed(dense_x, dtype()).view, placed(residual).view,
-                                   placed(dense_residual).view, weights});
+  const quantize::Moments moments({placed(x, dtype()).view, placed(dense_x, dtype()).view,
+                                   placed(residual).view, placed(dense_residual).view, weights});
   const auto expect = [&](const FloatMatrix& found, const FloatMatrix& from, const FloatMatrix& minus) {
     for (std::int64_t i = 0; i < x.columns(); ++i) {
       for (std::int64_t j = 0; j < from.columns(); ++j) {
@@ -115,7 +115,8 @@ TEST_P(Calibration, SmallGptqMatchesAPlainOneInDoublePrecision) {
   const QuantizedMatrix matrix =
       quantize::Gptq(moments.inputs.view).quantize(weight, factors, {.group_size = 32}, /*act_order=*/false);
 
-  // Eliminating the inputs from the smallest up leaves, in each one's row, how the larger ones' errors move it.
+  // Eliminating the inputs from the smallest up leaves, in each one's row, how the larger ones' errors move
+  // it.
   const FloatMatrix stored = to_host({.from = moments.inputs.view, .mirrored = true});
   const std::vector<float> sizes = stored.diagonal();
   std::vector<int> order(kInputs);

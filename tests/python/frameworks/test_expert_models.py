@@ -231,7 +231,15 @@ def test_granite_is_calibrated_on_its_own_activations(tmp_path):
     save_file(tensors, llama / "model.safetensors")
     ids, codes = np.random.default_rng(0).integers(0, 96, 512).tolist(), []
     for folder in (granite, llama):
-        quantize(folder, folder.with_suffix(".out"), "gptq", method="gptq", calibration=ids, context=64, device="cpu")
+        quantize(
+            folder,
+            folder.with_suffix(".out"),
+            "gptq",
+            method="gptq",
+            calibration=ids,
+            context=64,
+            device="cpu",
+        )
         codes.append(
             load_file(folder.with_suffix(".out") / "model.safetensors")["model.layers.1.mlp.up_proj.qweight"]
         )

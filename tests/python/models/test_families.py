@@ -25,6 +25,7 @@ import halfbyte
 import packers
 from float_layers import E4M3, FORMATS, random_layer
 from halfbyte._cli import main
+from halfbyte._formats import Checkpoint
 from halfbyte._formats.tensors import StoredTensor
 from halfbyte._models.config import decoder_config, gpu_dtype
 from halfbyte._models.stacks import unstack
@@ -346,8 +347,18 @@ def test_quantize_calibrates_every_family(tmp_path, family, device):
     assert errors[1] < 0.6 * errors[0]
 
 
-def test_quantize_refuses_a_multimodal_folder(tmp_path):
-    dense = write_family(tmp_path / "dense", "gemma3")
-    with pytest.raises(halfbyte.UnsupportedError, match="a multimodal checkpoint cannot be written"):
-        quantize(dense, tmp_path / "out")
-    assert list(tmp_path.iterdir()) == [dense]
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_quantize_keeps_the_other_parts_of_a_multimodal_folder(tmp_path, family):
+    dense = write_family(tmp_path / "dense", family)
+    (dense / "preprocessor_config.json").write_text("{}")
+    with pytest.raises(halfbyte.UnsupportedError, match="multimodal checkpoint can be written only as"):
+        quantize(dense, tmp_path / "out", "awq")
+    quantize(dense, tmp_path / "out", bits=8)
+    assert (tmp_path / "out/preprocessor_config.json").exists()
+    written = Checkpoint(tmp_path / "out")
+    others = [name.removesuffix(".weight") for name in published(family)[1] if name.endswith(".fc.weight")]
+    assert [written.method.quantizes(module) for module in others] == [False, False]
+    assert all(written.tensor(f"{module}.weight").all() for module in others)
+    with pytest.warns(halfbyte.CheckpointWarning, match="only the text model"):
+        found = halfbyte.load(tmp_path / "out", "cpu", activations="float").logits(IDS)
+    assert 1e-4 < relative_error(found, expected_logits(family)) < 3e-2

@@ -41,7 +41,9 @@ def test_quantize_convert_and_score(run, monkeypatch):
     monkeypatch.setattr(terminal, "_LOG_SECONDS", 0)
     status, out, err = run("quantize dense -o awq --format awq --calibration text --device cpu")
     assert (status, out) == (0, "")
-    assert "fitted, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
+    assert (
+        "fitted, 4 bits, groups of 64, with zero points, as awq; calibrating on 1 x 361 tokens on cpu" in err
+    )
     assert re.search(r"Quantizing: 5\d%, about 0:00:\d\d left", err)
     assert "Wrote awq: " in err
     assert re.search(r"on 1022 tokens of other text: KL divergence 0\.0\d+, .* at \d\d\.\d%", err)

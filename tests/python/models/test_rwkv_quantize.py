@@ -26,7 +26,10 @@ def path(tmp_path):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_folder_is_the_model_that_loading_rounds_and_takes_its_states(path, tmp_path, bits):
     write_vocabulary(tmp_path)
-    assert main(["quantize", str(path), "-o", str(tmp_path / "out"), "--bits", str(bits), "--method", "rtn"]) == 0
+    assert (
+        main(["quantize", str(path), "-o", str(tmp_path / "out"), "--bits", str(bits), "--method", "rtn"])
+        == 0
+    )
     saved, rounded = halfbyte.load(tmp_path / "out", "cpu"), halfbyte.load(path, "cpu", weights=f"int{bits}")
     state = rounded.prefill("abcd")
     assert np.array_equal(saved.logits(TOKENS, state), rounded.logits(TOKENS, state))
