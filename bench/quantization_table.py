@@ -31,7 +31,7 @@ def write_dense_twin(file: Path, source: Path, folder: Path) -> None:
 
     config = json.loads((source / "config.json").read_text())
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE_MOE, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 
     def values(name: str) -> Any:
         return gguf.dequantize(stored[name].data, stored[name].tensor_type).astype(np.float16)
@@ -39,7 +39,9 @@ def write_dense_twin(file: Path, source: Path, folder: Path) -> None:
     def weight(name: str) -> Any:
         if name.endswith("input_linear.weight"):
             block = name.split(".")[2]
-            return np.concatenate([values(f"blk.{block}.ffn_{part}_exps.weight") for part in ("gate", "up")], 1)
+            return np.concatenate(
+                [values(f"blk.{block}.ffn_{part}_exps.weight") for part in ("gate", "up")], 1
+            )
         found = values(names.get_name(name, [".weight"]))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp puts the two channels that turn together side by side.
@@ -47,7 +49,9 @@ def write_dense_twin(file: Path, source: Path, folder: Path) -> None:
             return found.reshape(-1, pairs, 2, found.shape[1]).swapaxes(1, 2).reshape(found.shape)
         return found
 
-    tensors = [name for name in Checkpoint(source).tensors if name != "lm_head.weight" or "output.weight" in stored]
+    tensors = [
+        name for name in Checkpoint(source).tensors if name != "lm_head.weight" or "output.weight" in stored
+    ]
     copy_side_files(source, folder)
     save_json(folder / "config.json", config)
     save_weights(folder, ((name, weight(name)) for name in tensors))
@@ -72,7 +76,9 @@ def main() -> None:
 
     def show(name: str, folder: str, size_bytes: int, seconds: str) -> None:
         model = halfbyte.load(folder, "cpu", activations="float")
-        result = perplexity(model, arguments.text, dense, context=arguments.context, max_tokens=arguments.max_tokens)
+        result = perplexity(
+            model, arguments.text, dense, context=arguments.context, max_tokens=arguments.max_tokens
+        )
         assert result.reference_perplexity is not None
         print(
             f"| {name} | {size_bytes / 1e6:.1f} MB | {result.kl_divergence:.3f} | {result.top1_agreement:.1%} "
@@ -91,7 +97,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             started, cpu_started = time.perf_counter(), time.process_time()
             report = quantize(source, folder, device=arguments.device, calibration_tokens=tokens, **options)
-            seconds = f"{time.perf_counter() - started:.0f} s, {time.process_time() - cpu_started:.0f} s of CPU"
+            seconds = (
+                f"{time.perf_counter() - started:.0f} s, {time.process_time() - cpu_started:.0f} s of CPU"
+            )
             show(name, folder, report.size_bytes, seconds)
     if arguments.gguf:
         with tempfile.TemporaryDirectory() as folder:

@@ -44,7 +44,9 @@ def quantized_tensors(model: Any, images: torch.Tensor, weight_type: str) -> dic
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", nargs="+", type=Path, help="the first two calibrate, and the others are scored")
+    parser.add_argument(
+        "images", nargs="+", type=Path, help="the first two calibrate, and the others are scored"
+    )
     parser.add_argument("--model", default="google/vit-base-patch16-224")
     parser.add_argument("--type", default="int4", choices=["int4", "e2m1"])
     arguments = parser.parse_args()
@@ -58,10 +60,14 @@ def main() -> None:
     for compute in COMPUTE_TYPES:
         for name, stored in tensors.items():
             module = model.get_submodule(name)
-            layer = SvdqLinear.from_checkpoint(stored, module.in_features, module.out_features, activations=compute)
+            layer = SvdqLinear.from_checkpoint(
+                stored, module.in_features, module.out_features, activations=compute
+            )
             module.forward = partial(multiply, layer)
         found = logits[compute] = model(images[2:]).logits
-        errors = " | ".join(f"{(found - exact).norm() / exact.norm():.1%}" for exact in (logits["float"], dense))
+        errors = " | ".join(
+            f"{(found - exact).norm() / exact.norm():.1%}" for exact in (logits["float"], dense)
+        )
         divergence = (dense.softmax(1) * (dense.log_softmax(1) - found.log_softmax(1))).sum(1).mean()
         print(f'| `"{compute}"` | {errors} | {divergence:.4f} |', flush=True)
 

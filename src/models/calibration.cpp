@@ -77,7 +77,8 @@ std::vector<float> BlockQuantizer::quantize(std::span<const Projection> parts,
   const Device device = sample.x.device;
   const DeviceArray stored = stacked_weights(parts, device);
   const quantize::Moments moments(sample, poll_);
-  if (!is_finite(moments.inputs) || !is_finite(moments.input_drift))
+  if (!is_finite(moments.inputs) || !is_finite(moments.drifts[0].inputs) ||
+      !is_finite(moments.drifts[1].inputs))
     fail<CheckpointError>(parts[0].name, ": expected finite inputs, found an infinity or a NaN");
 
   std::vector<float> factors(parts[0].in_features, 1);

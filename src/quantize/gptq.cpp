@@ -43,6 +43,19 @@ bool cholesky(FloatMatrix& matrix, float damping) {
   return true;
 }
 
+/// How much of each row of a fit will hold on other text, from the squares of the sum and of the difference
+/// of the two halves' fits. Neighbouring rows are judged together.
+std::vector<float> trust(std::span<const float> sums, std::span<const float> differences) {
+  std::vector<float> shares(sums.size());
+  for (std::int64_t first = 0; first < std::ssize(sums); first += kPanel) {
+    const std::int64_t end = std::min(first + kPanel, std::ssize(sums));
+    const double total = std::accumulate(sums.begin() + first, sums.begin() + end, 0.0);
+    const double chance = std::accumulate(differences.begin() + first, differences.begin() + end, 0.0);
+    std::fill(shares.begin() + first, shares.begin() + end, total > chance ? 1 - chance / total : 0);
+  }
+  return shares;
+}
+
 }  // namespace
 
 Gptq::Gptq(const TensorView& moments, Poll poll)
@@ -129,17 +142,26 @@ FloatMatrix Gptq::fit(const TensorView& weight, const Moments& moments) const {
   // With the dense weights W, the outputs are too large by d = (x - dense_x) W^T + residual - dense_residual.
   // The part of that which x explains is x H^-1 x^T d.
   const DeviceArray dense = copied({.from = transposed(weight)});
-  DeviceArray change = moments.residual_drift.view ? copied({.from = moments.residual_drift.view})
-                                                   : zeros(weight.shape[1], weight.shape[0], device_);
-  add_product({moments.input_drift.view, dense.view, change.view});
-  change = copied({.from = change.view, .rows = order_.view});
-  solve({.x = change.view});
+  const auto explained = [&](const Moments::Drift& drift) {
+    DeviceArray part = drift.residual.view ? copied({.from = drift.residual.view})
+                                           : zeros(weight.shape[1], weight.shape[0], device_);
+    add_product({drift.inputs.view, dense.view, part.view});
+    part = copied({.from = part.view, .rows = order_.view});
+    solve({.x = part.view});
+    return part;
+  };
+  // Between the two substitutions, the rows are the parts of d along uncorrelated directions of x.
+  DeviceArray change = explained(moments.drifts[0]);
+  const DeviceArray other = explained(moments.drifts[1]);
+  const std::vector<float> noise = row_squares(copied({.from = change.view, .minus = other.view}).view);
+  const auto scale = [&](const TensorView& rows, const std::vector<float>& factors) {
+    copy({.from = rows, .to = rows, .row_factors = to_device(factors, device_).view});
+  };
+  scale(other.view, std::vector<float>(noise.size(), -1));
+  copy({.from = change.view, .to = change.view, .minus = other.view});
+  scale(change.view, trust(row_squares(change.view), noise));
   solve({.x = change.view, .upper = true});
-
-  // The fewer the tokens for each input, the more of the change is chance.
-  const auto tokens = static_cast<float>(moments.tokens);
-  const std::vector<float> trust(inputs_.size(), tokens / (tokens + static_cast<float>(inputs_.size())));
-  change = copied({.from = change.view, .rows = places_.view, .row_factors = to_device(trust, device_).view});
+  change = copied({.from = change.view, .rows = places_.view});
   return to_host({.from = transposed(dense.view), .minus = transposed(change.view)});
 }
 

@@ -7,21 +7,26 @@
 
 namespace halfbyte::quantize {
 
-Moments::Moments(const LayerSample& sample, const Poll& poll) : tokens(sample.x.shape[0]) {
+Moments::Moments(const LayerSample& sample, const Poll& poll) {
+  const std::int64_t tokens = sample.x.shape[0];
   const Device device = sample.x.device;
   const std::int64_t width = sample.x.shape[1];
   const std::int64_t outputs = sample.residual.shape[1];
   inputs = zeros(width, width, device);
-  if (sample.dense_x) input_drift = zeros(width, width, device);
-  if (sample.residual) residual_drift = zeros(width, outputs, device);
+  for (Drift& drift : drifts) {
+    if (sample.dense_x) drift.inputs = zeros(width, width, device);
+    if (sample.residual) drift.residual = zeros(width, outputs, device);
+  }
 
   const std::int64_t piece = std::min<std::int64_t>(tokens, device.kind == DeviceKind::cpu ? 256 : 4096);
   const DeviceArray weights = to_device(sample.weights, device);
   const DeviceArray left({piece, width}, DType::float32, device);
   const DeviceArray right({piece, std::max(width, outputs)}, DType::float32, device);
   const float share = 1 / static_cast<float>(tokens);
-  for (std::int64_t first = 0; first < tokens; first += piece) {
-    const std::int64_t count = std::min(piece, tokens - first);
+  const std::int64_t middle = tokens / 2;
+  for (std::int64_t first = 0, count = 0; first < tokens; first += count) {
+    count = std::min(piece, (first < middle ? middle : tokens) - first);
+    const Drift& drift = drifts[first < middle ? 0 : 1];
     const auto own = [&](const TensorView& all) { return all ? all.slice(0, first, count) : all; };
     const auto weighted = [&](const TensorView& from, const TensorView& minus, const DeviceArray& memory) {
       const TensorView to = memory.view.slice(0, 0, count).slice(1, 0, from.shape[1]);
@@ -32,10 +37,10 @@ Moments::Moments(const LayerSample& sample, const Poll& poll) : tokens(sample.x.
     const TensorView channels = layouts::transposed(x);
     add_product({channels, x, inputs.view, share, /*upper=*/true});
     if (sample.dense_x)
-      add_product({channels, weighted(sample.x, sample.dense_x, right), input_drift.view, share});
+      add_product({channels, weighted(sample.x, sample.dense_x, right), drift.inputs.view, share});
     if (sample.residual)
       add_product(
-          {channels, weighted(sample.residual, sample.dense_residual, right), residual_drift.view, share});
+          {channels, weighted(sample.residual, sample.dense_residual, right), drift.residual.view, share});
     if (poll) poll();
   }
 }

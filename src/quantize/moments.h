@@ -1,7 +1,7 @@
 // What the calibrated methods need to know of a layer's inputs, whatever the number of tokens.
 #pragma once
 
-#include <cstdint>
+#include <array>
 #include <vector>
 
 #include "quantize/device_matrix.h"
@@ -22,14 +22,18 @@ struct LayerSample {
 struct Moments {
   explicit Moments(const LayerSample& sample, const Poll& poll = {});
 
-  std::int64_t tokens;
-
   /// The upper triangle of x^T x. An error e in a row of weights changes that output by e * this * e^T in the
   /// mean square.
   DeviceArray inputs;
 
-  DeviceArray input_drift;     ///< x^T (x - dense_x), if there is a `dense_x`.
-  DeviceArray residual_drift;  ///< x^T (residual - dense_residual), if there are those.
+  /// How the quantized model has left the dense one.
+  struct Drift {
+    DeviceArray inputs;    ///< x^T (x - dense_x), if there is a `dense_x`.
+    DeviceArray residual;  ///< x^T (residual - dense_residual), if there are those.
+  };
+
+  /// The parts that the first and the second half of the tokens add. What they disagree on is chance.
+  std::array<Drift, 2> drifts;
 };
 
 /// Weights that make each token's errors relative to the size of its row of `y`. A few tokens have rows a

@@ -65,19 +65,20 @@ TEST_P(Calibration, SmallMomentsAreExact) {
   weights[3] = weights.back() = 2;
   const quantize::Moments moments({placed(x, dtype()).view, placed(dense_x, dtype()).view,
                                    placed(residual).view, placed(dense_residual).view, weights});
-  const auto expect = [&](const FloatMatrix& found, const FloatMatrix& from, const FloatMatrix& minus) {
+  const auto expect = [&](const FloatMatrix& found, const FloatMatrix& from, const FloatMatrix& minus,
+                          std::int64_t first, std::int64_t end) {
     for (std::int64_t i = 0; i < x.columns(); ++i) {
       for (std::int64_t j = 0; j < from.columns(); ++j) {
         float sum = 0;
-        for (std::int64_t t = 0; t < tokens; ++t)
+        for (std::int64_t t = first; t < end; ++t)
           sum += weights[t] * weights[t] * x[t][i] * (from[t][j] - minus[t][j]);
         ASSERT_EQ(found[i][j], sum / static_cast<float>(tokens)) << i << ", " << j;
       }
     }
   };
-  expect(to_host({.from = moments.inputs.view, .mirrored = true}), x, FloatMatrix(tokens, 150));
-  expect(to_host({.from = moments.input_drift.view}), x, dense_x);
-  expect(to_host({.from = moments.residual_drift.view}), residual, dense_residual);
+  expect(to_host({.from = moments.inputs.view, .mirrored = true}), x, FloatMatrix(tokens, 150), 0, tokens);
+  expect(to_host({.from = moments.drifts[0].inputs.view}), x, dense_x, 0, tokens / 2);
+  expect(to_host({.from = moments.drifts[1].residual.view}), residual, dense_residual, tokens / 2, tokens);
 }
 
 TEST_P(Calibration, SmallCopiesReorderAndScale) {
@@ -157,8 +158,21 @@ TEST_P(Calibration, SmallFitUndoesADriftOfTheInputs) {
   const FloatMatrix weight = coarse_matrix(9, kInputs, 2);
   const quantize::Moments moments({placed(x).view, placed(dense_x).view});
   const FloatMatrix fitted = quantize::Gptq(moments.inputs.view).fit(placed(weight).view, moments);
-  // With ten tokens for each input, a tenth of the change is held back.
-  EXPECT_LT(output_error(x, fitted, dense_x, weight), 0.02 * output_error(x, weight, dense_x, weight));
+  // With ten tokens for each input, about a tenth of the change is held back.
+  EXPECT_LT(output_error(x, fitted, dense_x, weight), 0.03 * output_error(x, weight, dense_x, weight));
+}
+
+TEST_P(Calibration, SmallFitLeavesChanceAlone) {
+  constexpr std::int64_t kInputs = 64;
+  const FloatMatrix x = coarse_matrix(2 * kInputs, kInputs, 1);
+  const FloatMatrix weight = coarse_matrix(40, kInputs, 2);
+  const FloatMatrix residual = coarse_matrix(x.rows(), weight.rows(), 3);
+  const FloatMatrix nothing(x.rows(), weight.rows());
+  const quantize::Moments moments(
+      {placed(x).view, placed(x).view, placed(residual).view, placed(nothing).view});
+  const FloatMatrix fitted = quantize::Gptq(moments.inputs.view).fit(placed(weight).view, moments);
+  // Plain least squares would take up half of the unrelated residual, whose mean square is 1/3.
+  EXPECT_LT(output_error(x, fitted, x, weight), 0.02 * residual.view().elements() / 3);
 }
 
 TEST_P(Calibration, SmallProductsAddToColumnsOfAMatrix) {
