@@ -81,8 +81,8 @@ def main() -> None:
         )
         assert result.reference_perplexity is not None
         print(
-            f"| {name} | {size_bytes / 1e6:.1f} MB | {result.kl_divergence:.3f} | {result.top1_agreement:.1%} "
-            f"| {result.perplexity / result.reference_perplexity - 1:+.1%} | {seconds} |",
+            f"| {name} | {size_bytes / 1e6:.1f} MB | {result.kl_divergence:.3f} "
+            f"| {result.top1_agreement:.1%} | {result.perplexity / result.reference_perplexity - 1:+.1%} | {seconds} |",
             flush=True,
         )
 

@@ -33,7 +33,7 @@ def is_licence(name: str) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    """Whether it belongs to the tokenizer or processor, a chat template, the generation settings or the licence.
+    """Whether it belongs to the tokenizer, processor, chat templates, generation settings or licence.
 
     `name` is a path within the folder.
     """

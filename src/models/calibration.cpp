@@ -17,6 +17,10 @@ namespace {
 using quantize::DeviceArray;
 using quantize::FloatMatrix;
 
+// More damping than GPTQ's authors use holds up better on text unlike the calibration's.
+constexpr double kPublishedDamping = 0.01;
+constexpr double kFittedDamping = 0.05;
+
 std::vector<std::int32_t> identity(std::int64_t size) {
   std::vector<std::int32_t> values(size);
   std::iota(values.begin(), values.end(), 0);
@@ -94,7 +98,7 @@ std::vector<float> BlockQuantizer::quantize(std::span<const Projection> parts,
     if (divides) divide(quantize::search_factors(weight, inputs, producer.sources, rule, device, poll_));
     matrix = quantize::round_with_factors(weight, inputs, factors, rule, poll_);
   } else {
-    const quantize::Gptq gptq(moments.inputs.view, poll_);
+    const quantize::Gptq gptq(moments.inputs.view, fits() ? kFittedDamping : kPublishedDamping, poll_);
     const FloatMatrix weight =
         fits() ? gptq.fit(stored.view, moments) : quantize::to_host({.from = stored.view});
     if (divides)

@@ -58,7 +58,7 @@ std::vector<float> trust(std::span<const float> sums, std::span<const float> dif
 
 }  // namespace
 
-Gptq::Gptq(const TensorView& moments, Poll poll)
+Gptq::Gptq(const TensorView& moments, double damping, Poll poll)
     : poll_(std::move(poll)), device_(moments.device), inputs_(moments.shape[0]) {
   const std::vector<float> sizes = diagonal(moments);
   std::iota(inputs_.begin(), inputs_.end(), 0);
@@ -71,7 +71,7 @@ Gptq::Gptq(const TensorView& moments, Poll poll)
   // Damping keeps the method from trusting directions that the sample hardly visits. Inputs that are all 0
   // leave only the damping, which gives plain rounding.
   const double mean = std::accumulate(sizes.begin(), sizes.end(), 0.0) / static_cast<double>(sizes.size());
-  for (const double share : {0.01, 0.1, 1.0}) {
+  for (const double share : {damping, 10 * damping, 100 * damping}) {
     if (factorize(moments, static_cast<float>(std::max(share * mean, 1e-20)))) return;
   }
   fail("moments: expected a positive semidefinite matrix");

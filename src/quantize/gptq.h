@@ -14,8 +14,8 @@ namespace halfbyte::quantize {
 /// of the moments, and the search for each group's range on the host.
 class Gptq {
  public:
-  /// `moments` are the finite `Moments::inputs`.
-  explicit Gptq(const TensorView& moments, Poll poll = {});
+  /// `moments` are the finite `Moments::inputs`. `damping` is the share of their mean diagonal that is added.
+  explicit Gptq(const TensorView& moments, double damping = 0.01, Poll poll = {});
 
   /// What a squared error in each input's weight costs, once the other weights have made up for it.
   std::vector<float> importance() const;

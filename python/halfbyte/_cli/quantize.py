@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration-tokens",
         type=int,
         metavar="N",
-        help=f"the most to use (default: {TOKENS_PER_INPUT} for each input of a layer, up to {MOST_CALIBRATION_TOKENS})",
+        help=f"the most to use (default: {TOKENS_PER_INPUT} for each input of the widest layer, "
+        f"up to {MOST_CALIBRATION_TOKENS})",
     )
     add("--context", type=int, metavar="N", help=f"tokens in a sequence (default: {CALIBRATION_CONTEXT})")
     add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")

@@ -129,7 +129,7 @@ class DecoderJob:
 
     def _caveats(self) -> Iterator[str]:
         if self._source.has_stacks:
-            yield "the stacked experts are written one by one, which Transformers takes for missing in some families"
+            yield "stacked experts are written one by one, which Transformers may take for missing"
         if self._config.embedding in self._quantized():
             yield "Transformers refuses a quantized embedding, and vLLM one that is also the head"
 

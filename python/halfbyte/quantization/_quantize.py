@@ -48,8 +48,10 @@ def quantize(
         head: "int8" or "int4" rounds the head, and with it a tied embedding, as `load` does.
         max_size: The most that the weights' files may take, in bytes or such as "4.5GB". It chooses each
             layer's bits and groups, and rounds the embedding and the head to 8 bits.
-        calibration: A string, the `pathlib.Path` of a text file, or token ids. By default the model writes it.
-        calibration_tokens: The most tokens to take. By default 16 for each input of the widest layer, up to 65536.
+        calibration: A string, the `pathlib.Path` of a text file, or token ids. By default the
+            model writes its own.
+        calibration_tokens: The most tokens to take. By default 16 for each input of the widest layer,
+            up to 65536.
         context: The tokens in each calibration sequence: 512 by default.
         device: Where the calibration tokens run: "auto", "cpu", "cuda" or "cuda:N".
         revision: A branch, tag or commit on the Hub.

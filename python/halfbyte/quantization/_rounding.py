@@ -26,9 +26,15 @@ _ROUNDING_COST = 2000
 
 
 class Rounding:
-    """`dense` has the format of every matrix, by its module's name. Those of the blocks that are to be rounded
-    are in `units`. `head` is the module that gives the logits, and `embedding` one that a size limit may round
-    too. `copied_bytes` gives the size of all tensors but those of the given modules."""
+    """Plans the work when it is made, and refuses what cannot be done.
+
+    Args:
+        dense: The format of every matrix, by its module's name.
+        units: The modules of the blocks that are to be rounded.
+        head: The module that gives the logits.
+        embedding: One that a size limit may round too.
+        copied_bytes: Gives the size of all tensors but those of the given modules.
+    """
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ from halfbyte.quantization._samples import Text
 
 
 class RwkvJob:
-    """Quantizes the six large matrices of each block, which `load(weights=...)` rounds. The rest is copied."""
+    """Quantizes the six large matrices of each block, which `load` can round. The rest is copied."""
 
     def __init__(
         self,
