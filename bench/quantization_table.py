@@ -80,9 +80,10 @@ def main() -> None:
             model, arguments.text, dense, context=arguments.context, max_tokens=arguments.max_tokens
         )
         assert result.reference_perplexity is not None
+        change = result.perplexity / result.reference_perplexity - 1
         print(
             f"| {name} | {size_bytes / 1e6:.1f} MB | {result.kl_divergence:.3f} "
-            f"| {result.top1_agreement:.1%} | {result.perplexity / result.reference_perplexity - 1:+.1%} | {seconds} |",
+            f"| {result.top1_agreement:.1%} | {change:+.1%} | {seconds} |",
             flush=True,
         )
 

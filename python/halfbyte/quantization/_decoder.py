@@ -95,13 +95,16 @@ class DecoderJob:
         if isinstance(writer, GptqWriter) and not rounding and self._has_zero_of_0():
             writer.version = _core.GptqVersion.v2
         with new_folder(output, force, self._inputs, self._size_bytes()) as folder:
-            writer.warn(output)
+            if not (mixes := rounding and rounding.recipe.max_size):
+                writer.warn(output)
             for caveat in self._caveats():
                 warnings.warn(f"{output}: {caveat}", RuntimeWarning, stacklevel=3)
             copy_side_files(self._checkpoint.folder, folder)
             if rounding:
                 rounding.begin(progress)
                 writer = self._new_writer()
+            if mixes:  # Only now are the schemes known.
+                writer.warn(output)
             self._save_configs(folder, writer)
             matrices = rounding.matrices() if rounding else self._converted(progress)
             save_weights(folder, self._tensors(matrices, writer))

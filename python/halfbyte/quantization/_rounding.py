@@ -115,16 +115,14 @@ class Rounding:
     def matrices(self) -> Matrices:
         progress, read = self._stage("rounding"), reader(self._source)
         done, total = 0, sum(map(self._elements, self._blocks | self._ends))
-        if self._windows:
-            yield from self._calibrated(lambda weights: progress(weights, total))
-            done = sum(map(self._elements, self._blocks))
-        for module, scheme in (self._ends if self._windows else self._blocks | self._ends).items():
-            yield (
-                module,
-                scheme.rounded(f"{self._source.path}: {module}", read(f"{module}.weight"), self._dtype),
-            )
+        # The ends come first, so that a fault in them does not show only after hours.
+        for module, scheme in (self._ends if self._windows else self._ends | self._blocks).items():
+            place = f"{self._source.path}: {module}"
+            yield module, scheme.rounded(place, read(f"{module}.weight"), self._dtype)
             done += self._elements(module)
             progress(done, total)
+        if self._windows:
+            yield from self._calibrated(lambda weights: progress(done + weights, total))
 
     def report(self, folder: Path) -> _report.Report:
         report = _report.measure(self._source, folder, self._device, self._stage("report"))
