@@ -207,7 +207,7 @@ class DecoderJob:
 
     def _is_stray_bias(self, name: str, tensor: NDArray[Any]) -> bool:
         """Older GPTQ writers give every layer a bias of zeros, which other readers may have no place for."""
-        return name.endswith(".bias") and name not in self._biases and not tensor.any()
+        return name.removesuffix(".bias") in self._stored and name not in self._biases and not tensor.any()
 
     def _converted(self, progress: Progress) -> Matrices:
         sizes = {
