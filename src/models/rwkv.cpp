@@ -85,6 +85,8 @@ struct Rwkv::Pass {
   TensorView first_value;
   TensorView heads;
   TensorView hidden;
+  TensorView
+      kept_hidden;    ///< A copy for the caller, if it wants one: a GPU's channel mix overwrites `hidden`.
   TensorView picked;  ///< The normalized rows of x that go through the head.
 
   rwkv::Batch batch;
@@ -196,7 +198,7 @@ void Rwkv::forward(const Step& step, const Observer& observe) const {
                                                   &pass.mixed[1],
                                                   &pass.mixed[kFirstBranchMix + kValue],
                                                   &pass.heads,
-                                                  &pass.hidden};
+                                                  &pass.kept_hidden};
   for (std::size_t i = 0; i < step.buffers.size(); ++i) {
     if (step.buffers[i]) *buffers[i] = step.buffers[i];
   }
@@ -297,6 +299,9 @@ void Rwkv::mix_channels(int layer, const Pass& pass, const Observer& observe) co
        .stream = pass.stream});
   run_after_gap({{weights.key.get(), pass.linear(pass.mixed[0], pass.hidden)}});
   if (observe) observe(pass.hidden);
+  if (const TensorView& kept = pass.kept_hidden)
+    Runtime::of(info_.device)
+        .copy(kept.data, pass.hidden.data, kept.elements() * size_of(kept.dtype), pass.stream);
   weights.value({pass.hidden, pass.x, pass.x, pass.stream, pass.workspace});
 }
 
