@@ -229,7 +229,7 @@ class NamedLayers final : public LayerSource {
 }  // namespace
 
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                            const WeightReader& weights) {
+                                            const WeightReader& weights, const DecoderPart* part) {
   if (!weights) fail("weights: expected a function, found none");
   return load_stored_decoder(config, options, [&](const std::string& name) -> std::optional<StoredWeight> {
     if (std::optional<Weight> weight = weights(name)) return StoredWeight{std::move(*weight)};
@@ -240,7 +240,7 @@ std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const M
 std::shared_ptr<const Network> load_stored_decoder(const DecoderConfig& config, const ModelOptions& options,
                                                    const StoredReader& weights) {
   NamedLayers source(options, weights);
-  return make_decoder(config, options, source);
+  return make_decoder(config, options, source, part);
 }
 
 }  // namespace halfbyte::models

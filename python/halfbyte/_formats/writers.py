@@ -4,7 +4,7 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from halfbyte._formats.files import naming
 from halfbyte._formats.method import Arrays
 
 _HEAD = "lm_head"
+_EMBEDDING = "embed_tokens"
 
 Formats = Mapping[str, _core.WeightFormat]
 
@@ -34,7 +35,8 @@ class _Scheme:
 class Writer(ABC):
     """For one model. Making it refuses what the format cannot hold, as far as `formats` can tell.
 
-    `formats` has every linear layer by its module's name, the dense ones too. `dtype` is the model's.
+    `formats` has every linear layer by its module's name, the dense ones too, and any quantized embedding.
+    `dtype` is the model's. `others` names the parts that are kept beside the text model, such as "visual".
     """
 
     packing: ClassVar[_core.WrittenPacking]
@@ -42,13 +44,16 @@ class Writer(ABC):
     side_file: ClassVar[str | None] = None
     """Where some readers look for the config instead."""
 
-    def __init__(self, formats: Formats, dtype: _core.DType) -> None:
+    def __init__(self, formats: Formats, dtype: _core.DType, others: Sequence[str] = ()) -> None:
+        if others and self.packing != _core.WrittenPacking.compressed_tensors:
+            raise UnsupportedError("a multimodal checkpoint can be written only as compressed-tensors or fp8")
         quantized = {module: stored for module, stored in formats.items() if not stored.dense}
         for module, stored in quantized.items():
             with naming(module):
                 self._check_layer(module, stored)
         self._dtype = dtype
         self._dense = [module for module in formats if module not in quantized and module != _HEAD]
+        self._dense += [rf"re:(.*\.)?{part}\..*" for part in others]
         self._schemes = _schemes(quantized)
         self._usual = Counter(self._schemes.values()).most_common(1)[0][0]
 
@@ -68,14 +73,16 @@ class Writer(ABC):
         return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
+        if module.endswith(_EMBEDDING) and self.packing != _core.WrittenPacking.compressed_tensors:
+            raise UnsupportedError("this format has no quantized embedding, which a tied head is too")
         _core.check_writable(stored, self.packing)
 
 
 class AwqWriter(Writer):
     packing = _core.WrittenPacking.awq_gemm
 
-    def __init__(self, formats: Formats, dtype: _core.DType) -> None:
-        super().__init__(formats, dtype)
+    def __init__(self, formats: Formats, dtype: _core.DType, others: Sequence[str] = ()) -> None:
+        super().__init__(formats, dtype, others)
         for module, scheme in self._schemes.items():
             if scheme.group_size != self._usual.group_size:
                 raise UnsupportedError(
@@ -133,8 +140,10 @@ class GptqWriter(Writer):
     def _caveat(self) -> str | None:
         if self.version == _core.GptqVersion.v2:
             return "written as gptq_v2, since a zero point is 0; engines that know only v1 would misread it"
+        if any(scheme.act_order for scheme in self._schemes.values()):
+            return "recent releases of vLLM refuse act-order groups"
         if not all(scheme.symmetric for scheme in self._schemes.values()):
-            return "some engines refuse GPTQ files that are not symmetric"
+            return "vLLM and some other engines refuse GPTQ files that are not symmetric"
         return None
 
 
@@ -148,23 +157,22 @@ class CompressedWriter(Writer):
     def config(self) -> dict[str, Any]:
         targets = {self._usual: ["Linear"]}
         for module, scheme in self._schemes.items():
-            if scheme != self._usual:
+            # To vLLM a head is no Linear.
+            if scheme != self._usual or module.endswith((_HEAD, _EMBEDDING)):
                 targets.setdefault(scheme, []).append(module)
-        return {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "quantization_status": "compressed",
-            "version": "0.18.0",  # The release whose packing this is.
-            "config_groups": {
-                f"group_{i}": {"targets": names, "weights": self._weights(scheme)}
-                for i, (scheme, names) in enumerate(targets.items())
-            },
-            "ignore": self._dense + ([] if _HEAD in self._schemes else [_HEAD]),
-        }
+        groups = [{"targets": names, "weights": self._weights(scheme)} for scheme, names in targets.items()]
+        return _compressed_config(
+            "pack-quantized", groups, self._dense + ([] if _HEAD in self._schemes else [_HEAD])
+        )
 
     def _caveat(self) -> str | None:
         if any(scheme.act_order for scheme in self._schemes.values()):
-            return "recent releases of compressed-tensors refuse act-order groups; the gptq format has them"
+            return "recent releases of Transformers and vLLM refuse act-order groups in this format"
+        experts = {scheme for module, scheme in self._schemes.items() if ".experts." in module}
+        if not all(scheme.symmetric for scheme in experts):
+            return "Transformers refuses experts with zero points in this format"
+        if experts - {self._usual}:
+            return "Transformers cannot read experts whose bits or groups differ"
         return None
 
     def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
@@ -189,11 +197,48 @@ class CompressedWriter(Writer):
         }
 
 
+class Fp8Writer(Writer):
+    """The scheme FP8_DYNAMIC of compressed-tensors."""
+
+    packing = _core.WrittenPacking.compressed_tensors
+
+    def tensors(self, module: str, matrix: _core.QuantizedMatrix) -> Arrays:
+        arrays = _arrays(_core.write_compressed_fp8(matrix, self._dtype))
+        return {**arrays, "weight": arrays["weight"].view(ml_dtypes.float8_e4m3fn)}
+
+    def config(self) -> dict[str, Any]:
+        numbers = {"num_bits": 8, "type": "float", "symmetric": True}
+        group = {
+            "targets": ["Linear"],
+            "weights": {**numbers, "strategy": "channel", "dynamic": False},
+            "input_activations": {**numbers, "strategy": "token", "dynamic": True},
+        }
+        return _compressed_config("float-quantized", [group], [*self._dense, _HEAD])
+
+    def _check_layer(self, module: str, stored: _core.WeightFormat) -> None:
+        if stored.element != _core.Element.e4m3 or stored.group_size < stored.in_features or module == _HEAD:
+            raise UnsupportedError("this format has only FP8 blocks with one scale a row")
+        if not stored.fp8_inputs:
+            raise UnsupportedError("this format would round the layer's inputs, which are not rounded now")
+
+
 WRITERS: dict[str, type[Writer]] = {
     "awq": AwqWriter,
     "gptq": GptqWriter,
     "compressed-tensors": CompressedWriter,
+    "fp8": Fp8Writer,
 }
+
+
+def _compressed_config(layout: str, groups: list[dict[str, Any]], ignored: list[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "version": "0.18.0",  # The release whose packing this is.
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+        "ignore": ignored,
+    }
 
 
 def _schemes(formats: Formats) -> dict[str, _Scheme]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from functools import cache
 
 import numpy as np
@@ -24,6 +25,7 @@ import halfbyte
 import packers
 from float_layers import E4M3, FORMATS, random_layer
 from halfbyte._cli import main
+from halfbyte._formats import Checkpoint
 from halfbyte._formats.tensors import StoredTensor
 from halfbyte._models.config import decoder_config, gpu_dtype
 from halfbyte._models.stacks import unstack
@@ -331,26 +333,32 @@ def test_quantize_rounds_a_text_model(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_quantize_calibrates_windows_and_blocks_without_rope(tmp_path, method):
-    options = {"method": method, "bits": 8, "calibration": random_ids(600), "context": 150, "device": "cpu"}
-    quantize(write_family(tmp_path / "dense", "smollm3"), tmp_path / "out", **options)
-    found = load(tmp_path / "out", activations="float").logits(IDS)
-    assert 1e-4 < relative_error(found, expected_logits("smollm3")) < 3e-2
+@pytest.mark.filterwarnings("ignore:.*stacked experts are written one by one")
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"mistral", "qwen2", "phi4"}))
+def test_quantize_calibrates_every_family(tmp_path, family, device):
+    """On the tokens that it saw, a fit is far better than rounding, unless a step or a factor is wrong."""
+    dense, errors = write_family(tmp_path / "dense", family, wrapped=False), []
+    for options in ({"method": "rtn"}, {"calibration": IDS}):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*too few for GPTQ")
+            quantize(dense, tmp_path / "out", device=device, force=True, **options)
+        found = load(tmp_path / "out", activations="float").logits(IDS)
+        errors.append(relative_error(found, expected_logits(family)))
+    assert errors[1] < 0.6 * errors[0]
 
 
-@pytest.mark.parametrize(
-    ("family", "wrapped", "message"),
-    [
-        ("gemma3", True, "a multimodal checkpoint cannot be written"),
-        ("gpt_oss", False, "stacked experts"),
-        ("qwen3_5", False, "Gated DeltaNet cannot be calibrated; use the method rtn"),
-        ("gemma4", False, "norms after its branches cannot be calibrated"),
-        ("phi3", False, "fused projections cannot be calibrated"),
-    ],
-)
-def test_what_quantize_refuses(tmp_path, family, wrapped, message):
-    dense = write_family(tmp_path / "dense", family, wrapped)
-    with pytest.raises(halfbyte.UnsupportedError, match=message):
-        quantize(dense, tmp_path / "out", calibration=random_ids(600), device="cpu")
-    assert list(tmp_path.iterdir()) == [dense]
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_quantize_keeps_the_other_parts_of_a_multimodal_folder(tmp_path, family):
+    dense = write_family(tmp_path / "dense", family)
+    (dense / "preprocessor_config.json").write_text("{}")
+    with pytest.raises(halfbyte.UnsupportedError, match="multimodal checkpoint can be written only as"):
+        quantize(dense, tmp_path / "out", "awq")
+    quantize(dense, tmp_path / "out", bits=8)
+    assert (tmp_path / "out/preprocessor_config.json").exists()
+    written = Checkpoint(tmp_path / "out")
+    others = [name.removesuffix(".weight") for name in published(family)[1] if name.endswith(".fc.weight")]
+    assert [written.method.quantizes(module) for module in others] == [False, False]
+    assert all(written.tensor(f"{module}.weight").all() for module in others)
+    with pytest.warns(halfbyte.CheckpointWarning, match="only the text model"):
+        found = halfbyte.load(tmp_path / "out", "cpu", activations="float").logits(IDS)
+    assert 1e-4 < relative_error(found, expected_logits(family)) < 3e-2
