@@ -231,14 +231,17 @@ class NamedLayers final : public LayerSource {
 std::shared_ptr<const Network> load_decoder(const DecoderConfig& config, const ModelOptions& options,
                                             const WeightReader& weights, const DecoderPart* part) {
   if (!weights) fail("weights: expected a function, found none");
-  return load_stored_decoder(config, options, [&](const std::string& name) -> std::optional<StoredWeight> {
-    if (std::optional<Weight> weight = weights(name)) return StoredWeight{std::move(*weight)};
-    return std::nullopt;
-  });
+  return load_stored_decoder(
+      config, options,
+      [&](const std::string& name) -> std::optional<StoredWeight> {
+        if (std::optional<Weight> weight = weights(name)) return StoredWeight{std::move(*weight)};
+        return std::nullopt;
+      },
+      part);
 }
 
 std::shared_ptr<const Network> load_stored_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                                   const StoredReader& weights) {
+                                                   const StoredReader& weights, const DecoderPart* part) {
   NamedLayers source(options, weights);
   return make_decoder(config, options, source, part);
 }

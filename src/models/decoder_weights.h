@@ -15,6 +15,7 @@ struct StoredWeight {
 using StoredReader = std::function<std::optional<StoredWeight>(const std::string& name)>;
 
 std::shared_ptr<const Network> load_stored_decoder(const DecoderConfig& config, const ModelOptions& options,
-                                                   const StoredReader& weights);
+                                                   const StoredReader& weights,
+                                                   const DecoderPart* part = nullptr);
 
 }  // namespace halfbyte::models
