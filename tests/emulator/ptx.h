@@ -57,9 +57,15 @@ inline void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) {
   emulator::mbarrier_arrive(barrier, bytes);
 }
 
+inline constexpr bool kHasClusters = true;
 inline void barrier_cluster_relaxed() { emulator::cluster_barrier(); }
 inline std::uint32_t mapa(const void* local, int rank) {
   return emulator::address_in_block(shared_address(local), rank);
+}
+inline void barrier_cluster() { emulator::cluster_barrier(); }
+template <class T>
+T* in_block(T* local, int rank) {
+  return reinterpret_cast<T*>(emulator::shared_pointer(mapa(local, rank)));
 }
 inline void mbarrier_arrive_remote(std::uint32_t barrier) {
   emulator::mbarrier_arrive(emulator::shared_pointer(barrier), 0);
@@ -175,10 +181,10 @@ template <class T, int kCount>
 void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
   emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b, b >> 32);
 }
-template <bool kAdds>
-void wgmma_e4m3(float (&d)[32], const std::uint32_t (&a)[4], std::uint64_t b) {
-  if (!kAdds) std::fill_n(d, 32, 0.0F);
-  emulator::wgmma(emulator::Element::e4m3, 64, d, a, 0, b);
+template <bool kAdds, int kCount>
+void wgmma_e4m3(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
+  if (!kAdds) std::fill_n(d, kCount, 0.0F);
+  emulator::wgmma(emulator::Element::e4m3, 2 * kCount, d, a, 0, b);
 }
 template <class T, int kColumns, bool kAdds = true, class Sum, int kCount>
 void wgmma_shared(Sum (&d)[kCount], std::uint64_t a, std::uint64_t b) {

@@ -5,9 +5,29 @@
 
 namespace halfbyte::cuda::ptx {
 
+/// For kernels that are also compiled for older cards.
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasClusters = true;
+#else
+inline constexpr bool kHasClusters = false;
+#endif
+
 /// Meets every thread of the cluster, without ordering memory: the releasing form costs a GPU-wide fence.
 __device__ inline void barrier_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+/// The same, and shows what each has stored in shared memory to all.
+__device__ inline void barrier_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+/// A pointer to the same place in the shared memory of the cluster's block `rank`.
+template <class T>
+__device__ T* in_block(T* local, int rank) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
+  return remote;
 }
 
 /// The address that `local` has in the shared memory of the cluster's block `rank`.

@@ -1,4 +1,4 @@
-// Sampling without sorting. One block takes one row, and makes a few passes over it in L2.
+// Sampling without sorting. A team of threads takes one row, and makes a few passes over it in L2.
 //
 // The draw is the largest Gumbel-perturbed logit above a floor. Top-k sets the floor by radix selection.
 // Top-p raises it by rejection: if too much weight lies above the winner, it is outside the nucleus, and so
@@ -39,7 +39,7 @@ struct Contender {
   int rivals = -1;  ///< How many others it had.
 };
 
-__device__ int draw(const LogitRow& row, int size, const SamplingRow& settings) {
+__device__ int draw(RowTeam& team, const LogitRow& row, int size, const SamplingRow& settings) {
   if (settings.given >= 0) return settings.given;
   const Candidate top = row.best([](float logit, int) { return logit; });
   if (!isfinite(top.score)) return SamplingRow::kNotFinite;
@@ -70,7 +70,7 @@ __device__ int draw(const LogitRow& row, int size, const SamplingRow& settings) 
         ++own.rivals;
       });
     }
-    const Candidate winner = block_best(own.best);
+    const Candidate winner = team.best(own.best);
     if (winner.score < bar) {
       bar = -INFINITY;
       scans = true;
@@ -84,21 +84,23 @@ __device__ int draw(const LogitRow& row, int size, const SamplingRow& settings) 
   }
 }
 
-__global__ void __launch_bounds__(kRowThreads) sample_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kLoneBlockThreads)
+    sample_kernel(const __grid_constant__ Arguments arguments) {
   ptx::griddepcontrol_launch_dependents();
+  RowTeam team;
   ptx::griddepcontrol_wait();
-  const LogitRow row(arguments.logits + std::int64_t{blockIdx.x} * arguments.vocabulary,
+  const LogitRow row(team, arguments.logits + std::int64_t{RowTeam::row()} * arguments.vocabulary,
                      arguments.vocabulary);
-  const SamplingRow settings = arguments.rows[blockIdx.x];
-  const int token = draw(row, arguments.vocabulary, settings);
-  if (threadIdx.x == 0) arguments.tokens[blockIdx.x] = token;
+  const SamplingRow settings = arguments.rows[RowTeam::row()];
+  const int token = draw(team, row, arguments.vocabulary, settings);
+  if (RowTeam::thread() == 0) arguments.tokens[RowTeam::row()] = token;
 }
 
 }  // namespace
 
 void sample(const SampleCall& call) {
   launch<sample_kernel>(
-      {call.logits.device, call.stream}, {dim3(call.logits.shape[0]), kRowThreads},
+      {call.logits.device, call.stream}, row_teams(call.logits.device, call.logits.shape[0]),
       Arguments{static_cast<const float*>(call.logits.data), call.rows,
                 static_cast<std::int32_t*>(call.tokens.data), static_cast<int>(call.logits.shape[1])});
 }
