@@ -39,10 +39,10 @@ def resolve_device(device: object) -> _core.Device:
 
 def resolve_activations(activations: str) -> _core.Activations:
     """For weight-only layers."""
-    if activations in ("fp8", "int4"):
-        raise UnsupportedError(f"activations: weight-only layers have no {activations} compute type")
+    if activations == "int4":
+        raise UnsupportedError("activations: weight-only layers have no int4 compute type")
     if not isinstance(activations, str) or activations not in COMPUTE_TYPES:
-        raise ArgumentError(f"activations: expected auto, float or int8, found {activations!r}")
+        raise ArgumentError(f"activations: expected auto, float, int8 or fp8, found {activations!r}")
     return COMPUTE_TYPES[activations]
 
 

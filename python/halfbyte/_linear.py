@@ -86,7 +86,7 @@ class Linear(Layer[_core.Linear]):
             device: "cpu", "cuda", "cuda:N" or "auto".
             activations: "float" never quantizes the input. "int8" rounds it in small blocks, on the CPU only.
                 "auto" is "int8" on the CPU and "float" on a GPU. For W8A8 both are the checkpoint's rounding.
-                FP8 weights always run on float inputs.
+                "fp8" lets Hopper round both operands to FP8 in calls of many rows.
             name: The module's full name, for configs with rules for single modules.
             batch_invariant: Makes the bits of each output row independent of the other rows of the call.
             kernel: A name as `kernel` returns it, to use instead of the automatic choice.

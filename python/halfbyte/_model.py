@@ -68,7 +68,8 @@ def load(
             bfloat16 for Gemma 3, gpt-oss and a decoder that was saved in that or float32, else float16.
         weights: "int8" or "int4" rounds a dense checkpoint while loading.
         kv_cache: "int8" or "int4" stores keys and values in that many bits.
-        activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU.
+        activations: "float" never quantizes them; "auto" and "int8" use int8 blocks on the CPU; "fp8"
+            reads prompts faster on Hopper, at some cost in accuracy.
         max_context: Lowers the limit on the length of a sequence.
         revision: A branch, tag or commit on the Hub.
         head: "int8" or "int4" rounds a dense output head while loading.

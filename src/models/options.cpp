@@ -29,4 +29,10 @@ LinearOptions linear_options(const ModelOptions& options) {
   return {options.device, options.activations, options.batch_invariant};
 }
 
+void check_fp8_use(const ModelOptions& options, bool used) {
+  if (options.activations == Activations::fp8 && !used)
+    fail<UnsupportedError>(
+        "activations: fp8 needs layers of 4-bit or FP8 weights, and this model has none outside of experts");
+}
+
 }  // namespace halfbyte::models

@@ -17,4 +17,7 @@ inline constexpr std::int64_t kMaxCount = 4096;
 DType activation_dtype(const ModelOptions& options);
 LinearOptions linear_options(const ModelOptions& options);
 
+/// Refuses FP8 activations for a model in which no layer would use them.
+void check_fp8_use(const ModelOptions& options, bool used);
+
 }  // namespace halfbyte::models

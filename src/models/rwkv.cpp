@@ -17,6 +17,7 @@
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "models/options.h"
+#include "ops/gemm/checks.h"
 
 namespace halfbyte::models {
 namespace {
@@ -85,9 +86,8 @@ struct Rwkv::Pass {
   TensorView first_value;
   TensorView heads;
   TensorView hidden;
-  TensorView
-      kept_hidden;    ///< A copy for the caller, if it wants one: a GPU's channel mix overwrites `hidden`.
-  TensorView picked;  ///< The normalized rows of x that go through the head.
+  TensorView kept_hidden;  ///< A copy for a caller that wants one, as a GPU overwrites `hidden`.
+  TensorView picked;       ///< The normalized rows of x that go through the head.
 
   rwkv::Batch batch;
   int decoding = 0;          ///< The sequences of one token, if longer ones follow them.
@@ -122,6 +122,9 @@ Rwkv::Rwkv(const RwkvConfig& config, const ModelOptions& options, const WeightRe
             config.max_context,
             {.bytes = {0, 0, slot_bytes(config, options)}},
             weights_.bytes} {
+  check_fp8_use(options, std::ranges::any_of(weights_.channel_mixes, [](const ChannelMixWeights& mix) {
+                  return ops::has_fp8_kernel(mix.key->format());
+                }));
   // Steps run on a stream that does not wait for the default one.
   Runtime::of(info_.device).synchronize({});
 }

@@ -145,8 +145,9 @@ def test_a_wrong_input_leaves_the_layer_usable(layer, x, message):
     [
         ({"device": "gpu"}, ValueError, "device: expected auto, cpu, cuda or cuda:N, found 'gpu'"),
         ({"device": "cuda:99"}, halfbyte.DeviceError, "cuda:99 is not available"),
-        ({"activations": "half"}, ArgumentError, "activations: expected auto, float or int8"),
-        ({"activations": "fp8"}, halfbyte.UnsupportedError, "no fp8 compute type"),
+        ({"activations": "half"}, ArgumentError, "activations: expected auto, float, int8 or fp8"),
+        ({"activations": "fp8"}, halfbyte.UnsupportedError, "in fp8 only with the Hopper kernels"),
+        ({"activations": "int4"}, halfbyte.UnsupportedError, "no int4 compute type"),
         ({"kernel": "fastest"}, ArgumentError, "kernel: .*fastest"),
         ({"name": 3}, ArgumentError, "name: expected a string"),
         ({"tensors": []}, ArgumentError, "tensors: expected a mapping"),

@@ -20,7 +20,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache", choices=["int8", "int4"], help="quantize the cached keys and values")
     add("--state-dtype", choices=["float32", "float16"], help="of an RWKV-7 model's state")
     add("--vocabulary", metavar="FILE", help="the World vocabulary of an RWKV-7 model")
-    add("--activations", choices=["auto", "float", "int8"], default="auto", help="float never quantizes them")
+    add(
+        "--activations",
+        choices=["auto", "float", "int8", "fp8"],
+        default="auto",
+        help="float never quantizes them; fp8 speeds up prompts on Hopper",
+    )
     add("--max-context", type=int, metavar="N", help="lower the limit on the length of a sequence")
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--batch-invariant", action="store_true", help="use kernels whose bits do not depend on the batch")

@@ -85,6 +85,8 @@ class ModelCase:
     sequences: int
     context: int
     prefill: bool = False  # Times the step that reads `context` tokens, not the steps that follow it.
+    top_p: float = 1.0  # Below 1, decoding samples with it.
+    activations: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,15 @@ def _gpu_cases() -> Iterator[Case]:
     for rows in (256, 1024, 4096):
         yield LinearCase("fp8a8", fp8, rows, "bfloat16", peers=("cublas",))
 
+    for rows in (256, 2048):
+        yield LinearCase(
+            "w4a8",
+            tuple(replace(matrix, activations="fp8") for matrix in block),
+            rows,
+            "bfloat16",
+            peers=("cublas",),
+        )
+
     for family, decoder in (("qwen7b", QWEN_7B), ("llama70b", LLAMA_70B)):
         for rows in (1, 3, 16, 24, 100, 700):
             yield LinearCase(family, decoder.block(), rows, peers=("cublas",))
@@ -186,9 +197,11 @@ def _gpu_cases() -> Iterator[Case]:
     yield _image_step.GPU_CASE
 
     yield ModelCase("llama8b.decode.b1", LLAMA_8B, sequences=1, context=1024)
+    yield ModelCase("llama8b.decode.b1.top_p", LLAMA_8B, sequences=1, context=1024, top_p=0.9)
     yield ModelCase("llama8b.decode.b32", LLAMA_8B, sequences=32, context=1024)
     for tokens in (2048, 32768):
         yield ModelCase(f"llama8b.prefill.1x{tokens}", LLAMA_8B, sequences=1, context=tokens, prefill=True)
+    yield ModelCase("llama8b.fp8.prefill.1x2048", LLAMA_8B, 1, context=2048, prefill=True, activations="fp8")
 
     yield from _experts.gpu_cases()
     yield ModelCase("qwen3moe.decode.b1", QWEN3_MOE, sequences=1, context=1024)

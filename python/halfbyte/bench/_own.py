@@ -65,11 +65,14 @@ def time_product(target: Target, matrix: Matrix, rows: int, dtype: str, kernel: 
     return {"us": 1e6 * result.seconds, "error": result.error}
 
 
-def _measure_decoder(target: Target, decoder: Decoder, problem: _core.ModelProblem) -> _core.ModelMeasurement:
+def _measure_decoder(
+    target: Target, decoder: Decoder, problem: _core.ModelProblem, activations: str
+) -> _core.ModelMeasurement:
     config, options = _core.DecoderConfig(), _core.ModelOptions()
     for name, size in asdict(decoder).items():
         setattr(config, name, size)
     options.device = _core.Device(target.device)
+    options.activations = resolve_activations(activations)
     block_format = _format(decoder.block()[0])
     return _core.measure_decoder(config, options, _core.BlockFormats(block_format, block_format), problem)
 
@@ -106,9 +109,9 @@ def time_step(target: Target, case: StepCase) -> dict[str, Any]:
 
 
 def time_model(target: Target, case: ModelCase) -> dict[str, float]:
-    problem, sparsity = _core.ModelProblem(case.sequences, case.context, case.prefill), {}
+    problem, sparsity = _core.ModelProblem(case.sequences, case.context, case.prefill, case.top_p), {}
     if isinstance(case.model, Decoder):
-        result = _measure_decoder(target, case.model, problem)
+        result = _measure_decoder(target, case.model, problem, case.activations)
     elif isinstance(case.model, Published):
         result = _measure_published(target, case.model, problem)
     else:

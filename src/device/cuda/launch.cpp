@@ -33,6 +33,19 @@ void configure(const void* kernel, const GpuInfo& gpu) {
              "setting a kernel's shared memory");
 }
 
+/// A kernel that starts early gets whatever room is free, so its blocks can pair up on some multiprocessors
+/// and leave others idle. The kernels after it find the same uneven room, and a whole decode step runs on two
+/// thirds of the card. So such a kernel asks for just over half of the shared memory. The next one need not,
+/// and could then not start beside it: it finds room for exactly one block everywhere.
+int shared_bytes_of(const Grid& grid, const GpuInfo& gpu) {
+  constexpr int kOverHalf = 113 * 1024;
+  thread_local bool last_took_more = false;
+  const bool takes_more = grid.spreads && !last_took_more &&
+                          static_cast<int>(grid.blocks.x * grid.blocks.y) <= gpu.multiprocessors;
+  last_took_more = takes_more;
+  return takes_more ? kOverHalf : grid.shared_bytes;
+}
+
 }  // namespace
 
 int resident_clusters(const void* kernel, Device device, const Grid& grid) {
@@ -64,7 +77,7 @@ void launch_kernel(const void* kernel, std::atomic<std::uint64_t>& configured, c
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{
-      grid.blocks,          dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
+      grid.blocks,          dim3(grid.threads), static_cast<std::size_t>(shared_bytes_of(grid, gpu)),
       native(queue.stream), attributes.data(),  0};
   if (gpu.hopper_kernels && dependent_launch_allowed()) {
     cudaLaunchAttribute& dependent = attributes[config.numAttrs++];

@@ -20,6 +20,10 @@ struct Grid {
   int threads = 0;
   int shared_bytes = 0;
   int cluster_blocks = 1;  ///< Along x.
+
+  /// For blocks that take up to 110 KiB, under half of a Hopper multiprocessor: keeps any two off the same
+  /// one, if there are enough multiprocessors.
+  bool spreads = false;
 };
 
 /// `configured` has a bit for each device on which this kernel's attributes have been set.

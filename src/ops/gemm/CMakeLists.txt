@@ -12,4 +12,4 @@ halfbyte_sources(halfbyte
   HOPPER cuda/w4a4_w8a8/wgmma_sm90.cu cuda/weight_only/gemv_sm90.cu cuda/weight_only/wgmma_sm90_16bit.cu
     cuda/weight_only/wgmma_sm90_4bit.cu cuda/weight_only/wgmma_sm90_8bit.cu cuda/weight_only/gemv_sm90_float.cu
     cuda/weight_only/wgmma_sm90_e2m1.cu cuda/weight_only/wgmma_sm90_e4m3.cu cuda/weight_only/fp8_sm90.cu
-    cuda/weight_only/round_input.cu)
+    cuda/weight_only/round_input.cu cuda/weight_only/wgmma_sm90_4bit_fp8.cu)

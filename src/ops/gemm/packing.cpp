@@ -31,12 +31,21 @@ Activations compute_type(bool w8a8, const LinearOptions& options) {
   return gpu_info(options.device).hopper_kernels ? Activations::fp8 : Activations::int4;
 }
 
+void check_fp8_options(const LinearOptions& options) {
+  if (!uses_gpu(options.device) || !gpu_info(options.device).hopper_kernels) {
+    fail<UnsupportedError>(
+        "activations: weight-only layers compute in fp8 only with the Hopper kernels, not on ",
+        to_string(options.device));
+  }
+  if (options.batch_invariant)
+    fail("activations: fp8 rounds only calls of many rows, so it is not batch_invariant");
+}
+
 /// Returns whether a layer of these weights is W8A8.
 bool quantizes_inputs(const WeightFormat& format, const LinearOptions& options) {
-  if (options.activations == Activations::fp8 || options.activations == Activations::int4) {
-    fail<UnsupportedError>("activations: only SVDQuant layers compute in ",
-                           options.activations == Activations::fp8 ? "fp8" : "int4");
-  }
+  if (options.activations == Activations::int4)
+    fail<UnsupportedError>("activations: only SVDQuant layers compute in int4");
+  if (options.activations == Activations::fp8) check_fp8_options(options);
   if (format.element == Element::e4m3 && options.activations == Activations::int8) {
     fail<UnsupportedError>("activations: FP8 weights run on float activations, not on int8");
   }

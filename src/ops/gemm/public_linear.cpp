@@ -2,6 +2,7 @@
 
 #include "core/floats.h"
 #include "core/tensor_checks.h"
+#include "ops/gemm/checks.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte {
@@ -17,7 +18,14 @@ std::vector<float> read_bias(const TensorView& bias, std::int64_t outputs) {
 }  // namespace
 
 Linear::Linear(const QuantizedMatrix& weight, const TensorView& bias, const LinearOptions& options)
-    : packed_(ops::pack_linear(weight, read_bias(bias, weight.out_features), options)) {}
+    : packed_(ops::pack_linear(weight, read_bias(bias, weight.out_features), options)) {
+  if (options.activations == Activations::fp8 && !ops::has_fp8_kernel(packed_->format())) {
+    fail<UnsupportedError>(
+        "activations: fp8 needs weights of up to 4 bits without float offsets, or FP8 weights ",
+        "with a scale for 128 inputs or more, but these have ", weight.bits, " bits in groups of ",
+        weight.group_size);
+  }
+}
 
 void Linear::run(const TensorView& x, const TensorView& y, Stream stream, Workspace workspace) const {
   packed_->run({.x = x, .y = y, .stream = stream, .workspace = workspace});

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "core/floats.h"
 #include "core/minifloats.h"
 #include "ops/gemm/reference.h"
 
@@ -9,6 +10,15 @@
 #include "ops/reference.h"
 
 namespace halfbyte::reference {
+namespace {
+
+float largest_magnitude(std::span<const float> values) {
+  float largest = 0x1p-100F;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+}  // namespace
 
 std::vector<float> dequantize(const QuantizedMatrix& matrix) {
   std::vector<float> weight(matrix.out_features * matrix.in_features);
@@ -51,14 +61,21 @@ std::vector<double> linear(const GemmCall& call, std::span<const float> weight, 
   return finish(call, std::move(y)).y;
 }
 
-std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns) {
-  constexpr std::int64_t kBlock = 128;
+std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns, std::int64_t block) {
   for (std::int64_t first = 0, count = 0; first < std::ssize(rows); first += count) {
-    count = std::min(kBlock, columns - first % columns);
-    const std::span block = std::span(rows).subspan(first, count);
-    float largest = 0x1p-100F;
-    for (const float value : block) largest = std::max(largest, std::abs(value));
-    for (float& value : block) value = from_e4m3(to_e4m3(value * (448 / largest))) * (largest / 448);
+    count = std::min(block, columns - first % columns);
+    const std::span values = std::span(rows).subspan(first, count);
+    const float largest = largest_magnitude(values);
+    for (float& value : values) value = from_e4m3(to_e4m3(value * (448 / largest))) * (largest / 448);
+  }
+  return rows;
+}
+
+std::vector<float> weights_in_fp8(std::vector<float> rows, std::int64_t columns) {
+  for (std::int64_t first = 0; first < std::ssize(rows); first += columns) {
+    const std::span values = std::span(rows).subspan(first, columns);
+    const float factor = std::ldexp(1.0F, 7 - std::ilogb(largest_magnitude(values)));
+    for (float& value : values) value = from_e4m3(to_e4m3(from_float16(to_float16(value * factor)))) / factor;
   }
   return rows;
 }

@@ -35,8 +35,11 @@ struct EpilogueOutputs {
 /// Applies the call's epilogue to z [M, N].
 EpilogueOutputs finish(const GemmCall& call, std::vector<double> z);
 
-/// Rows of `columns` values as the FP8 kernel has them: E4M3, with a scale for each 128 that takes the
-/// largest to 448.
-std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns);
+/// Rows of `columns` inputs as the FP8 kernels have them: E4M3, with a scale for each `block` that takes the
+/// largest to 448. A block has 128 inputs with FP8 weights, and a whole row with 4-bit ones.
+std::vector<float> rounded_to_fp8(std::vector<float> rows, std::int64_t columns, std::int64_t block);
+
+/// Rows of unpacked 4-bit weights as those kernels have them: float16, and then E4M3, under a power of two.
+std::vector<float> weights_in_fp8(std::vector<float> rows, std::int64_t columns);
 
 }  // namespace halfbyte::reference

@@ -16,7 +16,8 @@ namespace {
 
 /// Only weight-only layers can be grouped.
 LinearOptions weight_only(LinearOptions options) {
-  if (options.device.kind == DeviceKind::cuda && options.activations == Activations::automatic)
+  if (options.device.kind == DeviceKind::cuda &&
+      (options.activations == Activations::automatic || options.activations == Activations::fp8))
     options.activations = Activations::floating;
   return options;
 }

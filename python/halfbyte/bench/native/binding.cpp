@@ -137,7 +137,8 @@ void bind_model_bench(nb::module_& module) {
       .def_prop_ro("buffer_bytes", [](const ModelMeasurement& self) { return self.memory.buffer_bytes; })
       .def_prop_ro("cache_bytes", [](const ModelMeasurement& self) { return self.memory.cache_bytes; });
   nb::class_<bench::ModelProblem>(module, "ModelProblem")
-      .def(nb::init<int, std::int64_t, bool>(), "sequences"_a, "context"_a, "prefill"_a);
+      .def(nb::init<int, std::int64_t, bool, float>(), "sequences"_a, "context"_a, "prefill"_a,
+           "top_p"_a = 1);
   nb::class_<bench::BlockFormats>(module, "BlockFormats")
       .def(nb::init<WeightFormat, WeightFormat>(), "experts"_a, "others"_a);
   module.def("measure_decoder", bench::measure_decoder, "config"_a, "options"_a, "formats"_a, "problem"_a);

@@ -91,12 +91,16 @@ ChannelSample::ChannelSample(const QuantizedMatrix& matrix)
            .float_codes = matrix.float_codes,
            .channel_scales = pick_rows(matrix.channel_scales, matrix.out_features, channels)})) {}
 
-GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x, bool fp8_inputs)
+GemmCheck::GemmCheck(const ChannelSample& sample, const TensorView& x, int fp8_weight_bits)
     : rows_(sample_indices(x.shape[0], kSampledRows)), channels_(sample.channels) {
   std::vector<float> inputs = fetch_rows(x, rows_);
-  if (fp8_inputs) inputs = reference::rounded_to_fp8(inputs, x.shape[1]);
-  const GemmCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), x.shape[1]})};
-  expected_ = reference::linear(call, sample.weights);
+  const std::int64_t columns = x.shape[1];
+  if (fp8_weight_bits != 0)
+    inputs = reference::rounded_to_fp8(inputs, columns, fp8_weight_bits == 8 ? 128 : columns);
+  const GemmCall call{.x = TensorView(inputs.data(), DType::float32, {std::ssize(rows_), columns})};
+  expected_ = reference::linear(call, fp8_weight_bits == 0 || fp8_weight_bits == 8
+                                          ? sample.weights
+                                          : reference::weights_in_fp8(sample.weights, columns));
 }
 
 double GemmCheck::error(const TensorView& y) const {

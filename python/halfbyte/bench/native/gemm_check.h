@@ -36,8 +36,8 @@ struct ChannelSample {
 /// What x * W^T must be, at some of its rows and channels.
 class GemmCheck {
  public:
-  /// `x` is a contiguous float tensor [M, K] on any device.
-  GemmCheck(const ChannelSample& sample, const TensorView& x, bool fp8_inputs = false);
+  /// `x` is a contiguous float tensor [M, K] on any device. For an FP8 kernel, give the weights' bits.
+  GemmCheck(const ChannelSample& sample, const TensorView& x, int fp8_weight_bits = 0);
 
   /// The relative L2 error of the sample of `y`, which is contiguous and on any device. It is infinite if a
   /// sampled row holds a value that is not finite, in any channel.

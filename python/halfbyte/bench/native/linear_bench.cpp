@@ -36,7 +36,7 @@ LinearBench::Problem LinearBench::make_problem(std::int64_t rows, DType dtype) c
                       .y = tensors.empty(device, dtype, {rows, format.out_features}),
                       .stream = {stream_.get()},
                       .workspace = tensors.workspace(device, layer().workspace_bytes(rows))};
-  return {std::move(tensors), call, {sample_, call.x}, {sample_, call.x, format.fp8_inputs}};
+  return {std::move(tensors), call, {sample_, call.x}, {sample_, call.x, format.bits()}};
 }
 
 Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::string& kernel) {
@@ -45,7 +45,7 @@ Measurement LinearBench::measure(std::int64_t rows, DType dtype, const std::stri
     problem_ = make_problem(rows, dtype);
   }
   const GemmCall& call = problem_->call;
-  const bool rounds = (kernel.empty() ? layer().kernel(rows) : kernel) == "wgmma-fp8";
+  const bool rounds = (kernel.empty() ? layer().kernel(rows) : kernel).starts_with("wgmma-fp8");
   const GemmCheck& check = rounds ? problem_->fp8_check : problem_->check;
   // A replay ends with the known weights, so the second check sees what overlapping calls do to each other.
   return check_and_time(

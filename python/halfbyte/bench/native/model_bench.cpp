@@ -19,6 +19,9 @@ namespace {
 /// The logits' relative L2 error that rounding may account for. Wrong logits are about 1.4 away.
 constexpr double kLogitTolerance = 0.05;
 
+/// The same where eight GEMMs each round both operands to E4M3, which is 3.7% of each result.
+constexpr double kFp8LogitTolerance = 0.15;
+
 /// Far more than the first sequence makes while the others' prompts are read and the steps are timed.
 constexpr std::int64_t kMostDecodedTokens = 4096;
 
@@ -137,8 +140,12 @@ double median_host_seconds(const std::function<void()>& work) {
 
 double decode_seconds(engine::Engine& engine, const ModelProblem& problem) {
   const std::size_t sequences = problem.sequences;
-  Generation generation =
-      engine.start(random_requests(engine, problem.sequences, problem.context, engine.info().max_context));
+  auto requests = random_requests(engine, problem.sequences, problem.context, engine.info().max_context);
+  for (Request& request : requests) {
+    request.top_p = problem.top_p;
+    request.temperature = problem.top_p < 1 ? 0.7F : 0;
+  }
+  Generation generation = engine.start(requests);
   std::vector<bool> begun(sequences);
   while (std::ranges::count(begun, false) > 0) {
     for (const TokenEvent& event : generation.step()) begun[event.request] = true;
@@ -183,10 +190,10 @@ void check_logits(const NetworkPtr& network, const NetworkPtr& independent, cons
 
   const std::vector<double> expected(wanted->row().begin(), wanted->row().end());
   const double error = relative_error(found->row(), expected, found->row());
-  if (!(error <= kLogitTolerance)) {
-    fail<Error>("wrong result: expected logits within ", kLogitTolerance,
-                " of the float32 CPU model's after ", whole.prompt.size(), " tokens, found an error of ",
-                error);
+  const double allowed = options.activations == Activations::fp8 ? kFp8LogitTolerance : kLogitTolerance;
+  if (!(error <= allowed)) {
+    fail<Error>("wrong result: expected logits within ", allowed, " of the float32 CPU model's after ",
+                whole.prompt.size(), " tokens, found an error of ", error);
   }
 }
 

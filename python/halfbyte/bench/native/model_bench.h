@@ -20,6 +20,7 @@ struct ModelProblem {
   int sequences = 1;
   std::int64_t context = 0;  ///< Prompt tokens of each sequence.
   bool prefill = false;      ///< Times the reading of the prompts, not the steps that follow it.
+  float top_p = 1;           ///< Below 1, the timed decode steps sample with it at temperature 0.7.
 };
 
 /// Of the matrices in a decoder's blocks. Their sizes are not read.

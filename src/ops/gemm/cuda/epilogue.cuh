@@ -30,7 +30,8 @@ __device__ inline float silu(float x) { return __fdividef(x, 1.0F + __expf(-x));
 __device__ inline float gated(const Gating& gating, float gate, float up) {
   const float g = -ptx::max_nan(-gate, -gating.limit);
   const float u = -ptx::max_nan(-ptx::max_nan(up, -gating.limit), -gating.limit);
-  return __fdividef(g, 1.0F + __expf(-g * fmaf(gating.cubic * g, g, gating.slope))) * (u + gating.shift);
+  const float square = fminf(g * g, 0x1p100F);  // Finite, since `cubic` may be 0.
+  return __fdividef(g, 1.0F + __expf(-g * fmaf(gating.cubic, square, gating.slope))) * (u + gating.shift);
 }
 
 /// Reads and writes pairs as single words, if `Output::paired`.

@@ -7,7 +7,7 @@
 namespace halfbyte::cuda {
 
 bool takes_one_token_kernel(const rwkv::TokenShiftCall& call) {
-  constexpr std::int64_t kMostRows = 64;
+  constexpr std::int64_t kMostRows = 256;
   const auto in_vec4s = [](const TensorView& tensor, DType dtype) {
     return tensor.dtype == dtype && ops::starts_on_16_bytes(tensor) &&
            (tensor.rank == 1 || tensor.strides[0] % 4 == 0);

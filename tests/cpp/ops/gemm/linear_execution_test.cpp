@@ -1,4 +1,5 @@
 // Linear layers under repetition, streams, graphs and threads.
+#include <cmath>
 #include <deque>
 #include <thread>
 
@@ -102,6 +103,39 @@ TEST_P(LinearTest, SmallCallsAfterAGapKeepTheirOwnOperands) {
             << rows << " rows, from layer " << first;
     }
   }
+}
+
+// Each layer has tiles for a third of the card. The call after them reads the first one's result.
+TEST_P(LinearTest, SmallCallsSideBySideEndBeforeTheNext) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU runs them in turn";
+  const std::int64_t size = std::int64_t{gpu_info(place().device).multiprocessors} / 3 * 128;
+  const Layer layer = make_layer({size, size, Element::int4, 128});
+  std::deque<Problem> problems;
+  std::vector<ops::LayerCall> calls;
+  calls.reserve(3);
+  for (int i = 0; i < 3; ++i)
+    calls.push_back(
+        {layer.packed.get(), problems.emplace_back(layer, CallSpec{.rows = 7}, place(), dtype(), i).call()});
+  Problem next(layer, {.rows = 7}, place(), dtype());
+  GemmCall follower = next.call();
+  follower.x = calls.front().call.y;
+  ops::Linear::run_after_gap(calls);
+  layer.packed->run(follower);
+  for (const Problem& problem : problems) EXPECT_TRUE(matches(problem.y.download(), problem.expected()));
+  next.x.fill(problems.front().y.download());
+  EXPECT_TRUE(matches(next.y.download(), next.expected()));
+}
+
+TEST_P(LinearTest, SmallAnInfiniteGateStaysInfinite) {
+  const Layer layer = make_layer({16, 128, Element::int4, 128});
+  Problem problem(layer, {.rows = 2}, place(), dtype());
+  const std::vector<float> up = problem.run();
+  GemmCall call = problem.call();
+  call.epilogue.gate = call.y;
+  problem.y.fill(std::vector<float>(up.size(), INFINITY));
+  layer.packed->run(call);
+  const std::vector<float> found = problem.y.download();
+  for (std::size_t i = 0; i < up.size(); ++i) EXPECT_EQ(found[i], up[i] * INFINITY) << i;
 }
 
 TEST_P(LinearTest, DependentCallsOnOneStreamDoNotOverlap) {

@@ -1,6 +1,7 @@
 // Which GPU kernel runs a GEMM. These are pure functions, so they are tested without a GPU.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/runtime.h"
@@ -15,7 +16,7 @@ struct CudaProblem {
   bool reordered = false;  ///< The weights have an input order.
   bool batch_invariant = false;
   int matrices = 1;
-  bool may_round_input = false;  ///< To E4M3, for the FP8 kernel.
+  bool may_round_input = false;  ///< To E4M3, for the FP8 kernels.
 };
 
 /// Those that can run, with their estimated times. They have names such as "gemv-b2", "mma-c64-t32" or
@@ -23,5 +24,9 @@ struct CudaProblem {
 std::vector<Candidate> weight_only_kernels(const CudaProblem& problem, const GpuInfo& gpu);
 
 const cuda::KernelConfig& weight_only_kernel(int id);
+
+/// The wgmma kernel with which `count` such GEMMs together fill most of the card once, without dividing K.
+std::optional<cuda::KernelConfig> side_by_side_kernel(const CudaProblem& problem, int count,
+                                                      const GpuInfo& gpu);
 
 }  // namespace halfbyte::ops

@@ -54,6 +54,8 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   constexpr double kUnpackStage = 0.11;
   constexpr double kTokenBesideUnpacking = 0.0031;
   constexpr double kTokenAtPeak = 0.0045;
+  constexpr double kUnpackToFp8Stage = 0.21;
+  constexpr double kFp8Token = 0.0023;
   constexpr double kTile = 0.27;
   constexpr double kExtraWave = 3.2;  // Of blocks that are not persistent.
 
@@ -66,6 +68,7 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
 
   double stage =
       std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens, kTokenAtPeak * config.tile.tokens);
+  if (config.fp8_operands) stage = kUnpackToFp8Stage + kFp8Token * config.tile.tokens;
   // Two half-size blocks may land on one multiprocessor while another idles, more often the fuller the grid
   // is.
   if (halves && busiest == 1) stage *= 1 + static_cast<double>(blocks) / gpu.multiprocessors;

@@ -1,9 +1,7 @@
-// Activations rounded to E4M3, as the FP8 GEMM takes them. It needs no CUDA.
+// Activations rounded to E4M3, as the FP8 GEMMs take them. It needs no CUDA.
 //
-// Each 128 inputs of a token have a float32 scale, their largest magnitude over 448. The codes are [tokens,
-// inputs], and each 16 are in the order in which a lane's words of a weight tile have their columns. The
-// scales are [blocks of 128 inputs, tokens rounded up to a tile], and each 16 are in the order in which a
-// lane's accumulators have their tokens.
+// The codes are [tokens, columns], and each 16 are in the order in which a lane's words of a weight tile have
+// their columns. Float32 scales follow them. A scale is the largest magnitude that it covers, over 448.
 #pragma once
 
 #include <cstddef>
@@ -14,16 +12,18 @@
 
 namespace halfbyte::cuda {
 
+/// Lane t of a quad has elements 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, so those lie together.
+HALFBYTE_HOST_DEVICE constexpr int fp8_place(int index) {
+  return index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2;
+}
+
+/// For FP8 weights: a scale for each 128 inputs of a token. The scales are [blocks of 128 inputs, tokens
+/// rounded up to a tile], and each 16 are in the order in which a lane's accumulators have their tokens.
 struct Fp8Input {
   static constexpr int kTileTokens = 256;
 
   int tokens;
   int features;  ///< A multiple of 16.
-
-  /// Lane t of a quad has elements 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, so those lie together.
-  static HALFBYTE_HOST_DEVICE constexpr int place(int index) {
-    return index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2;
-  }
 
   HALFBYTE_HOST_DEVICE constexpr int scale_pitch() const {
     return ceil_div(tokens, kTileTokens) * kTileTokens;
@@ -34,6 +34,17 @@ struct Fp8Input {
   constexpr std::size_t bytes() const {
     return scales_byte() + sizeof(float) * ceil_div(features, kTileColumns) * scale_pitch();
   }
+};
+
+/// For 4-bit weights: a scale for each token, and the weights' order of columns.
+struct Fp8Rows {
+  static constexpr int kMaxColumns = 96 * 1024;  ///< A row passes through shared memory in 16 bits.
+
+  int tokens;
+  int columns;  ///< A multiple of 16.
+
+  HALFBYTE_HOST_DEVICE constexpr std::size_t scales_byte() const { return std::size_t{1} * tokens * columns; }
+  constexpr std::size_t bytes() const { return scales_byte() + sizeof(float) * tokens; }
 };
 
 }  // namespace halfbyte::cuda

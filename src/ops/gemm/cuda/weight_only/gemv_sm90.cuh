@@ -320,15 +320,17 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 
 template <int kBits, Codes kCodes>
 void launch_gemv_for(const Queue& queue, std::span<const Gemm> gemms, const KernelConfig& config) {
-  constexpr int kPieceCycles = 320;  // About an H100's bandwidth.
+  const GpuInfo& gpu = gpu_info(queue.device);
+  // An H100's memory gives each multiprocessor a piece in about 320 cycles.
+  const auto piece_cycles = static_cast<int>(320 * 3.35e12 / gpu.memory_bytes_per_second);
   const Gemm& gemm = gemms.front();
   const bool grouped = gemm.groups.row_starts != nullptr;
   Arguments arguments{GemvMemory(config, gemm.layout, grouped ? 1 : gemm.input.tokens),
-                      config.blocks_per_sm == 1 && !grouped ? kPieceCycles : 0};
+                      config.blocks_per_sm == 1 && !grouped ? piece_cycles : 0};
   std::ranges::copy(gemms, arguments.gemms.begin());
   const int count = grouped ? gemm.input.tokens : static_cast<int>(gemms.size());
-  const int blocks = std::clamp(gpu_info(queue.device).multiprocessors / count, 1, gemm.layout.channel_tiles);
-  const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes()};
+  const int blocks = std::clamp(gpu.multiprocessors / count, 1, gemm.layout.channel_tiles);
+  const Grid grid{dim3(blocks, count), kThreads, arguments.memory.bytes(), 1, config.blocks_per_sm == 2};
   with_type(gemm.dtype, [&]<class T>() {
     if (grouped) return launch<gemv_kernel<T, kBits, kCodes, true>>(queue, grid, arguments);
     launch<gemv_kernel<T, kBits, kCodes, false>>(queue, grid, arguments);

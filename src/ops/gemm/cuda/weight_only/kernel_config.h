@@ -25,6 +25,11 @@ struct TileShape {
   friend constexpr bool operator==(const TileShape&, const TileShape&) = default;
 };
 
+/// GEMMs that do not depend on each other can run side by side. The `first` lets the others start once the
+/// kernel before it has ended, so they need not wait at their start. They wait at their end instead, for the
+/// sake of the kernel after them.
+enum class Company { alone, first, beside };
+
 struct KernelConfig {
   Family family = Family::mma;
   TileShape tile;
@@ -32,6 +37,9 @@ struct KernelConfig {
 
   /// 2 leaves half of each multiprocessor to the next kernel, which fetches its weights meanwhile.
   int blocks_per_sm = 1;
+
+  bool fp8_operands = false;  ///< Of the wgmma family: 4-bit weights and the input are rounded to E4M3.
+  Company company = Company::alone;  ///< Of the wgmma family.
 
   friend constexpr bool operator==(const KernelConfig&, const KernelConfig&) = default;
 };
@@ -44,6 +52,9 @@ inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
 // clang-format on
 
 inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
+
+/// Those of the wgmma tiles that also take `fp8_operands`.
+inline constexpr std::array<TileShape, 2> kFp8OperandTiles{{{128, 128}, {128, 256}}};
 
 /// Those of the wgmma tiles that also take grouped GEMMs, without dividing K.
 inline constexpr std::array<TileShape, 4> kGroupedTiles{{{128, 16}, {128, 32}, {128, 64}, {128, 96}}};
@@ -61,8 +72,8 @@ inline constexpr int kMaxRingStages = 16;
 inline constexpr int kConsumerWarps = 8;
 
 /// A block's dynamic shared memory on Hopper: its share of 228 KiB, less 1 KiB that the system keeps and 1
-/// KiB for barriers.
-constexpr int hopper_shared_bytes(int blocks_per_sm) { return (228 / blocks_per_sm - 2) * 1024; }
+/// KiB for barriers. A half leaves a little more, for a neighbour that `Grid::spreads`.
+constexpr int hopper_shared_bytes(int blocks_per_sm) { return (blocks_per_sm == 1 ? 226 : 110) * 1024; }
 
 /// Each consumer warp takes one weight tile of a stage, so with fewer than 128 channels the warps also divide
 /// K.
@@ -89,9 +100,10 @@ HALFBYTE_HOST_DEVICE constexpr int stages_per_block(int bits, TileShape tile) {
   return bits == 16 && warps_along_k(tile) == 1 ? 2 : 1;
 }
 
-/// Whether two blocks that do not divide K share their activations, as L2 could not feed them one by one.
+/// Whether two blocks that do not divide K share their activations. L2 could not feed dense weights
+/// otherwise, and with 4 bits it saves power. Smaller tiles lose more to the pair's barriers than they gain.
 HALFBYTE_HOST_DEVICE constexpr bool runs_in_pairs(int bits, TileShape tile) {
-  return bits == 16 && tile.tokens >= 128;
+  return (bits == 16 && tile.tokens >= 128) || (bits == 4 && tile.tokens == 256);
 }
 
 /// The wgmma kernel's shared memory: `stages` blocks of activations, then as many of weights.
@@ -102,8 +114,8 @@ struct WgmmaMemory {
   int inbox_bytes;  ///< For the cluster's sum, which reuses the stages.
 
   constexpr WgmmaMemory(const KernelConfig& config, const TileLayout& layout)
-      : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns * 2 /
-                         stages_per_block(layout.bits, config.tile)),
+      : activation_bytes(warps_along_k(config.tile) * config.tile.tokens * kTileColumns *
+                         (config.fp8_operands ? 1 : 2) / stages_per_block(layout.bits, config.tile)),
         weight_bytes(kConsumerWarps * layout.tile_bytes() / stages_per_block(layout.bits, config.tile)),
         stages(std::min(wgmma_shared_bytes(config) / (activation_bytes + weight_bytes), kMaxRingStages)),
         inbox_bytes(ceil_div(config.tile.channels / kTileChannels, config.splits) *

@@ -73,6 +73,11 @@ void launch_e4m3_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig&
 void round_input(const Queue& queue, const Input& input, DType dtype, void* rounded);
 void launch_fp8(const Queue& queue, const Gemm& gemm, const void* rounded);
 
+/// Writes any input as `Fp8Rows` describes it, with the output's row scales in its own. The GEMM then takes
+/// the codes as its input, and those scales as its row scales.
+void round_rows(const Queue& queue, const Gemm& gemm, int columns, void* rounded);
+void launch_4bit_fp8_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
+
 /// Rows of dense weights of type `dtype`.
 void gather_weight_rows(const GatherCall& call, const std::byte* tiles, const TileLayout& layout,
                         DType dtype);

@@ -4,6 +4,7 @@
 
 #include "core/workspace.h"
 #include "ops/gemm/backends.h"
+#include "ops/gemm/checks.h"
 #include "ops/gemm/cuda/weight_only/choice.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
 #include "ops/gemm/cuda/weight_only/upload.h"
@@ -23,13 +24,12 @@ std::int64_t launch_tokens(const LinearFormat& format, std::int64_t rows) {
   return rows;
 }
 
-/// Whether the FP8 kernel is among the layer's. Which calls it takes depends on their rows.
+/// Whether FP8 kernels are among the layer's. Which calls they take depends on their rows.
 bool may_round_input(const LinearFormat& format, const LinearOptions& options) {
-  if (!format.fp8_inputs || options.activations == Activations::floating || options.batch_invariant)
-    return false;
-  const WeightStorage storage(format);
-  return !format.grouped() && storage.layout.groups == 1 && storage.format.ordered_columns == 0 &&
-         format.in_features % 16 == 0 && gpu_info(options.device).hopper_kernels;
+  const bool prescribed = format.fp8_inputs && format.element == Element::e4m3 &&
+                          options.activations == Activations::automatic && !options.batch_invariant;
+  return (prescribed || options.activations == Activations::fp8) && ops::has_fp8_kernel(format) &&
+         gpu_info(options.device).hopper_kernels;
 }
 
 std::vector<ops::Candidate> candidates_for(const LinearFormat& format, std::int64_t rows,
@@ -132,9 +132,14 @@ class WeightOnlyLinear final : public ops::Linear {
     return launch_tokens(format(), rows) * prepared_columns() * 2;
   }
 
+  Fp8Rows fp8_rows(std::int64_t rows) const {
+    return {static_cast<int>(launch_tokens(format(), rows)),
+            static_cast<int>(round_up(storage_.format.columns(), 16))};
+  }
+
   std::size_t rounded_bytes(std::int64_t rows) const {
-    return Fp8Input{static_cast<int>(launch_tokens(format(), rows)), static_cast<int>(format().in_features)}
-        .bytes();
+    const Fp8Rows whole = fp8_rows(rows);
+    return storage_.layout.bits == 4 ? whole.bytes() : Fp8Input{whole.tokens, whole.columns}.bytes();
   }
 
   std::vector<ops::Candidate> candidates(const ops::CallShape& shape) const override {
@@ -154,21 +159,52 @@ class WeightOnlyLinear final : public ops::Linear {
   bool run_as_one(std::span<const ops::LayerCall> calls) const override {
     const GemmCall& first = calls.front().call;
     const std::int64_t rows = first.x.shape[0];
-    if (calls.size() > kMaxJointGemms || rows < 1 || rows > GemvMemory::kMaxTokens) return false;
-    std::array<Gemm, kMaxJointGemms> gemms{};
-    std::size_t count = 0;
-    for (const auto& [packed, call] : calls) {
-      const auto* layer = dynamic_cast<const WeightOnlyLinear*>(packed);
-      if (layer == nullptr || layer->storage_.layout != storage_.layout || call.x.shape[0] != rows ||
-          call.x.dtype != first.x.dtype || !layer->options().kernel.empty() ||
-          ops::weight_only_kernel(layer->choose({rows})).family != Family::gemv) {
+    if (calls.size() > kMaxJointGemms || rows < 1 || rows > kMaxTokensPerLaunch) return false;
+    const KernelConfig& own = ops::weight_only_kernel(choose({rows}));
+    std::array<Gemm, kMaxJointGemms> storage{};
+    const std::span gemms = std::span(storage).first(calls.size());
+    for (std::size_t i = 0; i < calls.size(); ++i) {
+      const GemmCall& call = calls[i].call;
+      const auto* layer = dynamic_cast<const WeightOnlyLinear*>(calls[i].layer);
+      if (layer == nullptr || layer->storage_.layout != storage_.layout || layer->format().grouped() ||
+          call.x.shape[0] != rows || call.x.dtype != first.x.dtype || !layer->options().kernel.empty() ||
+          ops::weight_only_kernel(layer->choose({rows})) != own) {
         return false;
       }
-      gemms.at(count++) = layer->gemm_of(call);
+      gemms[i] = layer->gemm_of(call);
     }
-    launch_gemv({options().device, first.stream}, std::span(gemms).first(count),
-                {.family = Family::gemv, .blocks_per_sm = 1});
+    const Queue queue{options().device, first.stream};
+    if (own.family != Family::gemv)
+      return own.family == Family::wgmma && !own.fp8_operands && run_side_by_side(queue, gemms);
+    launch_gemv(queue, gemms, {.family = Family::gemv, .blocks_per_sm = 1});
     return true;
+  }
+
+  bool run_side_by_side(const Queue& queue, std::span<const Gemm> gemms) const {
+    std::optional<KernelConfig> config =
+        ops::side_by_side_kernel({storage_.layout, gemms.front().input.tokens},
+                                 static_cast<int>(gemms.size()), gpu_info(queue.device));
+    if (!config || options().batch_invariant ||
+        !std::ranges::all_of(gemms, [](const Gemm& gemm) { return gemm.input.plain(); })) {
+      return false;
+    }
+    for (const Gemm& gemm : gemms) {
+      config->company = &gemm == gemms.data() ? Company::first : Company::beside;
+      launch_gemm(queue, gemm, *config);
+    }
+    return true;
+  }
+
+  void run_in_fp8(const Queue& queue, Gemm gemm, const KernelConfig& config, std::byte* rounded) const {
+    if (config.family == Family::fp8) {
+      round_input(queue, gemm.input, gemm.dtype, rounded);
+      return launch_fp8(queue, gemm, rounded);
+    }
+    const Fp8Rows rows = fp8_rows(gemm.input.tokens);
+    round_rows(queue, gemm, rows.columns, rounded);
+    gemm.input = {rounded, rows.columns, rows.tokens, rows.columns, true};
+    gemm.output.row_scales = reinterpret_cast<const float*>(rounded + rows.scales_byte());
+    launch_4bit_fp8_wgmma(queue, gemm, config);
   }
 #endif
 
@@ -178,11 +214,10 @@ class WeightOnlyLinear final : public ops::Linear {
     Input& input = gemm.input;
     std::shared_ptr<void> prepared;
 #ifdef HALFBYTE_HOPPER
-    if (config.family == Family::fp8) {
+    if (config.family == Family::fp8 || config.fp8_operands) {
       prepared =
           ops::borrow_workspace(call.workspace, rounded_bytes(input.tokens), queue.device, call.stream);
-      round_input(queue, input, call.x.dtype, prepared.get());
-      return launch_fp8(queue, gemm, prepared.get());
+      return run_in_fp8(queue, gemm, config, static_cast<std::byte*>(prepared.get()));
     }
 #endif
     if (config.family != Family::gemv && !input.plain()) {

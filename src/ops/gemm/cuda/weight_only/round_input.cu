@@ -1,16 +1,18 @@
 // Rounds activations to the E4M3 codes and scales of fp8_input.h, applying the norm on the way. One block
-// takes one token, a thread 16 inputs at a time, and eight lanes one scale.
+// takes one token, and a thread 16 inputs at a time.
 #include <cuda_fp8.h>
 
 #include "device/cuda/numeric.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
-#include "ops/gemm/cuda/weight_only/kernels.h"
+#include "ops/gemm/cuda/weight_only/stage_input.cuh"
 
 namespace halfbyte::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kStagingThreads;
 constexpr int kThreadInputs = 16;
+constexpr float kLargestCode = 448;
+constexpr float kLeastMagnitude = 0x1p-100F;  ///< Its reciprocal stays finite.
 
 struct Arguments {
   Input input;
@@ -21,21 +23,13 @@ struct alignas(16) Inputs {
   float at[kThreadInputs] = {};
 };
 
-/// Zeros beyond the last input.
 template <class T>
-__device__ Inputs load_inputs(const Input& input, int first) {
-  Inputs values;
-  if (first >= input.features) return values;
-  const T* x = static_cast<const T*>(input.x) + blockIdx.x * input.stride + first;
-  if (!input.aligned) {
-#pragma unroll
-    for (int i = 0; i < kThreadInputs; ++i) values.at[i] = float(x[i]);
-    return values;
-  }
+__device__ Inputs load_aligned(const T* x) {
   struct alignas(16) Words {
     std::uint32_t at[kThreadInputs / 2];
   };
   const Words words = *reinterpret_cast<const Words*>(x);
+  Inputs values;
 #pragma unroll
   for (int i = 0; i < kThreadInputs / 2; ++i) {
     const float2 pair = unpack_pair<T>(words.at[i]);
@@ -43,6 +37,35 @@ __device__ Inputs load_inputs(const Input& input, int first) {
     values.at[2 * i + 1] = pair.y;
   }
   return values;
+}
+
+/// Zeros beyond the last input.
+template <class T>
+__device__ Inputs load_inputs(const Input& input, int first) {
+  Inputs values;
+  if (first >= input.features) return values;
+  const T* x = static_cast<const T*>(input.x) + blockIdx.x * input.stride + first;
+  if (input.aligned) return load_aligned(x);
+#pragma unroll
+  for (int i = 0; i < kThreadInputs; ++i) values.at[i] = float(x[i]);
+  return values;
+}
+
+__device__ float largest_magnitude(const Inputs& values, float largest) {
+#pragma unroll
+  for (const float value : values.at) largest = fmaxf(largest, fabsf(value));
+  return largest;
+}
+
+__device__ uint4 codes_of(const Inputs& values, float to_code) {
+  std::uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kThreadInputs; i += 2) {
+    const float2 pair{values.at[i] * to_code, values.at[i + 1] * to_code};
+    const std::uint32_t codes = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    words[fp8_place(i) / 4] |= codes << fp8_place(i) % 4 * 8;
+  }
+  return bit_cast<uint4>(words);
 }
 
 __device__ void apply_weights(Inputs& values, const float* weights) {
@@ -71,9 +94,9 @@ __device__ float inverse_rms(const Input& input) {
   return rsqrtf(squares / static_cast<float>(input.features) + input.norm_epsilon);
 }
 
+/// Eight lanes share a scale.
 template <class T>
 __global__ void __launch_bounds__(kThreads) round_input_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr float kLargestCode = 448;
   const Input& input = arguments.input;
   const Fp8Input layout{input.tokens, input.features};
   ptx::griddepcontrol_launch_dependents();
@@ -86,34 +109,70 @@ __global__ void __launch_bounds__(kThreads) round_input_kernel(const __grid_cons
     Inputs values = load_inputs<T>(input, first);
     if (input.norm_weight != nullptr && first < input.features)
       apply_weights(values, input.norm_weight + first);
-    float largest = 0x1p-100F;  // Its reciprocal stays finite.
-#pragma unroll
-    for (int i = 0; i < kThreadInputs; ++i) {
-      largest = fmaxf(largest, fabsf(values.at[i]));
-    }
+    float largest = largest_magnitude(values, kLeastMagnitude);
 #pragma unroll
     for (int distance = 1; distance < kTileColumns / kThreadInputs; distance *= 2)
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     if (first >= input.features) continue;
 
-    const float to_code = kLargestCode / largest;
-    std::uint32_t words[4] = {};
-#pragma unroll
-    for (int i = 0; i < kThreadInputs; i += 2) {
-      const float2 pair{values.at[i] * to_code, values.at[i + 1] * to_code};
-      const std::uint32_t codes = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-      words[Fp8Input::place(i) / 4] |= codes << Fp8Input::place(i) % 4 * 8;
-    }
     *reinterpret_cast<uint4*>(arguments.rounded + std::int64_t{blockIdx.x} * input.features + first) =
-        bit_cast<uint4>(words);
+        codes_of(values, kLargestCode / largest);
     if (first % kTileColumns != 0) continue;
     auto* scales = reinterpret_cast<float*>(arguments.rounded + layout.scales_byte());
-    scales[std::int64_t{first / kTileColumns} * layout.scale_pitch() + Fp8Input::place(blockIdx.x)] =
+    scales[std::int64_t{first / kTileColumns} * layout.scale_pitch() + fp8_place(blockIdx.x)] =
         largest * (1 / kLargestCode) * factor;
   }
 }
 
+struct RowArguments : Arguments {
+  int columns;
+  const float* row_scales;
+};
+
+/// The row is staged in shared memory, as the 16-bit kernels would have it.
+template <class T, bool kNormed>
+__global__ void __launch_bounds__(kThreads, kNormed ? 4 : 3)
+    round_rows_kernel(const __grid_constant__ RowArguments arguments) {
+  extern __shared__ uint4 staged[];
+  __shared__ float warp_largest[kThreads / kWarpThreads];
+  T* row = reinterpret_cast<T*>(staged);
+  const Fp8Rows layout{arguments.input.tokens, arguments.columns};
+  ptx::griddepcontrol_launch_dependents();
+  InputStager<T, kNormed, kNormed ? 2 : 7> stager(arguments.input);
+  clear_padding(arguments.input, row, layout.columns);
+  synchronize_staging();
+  ptx::griddepcontrol_wait();
+  stager.stage(blockIdx.x, row);
+  synchronize_staging();
+
+  float largest = kLeastMagnitude;
+  for (int first = threadIdx.x * kThreadInputs; first < layout.columns; first += kThreads * kThreadInputs)
+    largest = largest_magnitude(load_aligned(row + first), largest);
+  largest = warp_max(largest);
+  if (lane_index() == 0) warp_largest[threadIdx.x / kWarpThreads] = largest;
+  synchronize_staging();
+#pragma unroll
+  for (const float part : warp_largest) largest = fmaxf(largest, part);
+
+  std::byte* codes = arguments.rounded + std::int64_t{blockIdx.x} * layout.columns;
+  for (int first = threadIdx.x * kThreadInputs; first < layout.columns; first += kThreads * kThreadInputs)
+    *reinterpret_cast<uint4*>(codes + first) = codes_of(load_aligned(row + first), kLargestCode / largest);
+  if (threadIdx.x > 0) return;
+  reinterpret_cast<float*>(arguments.rounded + layout.scales_byte())[blockIdx.x] =
+      largest * (1 / kLargestCode) * (arguments.row_scales != nullptr ? arguments.row_scales[blockIdx.x] : 1);
+}
+
 }  // namespace
+
+void round_rows(const Queue& queue, const Gemm& gemm, int columns, void* rounded) {
+  const Grid grid{dim3(gemm.input.tokens), kThreads, 2 * columns};
+  const RowArguments arguments{
+      {gemm.input, static_cast<std::byte*>(rounded)}, columns, gemm.output.row_scales};
+  with_type(gemm.dtype, [&]<class T>() {
+    if (gemm.input.norm_weight != nullptr) return launch<round_rows_kernel<T, true>>(queue, grid, arguments);
+    launch<round_rows_kernel<T, false>>(queue, grid, arguments);
+  });
+}
 
 void round_input(const Queue& queue, const Input& input, DType dtype, void* rounded) {
   with_type(dtype, [&]<class T>() {

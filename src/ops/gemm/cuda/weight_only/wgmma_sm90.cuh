@@ -6,9 +6,12 @@
 // warpgroups unpack and multiply, one hiding the other's unpacking.
 //
 // With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
-// Persistent blocks with dense weights come in pairs, each of which copies half of their activations into
+// Persistent blocks with large stages come in pairs, each of which copies half of their activations into
 // both. In a grouped GEMM the tiles are known only once the kernel before has ended, so nothing is fetched
 // early.
+//
+// The FP8 form rounds the unpacked weights to E4M3 and takes activations that a pass before it has rounded.
+// Its tensor cores run twice as fast, and sum all of K in somewhat fewer bits than float32 has.
 #pragma once
 
 #include "device/cuda/cluster_sum.cuh"
@@ -20,6 +23,7 @@
 #include "device/cuda/tensor_map.h"
 #include "device/cuda/tile_scheduler.h"
 #include "ops/gemm/cuda/epilogue.cuh"
+#include "ops/gemm/cuda/weight_only/fp8_weights.cuh"
 #include "ops/gemm/cuda/weight_only/kernels.h"
 #include "ops/gemm/cuda/weight_only/unpack.cuh"
 
@@ -35,11 +39,17 @@ struct WgmmaArguments {
   WgmmaMemory memory;
   Output output;
   RowGroups groups;
+  Company company;
 };
 
-template <class T, int kBits, Codes kCodes, int kChannels, int kTokens, bool kGrouped>
+enum class WgmmaForm { plain, grouped, fp8 };
+
+/// T is the type of the output, and but for the FP8 form also that of the operands.
+template <class T, int kBits, Codes kCodes, int kChannels, int kTokens, WgmmaForm kForm>
 class WgmmaBlock {
  public:
+  static constexpr bool kGrouped = kForm == WgmmaForm::grouped;
+  static constexpr bool kFp8 = kForm == WgmmaForm::fp8;
   static constexpr int kCodeBits = kBits;
   static constexpr Codes kCodeKind = kCodes;
   static constexpr bool kLight = is_light({kChannels, kTokens});
@@ -113,7 +123,8 @@ class WgmmaBlock {
     for (int i = 0; i < early_stages; ++i, early.advance()) {
       load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
     }
-    ptx::griddepcontrol_wait();
+    wait_for_inputs();
+    if (arguments_.company == Company::first) ptx::griddepcontrol_launch_dependents();
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       const Tile tile = tile_at(index);
@@ -128,6 +139,7 @@ class WgmmaBlock {
       }
     }
     if (paired(arguments_)) ring_.wait_until_all_empty();
+    if (arguments_.company == Company::beside) ptx::griddepcontrol_wait();
   }
 
   /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
@@ -143,7 +155,7 @@ class WgmmaBlock {
         weights(0) + (panel * kWarpsAlongK + warp / kPanels) * (layout.tile_bytes() / kStagesPerBlock),
         layout);
     const std::uint64_t descriptor = ptx::swizzled_descriptor(
-        ptx::shared_address(ptx::computed_once(activations(0) + warp / kPanels * 2 * kHalfBytes)));
+        ptx::shared_address(ptx::computed_once(activations(0) + warp / kPanels * 2 * kBoxBytes)));
 
     for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
       if constexpr (kGrouped) ptx::griddepcontrol_wait();
@@ -151,14 +163,18 @@ class WgmmaBlock {
       if (kGrouped && tile.tokens.first >= tile.tokens.end) return;
       const int first_channel = tile.channel_tile * kChannels + panel * kTileChannels;
       const Place origin = first_place(tile.tokens.first, first_channel);
-      const ScaleAndBias affine(out, origin.channel, std::int64_t{tile.earlier_panels} * kTileChannels);
-      ptx::griddepcontrol_wait();
+      ScaleAndBias affine(out, origin.channel, std::int64_t{tile.earlier_panels} * kTileChannels);
+      wait_for_inputs();
       if constexpr (!kLight) prefetch_operand(out, tile.tokens.first, kTokens, first_channel);
 
       float accumulators[kTokens / 2] = {};
       multiply<kUnpacking>(accumulators, address, descriptor);
       auto* inbox = reinterpret_cast<float4*>(shared_);
       if (divides_k() && !cluster_sum_.add(accumulators, inbox, blockIdx.x, scheduler_.splits, warp)) return;
+      if constexpr (kFp8) {
+        affine.values.x *= 1 / fp8_weight_factor(kCodes, 0);
+        affine.values.z *= 1 / fp8_weight_factor(kCodes, 1);
+      }
       finish_linear<T>(out, affine, accumulators, origin, kGrouped ? tile.tokens.end : out.tokens);
       __syncwarp();
     }
@@ -166,10 +182,13 @@ class WgmmaBlock {
 
  private:
   static constexpr int kWarpsAlongK = warps_along_k({kChannels, kTokens});
-  static constexpr int kHalfBytes = kTokens * kTileColumns;  ///< 64 columns of activations.
+  static constexpr int kBoxColumns = kFp8 ? kTileColumns : kTileColumns / 2;  ///< Of one copy of activations.
+  static constexpr int kBoxBytes = kTokens * kTileColumns;
   static constexpr int kStagesPerBlock = stages_per_block(kBits, {kChannels, kTokens});
-  static constexpr int kStageHalves = kWarpsAlongK * 2 / kStagesPerBlock;
-  static constexpr int kActivationBytes = kStageHalves * kHalfBytes;
+  static constexpr int kStageBoxes = kWarpsAlongK * kTileColumns / kBoxColumns / kStagesPerBlock;
+  static constexpr int kActivationBytes = kStageBoxes * kBoxBytes;
+
+  using Operands = std::conditional_t<kFp8, Fp8Fragments, Fragments>;
 
   struct Tile {
     int channel_tile;
@@ -191,6 +210,10 @@ class WgmmaBlock {
     }
   }
 
+  __device__ void wait_for_inputs() const {
+    if (arguments_.company != Company::beside) ptx::griddepcontrol_wait();
+  }
+
   __device__ void release(const RingCursor& stage, bool condition) const {
     paired(arguments_) ? stage.release_in_pair_if(condition) : stage.release_if(condition);
   }
@@ -210,9 +233,9 @@ class WgmmaBlock {
 
   __device__ void load_activations(const Tile& tile, int k_stage) const {
 #pragma unroll
-    for (int half = 0; half < kStageHalves; ++half) {
-      const int2 corner{(k_stage * kStageHalves + half) * (kTileColumns / 2), tile.tokens.first};
-      std::byte* to = activations(ring_.stage()) + half * kHalfBytes;
+    for (int box = 0; box < kStageBoxes; ++box) {
+      const int2 corner{(k_stage * kStageBoxes + box) * kBoxColumns, tile.tokens.first};
+      std::byte* to = activations(ring_.stage()) + box * kBoxBytes;
       if (paired(arguments_)) {
         const int first = blockIdx.x * (kTokens / 2);
         ptx::cp_async_bulk_tensor_2d_multicast(to + first * kTileColumns, arguments_.activations,
@@ -223,17 +246,43 @@ class WgmmaBlock {
     }
   }
 
+  template <class Half>
+  __device__ void unpack(const Half& codes, Operands& operands) const {
+    if constexpr (kFp8) {
+      Fragments wide;
+      codes.unpack(wide, arguments_.layout);
+      round_weights<kCodes>(wide, operands);
+    } else {
+      codes.unpack(operands, arguments_.layout);
+    }
+  }
+
+  /// For one of a stage's halves. An instruction takes 32 bytes of each token.
+  static __device__ void start_products(float (&accumulators)[kTokens / 2], const Operands& operands,
+                                        std::uint64_t stage, int half) {
+#pragma unroll
+    for (int step = 0; step < sizeof operands / sizeof operands[0]; ++step) {
+      if constexpr (kFp8) {
+        ptx::wgmma_e4m3<true>(accumulators, operands[step],
+                              ptx::advance_descriptor(stage, half * 64 + step * 32));
+      } else {
+        ptx::wgmma<T>(accumulators, operands[step],
+                      ptx::advance_descriptor(stage, half * kBoxBytes + step * 32));
+      }
+    }
+  }
+
   /// Works through half tiles. Each is unpacked while the one before it is multiplied, so two sets of
   /// fragments alternate, and a stage is released only once the next has begun.
   template <Unpacking kUnpacking>
   __device__ void multiply(float (&accumulators)[kTokens / 2], const TileAddress<kBits>& address,
                            std::uint64_t first_descriptor) {
     const TileLayout& layout = arguments_.layout;
+    using Half = HalfTile<std::conditional_t<kFp8, half, T>, kBits, kUnpacking>;
     const auto load = [&](int half) {
-      return HalfTile<T, kBits, kUnpacking>(address, ring_.stage() * arguments_.memory.weight_bytes, half,
-                                            layout);
+      return Half(address, ring_.stage() * arguments_.memory.weight_bytes, half, layout);
     };
-    Fragments fragments[2];
+    Operands fragments[2];
     RingCursor previous = ring_;
     ptx::pin_registers(accumulators);
 
@@ -255,16 +304,11 @@ class WgmmaBlock {
         // know that. Dense weights are loaded straight into it, so they cannot be loaded ahead as codes are.
         if (half == 1 && kBits == 16) codes = load(stage_half);
         codes.pin();
-        codes.unpack(fragments[half], layout);
+        unpack(codes, fragments[half]);
         if (half == 0 && kBits < 16) codes = load(1);
         ptx::pin_registers(fragments[half]);
         ptx::wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < kHalfTileSteps; ++step) {
-          ptx::wgmma<T>(
-              accumulators, fragments[half][step],
-              ptx::advance_descriptor(descriptor, stage_half * kHalfBytes + step * kStepColumns * 2));
-        }
+        start_products(accumulators, fragments[half], descriptor, stage_half);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<1>();  // Anywhere later, ptxas serializes the instructions (C7513).
         if (stage_half == 0) release(previous, half == 1 || k_stage > first_stage_);
@@ -294,7 +338,7 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ typename Block::Barriers barriers;
   const int warp = warp_index();
-  ptx::griddepcontrol_launch_dependents();
+  if (arguments.company != Company::first) ptx::griddepcontrol_launch_dependents();
   if (warp == 0) barriers.ring.init(1, kConsumerWarps * (Block::paired(arguments) ? 2 : 1));
   if (warp == 1) barriers.cluster_sum.init();
   if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
@@ -318,7 +362,8 @@ inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const Ker
   constexpr int kBandTokens = 1024;
   const Input& input = gemm.input;
   const TileLayout& layout = gemm.layout;
-  TensorView x(input.x, gemm.dtype, {input.tokens, input.features}, device);
+  TensorView x(input.x, config.fp8_operands ? DType::uint8 : gemm.dtype, {input.tokens, input.features},
+               device);
   x.strides[0] = input.stride;
 
   const unsigned pieces = ceil_div(layout.tile_bytes(), 2048);
@@ -341,28 +386,33 @@ inline WgmmaArguments wgmma_arguments(Device device, const Gemm& gemm, const Ker
           sharing == 2,
           WgmmaMemory(config, layout),
           gemm.output,
-          gemm.groups};
+          gemm.groups,
+          config.company};
 }
 
-template <int kBits, Codes kCodes>
-void launch_wgmma_for(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+template <int kBits, Codes kCodes, WgmmaForm kForm, const auto& kTiles>
+void launch_wgmma_as(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
   const WgmmaArguments arguments = wgmma_arguments(queue.device, gemm, config);
   const int tiles = arguments.scheduler.tiles();
   const int cluster = arguments.paired ? 2 : config.splits;
   const int resident = std::max(gpu_info(queue.device).multiprocessors * config.blocks_per_sm / cluster, 1);
   const dim3 blocks(cluster,
                     config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
-  const auto launch_with = [&]<const auto & kTiles, bool kGrouped>() {
-    with_type(gemm.dtype, [&]<class T>() {
-      with_tile<kTiles>(config.tile, [&]<int kChannels, int kTokens>() {
-        using Block = WgmmaBlock<T, kBits, kCodes, kChannels, kTokens, kGrouped>;
-        launch<wgmma_kernel<Block>>(queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster},
-                                    arguments);
-      });
+  with_type(gemm.dtype, [&]<class T>() {
+    with_tile<kTiles>(config.tile, [&]<int kChannels, int kTokens>() {
+      using Block = WgmmaBlock<T, kBits, kCodes, kChannels, kTokens, kForm>;
+      launch<wgmma_kernel<Block>>(
+          queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster, config.blocks_per_sm == 2},
+          arguments);
     });
-  };
-  if (gemm.groups.row_starts != nullptr) return launch_with.template operator()<kGroupedTiles, true>();
-  launch_with.template operator()<kWgmmaTiles, false>();
+  });
+}
+
+template <int kBits, Codes kCodes>
+void launch_wgmma_for(const Queue& queue, const Gemm& gemm, const KernelConfig& config) {
+  if (gemm.groups.row_starts != nullptr)
+    return launch_wgmma_as<kBits, kCodes, WgmmaForm::grouped, kGroupedTiles>(queue, gemm, config);
+  launch_wgmma_as<kBits, kCodes, WgmmaForm::plain, kWgmmaTiles>(queue, gemm, config);
 }
 
 template <int kBits>
