@@ -12,6 +12,7 @@
 #include "core/arena.h"
 #include "core/runtime.h"
 #include "ops/attention/plan.h"
+#include "ops/gemm/checks.h"
 #include "ops/moe/experts.h"
 #include "ops/scale/scale.h"
 
@@ -127,6 +128,7 @@ class Decoder final : public Network {
                                 config.logit_scale);
       head_ = config.tied_head ? embedding.back() : load_linears(source, head_projection(config)).front();
     }
+    check_fp8_use(options, has_fp8_kernel_);
     // Steps run on a stream that does not wait for the default one.
     Runtime::of(info_.device).synchronize({});
   }
@@ -227,8 +229,10 @@ class Decoder final : public Network {
   }
 
   LoadedGemm load(LayerSource& source, const GemmStep& step) {
-    return {step, load_norm(source, step.norm, step.group.parts[0].in_features),
-            load_linears(source, step.group)};
+    LoadedGemm gemm{step, load_norm(source, step.norm, step.group.parts[0].in_features),
+                    load_linears(source, step.group)};
+    for (const ops::LinearPtr& layer : gemm.layers) has_fp8_kernel_ |= ops::has_fp8_kernel(layer->format());
+    return gemm;
   }
 
   LoadedAttention load(LayerSource& source, const AttentionStep& step) {
@@ -238,13 +242,9 @@ class Decoder final : public Network {
     TensorView frequencies = table->second;
     if (frequencies && spec.rope.scaling == RopeScaling::longrope)
       frequencies = {frequencies.data, DType::float32, {2, frequencies.shape[0] / 2}, info_.device};
-    const ops::AttentionShape shape{spec.query_heads,
-                                    spec.kv_heads,
-                                    spec.head_size,
-                                    cache_bits_,
-                                    batch_invariant_,
-                                    spec.window,
-                                    uses_gpu(info_.device) && gpu_info(info_.device).hopper_kernels};
+    const ops::AttentionShape shape{
+        spec.query_heads, spec.kv_heads, spec.head_size,
+        batch_invariant_, spec.window,   uses_gpu(info_.device) && gpu_info(info_.device).hopper_kernels};
     const std::size_t plan = std::ranges::find(shapes_, shape) - shapes_.begin();
     if (plan == shapes_.size()) shapes_.push_back(shape);
     const cache::PageKind kind = page_kind(spec, info_.max_context);
@@ -428,6 +428,7 @@ class Decoder final : public Network {
     call.lengths = pass.step.lengths;
     call.max_new_tokens = pass.step.max_new_tokens;
     call.batch_invariant = batch_invariant_;
+    call.settled_cache = true;
     if (!pass.plans.empty()) std::tie(call.plan, call.tasks) = pass.plans[attention.plan];
     call.stream = pass.step.stream;
     call.workspace = pass.workspace;
@@ -443,6 +444,7 @@ class Decoder final : public Network {
   float norm_offset_;
   float logit_cap_;
   NetworkInfo info_;
+  bool has_fp8_kernel_ = false;  ///< In any block.
 
   std::vector<std::shared_ptr<void>> vectors_;  ///< Owns the norm weights and the frequencies.
   std::map<std::vector<float>, TensorView> frequencies_;

@@ -51,7 +51,8 @@ struct AttentionPlan {
   /// The first so many sequences have one token each, and take the decode kernel.
   std::int32_t decode_sequences = 0;
 
-  // The list has these, in this order.
+  // The list has these, in this order. Divided sequences without merge tasks have equally many parts, which
+  // merge as a cluster.
   std::int32_t decode_tasks = 0;
   std::int32_t merge_tasks = 0;
   std::int32_t prompt_tasks = 0;
@@ -133,6 +134,10 @@ struct AttentionCall {
 
   /// Each query head is followed by as many gates, whose sigmoids multiply its output.
   bool gated = false;
+
+  /// Promises that a copy, and not a kernel, has come between this call and whatever wrote its tables, its
+  /// frequencies and the cache. A GPU then reads those before earlier kernels have ended.
+  bool settled_cache = false;
 
   int turned_pairs() const {
     return rope_frequencies ? static_cast<int>(rope_frequencies.shape[rope_frequencies.rank - 1]) : 0;

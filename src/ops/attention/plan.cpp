@@ -11,21 +11,29 @@ namespace {
 
 using Integers = std::span<const std::int32_t>;
 
-/// As many as an even batch would get, or more if some sequence would otherwise end long after the others.
-int count_decode_tasks(const AttentionShape& shape, const std::vector<int>& pages, int graph_pages,
-                       int multiprocessors) {
-  constexpr std::int64_t kLeastPagesToDivide = 6;
-  const auto sequences = static_cast<int>(pages.size());
-  const int head_blocks = cuda::decode_head_blocks(shape.query_heads, shape.kv_heads);
-  const int bits = cuda::occupancy_bits(shape.head_size, shape.bits);
-  const int even =
-      cuda::choose_splits(sequences * head_blocks, graph_pages > 0 ? graph_pages : std::ranges::max(pages),
-                          bits, multiprocessors);
+constexpr std::int64_t kLeastPagesToDivide = 6;
 
+int even_splits(const AttentionShape& shape, const std::vector<int>& pages, int graph_pages,
+                int multiprocessors) {
+  return cuda::choose_splits(
+      static_cast<int>(pages.size()) * cuda::decode_head_blocks(shape.query_heads, shape.kv_heads),
+      graph_pages > 0 ? graph_pages : std::ranges::max(pages), multiprocessors);
+}
+
+/// A block with more would end long after the others.
+std::int64_t most_block_pages(const AttentionShape& shape, const std::vector<int>& pages,
+                              int multiprocessors) {
   std::int64_t all_pages = 0;
   for (const int count : pages) all_pages += count;
-  const std::int64_t fair_pages = all_pages * head_blocks / cuda::resident_blocks(bits, multiprocessors);
-  const std::int64_t most_pages = std::max(kLeastPagesToDivide, fair_pages * 5 / 4);
+  const std::int64_t fair_pages = all_pages * cuda::decode_head_blocks(shape.query_heads, shape.kv_heads) /
+                                  cuda::resident_blocks(multiprocessors);
+  return std::max(kLeastPagesToDivide, fair_pages * 5 / 4);
+}
+
+/// As many as an even batch would get, or more if some sequence would otherwise end long after the others.
+int count_decode_tasks(const std::vector<int>& pages, int even, std::int64_t most_pages,
+                       int multiprocessors) {
+  const auto sequences = static_cast<int>(pages.size());
   unsigned extra = 0;
   for (const int count : pages)
     extra += std::min<std::int64_t>((count - 1) / most_pages, cuda::kMaxSplits - 1);
@@ -33,7 +41,7 @@ int count_decode_tasks(const AttentionShape& shape, const std::vector<int>& page
   // Divided sequences have at most twice as many parts as there are extra ones, which the workspace must
   // hold.
   const int rounded =
-      std::min(static_cast<int>(std::bit_ceil(extra)), multiprocessors * cuda::kCompactBlocksPerSm / 2);
+      std::min(static_cast<int>(std::bit_ceil(extra)), multiprocessors * cuda::kSplitResultsPerSm / 2);
   return std::clamp(sequences + rounded, sequences * even, sequences * cuda::kMaxSplits);
 }
 
@@ -58,17 +66,24 @@ void plan_decode(const AttentionShape& shape, Integers lengths, int graph_pages,
   for (const std::int32_t length : lengths)
     pages.push_back(ceil_div(length, kPageTokens) - first_seen_page(length - 1, shape.window));
   graph_pages = cuda::most_seen_pages(graph_pages, shape.window);
+  const int even = even_splits(shape, pages, graph_pages, multiprocessors);
+  const std::int64_t most_pages = most_block_pages(shape, pages, multiprocessors);
+  const int longest = std::ranges::max(pages);
+  const int cluster = shape.hopper ? cuda::cluster_splits(even, longest) : 0;
+  const bool clustered = cluster > 1 && (cluster < even || longest <= cluster * most_pages);
   const std::vector<int> parts =
-      divide(pages, count_decode_tasks(shape, pages, graph_pages, multiprocessors), graph_pages > 0);
+      clustered
+          ? std::vector(pages.size(), cluster)
+          : divide(pages, count_decode_tasks(pages, even, most_pages, multiprocessors), graph_pages > 0);
   std::vector<AttentionTask> merges;
   for (int s = 0, results = 0; s < plan.decode_sequences; ++s) {
     for (int part = 0; part < parts[s]; ++part) tasks.push_back({s, part, parts[s], results});
     plan.decode_tasks += parts[s];
-    if (parts[s] == 1) continue;
+    if (parts[s] == 1 || clustered) continue;
     merges.push_back({s, 0, parts[s], results});
     results += parts[s];
   }
-  if (graph_pages > 0)
+  if (graph_pages > 0 && !clustered)
     merges.resize(std::min(plan.decode_sequences, plan.decode_tasks - plan.decode_sequences));
   plan.merge_tasks = static_cast<int>(merges.size());
   tasks.insert(tasks.end(), merges.begin(), merges.end());

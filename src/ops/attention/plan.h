@@ -14,7 +14,6 @@ struct AttentionShape {
   int query_heads = 0;
   int kv_heads = 0;
   int head_size = 0;
-  int bits = 16;  ///< The wider of the keys' and the values'.
   bool batch_invariant = false;
   int window = 0;
   bool hopper = false;  ///< As `GpuInfo::hopper_kernels`.

@@ -77,6 +77,7 @@ struct AttentionLaunch {
   int head_size;
   AttentionPlan plan;
   const AttentionTask* tasks;  ///< Null without a plan.
+  bool settled_cache;
 };
 
 /// Calls `function.operator()<kHeadSize>()`.

@@ -71,7 +71,8 @@ void attention(const AttentionCall& call) {
                                call.dtype(),
                                call.head_size,
                                call.plan,
-                               call.tasks};
+                               call.tasks,
+                               call.settled_cache};
   const Device device = call.lengths.device;
   const std::size_t bytes = call.queries ? attention_workspace_bytes(device, call.query_heads, call.head_size,
                                                                      launch.arguments.sequences)

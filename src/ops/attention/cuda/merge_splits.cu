@@ -73,11 +73,9 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpThreads, 1)
   __syncthreads();
   if (group > 0 || !inside) return;
   for (int other = 1; other * kThreadSplits < task.parts; ++other) add(group_sums[other][lane_index()], 1);
-  auto* out = reinterpret_cast<std::uint32_t*>(
-      static_cast<T*>(arguments.out) +
-      (std::int64_t{task.sequence} * arguments.query_heads + head) * arguments.head_size + channel);
-  out[0] = gated_pair<T>(make_float2(sum.x, sum.y), arguments.gates, task.sequence, head, channel);
-  out[1] = gated_pair<T>(make_float2(sum.z, sum.w), arguments.gates, task.sequence, head, channel + 2);
+  T* out = static_cast<T*>(arguments.out) +
+           (std::int64_t{task.sequence} * arguments.query_heads + head) * arguments.head_size;
+  store_gated(out + channel, sum, arguments.gates, task.sequence, head, channel);
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 // Stores one new key or value in its page, as ops/attention/kv_page.h defines it. A whole warp does each.
+// It can also bring a `copy` of that page in shared memory up to date.
 #pragma once
 
 #include "ops/attention/cuda/arguments.h"
 #include "ops/attention/cuda/head_fragment.cuh"
+#include "ops/attention/cuda/shared_page.h"
 
 namespace halfbyte::cuda {
 
@@ -27,22 +29,24 @@ class PageWriter {
         page_(arguments.pages_of(token.sequence)[token.position / kPageTokens]),
         slot_(token.position % kPageTokens) {}
 
-  __device__ void write_value(Fragment value) const {
+  __device__ void write_value(Fragment value, std::byte* copy = nullptr) const {
     value.normalize(arguments_.values, arguments_.norm_epsilon);
-    write_row(value, arguments_.value_pages);
+    write_row(value, arguments_.value_pages, copy);
   }
 
-  __device__ void write_key(Fragment key) const {
+  __device__ void write_key(Fragment key, std::byte* copy = nullptr) const {
     key.normalize(arguments_.keys, arguments_.norm_epsilon);
     const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
     if (layout.quantized()) {
       auto* entries = reinterpret_cast<KeyOffset*>(arguments_.key_pages.at(page_, token_.kv_head) +
                                                    layout.offsets_byte());
+      auto* copied =
+          copy != nullptr ? reinterpret_cast<KeyOffset*>(copy + SharedPage{layout}.offsets_byte()) : entries;
       // If the page starts in this call, another block may be writing its entries, so they are derived again.
       const bool page_is_new = token_.position - slot_ >= token_.first_new_position;
-      const Fragment offsets =
-          page_is_new ? choose_offsets(normalized_key(token_.row - slot_), slot_ == 0 ? entries : nullptr)
-                      : read_offsets(entries);
+      const Fragment offsets = page_is_new ? choose_offsets(normalized_key(token_.row - slot_),
+                                                            slot_ == 0 ? entries : nullptr, copied)
+                                           : read_offsets(copied);
 #pragma unroll
       for (int i = 0; i < Fragment::kPairs; ++i) {
         key.pairs[i] = make_float2(key.pairs[i].x - offsets.pairs[i].x, key.pairs[i].y - offsets.pairs[i].y);
@@ -50,7 +54,7 @@ class PageWriter {
     }
     key.turn(rotary_.key_turns(token_.position));
     if (layout.quantized()) key.spread();
-    write_row(key, arguments_.key_pages);
+    write_row(key, arguments_.key_pages, copy);
   }
 
  private:
@@ -74,8 +78,8 @@ class PageWriter {
   }
 
   /// The outlying pairs of a page's first key, and zeros for the others. Also lists them in `entries`, if
-  /// given.
-  __device__ Fragment choose_offsets(const Fragment& first, KeyOffset* entries) const {
+  /// given, and then in `copied`.
+  __device__ Fragment choose_offsets(const Fragment& first, KeyOffset* entries, KeyOffset* copied) const {
     float sizes[Fragment::kPairs];
     int ranks[Fragment::kPairs] = {};  // How many pairs come before this one, from the largest down.
 #pragma unroll
@@ -111,16 +115,23 @@ class PageWriter {
       if (sizes[i] > threshold)
         entry = {Fragment::pair_index(i), rotary_.frequency(i), first.pairs[i].x, first.pairs[i].y};
       offsets.pairs[i] = make_float2(entry.low, entry.high);
-      if (entries != nullptr) reinterpret_cast<uint4*>(entries)[ranks[i]] = bit_cast<uint4>(entry);
+      if (entries == nullptr) continue;
+      reinterpret_cast<uint4*>(entries)[ranks[i]] = bit_cast<uint4>(entry);
+      if (copied != entries) reinterpret_cast<uint4*>(copied)[ranks[i]] = bit_cast<uint4>(entry);
     }
     return offsets;
   }
 
-  __device__ void write_row(const Fragment& head, const PagedHeads& pages) const {
+  __device__ void write_row(const Fragment& head, const PagedHeads& pages, std::byte* copy) const {
     const PageLayout layout{kHeadSize, pages.bits};
     std::byte* page = pages.at(page_, token_.kv_head);
-    std::byte* row = page + slot_ * layout.row_bytes();
-    if (!layout.quantized()) return head.store(reinterpret_cast<T*>(row));
+    const auto in_each_place = [&](auto store) {
+      store(page + slot_ * layout.row_bytes(), page + layout.scales_byte());
+      const SharedPage shared{layout};
+      if (copy != nullptr) store(copy + slot_ * shared.row_pitch(), copy + shared.scales_byte());
+    };
+    if (!layout.quantized())
+      return in_each_place([&](std::byte* row, std::byte*) { head.store(reinterpret_cast<T*>(row)); });
 
     float largest = 0;
     float minus_smallest = 0;
@@ -137,7 +148,8 @@ class PageWriter {
     const float minus_extreme = largest >= minus_smallest ? 0.0F - largest : minus_smallest;
     const float scale =
         __all_sync(kAllLanes, finite) ? minus_extreme * (layout.bits == 4 ? 0x1p-3F : 0x1p-7F) : NAN;
-    if (lane_index() == 0) reinterpret_cast<float*>(page + layout.scales_byte())[slot_] = scale;
+    if (lane_index() == 0)
+      in_each_place([&](std::byte*, std::byte* scales) { reinterpret_cast<float*>(scales)[slot_] = scale; });
 
     const auto code = [&](float value) {
       return fabsf(scale) > 0 ? max(min(__float2int_rn(value / scale), middle - 1), -middle) + middle
@@ -145,11 +157,13 @@ class PageWriter {
     };
     head.for_each_two([&](int channel, float first, float second) {
       const int both = code(first) | code(second) << layout.bits;
-      if (layout.bits == 4) {
-        row[channel / 2] = static_cast<std::byte>(both);
-      } else {
-        *reinterpret_cast<std::uint16_t*>(row + channel) = both;
-      }
+      in_each_place([&](std::byte* row, std::byte*) {
+        if (layout.bits == 4) {
+          row[channel / 2] = static_cast<std::byte>(both);
+        } else {
+          *reinterpret_cast<std::uint16_t*>(row + channel) = both;
+        }
+      });
     });
   }
 

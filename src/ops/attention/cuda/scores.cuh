@@ -57,4 +57,13 @@ __device__ std::uint32_t gated_pair(float2 pair, const NewHeads& gates, int toke
   return pack_pair<T>(pair.x * sigmoid(gate.x), pair.y * sigmoid(gate.y));
 }
 
+/// The same for four channels, which it stores.
+template <class T>
+__device__ void store_gated(T* to, float4 four, const NewHeads& gates, int token, int head, int channel) {
+  auto* pairs = reinterpret_cast<std::uint32_t*>(to);
+  const std::uint32_t low = gated_pair<T>(make_float2(four.x, four.y), gates, token, head, channel);
+  pairs[1] = gated_pair<T>(make_float2(four.z, four.w), gates, token, head, channel + 2);
+  pairs[0] = low;
+}
+
 }  // namespace halfbyte::cuda

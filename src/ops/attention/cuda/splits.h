@@ -25,27 +25,22 @@ constexpr int most_seen_pages(int pages, int window) {
 }
 
 inline constexpr int kMaxSplits = 64;
+inline constexpr int kMaxClusterSplits = 8;
 
-/// Blocks that a multiprocessor holds with quantized pages. With 16-bit pages it holds half as many.
-inline constexpr int kCompactBlocksPerSm = 4;
+/// The most partial results of one query head, for each multiprocessor.
+inline constexpr int kSplitResultsPerSm = 4;
 
 /// The blocks of the decode kernel for one run of one sequence's pages.
 HALFBYTE_HOST_DEVICE constexpr int decode_head_blocks(int query_heads, int kv_heads) {
   return kv_heads * ceil_div(query_heads / kv_heads, kQueryRows);
 }
 
-/// `bits` is the wider of keys and values. Blocks of large heads are as few as those of 16-bit pages.
-constexpr int occupancy_bits(int head_size, int bits) { return head_size > 128 ? 16 : bits; }
-
-constexpr int resident_blocks(int bits, int multiprocessors) {
-  return multiprocessors * (bits < 16 ? kCompactBlocksPerSm : kCompactBlocksPerSm / 2);
-}
+/// So many decode blocks reach the memory's rate.
+constexpr int resident_blocks(int multiprocessors) { return 2 * multiprocessors; }
 
 /// `blocks` is their number without splitting, and `pages` the most that a sequence can have.
-constexpr int choose_splits(int blocks, int pages, int bits, int multiprocessors) {
-  // So many blocks reach the memory's rate without a merge. Only 4-bit pages need more warps, to unpack.
-  if (bits > 4 && 2 * blocks >= 3 * multiprocessors) return 1;
-  const int resident = resident_blocks(bits, multiprocessors);
+constexpr int choose_splits(int blocks, int pages, int multiprocessors) {
+  const int resident = resident_blocks(multiprocessors);
   // Short runs take one block of each multiprocessor, so that the next layer can fetch its weights beside it.
   constexpr int kPagesWorthABlock = 4;
   const int wanted =
@@ -53,9 +48,16 @@ constexpr int choose_splits(int blocks, int pages, int bits, int multiprocessors
   return std::clamp(wanted, 1, std::min(kMaxSplits, pages));
 }
 
+/// On Hopper: the blocks of one cluster that had better take the place of `splits` blocks, or 0.
+constexpr int cluster_splits(int splits, int pages) {
+  constexpr int kMostBlockPages = 8;  // With more, the few blocks take longer than a merge kernel would.
+  if (splits <= kMaxClusterSplits) return splits;
+  return pages <= kMaxClusterSplits * kMostBlockPages ? kMaxClusterSplits : 0;
+}
+
 /// The most partial results of one query head, over all sequences.
 constexpr std::int64_t most_split_results(std::int64_t sequences, int multiprocessors) {
-  return std::min(sequences * kMaxSplits, std::int64_t{multiprocessors} * kCompactBlocksPerSm);
+  return std::min(sequences * kMaxSplits, std::int64_t{multiprocessors} * kSplitResultsPerSm);
 }
 
 /// Split s has the pages from `split_start(s)` up to `split_start(s + 1)`. The last one, which also appends,

@@ -62,7 +62,7 @@ TEST(SplitsTest, FitTheWorkspace) {
   for (const int multiprocessors : {16, 108, 132}) {
     for (int sequences = 1; sequences < 600; ++sequences) {
       for (const int head_blocks : {1, 3, 8}) {
-        const int splits = choose_splits(sequences * head_blocks, 4096, 4, multiprocessors);
+        const int splits = choose_splits(sequences * head_blocks, 4096, multiprocessors);
         ASSERT_TRUE(splits == 1 ||
                     std::int64_t{splits} * sequences <= most_split_results(sequences, multiprocessors));
       }

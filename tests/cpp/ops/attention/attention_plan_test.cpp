@@ -35,10 +35,24 @@ TEST(AttentionPlanTest, AMixedStepHasNoEmptyBlocks) {
 TEST(AttentionPlanTest, AnEvenBatchIsDividedAsWithoutAList) {
   for (const auto& [sequences, pages] : {std::pair{1, 512}, {1, 16}, {8, 32}, {32, 64}, {128, 16}}) {
     const Planned planned(std::vector(sequences, Sequence{pages * kPageTokens - 1, 1}), pages);
-    const int splits = cuda::choose_splits(8 * sequences, pages, 16, kMultiprocessors);
+    const int splits = cuda::choose_splits(8 * sequences, pages, kMultiprocessors);
     EXPECT_EQ(planned.plan.decode_tasks, sequences * splits);
     for (const AttentionTask& task : planned.tasks) EXPECT_EQ(task.parts, splits);
   }
+}
+
+TEST(AttentionPlanTest, OnHopperShortSequencesMergeAsClusters) {
+  ops::AttentionShape hopper = kLlama;
+  hopper.hopper = true;
+  const Planned short_one({{1024, 1}}, 32, hopper);
+  EXPECT_GT(short_one.plan.decode_tasks, 1);
+  EXPECT_LE(short_one.plan.decode_tasks, cuda::kMaxClusterSplits);
+  EXPECT_EQ(short_one.plan.merge_tasks, 0);
+  EXPECT_EQ(Planned({{1024, 1}}, 32).plan.merge_tasks, 1);
+
+  std::vector<Sequence> uneven(8, {100, 1});
+  uneven[0].cached = 100000;
+  EXPECT_GT(Planned(uneven, 2048, hopper).plan.merge_tasks, 0);
 }
 
 TEST(AttentionPlanTest, OneLongSequenceAmongManyIsDivided) {
@@ -55,8 +69,10 @@ TEST(AttentionPlanTest, TheResultsFitTheWorkspace) {
     std::vector<Sequence> sequences(1 + random_bits(seed, 0) % (seed % 3 == 0 ? 400 : 8));
     for (std::size_t s = 0; s < sequences.size(); ++s)
       sequences[s] = {static_cast<int>(random_bits(seed, s) % (s % 7 == 0 ? 30000 : 300)), 1};
-    const Planned planned(sequences, seed % 4 < 2 ? 512 : 0, {8, 1 + seed % 5 / 4, 64, 4 << seed % 3},
-                          multiprocessors);
+    const Planned planned(
+        sequences, seed % 4 < 2 ? 512 : 0,
+        {.query_heads = 8, .kv_heads = 1 + seed % 5 / 4, .head_size = 64, .hopper = seed % 3 == 1},
+        multiprocessors);
     const auto merges = std::span(planned.tasks).subspan(planned.plan.decode_tasks);
     int results = 0;
     for (const AttentionTask& merge : merges) results += merge.parts > 1 ? merge.parts : 0;
@@ -66,17 +82,19 @@ TEST(AttentionPlanTest, TheResultsFitTheWorkspace) {
 
 void check_planned(const AttentionSpec& spec, Place place, DType dtype) {
   const AttentionProblem problem(spec, place, dtype);
-  const int bits = spec.widths.keys == 0 ? 16 : spec.widths.keys;
+  const GpuInfo& gpu = gpu_info(place.device);
   for (const int graph_pages : {0, problem.paging.width}) {
     SCOPED_TRACE(::testing::Message() << spec << ", a graph of " << graph_pages << " pages");
-    const Planned planned(spec.sequences, graph_pages,
-                          {spec.query_heads, spec.kv_heads, spec.head_size, bits, spec.invariant},
-                          gpu_info(place.device).multiprocessors);
+    const Planned planned(
+        spec.sequences, graph_pages,
+        {spec.query_heads, spec.kv_heads, spec.head_size, spec.invariant, 0, gpu.hopper_kernels},
+        gpu.multiprocessors);
     const DeviceTensor tasks(place, {4 * std::ssize(planned.tasks)},
                              std::span(&planned.tasks[0].sequence, 4 * planned.tasks.size()));
     AttentionCall call = problem.call();
     call.plan = planned.plan;
     call.tasks = static_cast<const AttentionTask*>(tasks.view().data);
+    call.settled_cache = graph_pages > 0;
     problem.reset();
     ops::attention(call);
     problem.check();
@@ -90,6 +108,27 @@ TEST_P(PlannedAttention, SmallMixedSteps) {
   check_planned(spec, place(), dtype());
   spec.invariant = true;
   check_planned(spec, place(), dtype());
+}
+
+// The last page is in shared memory before its new token is, or with many pages after it.
+TEST_P(PlannedAttention, SmallSplitsOfOneSequence) {
+  for (const Widths widths : kEqualWidths) {
+    for (const int cached : {0, 128, 170, 1300}) {
+      AttentionSpec spec{5, 1, 64, {{cached, 1}}, widths};
+      spec.edit_key = large_channels(2, true);
+      spec.sinks = spec.gated = cached == 170;
+      check_planned(spec, place(), dtype());
+    }
+  }
+}
+
+TEST_P(PlannedAttention, ClustersOfEverySize) {
+  for (int sequences = 1; sequences <= 18; ++sequences) {
+    const int head_size = cuda::kHeadSizes[sequences % cuda::kHeadSizes.size()];
+    AttentionSpec spec{4 * (1 + sequences * 7 % 20), 4, head_size, {}, kEqualWidths[sequences % 3]};
+    for (int s = 0; s < sequences; ++s) spec.sequences.push_back({s == 2 ? 5 : 700 - 13 * s, 1});
+    check_planned(spec, place(), dtype());
+  }
 }
 
 TEST_P(PlannedAttention, UnevenBatches) {
