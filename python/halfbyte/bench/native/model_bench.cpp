@@ -12,6 +12,7 @@
 #include "core/check.h"
 #include "core/runtime.h"
 #include "models/decoder.h"
+#include "ops/gemm/reference.h"
 
 namespace halfbyte::bench {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 /// The logits' relative L2 error that rounding may account for. Wrong logits are about 1.4 away.
 constexpr double kLogitTolerance = 0.05;
 
-/// The same where eight GEMMs each round both operands to E4M3, which is 3.7% of each result.
+/// The same where eight GEMMs round their inputs to E4M3. The CPU's model has its weights rounded alike.
 constexpr double kFp8LogitTolerance = 0.15;
 
 /// Far more than the first sequence makes while the others' prompts are read and the steps are timed.
@@ -46,9 +47,13 @@ class RandomLayers final : public models::LayerSource {
         reference::random_linear(format, random_bits(0, layers_made_++), models::linear_options(options_));
     if (!on_host_) return {layer};
     std::vector<float> values(format.out_features * format.in_features);
-    const TensorView weight(values.data(), DType::float32, {format.out_features, format.in_features});
-    layer->dequantize(weight);
-    return {ops::pack_dense_linear(weight, {}, DType::float32, {})};
+    const auto weight = [&] {
+      return TensorView(values.data(), DType::float32, {format.out_features, format.in_features});
+    };
+    layer->dequantize(weight());
+    if (options_.activations == Activations::fp8 && format.bits() == 4)
+      values = reference::weights_in_fp8(std::move(values), format.in_features);
+    return {ops::pack_dense_linear(weight(), {}, DType::float32, {})};
   }
 
   /// Ones, but for decays that leave a state some tens of tokens.

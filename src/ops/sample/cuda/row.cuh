@@ -72,22 +72,25 @@ class LogitRow {
     constexpr int kBatch = 8;
     const auto visit = [&](float logit, int index) { function(fmaxf(logit, -INFINITY), index); };
     const int vectors = reinterpret_cast<std::uintptr_t>(logits_) % 16 == 0 ? size_ / 4 : 0;
+#pragma unroll 1
     for (int first = RowTeam::thread(); first < vectors; first += kBatch * RowTeam::threads()) {
       float4 batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         batch[i] = reinterpret_cast<const float4*>(logits_)[min(first + i * RowTeam::threads(), vectors - 1)];
+        // Code that runs once costs the time to fetch it, so this stays a loop and the registers move
+        // instead.
+#pragma unroll 1
+      for (int at = first; at < min(first + kBatch * RowTeam::threads(), vectors); at += RowTeam::threads()) {
+        visit(batch[0].x, 4 * at);
+        visit(batch[0].y, 4 * at + 1);
+        visit(batch[0].z, 4 * at + 2);
+        visit(batch[0].w, 4 * at + 3);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int index = 4 * (first + i * RowTeam::threads());
-        if (index >= 4 * vectors) break;
-        visit(batch[i].x, index);
-        visit(batch[i].y, index + 1);
-        visit(batch[i].z, index + 2);
-        visit(batch[i].w, index + 3);
+        for (int i = 1; i < kBatch; ++i) batch[i - 1] = batch[i];
       }
     }
-#pragma unroll 4
+#pragma unroll 2
     for (int i = 4 * vectors + RowTeam::thread(); i < size_; i += RowTeam::threads()) visit(logits_[i], i);
   }
 
