@@ -104,9 +104,13 @@ class DecodeBlock {
 
     Attention attention(arguments_, queries_, warp_ % kPageParts * kWarpKeys, warp_ / kKeyParts);
 #pragma unroll 1
-    for (int page = stream.first_page(); page < run.end_page; page += Stream::kTeams) {
-      attention.add_keys(stream.keys(page), page, {length, length});
-      attention.add_values(stream.values(page));
+    for (int first = run.first_page; first < run.end_page; first += Stream::kTeams) {
+      const int page = first + warp_ / kTeamWarps;
+      const bool has_page = Stream::kTeams == 1 || page < run.end_page;
+      const std::byte* keys = stream.keys(page);
+      if (has_page) attention.add_keys(keys, page, {length, length});
+      const std::byte* values = stream.values(page);
+      if (has_page) attention.add_values(values);
     }
     publish(attention);
     finish();

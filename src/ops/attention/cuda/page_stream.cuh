@@ -3,7 +3,6 @@
 #pragma once
 
 #include "device/cuda/numeric.cuh"
-#include "device/cuda/ptx/barrier.cuh"
 #include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/with_bits.h"
 #include "ops/attention/cuda/arguments.h"
@@ -22,8 +21,9 @@ struct PageRun {
   int length;  ///< Slots from here on read as zeros, since they may hold anything.
 };
 
-/// The block's warps form teams, which take the run's pages in turn and do not wait for each other. A whole
-/// team calls each method. It has buffers for `kPages` pages of keys and as many of values.
+/// The block's warps form teams, which take the run's pages in turn. Each has buffers for `kPages` pages of
+/// keys and as many of values. The whole block calls each method, also a team whose page is past the run's
+/// end.
 template <int kHeadSize, int kPages, int kTeamWarps = kAttentionWarps>
 class PageStream {
  public:
@@ -44,14 +44,10 @@ class PageStream {
         run_(run),
         buffers_(buffers),
         table_(arguments.pages_of(run.sequence)),
-        team_(team),
-        requested_(first_page()) {
+        requested_(run.first_page + team) {
     place_ = look_up(requested_);
     next_place_ = look_up(requested_ + kTeams);
   }
-
-  /// The team's pages are `kTeams` apart.
-  __device__ int first_page() const { return run_.first_page + team_; }
 
   /// Fills all buffers.
   __device__ void start() {
@@ -70,7 +66,7 @@ class PageStream {
   // These alternate, for each of the team's pages. What one returns stays valid until the other is called.
   __device__ const std::byte* keys(int page) {
     wait();
-    if (page > first_page()) request_values();
+    if (page >= run_.first_page + kTeams) request_values();
     return buffer(page);
   }
   __device__ const std::byte* values(int page) {
@@ -84,14 +80,7 @@ class PageStream {
 
   __device__ void wait() const {
     ptx::cp_async_wait_group<2 * kPages - 2>();
-    if constexpr (kTeamWarps == 1) {
-      __syncwarp();
-    } else if constexpr (kTeams == 1) {
-      __syncthreads();
-    } else {
-      static_assert(kTeams == 2);  // A barrier that is named at run time would reserve all sixteen.
-      team_ == 0 ? ptx::bar_sync<1, kTeamThreads>() : ptx::bar_sync<2, kTeamThreads>();
-    }
+    kTeamWarps == 1 ? __syncwarp() : __syncthreads();
   }
 
   __device__ int look_up(int page) const { return page < run_.end_page ? table_[page] : -1; }
@@ -151,7 +140,6 @@ class PageStream {
   PageRun run_;
   std::byte* buffers_;
   const std::int32_t* table_;
-  int team_;
   int requested_;  ///< The page of the run whose copies come next.
   int place_;      ///< Its place in the cache, and that of the team's next page.
   int next_place_;
