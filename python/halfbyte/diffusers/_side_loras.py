@@ -53,19 +53,37 @@ class SideLora(torch.nn.Module):
         return weight, bias
 
 
+class SideLoras(torch.nn.ModuleDict):
+    """Also lists its keys as a constant. PyTorch 2.11's compiled code does not notice a new member."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.order: tuple[str, ...] = ()
+
+    def __setitem__(self, key: str, lora: torch.nn.Module) -> None:
+        super().__setitem__(key, lora)
+        self.order = tuple(self)
+
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)
+        self.order = tuple(self)
+
+
 def attach_side_loras(layer: torch.nn.Module) -> None:
     """Before the first call, since compiled code does not notice a hook that comes later."""
-    layer.add_module(_CHILD, torch.nn.ModuleDict())
+    layer.add_module(_CHILD, SideLoras())
     layer.register_forward_hook(_add_loras)
 
 
-def side_loras(layer: torch.nn.Module) -> torch.nn.ModuleDict:
+def side_loras(layer: torch.nn.Module) -> SideLoras:
     """The layer's `SideLora`s, in the order in which they apply. Its own weights never change."""
-    return getattr(layer, _CHILD)
+    loras: SideLoras = getattr(layer, _CHILD)
+    return loras
 
 
 def running_side_loras(layer: torch.nn.Module) -> list[SideLora]:
-    return [lora for lora in side_loras(layer).values() if lora.strength != 0]
+    loras = side_loras(layer)
+    return [loras[key] for key in loras.order if loras[key].strength != 0]
 
 
 def has_side_loras(layer: torch.nn.Module) -> bool:
