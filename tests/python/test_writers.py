@@ -17,6 +17,7 @@ from packers import compressed, random_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*zero point of 0")
 
+INTEGER_FORMATS = [format for format in WRITERS if format != "fp8"]
 REPRODUCED = """
     awq_gemm_g128 awq_gemm_g32_legacy_config ct_w4a16_channel_odd_k ct_w4a16_g128 ct_w4a16_g32_asym_actorder
     ct_w8a16_channel gptq_v1_b2_g32 gptq_v1_b3_g64_actorder gptq_v1_b4_channel gptq_v1_b4_g128_ragged
@@ -58,7 +59,7 @@ def test_upstream_tensors_are_reproduced_byte_for_byte(fixtures, name):
         assert array.tobytes() == stored[key].tobytes(), key
 
 
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
 @pytest.mark.parametrize(
     "name",
     ["awq_gemm_g128", "awq_gemv_g64", "autoround_gptq_b4_sym", "ct_w4a16_g128", "gptq_v1_b4_zero0_borrow"],
@@ -77,6 +78,7 @@ def test_upstream_layers_convert_exactly(fixtures, name, format):
         ("gptq_v1_b4_g32_actorder", "awq", "no act-order"),
         ("gptq_v1_b4_g128_ragged", "compressed-tensors", "whole groups of 128"),
         ("gptq_v1_b4_zero0_borrow", "gptq", "only gptq_v2"),
+        ("ct_w4a16_g128", "fp8", "only FP8 blocks"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(fixtures, name, format, reason):
@@ -89,13 +91,15 @@ def test_what_a_format_cannot_hold_is_refused(fixtures, name, format, reason):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_format_holds_the_same_weights(bits, group_size, symmetric):
     weight, matrix = rounded(264, 96, bits, group_size, symmetric, nonzero_zeros=True)
-    first, *others = (values(*write(matrix, format)) for format in WRITERS if bits == 4 or format != "awq")
+    first, *others = (
+        values(*write(matrix, format)) for format in INTEGER_FORMATS if bits == 4 or format != "awq"
+    )
     assert np.linalg.norm(first - weight) < 1.8 * 2.0**-bits * np.linalg.norm(weight)
     for other in others:
         np.testing.assert_array_equal(other, first)
 
 
-@pytest.mark.parametrize("format", [*WRITERS, "gptq_v2"])
+@pytest.mark.parametrize("format", [*INTEGER_FORMATS, "gptq_v2"])
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_layer_that_a_format_can_hold_is_read_back_exactly(format, data):

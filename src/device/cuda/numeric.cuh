@@ -8,6 +8,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "halfbyte/error.h"
 #include "halfbyte/tensor.h"
 
 namespace halfbyte::cuda {
@@ -25,7 +26,11 @@ inline constexpr DType kDtypeOf = std::is_same_v<T, half> ? DType::float16 : DTy
 template <class Function>
 void with_type(DType dtype, Function function) {
   if (dtype == DType::float16) {
+#ifdef HALFBYTE_ONLY_BFLOAT16
+    throw UnsupportedError("dtype: this build, which is only for checking, has no float16 kernels");
+#else
     function.template operator()<half>();
+#endif
   } else {
     function.template operator()<nv_bfloat16>();
   }

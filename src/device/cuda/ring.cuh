@@ -44,8 +44,6 @@ class RingCursor {
   // For producers.
   __device__ void wait_until_empty() const { ptx::mbarrier_wait(empty_ + stage_, lap_parity_ ^ 1); }
 
-  __device__ bool is_empty() const { return ptx::mbarrier_test_wait(empty_ + stage_, lap_parity_ ^ 1); }
-
   // For consumers.
   __device__ void wait_until_full() const { ptx::mbarrier_wait(full_barrier(), lap_parity_); }
 
