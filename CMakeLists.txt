@@ -5,7 +5,7 @@ set(HALFBYTE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (
 set(HALFBYTE_CUDA_ARCHITECTURES "" CACHE STRING
     "GPU targets, such as 80;90a. Default: the visible GPU, else 80;90a")
 option(HALFBYTE_PYTHON "Build the Python extension" OFF)
-option(HALFBYTE_TESTS "Build the C++ tests" OFF)
+set(HALFBYTE_TESTS OFF CACHE STRING "Build the C++ tests: ON, OFF, or AUTO (if GoogleTest is found or can be fetched)")
 option(HALFBYTE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

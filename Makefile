@@ -1,7 +1,7 @@
 # Everything here works on a fresh clone with a C++20 compiler and Python. It stays in .venv/ and build/make/.
 #
 #   make run             a short checked benchmark, then an answer from a small real model
-#   make test            the C++ and Python tests (needs GoogleTest)
+#   make test            the C++ and Python tests, which are also test-cpp and test-python
 #   make test-neon       the small operator tests for AArch64, under qemu-user (needs a cross compiler)
 #   make test-sanitized  the CPU tests under ASan and UBSan (needs clang 22)
 #   make emulate         the small GPU tests in the emulator (needs the CUDA toolkit, but no GPU)
@@ -15,6 +15,8 @@ PYTHON ?= python3
 HALFBYTE_CUDA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo AUTO || echo OFF)
 HALFBYTE_CUDA_ARCHITECTURES ?=
 HALFBYTE_WERROR ?= OFF
+# AUTO skips the C++ tests if GoogleTest is neither installed nor to be fetched. ON makes that an error.
+HALFBYTE_TESTS ?= AUTO
 JOBS ?= $(shell nproc)
 PYTEST_OPTIONS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -30,7 +32,7 @@ CPP_FILES = $(shell find include src bindings python tests examples -name '*.h' 
 TIDY_BUILD ?= $(BUILD)
 
 .PHONY: run test fuzz test-neon lint lint-style lint-types lint-tidy emulate sanitize build build-tests clean
-.PHONY: test-sanitized build-sanitized
+.PHONY: test-cpp test-python test-sanitized build-sanitized
 .NOTPARALLEL:
 
 # A download that fails is said in one line, and is no failure of the build.
@@ -64,11 +66,19 @@ endif
 IN_SHARDS = seq 0 $$(($(1) - 1)) | xargs -P $(1) -I{} env GTEST_TOTAL_SHARDS=$(1) GTEST_SHARD_INDEX={} \
   OMP_WAIT_POLICY=passive
 
+# What CMake said if it left the C++ tests out. It is read in recipes, once build-tests has run.
+SKIPPED = $(shell grep -o 'The C++ tests are skipped' .venv/configure.log)
+
+test: test-cpp test-python
+	$(if $(SKIPPED),@echo "$(SKIPPED) for want of GoogleTest. Only the Python tests ran.")
+
 # The references use only one core. A GPU's tests need its memory to themselves.
-test: build-tests .venv/extra-test
-	$(call IN_SHARDS,$(if $(filter OFF,$(HALFBYTE_CUDA)),2,1)) $(CPP_TESTS) --gtest_brief=1
-	$(WITHOUT_AVX)
+test-cpp: build-tests
+	$(if $(SKIPPED),,$(call IN_SHARDS,$(if $(filter OFF,$(HALFBYTE_CUDA)),2,1)) $(CPP_TESTS) --gtest_brief=1)
+	$(if $(SKIPPED),,$(WITHOUT_AVX))
 	PATH="$(BIN):$$PATH" .ci/installed-library $(BUILD)
+
+test-python: build-tests .venv/extra-test
 	OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest -q $(PYTEST_OPTIONS)
 
 # GoogleTest succeeds when its filter matches nothing, and when every test skips.
@@ -110,6 +120,7 @@ lint-tidy: $(if $(filter $(BUILD),$(TIDY_BUILD)),build-tests)
 
 # The tests would skip, and so pass, in a build that cannot use a GPU.
 SANITIZED := --error-exitcode 1 $(CPP_TESTS) --gtest_brief=1 --gtest_filter='*Small*cuda*'
+sanitize: HALFBYTE_TESTS = ON
 sanitize: build-tests
 	@"$(BIN)/halfbyte" bench --device cuda --list > /dev/null
 	compute-sanitizer --tool memcheck $(SANITIZED)
@@ -119,7 +130,7 @@ sanitize: build-tests
 build build-tests: .venv/ready
 	@"$(BIN)/cmake" -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
 	  -DHALFBYTE_PYTHON=ON -DPython_EXECUTABLE="$(BIN)/python" \
-	  -DHALFBYTE_TESTS=$(if $(filter build-tests,$@),ON,OFF) -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) \
+	  -DHALFBYTE_TESTS=$(if $(filter build-tests,$@),$(HALFBYTE_TESTS),OFF) -DHALFBYTE_WERROR=$(HALFBYTE_WERROR) \
 	  -DHALFBYTE_CUDA=$(HALFBYTE_CUDA) -DHALFBYTE_CUDA_ARCHITECTURES="$(HALFBYTE_CUDA_ARCHITECTURES)" \
 	  > .venv/configure.log
 	@sed -n 's/^-- halfbyte: //p' .venv/configure.log

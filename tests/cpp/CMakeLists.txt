@@ -1,7 +1,6 @@
-find_package(GTest)
-if(NOT GTest_FOUND)
-  message(FATAL_ERROR "halfbyte: the C++ tests need GoogleTest. Install it with `apt install libgtest-dev` or "
-                      "`dnf install gtest-devel`, or add the folder it is installed in to CMAKE_PREFIX_PATH.")
+include(${PROJECT_SOURCE_DIR}/cmake/googletest.cmake)
+if(NOT TARGET GTest::gtest_main)
+  return()
 endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
