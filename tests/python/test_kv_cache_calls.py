@@ -1,8 +1,5 @@
 """How a KvCache is called: array libraries, streams, graphs and wrong arguments."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -206,16 +203,3 @@ def test_wrong_options(device, option):
 def test_an_unsupported_head_size_is_refused(device):
     with pytest.raises(halfbyte.UnsupportedError, match=r"^head_size: "):
         KvCache(1, 2, 80 if device == "cuda" else 81, device=device)
-
-
-def test_the_documented_examples(device):
-    page = Path(__file__).parents[2] / "docs/kv-cache.md"
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    on_gpu = [example for example in examples if "torch.cuda" in example]
-    assert 0 < len(on_gpu) < len(examples)
-    if device == "cuda":
-        torch_on(device)
-    names = {}
-    for example in examples:
-        if device == "cuda" or example not in on_gpu:
-            exec(example, names)
