@@ -22,5 +22,5 @@ with tempfile.TemporaryDirectory() as scratch:
     # Any AWQ, GPTQ or compressed-tensors checkpoint loads in this way.
     model = load(folder, device="cuda" if torch.cuda.is_available() else "cpu")
     inputs = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
-    tokens = model.generate(**inputs, max_new_tokens=8, num_beams=2, past_key_values=Cache(model))
+    tokens = model.generate(**inputs, max_new_tokens=8, num_beams=2, cache=Cache(model))
     print(tokenizer.decode(tokens[0], skip_special_tokens=True))

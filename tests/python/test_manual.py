@@ -1,13 +1,10 @@
 """The manual's links and paths lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-DOCS = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
+from manual import DOCS, PAGES, ROOT
 
 # The table of main loops gives its paths from the second.
 PATH_ROOTS = (ROOT, ROOT / "src/ops")

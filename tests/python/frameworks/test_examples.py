@@ -32,7 +32,6 @@ def test_an_example_runs(run, name):
     assert run(name)
 
 
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_the_transformers_example(run, tmp_path):
     dense = write_reciting_model(tmp_path / "dense", "Paul", eos_token_id=257, dtype="float16")
     write_tokenizer(dense, eos_token="</s>")
