@@ -70,7 +70,7 @@ def run_python(page, device, patch, subtests):
             with subtests.test(str(block)):
                 code = block.text.replace('"cuda"', f'"{device}"')
                 if device == "cpu" and "torch.cuda" in code:
-                    pytest.skip("this block runs in test_python_on_a_gpu")
+                    pytest.skip(f"{block} needs a GPU, and runs in test_python_on_a_gpu")
                 for text, prepare in STAND_INS.items():
                     if text in code and prepare not in prepared:
                         variables |= stack.enter_context(contextmanager(prepare)(patch, device))

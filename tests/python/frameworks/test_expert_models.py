@@ -8,14 +8,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import load_file, save_file
-from twin_models import dense_model, error, logits, write_twins
 
 import halfbyte
 import packers
 from halfbyte._cli import main
 from halfbyte.quantization import quantize
+
+torch = pytest.importorskip("torch")
+
+from twin_models import dense_model, error, logits, write_twins  # noqa: E402
 
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 GRANITE = {

@@ -4,14 +4,15 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 import transformers
-from twin_models import dense_model
 
 import halfbyte
 from halfbyte.quantization import quantize
 
+torch = pytest.importorskip("torch")
 pytest.importorskip("compressed_tensors")
+
+from twin_models import dense_model  # noqa: E402
 
 IDS = list(range(3, 43))
 FEW = {"calibration_tokens": 512, "context": 64}
