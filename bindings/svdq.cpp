@@ -17,6 +17,7 @@
 
 #include "call.h"
 #include "core/floats.h"
+#include "core/tensor_checks.h"
 
 namespace halfbyte::bindings {
 namespace {
@@ -167,10 +168,7 @@ Results quantize(nb::handle converter, nb::handle x, CodeType type, std::optiona
 
 std::vector<float> host_floats(const char* name, const TensorView& matrix, std::int64_t rows,
                                std::int64_t columns) {
-  check_dtype(name, matrix, {DType::float32, DType::float16, DType::bfloat16});
-  check_shape(name, matrix, {rows, columns});
-  check_device(name, matrix, Device::cpu());
-  check_contiguous(name, matrix);
+  ops::check_host_floats(name, matrix, {rows, columns});
   return to_floats(matrix);
 }
 

@@ -7,7 +7,7 @@ halfbyte_sources(halfbyte
     engine/job.cpp engine/limits.cpp engine/loop.cpp engine/model.cpp engine/requests.cpp engine/runner.cpp
     engine/sampler.cpp engine/scheduler.cpp engine/worker.cpp models/decoder.cpp
     models/blockwise.cpp models/calibration.cpp models/decoder_config.cpp models/decoder_quantizer.cpp models/decoder_steps.cpp
-    models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rope.cpp models/rwkv.cpp
+    models/decoder_layers.cpp models/decoder_weights.cpp models/options.cpp models/plan.cpp models/rope.cpp models/rwkv.cpp
     models/rwkv_quantizer.cpp models/rwkv_state.cpp
     models/rwkv_weights.cpp models/weight_checks.cpp models/world_tokenizer.cpp
     ops/reference.cpp ops/sequences.cpp quantize/awq.cpp quantize/float_matrix.cpp quantize/gptq.cpp

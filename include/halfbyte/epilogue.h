@@ -16,7 +16,7 @@ enum class Nonlinearity {
   gelu,  ///< The tanh form.
   silu,
   glu,     ///< z[2j] * gelu(z[2j + 1]), so y has N / 2 columns. It takes no further stage.
-  swiglu,  ///< silu(z[2j]) * z[2j + 1], likewise.
+  swiglu,  ///< silu(z[2j]) * z[2j + 1], so y has N / 2 columns. It takes no further stage.
   tanh,
   sigmoid,
 };

@@ -24,7 +24,7 @@ enum class Activations {
   automatic,
   floating,  ///< Never quantized.
   int8,      ///< W8A8 layers: as their checkpoint says. Others, on the CPU only: rounded in small blocks.
-  fp8,       ///< SVDQuant layers only: E4M3, with one scale for each row.
+  fp8,       ///< E4M3. SVDQuant layers; on Hopper also long calls of 4-bit and FP8 weight-only layers.
   int4,      ///< SVDQuant layers only: 4 bits in groups, as published.
 };
 

@@ -26,7 +26,7 @@ enum class RopeScaling {
   none,
   linear,    ///< Every frequency is divided by `factor`.
   llama3,    ///< Low frequencies are divided by `factor`, high ones kept, and those between blended.
-  yarn,      ///< Likewise, with YaRN's bounds.
+  yarn,      ///< As `llama3`, but YaRN's bounds say which frequencies are low and high.
   longrope,  ///< Each frequency has its own factor, and another once a sequence exceeds `original_context`.
   proportional,  ///< `linear` over the whole head, of whose pairs only the first `fraction` turn.
 };

@@ -59,6 +59,11 @@ void check_float(std::string_view name, const TensorView& tensor) {
   check_dtype(name, tensor, {DType::float32, DType::float16, DType::bfloat16});
 }
 
+void check_host_floats(std::string_view name, const TensorView& tensor, Shape shape) {
+  check_tensor(name, tensor, shape, tensor.dtype, Device::cpu());
+  check_float(name, tensor);
+}
+
 void check_activation_dtype(std::string_view name, const TensorView& tensor, Device device) {
   if (device.kind == DeviceKind::cpu) {
     check_float(name, tensor);

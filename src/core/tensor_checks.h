@@ -19,6 +19,9 @@ void check_matrix(std::string_view name, const TensorView& tensor, Shape shape, 
 
 void check_float(std::string_view name, const TensorView& tensor);
 
+/// A contiguous host tensor of any float type.
+void check_host_floats(std::string_view name, const TensorView& tensor, Shape shape);
+
 /// A type that the device computes in: any float on the CPU, 16 bits on a GPU.
 void check_activation_dtype(std::string_view name, const TensorView& tensor, Device device);
 

@@ -2,7 +2,6 @@
 #include "models/decoder_weights.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/check.h"
 #include "core/floats.h"
@@ -24,22 +23,6 @@ struct Part {
   std::vector<float> bias;
   layouts::CodeReader codes;
 };
-
-/// Copies the rows of each part, as `rows_of` finds them, to their places in the joined layer.
-template <class Rows>
-void join_rows(const ProjectionGroup& group, const std::vector<Part>& parts, std::size_t row_bytes,
-               const Rows& rows_of, void* joined) {
-  const std::size_t stride = group.interleaved ? parts.size() : 1;
-  std::size_t first = 0;
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const auto* rows = reinterpret_cast<const char*>(rows_of(i));
-    for (std::int64_t row = 0; row < parts[i].format.out_features; ++row) {
-      std::memcpy(static_cast<char*>(joined) + (first + row * stride) * row_bytes, rows + row * row_bytes,
-                  row_bytes);
-    }
-    first += group.interleaved ? 1 : parts[i].format.out_features;
-  }
-}
 
 /// The upper rows, or with `index` 1 the lower.
 Part half_of(const Part& part, int index) {
@@ -93,21 +76,20 @@ layouts::CodeReader join_codes(const ProjectionGroup& group, std::vector<Part>& 
 std::optional<Part> join(const ProjectionGroup& group, std::vector<Part>& parts) {
   std::vector<WeightFormat> formats;
   std::vector<const QuantizedMatrix*> matrices;
+  std::vector<TensorView> dense;
+  std::vector<TensorView> biases;
   for (const Part& part : parts) {
     formats.push_back(part.format);
     matrices.push_back(std::get_if<QuantizedMatrix>(&part.matrix));
+    if (const auto* weight = std::get_if<DenseWeight>(&part.matrix)) dense.push_back(weight->tensor);
+    if (!part.bias.empty()) biases.push_back({part.bias.data(), DType::float32, {std::ssize(part.bias), 1}});
   }
   const std::optional<WeightFormat> format = joined_format(formats);
   if (!format) return std::nullopt;
 
   Part joined{.format = *format};
   if (format->dense()) {
-    const std::size_t row_bytes = format->in_features * size_of(format->dense_dtype());
-    const auto memory = std::make_shared<std::vector<std::byte>>(format->out_features * row_bytes);
-    const auto rows_of = [&](std::size_t i) { return std::get<DenseWeight>(parts[i].matrix).tensor.data; };
-    join_rows(group, parts, row_bytes, rows_of, memory->data());
-    joined.matrix = DenseWeight{
-        {memory->data(), format->dense_dtype(), {format->out_features, format->in_features}}, memory};
+    joined.matrix = layouts::join_dense(dense, group.interleaved);
   } else {
     const auto fits = [&](const QuantizedMatrix* other) { return layouts::can_join(*matrices[0], *other); };
     if (!std::ranges::all_of(matrices, fits)) return std::nullopt;
@@ -115,11 +97,7 @@ std::optional<Part> join(const ProjectionGroup& group, std::vector<Part>& parts)
     joined.matrix = group.interleaved ? layouts::interleave_rows(*matrices[0], *matrices[1])
                                       : layouts::stack_rows(matrices);
   }
-  if (!parts.front().bias.empty()) {
-    joined.bias.resize(format->out_features);
-    join_rows(
-        group, parts, sizeof(float), [&](std::size_t i) { return parts[i].bias.data(); }, joined.bias.data());
-  }
+  if (!biases.empty()) joined.bias = to_floats(layouts::join_dense(biases, group.interleaved).tensor);
   return joined;
 }
 
@@ -161,23 +139,17 @@ class NamedLayers final : public LayerSource {
   }
 
   std::vector<float> vector(const std::string& name, std::initializer_list<std::int64_t> shape) override {
-    return checked_floats(name, required(name).weight, shape);
+    return checked_floats(name, required_weight(reader_, name).weight, shape);
   }
 
  private:
-  StoredWeight required(const std::string& name) const {
-    std::optional<StoredWeight> stored = reader_(name);
-    if (!stored) fail<CheckpointError>(name, ": this weight is missing");
-    return std::move(*stored);
-  }
-
   Part read_part(const Projection& projection) const {
     const std::string name = projection.name + ".weight";
-    StoredWeight stored = required(name);
+    StoredWeight stored = required_weight(reader_, name);
     Part part{.matrix = std::move(stored.weight), .codes = std::move(stored.codes)};
     if (part.codes) {
       const auto& matrix = std::get<QuantizedMatrix>(part.matrix);
-      blame_checkpoint(name + ": ", [&] { layouts::validate_tables(matrix); });
+      blame<CheckpointError>(name + ": ", [&] { layouts::validate_tables(matrix); });
       part.format = layouts::format_of(matrix);
     } else {
       part.format = checked_format(name, part.matrix);
@@ -189,7 +161,7 @@ class NamedLayers final : public LayerSource {
 
   void round_or_check(const ProjectionGroup& group, const Projection& projection, Part& part) const {
     if (const int bits = rounded_bits(group, part.format, options_)) {
-      part.matrix = blame_checkpoint(projection.name + '.', [&] {
+      part.matrix = blame<CheckpointError>(projection.name + '.', [&] {
         return quantize::round_to_nearest(std::get<DenseWeight>(part.matrix).tensor, bits);
       });
       part.format = layouts::format_of(std::get<QuantizedMatrix>(part.matrix));
@@ -201,7 +173,8 @@ class NamedLayers final : public LayerSource {
 
   std::vector<float> read_bias(const Projection& projection) const {
     const std::string name = projection.name + ".bias";
-    if (projection.has_bias) return checked_vector(name, required(name).weight, projection.out_features);
+    if (projection.has_bias)
+      return checked_vector(name, required_weight(reader_, name).weight, projection.out_features);
 
     // Older GPTQ writers give every layer a bias of zeros.
     if (const std::optional<StoredWeight> stray = reader_(name)) {

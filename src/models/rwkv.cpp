@@ -3,7 +3,7 @@
 //     mixed       = token_shift(ln1(x))                     six mixes in one call
 //     r, k, v     = receptance(mixed), key(mixed), value(mixed)
 //     low         = down(mixed)                             the branches w, a, g and v in one call
-//     w, a, g, v  = up(low)                                 likewise, with the value residual
+//     w, a, g, v  = up(low)                                 those four again, with the value residual
 //     x           = x + output(update_state(r, w, k, v, a, g))
 //     hidden      = key(token_shift(ln2(x)))
 //     x           = x + value(relu(hidden)^2)               which skips the zeros
@@ -17,7 +17,8 @@
 #include "core/floats.h"
 #include "core/runtime.h"
 #include "models/options.h"
-#include "ops/gemm/checks.h"
+#include "ops/gemm/cuda/weight_only/choice.h"
+#include "ops/token_starts.h"
 
 namespace halfbyte::models {
 namespace {
@@ -172,8 +173,7 @@ std::size_t Rwkv::scratch_bytes(const StepSize& size) const {
 // two calls.
 StepPlan Rwkv::plan(std::span<const std::int32_t> token_starts, std::span<const std::int32_t> lengths,
                     int /*graph_pages*/) const {
-  std::int32_t decoding = 0;
-  while (decoding < std::ssize(lengths) && token_starts[decoding + 1] == decoding + 1) ++decoding;
+  const int decoding = ops::decoding_sequences(token_starts);
   if (decoding == 0 || decoding == std::ssize(lengths)) return {};
   StepPlan plan{.counts = {decoding}};
   for (const std::int32_t start : token_starts.subspan(decoding)) plan.lists.push_back(start - decoding);

@@ -2,8 +2,8 @@
 
 #include "core/check.h"
 #include "core/floats.h"
+#include "core/tensor_checks.h"
 #include "halfbyte/rwkv_ops.h"
-#include "models/weight_checks.h"
 
 namespace halfbyte {
 
@@ -11,10 +11,10 @@ using rwkv::kHeadSize;
 
 RwkvState::RwkvState(const TensorView& wkv, const TensorView& att_shift, const TensorView& ffn_shift)
     : layers_(wkv.shape[0]), heads_(wkv.shape[1]) {
-  models::check_host_floats("wkv", wkv, {kAnySize, kAnySize, kHeadSize, kHeadSize});
+  ops::check_host_floats("wkv", wkv, {kAnySize, kAnySize, kHeadSize, kHeadSize});
   const std::int64_t width = heads_ * kHeadSize;
-  if (att_shift) models::check_host_floats("att_shift", att_shift, {layers_, width});
-  if (ffn_shift) models::check_host_floats("ffn_shift", ffn_shift, {layers_, width});
+  if (att_shift) ops::check_host_floats("att_shift", att_shift, {layers_, width});
+  if (ffn_shift) ops::check_host_floats("ffn_shift", ffn_shift, {layers_, width});
 
   auto values = std::make_shared<std::vector<float>>(wkv.elements() + 2 * layers_ * width);
   const auto copy = [&](const TensorView& tensor, std::int64_t start) {

@@ -7,9 +7,9 @@
 #include "core/check.h"
 #include "core/check_number.h"
 #include "core/floats.h"
-#include "core/runtime.h"
 #include "models/options.h"
 #include "models/weight_checks.h"
+#include "ops/gemm/packing.h"
 #include "quantize/rounding.h"
 
 namespace halfbyte::models {
@@ -136,18 +136,14 @@ class Loader {
     if (!format.dense()) return weight;
     const TensorView& tensor = std::get<DenseWeight>(weight).tensor;
     if (bits != 0) {
-      return blame_checkpoint(module + '.', [&] { return quantize::round_to_nearest(tensor, bits); });
+      return blame<CheckpointError>(module + '.', [&] { return quantize::round_to_nearest(tensor, bits); });
     }
     check_finite(name, tensor);
     return weight;
   }
 
   ops::LinearPtr pack(const Weight& weight) {
-    const auto* stored = std::get_if<DenseWeight>(&weight);
-    const LinearOptions options = linear_options(options_);
-    ops::LinearPtr layer =
-        stored != nullptr ? ops::pack_dense_linear(stored->tensor, {}, activation_dtype(options_), options)
-                          : ops::pack_linear(std::get<QuantizedMatrix>(weight), {}, options);
+    ops::LinearPtr layer = ops::pack_weight(weight, {}, activation_dtype(options_), linear_options(options_));
     weights_.bytes += layer->bytes();
     return layer;
   }
@@ -155,7 +151,7 @@ class Loader {
   rwkv::ChannelMix pack_sparse(const std::string& module, const Weight& weight) {
     const auto* stored = std::get_if<DenseWeight>(&weight);
     const LinearOptions options = linear_options(options_);
-    rwkv::ChannelMix layer = blame_checkpoint(module + '.', [&] {
+    rwkv::ChannelMix layer = blame<CheckpointError>(module + '.', [&] {
       return stored != nullptr ? rwkv::ChannelMix(stored->tensor, activation_dtype(options_), options)
                                : rwkv::ChannelMix(std::get<QuantizedMatrix>(weight), options);
     });
@@ -182,10 +178,7 @@ class Loader {
   }
 
   /// All its values, as one float32 vector on the device.
-  TensorView floats(const TensorView& tensor) {
-    const std::vector<float> values = to_floats(tensor);
-    return upload({values.data(), DType::float32, {std::ssize(values)}});
-  }
+  TensorView floats(const TensorView& tensor) { return weights_.upload(to_floats(tensor), options_.device); }
 
   TensorView converted(const TensorView& tensor, DType dtype, bool transpose) {
     const std::int64_t rows = tensor.shape[0];
@@ -200,14 +193,7 @@ class Loader {
     return upload({values.data(), dtype, {transpose ? columns : rows, transpose ? rows : columns}});
   }
 
-  TensorView upload(TensorView tensor) {
-    Runtime& runtime = Runtime::of(options_.device);
-    const std::size_t bytes = tensor.elements() * size_of(tensor.dtype);
-    void* data = weights_.memory.emplace_back(runtime.allocate(bytes)).get();
-    runtime.copy_now(data, tensor.data, bytes);
-    weights_.bytes += bytes;
-    return {data, tensor.dtype, std::span(tensor.shape).first(tensor.rank), options_.device};
-  }
+  TensorView upload(const TensorView& tensor) { return weights_.upload(tensor, options_.device); }
 
   const RwkvConfig& config_;
   const ModelOptions& options_;

@@ -9,6 +9,7 @@
 
 #include "halfbyte/model.h"
 #include "halfbyte/rwkv_ops.h"
+#include "models/weight_memory.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte::models {
@@ -52,16 +53,13 @@ struct ChannelMixWeights {
   rwkv::ChannelMix value;
 };
 
-struct RwkvWeights {
+struct RwkvWeights : WeightMemory {
   TensorView embedding;  ///< In the checkpoint's type: its values can be too small for float16.
   NormWeights first_norm;
   std::vector<TimeMixWeights> time_mixes;
   std::vector<ChannelMixWeights> channel_mixes;
   NormWeights last_norm;
   ops::LinearPtr head;
-
-  std::vector<std::shared_ptr<void>> memory;  ///< Of the tensors.
-  std::size_t bytes = 0;
 };
 
 /// What is to be loaded, where that is not the whole model.

@@ -1,8 +1,10 @@
 #include "models/weight_checks.h"
 
 #include "core/floats.h"
+#include "core/tensor_checks.h"
 #include "weights/find.h"
 #include "weights/matrix.h"
+#include "weights/stored.h"
 
 namespace halfbyte::models {
 namespace {
@@ -16,28 +18,18 @@ bool any_has_all(const TensorView& tensor, Bits mask) {
 
 }  // namespace
 
-void check_host_floats(const std::string& name, const TensorView& tensor,
-                       std::initializer_list<std::int64_t> shape) {
-  check_shape(name, tensor, shape);
-  check_dtype(name, tensor, {DType::float32, DType::float16, DType::bfloat16});
-  check_device(name, tensor, Device::cpu());
-  check_contiguous(name, tensor);
-}
-
 void check_dense(const std::string& name, const TensorView& tensor,
                  std::initializer_list<std::int64_t> shape) {
-  blame_checkpoint("", [&] { check_host_floats(name, tensor, shape); });
-}
-
-Weight required_weight(const WeightReader& reader, const std::string& name) {
-  std::optional<Weight> weight = reader(name);
-  if (!weight) fail<CheckpointError>(name, ": this weight is missing");
-  return std::move(*weight);
+  blame<CheckpointError>("", [&] {
+    check_shape(name, tensor, shape);
+    ops::check_float(name, tensor);
+    layouts::check_readable(name, tensor);
+  });
 }
 
 WeightFormat checked_format(const std::string& name, const Weight& weight) {
   if (const auto* matrix = std::get_if<QuantizedMatrix>(&weight)) {
-    blame_checkpoint(name + ": ", [&] { layouts::validate(*matrix); });
+    blame<CheckpointError>(name + ": ", [&] { layouts::validate(*matrix); });
     return layouts::format_of(*matrix);
   }
   const TensorView& tensor = std::get<DenseWeight>(weight).tensor;

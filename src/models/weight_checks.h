@@ -7,32 +7,27 @@
 #include <string>
 #include <vector>
 
-#include "core/check.h"
+#include "core/blame.h"
 #include "halfbyte/model.h"
 #include "weights/format.h"
 
 namespace halfbyte::models {
 
-template <class Work>
-auto blame_checkpoint(const std::string& prefix, const Work& work) {
-  try {
-    return work();
-  } catch (const ArgumentError& error) {
-    fail<CheckpointError>(prefix, error.what());
-  }
-}
-
-/// Throws an ArgumentError unless it is a contiguous float host tensor of this shape.
-void check_host_floats(const std::string& name, const TensorView& tensor,
-                       std::initializer_list<std::int64_t> shape);
-
+/// A contiguous float host tensor of this shape, at any address.
 void check_dense(const std::string& name, const TensorView& tensor,
                  std::initializer_list<std::int64_t> shape);
 
 /// Looks only at the exponents, which takes a fraction of the time that reading the file does.
 void check_finite(const std::string& name, const TensorView& tensor);
 
-Weight required_weight(const WeightReader& reader, const std::string& name);
+/// `reader` is a WeightReader or a StoredReader.
+template <class Reader>
+auto required_weight(const Reader& reader, const std::string& name) {
+  auto weight = reader(name);
+  if (!weight) fail<CheckpointError>(name, ": this weight is missing");
+  return std::move(*weight);
+}
+
 WeightFormat checked_format(const std::string& name, const Weight& weight);
 std::vector<float> checked_floats(const std::string& name, const Weight& weight,
                                   std::initializer_list<std::int64_t> shape);

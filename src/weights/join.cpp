@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "core/check.h"
+#include "weights/slice.h"
 #include "weights/stored.h"
 
 namespace halfbyte::layouts {
@@ -22,11 +24,9 @@ QuantizedMatrix start_joining(std::span<const QuantizedMatrix* const> parts) {
     }
     rows += part->out_features;
   }
-  QuantizedMatrix joined{0, first.in_features, first.bits, first.group_size};
+  QuantizedMatrix joined = matrix_like(first);
+  joined.out_features = 0;
   joined.input_order = first.input_order;
-  joined.int8_inputs = first.int8_inputs;
-  joined.float_codes = first.float_codes;
-  joined.fp8_inputs = first.fp8_inputs;
   if (!first.codes.empty()) reserve_codes(joined, rows);
   joined.scales.reserve(rows * joined.groups());
   return joined;
@@ -78,6 +78,21 @@ QuantizedMatrix interleave_rows(const QuantizedMatrix& even, const QuantizedMatr
     append_row(joined, odd, row);
   }
   return joined;
+}
+
+DenseWeight join_dense(std::span<const TensorView> parts, bool interleaved) {
+  const TensorView& first = parts.front();
+  std::int64_t rows = 0;
+  for (const TensorView& part : parts) rows += part.shape[0];
+  const std::size_t row_bytes = first.shape[1] * size_of(first.dtype);
+  const auto memory = std::make_shared<std::vector<std::byte>>(rows * row_bytes);
+  const std::size_t stride = interleaved ? parts.size() : 1;
+  for (std::size_t start = 0; const TensorView& part : parts) {
+    for (std::int64_t row = 0; row < part.shape[0]; ++row)
+      std::memcpy(memory->data() + (start + row * stride) * row_bytes, part.slice(0, row, 1).data, row_bytes);
+    start += interleaved ? 1 : part.shape[0];
+  }
+  return {{memory->data(), first.dtype, {rows, first.shape[1]}}, memory};
 }
 
 }  // namespace halfbyte::layouts

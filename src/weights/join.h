@@ -4,6 +4,7 @@
 #include <span>
 
 #include "halfbyte/quantized_matrix.h"
+#include "halfbyte/weight.h"
 
 namespace halfbyte::layouts {
 
@@ -17,5 +18,9 @@ QuantizedMatrix stack_rows(std::span<const QuantizedMatrix* const> parts);
 
 /// Row 2j is row j of `even`, and row 2j + 1 is row j of `odd`. Both must have as many rows.
 QuantizedMatrix interleave_rows(const QuantizedMatrix& even, const QuantizedMatrix& odd);
+
+/// Stacks or interleaves contiguous host matrices of one type and width. To be interleaved, all must have as
+/// many rows.
+DenseWeight join_dense(std::span<const TensorView> parts, bool interleaved);
 
 }  // namespace halfbyte::layouts

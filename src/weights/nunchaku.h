@@ -65,7 +65,7 @@ struct NunchakuLayout {
 /// Throws a CheckpointError unless the tensors' types and shapes agree with each other and with the sizes.
 NunchakuLayout checked_layout(const NunchakuTensors& layer);
 
-/// The same. Returns a matrix with the layer's sizes and no values.
+/// Checks the tensors as `checked_layout` does. Returns a matrix with the layer's sizes and no values.
 QuantizedMatrix checked_sizes(const NunchakuW4A16Tensors& layer);
 
 }  // namespace halfbyte::layouts

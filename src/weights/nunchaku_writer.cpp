@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/check.h"
+#include "core/blame.h"
 #include "core/floats.h"
 #include "weights/matrix.h"
 #include "weights/nunchaku.h"
@@ -19,11 +19,7 @@ using layouts::NunchakuLayout;
 /// What would be damage in a checkpoint is a wrong argument here.
 template <class Check>
 auto checked_output(const Check& check) {
-  try {
-    return check();
-  } catch (const CheckpointError& error) {
-    throw ArgumentError(error.what());
-  }
+  return blame<ArgumentError, CheckpointError>("", check);
 }
 
 void check_groups_of_64(const QuantizedMatrix& matrix) {

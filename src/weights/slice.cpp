@@ -19,16 +19,6 @@ void check_slice(const char* name, std::int64_t first, std::int64_t count, std::
   }
 }
 
-QuantizedMatrix matrix_like(const QuantizedMatrix& matrix) {
-  return {.out_features = matrix.out_features,
-          .in_features = matrix.in_features,
-          .bits = matrix.bits,
-          .group_size = matrix.group_size,
-          .int8_inputs = matrix.int8_inputs,
-          .float_codes = matrix.float_codes,
-          .fp8_inputs = matrix.fp8_inputs};
-}
-
 std::int64_t input_of(const QuantizedMatrix& matrix, std::int64_t column) {
   return matrix.input_order.empty() ? column : matrix.input_order[column];
 }
@@ -60,6 +50,16 @@ std::vector<T> pick(const std::vector<T>& table, std::int64_t width, std::span<c
 }
 
 }  // namespace
+
+QuantizedMatrix matrix_like(const QuantizedMatrix& matrix) {
+  return {.out_features = matrix.out_features,
+          .in_features = matrix.in_features,
+          .bits = matrix.bits,
+          .group_size = matrix.group_size,
+          .int8_inputs = matrix.int8_inputs,
+          .float_codes = matrix.float_codes,
+          .fp8_inputs = matrix.fp8_inputs};
+}
 
 QuantizedMatrix slice_outputs(const QuantizedMatrix& matrix, std::int64_t first, std::int64_t count) {
   check_slice("outputs", first, count, matrix.out_features);

@@ -7,6 +7,9 @@
 
 namespace halfbyte::layouts {
 
+/// A matrix of the same sizes and kind, without values or an input order.
+QuantizedMatrix matrix_like(const QuantizedMatrix& matrix);
+
 /// W[first : first + count, :]
 QuantizedMatrix slice_outputs(const QuantizedMatrix& matrix, std::int64_t first, std::int64_t count);
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "core/check.h"
+#include "core/blame.h"
 #include "core/floats.h"
 #include "weights/find.h"
 #include "weights/matrix.h"
@@ -42,12 +42,10 @@ std::vector<T> make_table(const QuantizedMatrix& matrix, Value value) {
 
 void check_form(std::string_view name, const TensorView& tensor, DTypes dtypes, Shape shape) {
   if (!tensor) fail<CheckpointError>(name, ": this tensor is missing");
-  try {
+  blame<CheckpointError>("", [&] {
     check_dtype(name, tensor, dtypes);
     check_shape(name, tensor, shape);
-  } catch (const ArgumentError& error) {
-    throw CheckpointError(error.what());
-  }
+  });
   // An empty tensor can claim any length, and the callers multiply it by the fields in a word.
   if (std::ranges::max(tensor.shape) > kMaxAxis) {
     fail<CheckpointError>(name, ": no layer has a tensor of shape ", shape_text(tensor));

@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/floats.h"
 #include "core/runtime.h"
+#include "weights/code_values.h"
 #include "weights/fields.h"
 #include "weights/matrix.h"
 #include "weights/stored.h"
@@ -89,9 +90,8 @@ void write_shuffled(const std::vector<std::uint8_t>& fields, const TensorView& w
 
 /// The first scale that is not exact in the type, or null.
 const float* inexact_scale(const QuantizedMatrix& matrix, DType dtype) {
-  if (dtype == DType::float32) return nullptr;
   const auto found = std::ranges::find_if(
-      matrix.scales, [dtype](float scale) { return from_16_bits(to_16_bits(scale, dtype), dtype) != scale; });
+      matrix.scales, [dtype](float scale) { return round_to_dtype(scale, dtype) != scale; });
   return found == matrix.scales.end() ? nullptr : &*found;
 }
 

@@ -21,7 +21,7 @@ LIBRARY = """
     engine
 """
 OPERATORS = """
-    kernel_choice operands reference sequences
+    kernel_choice operands reference sequences token_starts
     act_quant attention dense_gemm elementwise gather norm recurrence sample scale vecquant
     gemm
     moe sparse_ffn

@@ -38,12 +38,11 @@ void configure(const void* kernel, const GpuInfo& gpu) {
 /// thirds of the card. So such a kernel asks for just over half of the shared memory. The next one need not,
 /// and could then not start beside it: it finds room for exactly one block everywhere.
 int shared_bytes_of(const Grid& grid, const GpuInfo& gpu) {
-  constexpr int kOverHalf = 113 * 1024;
   thread_local bool last_took_more = false;
   const bool takes_more = grid.spreads && !last_took_more &&
                           static_cast<int>(grid.blocks.x * grid.blocks.y) <= gpu.multiprocessors;
   last_took_more = takes_more;
-  return takes_more ? kOverHalf : grid.shared_bytes;
+  return takes_more ? kOverHalfBytes : grid.shared_bytes;
 }
 
 }  // namespace

@@ -4,6 +4,12 @@
 
 namespace halfbyte::cuda {
 
+/// A Hopper multiprocessor has 228 KiB of shared memory, and each block takes 2 KiB beside its dynamic part.
+/// A grid that `spreads` asks for `kOverHalfBytes`, beside which there is room for one block of up to
+/// `kMostSpreadBytes`.
+inline constexpr int kOverHalfBytes = 113 * 1024;
+inline constexpr int kMostSpreadBytes = (228 - 2 * 2) * 1024 - kOverHalfBytes;
+
 /// The clusters of such a grid that run at the same time. A cluster lies within one group of multiprocessors,
 /// and those groups differ even between cards of one model. The answer is kept for each kernel and cluster
 /// size.

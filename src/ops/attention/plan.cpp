@@ -5,6 +5,7 @@
 #include <queue>
 
 #include "ops/attention/cuda/splits.h"
+#include "ops/token_starts.h"
 
 namespace halfbyte::ops {
 namespace {
@@ -109,10 +110,8 @@ void plan_prompts(const AttentionShape& shape, Integers starts, Integers lengths
 
 AttentionPlan plan_attention(const AttentionShape& shape, Integers token_starts, Integers lengths,
                              int graph_pages, int multiprocessors, std::vector<AttentionTask>& tasks) {
-  AttentionPlan plan;
-  std::int32_t& singles = plan.decode_sequences;
-  while (!shape.batch_invariant && singles < std::ssize(lengths) && token_starts[singles + 1] == singles + 1)
-    ++singles;
+  const int singles = shape.batch_invariant ? 0 : decoding_sequences(token_starts);
+  AttentionPlan plan{.decode_sequences = singles};
   if (singles > 0) plan_decode(shape, lengths.first(singles), graph_pages, multiprocessors, plan, tasks);
   plan_prompts(shape, token_starts, lengths, plan, tasks);
   return plan;

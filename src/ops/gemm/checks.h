@@ -18,9 +18,6 @@ void check_rank_scales(std::span<const float> scales, std::int64_t rank);
 /// Whether a layer of `outputs` channels can have this epilogue at all. No tensor is looked at.
 void check_epilogue_width(const Epilogue& epilogue, std::int64_t outputs);
 
-/// Whether Hopper can multiply such a weight-only layer in FP8. Float offsets could leave E4M3's range.
-bool has_fp8_kernel(const LinearFormat& format);
-
 void check_call(const GemmCall& call, const LinearFormat& format, Device device);
 
 }  // namespace halfbyte::ops

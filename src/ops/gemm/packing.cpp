@@ -83,8 +83,7 @@ WeightFormat checked_format(const HostMatrix& matrix, DType gpu_dtype, Device de
   if (matrix.codes != nullptr) {
     layouts::validate(*matrix.codes);
   } else {
-    check_tensor("weight", matrix.dense, {kAnySize, kAnySize}, matrix.dense.dtype, Device::cpu());
-    check_float("weight", matrix.dense);
+    check_host_floats("weight", matrix.dense, {kAnySize, kAnySize});
     if (!is_float(gpu_dtype)) fail("dtype: expected a float type, found ", to_string(gpu_dtype));
   }
   const WeightFormat format =
@@ -149,8 +148,8 @@ LinearPtr pack_linear(QuantizedMatrix weight, const layouts::CodeReader& codes, 
   if (codes && uses_gpu(options.device) && !quantizes_inputs(format, options)) {
     check_format(format, options.device);
     check_bias(bias, format);
-    return with_known_kernel(
-        cuda::pack_weight_only({.codes = &weight, .bias = bias}, codes, format, options));
+    return with_known_kernel(cuda::pack_weight_only(std::array{HostMatrix{.codes = &weight, .bias = bias}},
+                                                    format, options, codes));
   }
 #endif
   layouts::read_codes(weight, codes);
@@ -160,6 +159,13 @@ LinearPtr pack_linear(QuantizedMatrix weight, const layouts::CodeReader& codes, 
 LinearPtr pack_dense_linear(const TensorView& weight, std::span<const float> bias, DType gpu_dtype,
                             const LinearOptions& options) {
   return pack_linear(std::array{HostMatrix{.dense = weight, .bias = bias}}, gpu_dtype, options);
+}
+
+LinearPtr pack_weight(const Weight& weight, std::span<const float> bias, DType gpu_dtype,
+                      const LinearOptions& options) {
+  if (const auto* dense = std::get_if<DenseWeight>(&weight))
+    return pack_dense_linear(dense->tensor, bias, gpu_dtype, options);
+  return pack_linear(std::get<QuantizedMatrix>(weight), bias, options);
 }
 
 SvdqPtr pack_svdq(const SvdqWeights& weights, const LinearOptions& options) {

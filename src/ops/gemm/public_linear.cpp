@@ -2,7 +2,7 @@
 
 #include "core/floats.h"
 #include "core/tensor_checks.h"
-#include "ops/gemm/checks.h"
+#include "ops/gemm/cuda/weight_only/choice.h"
 #include "ops/gemm/linear.h"
 
 namespace halfbyte {
@@ -10,8 +10,7 @@ namespace {
 
 std::vector<float> read_bias(const TensorView& bias, std::int64_t outputs) {
   if (!bias) return {};
-  ops::check_tensor("bias", bias, {outputs}, bias.dtype, Device::cpu());
-  ops::check_float("bias", bias);
+  ops::check_host_floats("bias", bias, {outputs});
   return to_floats(bias);
 }
 

@@ -1,13 +1,14 @@
 #include "ops/moe/packing.h"
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <optional>
 #include <utility>
 
 #include "core/check_number.h"
 #include "core/tensor_checks.h"
 #include "ops/gemm/backends.h"
+#include "ops/gemm/packing.h"
 #include "weights/join.h"
 #include "weights/matrix.h"
 
@@ -29,8 +30,7 @@ WeightFormat checked_format(const char* name, const LinearWeights& weights) {
     format = layouts::format_of(*matrix);
   } else {
     const TensorView& tensor = std::get<DenseWeight>(weights.matrix).tensor;
-    check_tensor(name, tensor, {kAnySize, kAnySize}, tensor.dtype, Device::cpu());
-    check_float(name, tensor);
+    check_host_floats(name, tensor, {kAnySize, kAnySize});
     format = dense_format(tensor, tensor.dtype);
   }
   if (!weights.bias.empty() && std::ssize(weights.bias) != format.out_features)
@@ -46,15 +46,6 @@ void check_size(const char* name, const LinearWeights& weights, std::int64_t out
   }
 }
 
-DenseWeight interleave_dense(const TensorView& even, const TensorView& odd) {
-  const std::size_t row_bytes = even.shape[1] * size_of(even.dtype);
-  const auto memory = std::make_shared<std::vector<std::byte>>(2 * even.shape[0] * row_bytes);
-  for (std::int64_t row = 0; row < 2 * even.shape[0]; ++row)
-    std::memcpy(memory->data() + row * row_bytes, (row % 2 == 0 ? even : odd).slice(0, row / 2, 1).data,
-                row_bytes);
-  return {{memory->data(), even.dtype, {2 * even.shape[0], even.shape[1]}}, memory};
-}
-
 /// Nothing if their formats keep them apart.
 std::optional<LinearWeights> interleave(const LinearWeights& gate, const LinearWeights& up,
                                         std::int64_t rows) {
@@ -68,7 +59,7 @@ std::optional<LinearWeights> interleave(const LinearWeights& gate, const LinearW
     const TensorView& first = std::get<DenseWeight>(gate.matrix).tensor;
     const TensorView& second = std::get<DenseWeight>(up.matrix).tensor;
     if (first.dtype != second.dtype) return std::nullopt;
-    joined.matrix = interleave_dense(first, second);
+    joined.matrix = layouts::join_dense(std::array{first, second}, /*interleaved=*/true);
   }
   if (!gate.bias.empty() || !up.bias.empty()) joined.bias.resize(2 * rows);
   for (std::size_t i = 0; i < gate.bias.size(); ++i) joined.bias[2 * i] = gate.bias[i];
@@ -176,9 +167,7 @@ void check_gating(const Gating& gating) {
 }
 
 LinearPtr pack_projection(const LinearWeights& weights, DType gpu_dtype, const LinearOptions& options) {
-  if (const auto* dense = std::get_if<DenseWeight>(&weights.matrix))
-    return pack_dense_linear(dense->tensor, weights.bias, gpu_dtype, options);
-  return pack_linear(std::get<QuantizedMatrix>(weights.matrix), weights.bias, options);
+  return pack_weight(weights.matrix, weights.bias, gpu_dtype, options);
 }
 
 PackedExpert pack_expert(ExpertWeights weights, DType gpu_dtype, const LinearOptions& options) {

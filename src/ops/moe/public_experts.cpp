@@ -1,41 +1,30 @@
 #include <utility>
 
-#include "core/check.h"
+#include "core/blame.h"
 #include "halfbyte/experts.h"
 #include "ops/moe/experts.h"
 
 namespace halfbyte {
-namespace {
-
-/// Says which part an ArgumentError is about.
-template <class Pack>
-auto naming(const std::string& part, const Pack& pack) {
-  try {
-    return pack();
-  } catch (const ArgumentError& error) {
-    fail(part, ": ", error.what());
-  }
-}
-
-}  // namespace
 
 Experts::Experts(const ExpertsConfig& config, ExpertsWeights weights, const LinearOptions& options) {
   if (!weights.expert) fail("expert: expected a function, found none");
   const auto pack = [&](const char* name, const std::optional<LinearWeights>& projection) {
-    return projection ? naming(name, [&] { return ops::pack_projection(*projection, config.dtype, options); })
+    return projection ? blame<ArgumentError>(
+                            concat(name, ": "),
+                            [&] { return ops::pack_projection(*projection, config.dtype, options); })
                       : nullptr;
   };
   ops::ExpertsLayers layers{.router = pack("router", weights.router),
                             .shared_gate = pack("shared_gate", weights.shared_gate)};
   if (weights.shared) {
     ExpertWeights& shared = *weights.shared;
-    layers.shared =
-        naming("shared", [&] { return ops::pack_shared_expert(std::move(shared), config.dtype, options); });
+    layers.shared = blame<ArgumentError>(
+        "shared: ", [&] { return ops::pack_shared_expert(std::move(shared), config.dtype, options); });
   }
   layers.expert = [&](int number) {
     ExpertWeights expert = weights.expert(number);
-    return naming(concat("expert ", number),
-                  [&] { return ops::pack_expert(std::move(expert), config.dtype, options); });
+    return blame<ArgumentError>(concat("expert ", number, ": "),
+                                [&] { return ops::pack_expert(std::move(expert), config.dtype, options); });
   };
   packed_ = std::make_shared<ops::Experts>(config, layers);
 }

@@ -89,8 +89,7 @@ struct ChannelMix::Weights {
 };
 
 ChannelMix::ChannelMix(const TensorView& weight, DType gpu_dtype, const LinearOptions& options) {
-  ops::check_tensor("weight", weight, {kAnySize, kAnySize}, weight.dtype, Device::cpu());
-  ops::check_float("weight", weight);
+  ops::check_host_floats("weight", weight, {kAnySize, kAnySize});
   if (weight.elements() == 0 || std::max(weight.shape[0], weight.shape[1]) > layouts::kMaxSize) {
     fail("weight: expected sizes of 1 to ", layouts::kMaxSize, ", found shape ", shape_text(weight));
   }

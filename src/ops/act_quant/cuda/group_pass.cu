@@ -1,5 +1,5 @@
 // The pass over activations that needs no whole row. A block takes one split of the columns, for 32 ranks,
-// and each of its warps 16 rows. A thread copies its own words of the next patches into its own part of
+// and each of its warps 16 rows. A thread copies its own words of the next fragments into its own part of
 // shared memory, so the loop has no barrier.
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "ops/act_quant/cuda/fragment.cuh"
@@ -13,7 +13,7 @@ constexpr int kStages = 3;
 
 struct Shared {
   Split<GroupPass::kSplitColumns> split;
-  uint4 patches[kStages][4][kThreads];
+  uint4 fragments[kStages][4][kThreads];
 };
 
 /// The grid is (splits * row blocks, runs of ranks).
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_co
   };
   const T* rows[] = {row_of(0), row_of(1)};
   const auto fetch = [&](int stage, int column) {
-    auto& words = shared.patches[stage];
+    auto& words = shared.fragments[stage];
     if (pass.x.aligned && column + kFragmentColumns <= columns) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_pass_kernel(const __grid_co
     ptx::cp_async_wait_group<kStages - 1>();
     FragmentWords words;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words.at[i] = shared.patches[stage][i][threadIdx.x];
+    for (int i = 0; i < 4; ++i) words.at[i] = shared.fragments[stage][i][threadIdx.x];
     if (pass.projection.rank > 0) accumulator.add(shared.split.down, column, words);
     fetch(stage, column + kStages * kFragmentColumns);
     if (quantizes)

@@ -1,6 +1,6 @@
 // Attention with a running softmax, one page of the cache at a time.
 //
-// A page is read once for a whole tile of queries. Scores and outputs are the same small matrix product. A
+// A page is read once for a whole tile of queries. Scores and outputs are the same small GEMM. A
 // key that a query may not see has the weight 0 and changes nothing, so a query's bits do not depend on its
 // tile.
 #pragma once
@@ -21,7 +21,7 @@ struct QueryTile {
 };
 
 /// Only with AVX-512 does one instruction multiply and add four times as many bytes as floats.
-using CodeProducts = std::conditional_t<kLanes == 16, IntegerCodeProducts, FloatCodeProducts>;
+using CodeGemms = std::conditional_t<kLanes == 16, IntegerCodeGemms, FloatCodeGemms>;
 
 /// A page as floats, a page of transposed codes, and the queries, spread queries and outputs.
 inline constexpr int kAttendScratchFloats =
@@ -83,23 +83,23 @@ inline void add_offsets(const HeadPages& keys, int start, int tokens, Rows queri
     }
   }
   Upcoming nothing;
-  add_product(scores, picked, turned, {count, 2 * used, tokens}, nothing);
+  add_gemm(scores, picked, turned, {count, 2 * used, tokens}, nothing);
 }
 
 /// Sets the scores of `count` queries for the page at `start`, without its offsets.
-inline void score_page(const CodeProducts& products, const HeadPages& keys, int start, int tokens,
-                       Rows queries, int count, Rows scores, float* memory, Upcoming& upcoming) {
+inline void score_page(const CodeGemms& gemms, const HeadPages& keys, int start, int tokens, Rows queries,
+                       int count, Rows scores, float* memory, Upcoming& upcoming) {
   std::uint8_t* page = keys.page_of(start);
-  const ProductSize size{count, keys.head_size, tokens};
+  const GemmSize size{count, keys.head_size, tokens};
   std::fill(scores[0], scores[count], 0.0F);
   if (!keys.quantized()) {
     const Rows staged{memory, kPageTokens};
     transpose_keys(page, keys.dtype, keys.head_size, tokens, staged, upcoming);
-    return add_product(scores, queries, staged, size, upcoming);
+    return add_gemm(scores, queries, staged, size, upcoming);
   }
   const PageCodes codes{page, keys.row_bytes()};
-  if (keys.bits == 4) products.add_scores<4>(scores, queries, codes, size, memory, upcoming);
-  if (keys.bits == 8) products.add_scores<8>(scores, queries, codes, size, memory, upcoming);
+  if (keys.bits == 4) gemms.add_scores<4>(scores, queries, codes, size, memory, upcoming);
+  if (keys.bits == 8) gemms.add_scores<8>(scores, queries, codes, size, memory, upcoming);
   for (int t = 0; t < kPageTokens; t += kLanes) {
     const auto scales = load<Floats>(keys.scales(page) + t);
     for (int q = 0; q < count; ++q) store(scores[q] + t, load<Floats>(scores[q] + t) * scales);
@@ -107,21 +107,21 @@ inline void score_page(const CodeProducts& products, const HeadPages& keys, int 
 }
 
 /// Adds the values of the page at `start` to the outputs. It uses up the weights.
-inline void add_values(const CodeProducts& products, const HeadPages& values, int start, int tokens,
-                       Rows weights, int count, Rows outputs, float* memory, Upcoming& upcoming) {
+inline void add_values(const CodeGemms& gemms, const HeadPages& values, int start, int tokens, Rows weights,
+                       int count, Rows outputs, float* memory, Upcoming& upcoming) {
   std::uint8_t* page = values.page_of(start);
   if (!values.quantized()) {
-    return add_product(outputs, weights, stage_values(values, page, tokens, {memory, outputs.stride}),
-                       {count, tokens, values.head_size}, upcoming);
+    return add_gemm(outputs, weights, stage_values(values, page, tokens, {memory, outputs.stride}),
+                    {count, tokens, values.head_size}, upcoming);
   }
   for (int t = 0; t < kPageTokens; t += kLanes) {
     const Floats scales = lane_numbers() + t < tokens ? load<Floats>(values.scales(page) + t) : Floats{};
     for (int q = 0; q < count; ++q) store(weights[q] + t, load<Floats>(weights[q] + t) * scales);
   }
   const PageCodes codes{page, values.row_bytes()};
-  const ProductSize size{count, tokens, static_cast<int>(outputs.stride)};
-  if (values.bits == 4) products.add_values<4>(outputs, weights, codes, size, memory, upcoming);
-  if (values.bits == 8) products.add_values<8>(outputs, weights, codes, size, memory, upcoming);
+  const GemmSize size{count, tokens, static_cast<int>(outputs.stride)};
+  if (values.bits == 4) gemms.add_values<4>(outputs, weights, codes, size, memory, upcoming);
+  if (values.bits == 8) gemms.add_values<8>(outputs, weights, codes, size, memory, upcoming);
 }
 
 /// `sums` has the columns of the values' operand.
@@ -134,7 +134,7 @@ inline void write_output(const AttentionCall& call, std::int64_t token, std::int
   const float factor = 1 / (sum_of_lanes(softmax.sum) + sink);
   float head[kMaxHeadSize] = {};
   for (int i = 0; i < size; ++i) {
-    head[i] = factor * sums[bits <= 8 ? CodeProducts::output_column(bits, i) : i];
+    head[i] = factor * sums[bits <= 8 ? CodeGemms::output_column(bits, i) : i];
   }
   const std::int64_t gates = token * call.queries.strides[0] + (2 * index + 1) * size;
   for (int i = 0; call.gated && i < size; i += kLanes)
@@ -156,7 +156,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
   alignas(kLineBytes) float score_memory[kMaxTileQueries * kPageTokens];
   const Rows scores{score_memory, kPageTokens};
   RunningSoftmax softmax[kMaxTileQueries];
-  CodeProducts products;
+  CodeGemms gemms;
   int lengths[kMaxTileQueries] = {};
   const auto token_of = [&](int q) {
     return int_at(call.token_starts, tile.sequence) + (tile.first + q) / ratio;
@@ -174,7 +174,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     if (!keys.quantized()) continue;
     std::copy_n(queries[q], width, spread[q]);
     hadamard(spread[q], size);
-    products.prepare_query(keys.bits, q, spread[q], width);
+    gemms.prepare_query(keys.bits, q, spread[q], width);
   }
   std::fill(outputs[0], outputs[tile.count], 0.0F);
 
@@ -183,7 +183,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     const int tokens = std::min(kPageTokens, length - start);
     const bool last = start + kPageTokens >= length;
     Upcoming upcoming = last ? Upcoming() : Upcoming(keys, start + kPageTokens);
-    score_page(products, keys, start, tokens, spread, tile.count, scores, page_memory, upcoming);
+    score_page(gemms, keys, start, tokens, spread, tile.count, scores, page_memory, upcoming);
     if (keys.quantized()) add_offsets(keys, start, tokens, queries, tile.count, scores);
     for (int q = 0; q < tile.count; ++q) {
       for (int t = 0; call.soft_cap != 0 && t < kPageTokens; t += kLanes)
@@ -194,7 +194,7 @@ inline void attend_tile(const AttentionCall& call, const QueryTile& tile, float*
     }
     for (int q = 0; q < tile.count; ++q) softmax[q].weigh(scores[q]);
     if (!last) upcoming = {values, start + kPageTokens};
-    add_values(products, values, start, tokens, scores, tile.count, outputs, page_memory, upcoming);
+    add_values(gemms, values, start, tokens, scores, tile.count, outputs, page_memory, upcoming);
   }
 
   for (int q = 0; q < tile.count; ++q) write_output(call, token_of(q), head_of(q), outputs[q], softmax[q]);

@@ -1,7 +1,7 @@
-// Products with quantized pages in float32, from operands that unpack code - 2^(bits-1) in registers.
+// GEMMs with quantized pages in float32, from operands that unpack code - 2^(bits-1) in registers.
 #pragma once
 
-#include "ops/attention/cpu/product.h"
+#include "ops/attention/cpu/small_gemm.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -62,9 +62,9 @@ class ValueCodes {
 /// Few rows multiply the codes as they are unpacked. For more it pays to write them out as floats, to
 /// `memory`. Both ways give the same bits.
 template <class Codes>
-HALFBYTE_INLINE void add_code_product(Rows c, Rows a, const Codes& codes, const ProductSize& size,
-                                      Rows memory, Upcoming& upcoming) {
-  if (size.rows <= 2 * kCodeTileRows) return add_product<kCodeTileRows>(c, a, codes, size, upcoming);
+HALFBYTE_INLINE void add_code_gemm(Rows c, Rows a, const Codes& codes, const GemmSize& size, Rows memory,
+                                   Upcoming& upcoming) {
+  if (size.rows <= 2 * kCodeTileRows) return add_gemm<kCodeTileRows>(c, a, codes, size, upcoming);
   for (int step = 0; step * Codes::kStepRows < size.depth; ++step) {
     for (std::int64_t j = 0; j < size.width; j += kChunkFloats) {
       HALFBYTE_UNROLL
@@ -76,32 +76,32 @@ HALFBYTE_INLINE void add_code_product(Rows c, Rows a, const Codes& codes, const 
       }
     }
   }
-  add_product(c, a, memory, size, upcoming);
+  add_gemm(c, a, memory, size, upcoming);
 }
 
-/// The products of one tile of queries with the codes alone. The caller applies the scales. `memory` holds a
+/// The GEMMs of one tile of queries with the codes alone. The caller applies the scales. `memory` holds a
 /// page as floats, and a quarter more.
-class FloatCodeProducts {
+class FloatCodeGemms {
  public:
   /// Readies row `index` of the queries for keys of `bits`, in place.
   void prepare_query(int /*bits*/, int /*index*/, float* /*query*/, int /*width*/) {}
 
   template <int kBits>
-  void add_scores(Rows scores, Rows queries, const PageCodes& keys, ProductSize size, float* memory,
+  void add_scores(Rows scores, Rows queries, const PageCodes& keys, GemmSize size, float* memory,
                   Upcoming& upcoming) const {
     const Rows staged{memory, kPageTokens};
     const Rows words{staged[queries.stride], kPageTokens};
     transpose_key_codes(keys, size.width, upcoming, [words](std::int64_t word, int token, Words codes) {
       store(words[word] + token, codes);
     });
-    add_code_product(scores, queries, KeyCodes<kBits>{words}, size, staged, upcoming);
+    add_code_gemm(scores, queries, KeyCodes<kBits>{words}, size, staged, upcoming);
   }
 
   /// It may use up the weights, which are 0 from `size.depth` on.
   template <int kBits>
-  void add_values(Rows outputs, Rows weights, const PageCodes& values, ProductSize size, float* memory,
+  void add_values(Rows outputs, Rows weights, const PageCodes& values, GemmSize size, float* memory,
                   Upcoming& upcoming) const {
-    add_code_product(outputs, weights, ValueCodes<kBits>(values), size, {memory, size.width}, upcoming);
+    add_code_gemm(outputs, weights, ValueCodes<kBits>(values), size, {memory, size.width}, upcoming);
   }
 
   /// Where `add_values` puts a channel.

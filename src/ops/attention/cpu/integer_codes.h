@@ -1,11 +1,11 @@
-// Products with quantized pages as byte dot products, for processors that have wide ones.
+// GEMMs with quantized pages as byte dot products, for processors that have wide ones.
 //
 // A row of queries or weights becomes 24-bit integers with one step, which is about what float32 keeps of
 // its largest element. Each integer is three signed bytes, its digits. Three dot products with the codes then
 // do the work of four float multiplications, and no code is converted. Their sums are exact.
 #pragma once
 
-#include "ops/attention/cpu/product.h"
+#include "ops/attention/cpu/small_gemm.h"
 
 namespace halfbyte::cpu {
 namespace {
@@ -132,8 +132,8 @@ inline constexpr int kDigitTileRows = 4;
 
 /// c[rows, width] += a[rows, depth] * b[depth, width], where `b.at` gives Quads.
 template <int kRows = kDigitTileRows, class Operand>
-[[gnu::noinline]] void add_digit_product(Rows c, Rows a, const RoundedRow* rounded, Operand b,
-                                         ProductSize size, Upcoming& shared) {
+[[gnu::noinline]] void add_digit_gemm(Rows c, Rows a, const RoundedRow* rounded, Operand b, GemmSize size,
+                                      Upcoming& shared) {
   constexpr int kVectors = 2;
   Upcoming upcoming = shared;  // A copy can live in registers.
   for (; size.rows >= kRows; size.rows -= kRows, a.data = a[kRows], c.data = c[kRows], rounded += kRows) {
@@ -166,12 +166,12 @@ template <int kRows = kDigitTileRows, class Operand>
   }
   shared = upcoming;
   if constexpr (kRows > 1) {
-    if (size.rows > 0) add_digit_product<kRows - 1>(c, a, rounded, b, size, shared);
+    if (size.rows > 0) add_digit_gemm<kRows - 1>(c, a, rounded, b, size, shared);
   }
 }
 
-/// The products of one tile of queries. float_codes.h says what each member does.
-class IntegerCodeProducts {
+/// The GEMMs of one tile of queries. float_codes.h says what each member does.
+class IntegerCodeGemms {
  public:
   void prepare_query(int bits, int index, float* query, int width) {
     // Four bytes of 4-bit codes become their even channels, and then their odd ones.
@@ -185,7 +185,7 @@ class IntegerCodeProducts {
   }
 
   template <int kBits>
-  void add_scores(Rows scores, Rows queries, const PageCodes& keys, ProductSize size, float* memory,
+  void add_scores(Rows scores, Rows queries, const PageCodes& keys, GemmSize size, float* memory,
                   Upcoming& upcoming) const {
     const Rows codes{memory, kPageTokens};
     transpose_key_codes(keys, size.width, upcoming, [codes](std::int64_t word, int token, Words words) {
@@ -194,11 +194,11 @@ class IntegerCodeProducts {
       store(codes[2 * word + 1] + token, words >> 4 & 0x0F0F0F0F);
     });
     size.depth = round_up(size.depth, 32 / kBits);
-    add_digit_product(scores, queries, queries_, StagedQuads<kBits>{codes}, size, upcoming);
+    add_digit_gemm(scores, queries, queries_, StagedQuads<kBits>{codes}, size, upcoming);
   }
 
   template <int kBits>
-  void add_values(Rows outputs, Rows weights, const PageCodes& values, ProductSize size, float* memory,
+  void add_values(Rows outputs, Rows weights, const PageCodes& values, GemmSize size, float* memory,
                   Upcoming& upcoming) const {
     RoundedRow rounded[kMaxTileQueries];
     for (int q = 0; q < size.rows; ++q) rounded[q].choose_step(weights[q], kPageTokens);
@@ -206,7 +206,7 @@ class IntegerCodeProducts {
 
     const ValueQuads<kBits> quads{values};
     if (size.rows <= 2 * kDigitTileRows)
-      return add_digit_product(outputs, weights, rounded, quads, size, upcoming);
+      return add_digit_gemm(outputs, weights, rounded, quads, size, upcoming);
     const Rows staged{memory, size.width};
     for (std::int64_t quad = 0; 4 * quad < size.depth; ++quad) {
       for (std::int64_t j = 0; j < size.width; j += kQuadColumns) {
@@ -215,7 +215,7 @@ class IntegerCodeProducts {
         store(staged[quad] + j + kLanes, codes.vectors[1]);
       }
     }
-    add_digit_product(outputs, weights, rounded, StagedQuads<kBits>{staged}, size, upcoming);
+    add_digit_gemm(outputs, weights, rounded, StagedQuads<kBits>{staged}, size, upcoming);
   }
 
   static constexpr int output_column(int bits, int channel) {

@@ -1,7 +1,7 @@
-// Turns one unquantized page into the float32 operand of a small product, in the L1 cache.
+// Turns one unquantized page into the float32 operand of a small GEMM, in the L1 cache.
 #pragma once
 
-#include "ops/attention/cpu/product.h"
+#include "ops/attention/cpu/small_gemm.h"
 
 namespace halfbyte::cpu {
 namespace {

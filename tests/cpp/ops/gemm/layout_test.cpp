@@ -89,6 +89,14 @@ TEST(TileLayoutTest, UnpacksExactlyWhatWasPacked) {
   }
 }
 
+TEST(TileLayoutTest, UnpacksFloatCodesExactly) {
+  for (const WeightFormat& format : std::vector<WeightFormat>{
+           {37, 320, Element::e2m1, 16}, {37, 320, Element::e2m1, 32}, {37, 320, Element::e4m3, 128}}) {
+    const QuantizedMatrix matrix = reference::random_matrix(format, 1);
+    EXPECT_TRUE(Packed(matrix).weights() == reference::dequantize(matrix)) << "group " << format.group_size;
+  }
+}
+
 TEST(TileLayoutTest, MaskedCodesTimesStoredScalesAreTheWeights) {
   for (const int bits : {4, 8}) {
     for (const ZeroKind kind : {symmetric, integer, offset}) {

@@ -222,17 +222,18 @@ struct Dense {
   }
 };
 
-/// Writes products [tile.rows, kPanelChannels], with the instance for the tile's size.
+/// Writes accumulators [tile.rows, kPanelChannels], with the instance for the tile's size.
 template <class Weights, int kRows>
-void multiply_tile(const PanelLayout& layout, const std::byte* panel, const RowTile& tile, float* products) {
+void multiply_tile(const PanelLayout& layout, const std::byte* panel, const RowTile& tile,
+                   float* accumulators) {
   if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return multiply_tile<Weights, kRows - 1>(layout, panel, tile, products);
+    if (tile.rows < kRows) return multiply_tile<Weights, kRows - 1>(layout, panel, tile, accumulators);
   }
   const auto* x = static_cast<const typename Weights::Block*>(tile.blocks);
   for (int channel = 0; channel < kPanelChannels; channel += Accumulators<kRows>::kVectors * kLanes) {
     const Accumulators<kRows> totals = Weights::template multiply<kRows>(layout, panel, channel, x);
     HALFBYTE_FOR_ROWS HALFBYTE_FOR_VECTORS {
-      store(&products[r * kPanelChannels + channel + v * kLanes], totals.at[r][v]);
+      store(&accumulators[r * kPanelChannels + channel + v * kLanes], totals.at[r][v]);
     }
   }
 }
@@ -253,9 +254,9 @@ void multiply_panel(const PackedWeights& weights, const GemmCall& call, const Ro
     if (format.element == Element::float16) multiply = multiply_tile<Dense<DType::float16>, kRows>;
     if (format.element == Element::bfloat16) multiply = multiply_tile<Dense<DType::bfloat16>, kRows>;
   }
-  alignas(kLineBytes) float products[kRows * kPanelChannels];
-  multiply(weights.layout, weights.panel(panel), tile, products);
-  finish_tile(weights, call, tile, panel, products);
+  alignas(kLineBytes) float accumulators[kRows * kPanelChannels];
+  multiply(weights.layout, weights.panel(panel), tile, accumulators);
+  finish_tile(weights, call, tile, panel, accumulators);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The two ends of a linear layer: rows of x into blocks, and products into rows of y.
+// The two ends of a linear layer: rows of x into blocks, and accumulators into rows of y.
 #pragma once
 
 #include "device/cpu/vectors.h"
@@ -91,38 +91,39 @@ void prepare_row(const PackedWeights& weights, const GemmCall& call, const RowTi
   }
 }
 
-/// Applies the bias and the epilogue to a tile's products with one panel, and stores them. Each step takes
-/// all rows, so that the long chains of SiLU overlap.
+/// Applies the bias and the epilogue to the accumulators of a tile and a panel, and stores them. Each step
+/// takes all rows, so that the long chains of SiLU overlap.
 HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& call, const RowTile& tile,
-                                 std::int64_t panel, float* products) {
+                                 std::int64_t panel, float* accumulators) {
   const int elements = tile.rows * kPanelChannels;
   int width = kPanelChannels;
   std::int64_t first = panel * kPanelChannels;
   std::int64_t count = std::min<std::int64_t>(kPanelChannels, weights.layout.format.out_features - first);
   for (int i = 0; !weights.sum_factors.empty() && i < elements; i += kLanes) {
-    store(products + i,
-          load<Floats>(products + i) * load<Floats>(&weights.sum_factors[first + i % kPanelChannels]));
+    store(accumulators + i,
+          load<Floats>(accumulators + i) * load<Floats>(&weights.sum_factors[first + i % kPanelChannels]));
   }
   for (int i = 0; call.epilogue.row_scales && i < elements; i += kLanes) {
     const float scale =
         static_cast<const float*>(call.epilogue.row_scales.data)[tile.first_row + i / kPanelChannels];
-    store(products + i, load<Floats>(products + i) * scale);
+    store(accumulators + i, load<Floats>(accumulators + i) * scale);
   }
   for (int i = 0; !weights.bias.empty() && i < elements; i += kLanes) {
-    store(products + i, load<Floats>(products + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
+    store(accumulators + i,
+          load<Floats>(accumulators + i) + load<Floats>(&weights.bias[first + i % kPanelChannels]));
   }
   if (call.epilogue.nonlinearity == Nonlinearity::swiglu) {
     for (int i = 0; i < elements; i += 2 * kLanes) {
-      const auto a = load<Floats>(products + i);
-      const auto b = load<Floats>(products + i + kLanes);
-      store(products + i / 2,
+      const auto a = load<Floats>(accumulators + i);
+      const auto b = load<Floats>(accumulators + i + kLanes);
+      store(accumulators + i / 2,
             gated(call.epilogue.gating, shuffle<alternate_lane<0>>(a, b), shuffle<alternate_lane<1>>(a, b)));
     }
     width /= 2;
     first /= 2;
     count /= 2;
   }
-  for (std::int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row, products += width) {
+  for (std::int64_t row = tile.first_row; row < tile.first_row + tile.rows; ++row, accumulators += width) {
     if (const TensorView& operand = epilogue_operand(call.epilogue)) {
       const std::int64_t start = row * operand.strides[0] + first;
       alignas(kLineBytes) float padded[kPanelChannels];
@@ -130,12 +131,11 @@ HALFBYTE_INLINE void finish_tile(const PackedWeights& weights, const GemmCall& c
       for (int c = 0; c < kPanelChannels; c += kLanes) {
         const Floats other = count < kPanelChannels ? load<Floats>(padded + c)
                                                     : load_floats(operand.data, operand.dtype, start + c);
-        const auto product = load<Floats>(products + c);
-        store(products + c,
-              call.epilogue.residual ? other + product : gated(call.epilogue.gating, other, product));
+        const auto z = load<Floats>(accumulators + c);
+        store(accumulators + c, call.epilogue.residual ? other + z : gated(call.epilogue.gating, other, z));
       }
     }
-    write_row(call.y, row * call.y.strides[0] + first, count, products);
+    write_row(call.y, row * call.y.strides[0] + first, count, accumulators);
   }
 }
 

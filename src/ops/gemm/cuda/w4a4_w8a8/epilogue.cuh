@@ -27,7 +27,7 @@ class Finisher {
     } else {
       held.pack_accumulators(accumulators);
     }
-    if (finish_.stage == Stage::requantize) requantize(held.patches);
+    if (finish_.stage == Stage::requantize) requantize(held.fragments);
     if (holds) held.address(finish_.outputs[0], position(tile_.first_channel), tile_.end_channel);
   }
 
@@ -69,8 +69,8 @@ class Finisher {
         memcpy(accumulators + kSubtileAccumulators + 4 * (2 * run + half), &words, sizeof(words));
       });
     }
-    memcpy(held.patches, accumulators, 2 * sizeof(FragmentWords));
-    memcpy(held.patches + 2, accumulators + kSubtileAccumulators, 2 * sizeof(FragmentWords));
+    memcpy(held.fragments, accumulators, 2 * sizeof(FragmentWords));
+    memcpy(held.fragments + 2, accumulators + kSubtileAccumulators, 2 * sizeof(FragmentWords));
   }
 
   __device__ void finish_subtile(Subtile& subtile, bool holds) const {
@@ -229,24 +229,25 @@ class Finisher {
     }
   }
 
-  using Patches = FragmentWords[HeldOutput<T>::kPatches];
+  using Fragments = FragmentWords[HeldOutput<T>::kFragments];
 
-  __device__ void requantize(Patches& patches) const {
+  __device__ void requantize(Fragments& fragments) const {
     const Projection& projection = finish_.projection;
     if (projection.rank > 0) {
       project(0, [&](RankAccumulator<T>& accumulators, int i) {
-        accumulators.add(memory_.next_layer.down, i * kFragmentColumns, patches[i]);
+        accumulators.add(memory_.next_layer.down, i * kFragmentColumns, fragments[i]);
       });
     }
 #pragma unroll 1
     for (int rank = kSplitRanks; rank < projection.rank; rank += kSplitRanks) {
       project(rank, [&](RankAccumulator<T>& accumulators, int i) {
-        accumulators.add(projection, rank, position(tile_.first_channel + i * kFragmentColumns), patches[i]);
+        accumulators.add(projection, rank, position(tile_.first_channel + i * kFragmentColumns),
+                         fragments[i]);
       });
     }
     if (finish_.quantizer.out.data == nullptr) return;
     ptx::bar_sync<1, kTileThreads>();
-    encode(patches);
+    encode(fragments);
   }
 
   /// `add(accumulators, i)` adds fragment i. Past the end of a halved tile, that may add anything.
@@ -266,27 +267,27 @@ class Finisher {
     }
   }
 
-  __device__ void encode(Patches& patches) const {
+  __device__ void encode(Fragments& fragments) const {
     NextLayer& next = memory_.next_layer;
     const Quantizer quantizer = next.local(finish_.quantizer, tile_);
     const auto local = [&](int channel) { return Position::of(warp_ * kFragmentRows, kTileTokens, channel); };
     if (encodes_in_pairs<T>(quantizer) && quantizer.out.width % kFragmentColumns == 0) {
 #pragma unroll
-      for (int i = 0; i < HeldOutput<T>::kPatches; ++i) {
+      for (int i = 0; i < HeldOutput<T>::kFragments; ++i) {
         if (i * kFragmentColumns < quantizer.out.width)
-          encode_integer_fragment<T>(quantizer, next.smooth, local(i * kFragmentColumns), patches[i], {});
+          encode_integer_fragment<T>(quantizer, next.smooth, local(i * kFragmentColumns), fragments[i], {});
       }
       return;
     }
-    // Registers cannot be indexed, so the patches go once round.
+    // Registers cannot be indexed, so the fragments go once round.
 #pragma unroll 1
     for (int channel = 0; channel < kTileChannels; channel += kFragmentColumns) {
-      const FragmentWords words = patches[0];
+      const FragmentWords words = fragments[0];
       if (channel < quantizer.out.width)
         encode_fragment<T>(quantizer, next.smooth, local(channel), words, {});
 #pragma unroll
-      for (int i = 1; i < HeldOutput<T>::kPatches; ++i) patches[i - 1] = patches[i];
-      patches[HeldOutput<T>::kPatches - 1] = words;
+      for (int i = 1; i < HeldOutput<T>::kFragments; ++i) fragments[i - 1] = fragments[i];
+      fragments[HeldOutput<T>::kFragments - 1] = words;
     }
   }
 

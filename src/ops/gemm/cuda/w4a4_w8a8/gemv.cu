@@ -1,6 +1,6 @@
 // The W8A8 GEMM for few tokens, where the tile kernels would leave most multiprocessors idle.
 //
-// It is transposed, as the weight-only products are, and shares their epilogue. A block takes 16 channels and
+// It is transposed, as the weight-only GEMMs are, and shares their epilogue. A block takes 16 channels and
 // its warps divide K. Both operands go from memory straight into fragments: the order of K is free.
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/mma.cuh"

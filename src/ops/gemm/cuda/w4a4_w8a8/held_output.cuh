@@ -11,8 +11,8 @@ namespace halfbyte::cuda::act_quant {
 template <class T>
 class HeldOutput {
  public:
-  static constexpr int kPatches = kTileChannels / kFragmentColumns;
-  static constexpr int kVectors = 4 * kPatches;
+  static constexpr int kFragments = kTileChannels / kFragmentColumns;
+  static constexpr int kVectors = 4 * kFragments;
 
   static __device__ bool can_hold(const Matrix& output, const Tile& tile) {
     return takes_words(output, tile.end_channel) && tile.end_channel % 8 == 0;
@@ -23,7 +23,7 @@ class HeldOutput {
     for (int i = 0; i < kVectors; ++i) {
       Eight v;
       v.update([&](float, int j) { return accumulators[sum_index(i / 2, i % 2, j)]; });
-      patches[i / 4].at[i % 4] = pack<T>(v);
+      fragments[i / 4].at[i % 4] = pack<T>(v);
     }
   }
 
@@ -42,11 +42,11 @@ class HeldOutput {
     due_ ^= chosen;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if ((chosen >> i & 1) != 0) (i % 2 == 0 ? first_ : second_)[i / 2 * 4] = patches[i / 4].at[i % 4];
+      if ((chosen >> i & 1) != 0) (i % 2 == 0 ? first_ : second_)[i / 2 * 4] = fragments[i / 4].at[i % 4];
     }
   }
 
-  FragmentWords patches[kPatches];
+  FragmentWords fragments[kFragments];
 
  private:
   uint4* first_ = nullptr;

@@ -32,7 +32,7 @@ struct Subtile {
   }
 };
 
-/// A subtile of all 128 tokens in 16 bits, for products in which the tokens are K. All eight warps make it
+/// A subtile of all 128 tokens in 16 bits, for GEMMs in which the tokens are K. All eight warps make it
 /// and let go of it together.
 template <class T>
 class StagedSubtile {

@@ -155,7 +155,7 @@ class Consumer {
         tokens_(ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0] + warp / 4 * kBoxBytes / 2))),
         channels_(ptx::swizzled_descriptor(ptx::shared_address(shared.stages[0] + kBoxBytes))) {}
 
-  /// Left as a function, it would make ptxas serialize the products (C7510).
+  /// Left as a function, it would make ptxas serialize the wgmma instructions (C7510).
   __device__ __forceinline__ void run() {
     const Gemm& gemm = arguments_.gemm;
     RingCursor constants(shared_.constant_barriers, 1);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "ops/gemm/checks.h"
 #include "ops/gemm/cuda/weight_only/cost.h"
 #include "ops/gemm/cuda/weight_only/pack.h"
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/runtime.h"
+#include "ops/gemm/call.h"
 #include "ops/gemm/cuda/weight_only/kernel_config.h"
 #include "ops/kernel_choice.h"
 
@@ -19,8 +20,11 @@ struct CudaProblem {
   bool may_round_input = false;  ///< To E4M3, for the FP8 kernels.
 };
 
+/// Whether Hopper can multiply such a weight-only layer in FP8. Float offsets could leave E4M3's range.
+bool has_fp8_kernel(const LinearFormat& format);
+
 /// Those that can run, with their estimated times. They have names such as "gemv-b2", "mma-c64-t32" or
-/// "wgmma-c128-t16-k4-b2": channels and tokens of a tile, splits of K, and blocks per multiprocessor.
+/// "wgmma-c64-t16-k4-b2": channels and tokens of a tile, splits of K, and blocks per multiprocessor.
 std::vector<Candidate> weight_only_kernels(const CudaProblem& problem, const GpuInfo& gpu);
 
 const cuda::KernelConfig& weight_only_kernel(int id);

@@ -3,14 +3,16 @@
 #include <array>
 
 #include "core/workspace.h"
+#include "device/cuda/occupancy.h"
 #include "ops/gemm/backends.h"
-#include "ops/gemm/checks.h"
 #include "ops/gemm/cuda/weight_only/choice.h"
 #include "ops/gemm/cuda/weight_only/kernels.h"
 #include "ops/gemm/cuda/weight_only/upload.h"
 
 namespace halfbyte::cuda {
 namespace {
+
+static_assert(hopper_shared_bytes(2) <= kMostSpreadBytes, "a wgmma block of half a multiprocessor spreads");
 
 /// Longer calls run in pieces, which bounds the workspace and the grids. Grouped calls cannot be cut on the
 /// host.
@@ -61,7 +63,7 @@ class WeightOnlyLinear final : public ops::Linear {
         memory_(std::move(memory)),
         exact_(format.matrices) {}
 
-  void upload(int index, const ops::HostMatrix& matrix, const layouts::CodeReader& codes = {}) {
+  void upload(int index, const ops::HostMatrix& matrix, const layouts::CodeReader& codes) {
     TileStager stager(storage_, matrix, codes);
     upload_tiles(options().device, stager, part(index * storage_.layout.bytes()));
     for_each_table(index, stager.tables(), [&](std::byte* device, const void* host, std::size_t bytes) {
@@ -260,18 +262,10 @@ Gemm gemm_of(const ops::Linear& layer, const GemmCall& call) {
 }
 
 ops::LinearPtr pack_weight_only(std::span<const ops::HostMatrix> matrices, const LinearFormat& format,
-                                const LinearOptions& options) {
+                                const LinearOptions& options, const layouts::CodeReader& codes) {
   auto layer = std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(format).bytes, options),
                                                   format, options);
-  for (int i = 0; i < format.matrices; ++i) layer->upload(i, matrices[i]);
-  return layer;
-}
-
-ops::LinearPtr pack_weight_only(const ops::HostMatrix& matrix, const layouts::CodeReader& codes,
-                                const LinearFormat& format, const LinearOptions& options) {
-  auto layer = std::make_shared<WeightOnlyLinear>(ops::allocate_weights(WeightStorage(format).bytes, options),
-                                                  format, options);
-  layer->upload(0, matrix, codes);
+  for (int i = 0; i < format.matrices; ++i) layer->upload(i, matrices[i], codes);
   return layer;
 }
 

@@ -8,6 +8,7 @@
 #include "core/floats.h"
 #include "device/cpu/threads.h"
 #include "ops/gemm/cuda/weight_only/pack_floats.h"
+#include "ops/gemm/cuda/weight_only/packed_channel.h"
 #include "weights/find.h"
 #include "weights/matrix.h"
 #include "weights/slice.h"
@@ -26,38 +27,10 @@ std::uint16_t read16(const std::byte* at) {
 
 void write16(std::byte* at, std::uint16_t value) { std::memcpy(at, &value, sizeof value); }
 
-/// Reads one channel's share of the packed tiles.
-class ChannelView {
- public:
-  ChannelView(const TileLayout& layout, const std::byte* tiles, std::int64_t channel)
-      : layout_(layout),
-        panel_(tiles + layout.tile_offset(channel / kTileChannels, 0)),
-        channel_(static_cast<int>(channel % kTileChannels)) {
-    for (int column = 0; column < kTileColumns; ++column)
-      bits_[column] = code_bit(layout.bits, channel_, column);
-  }
-
-  unsigned code(std::int64_t column) const {
-    return read16(code_half(column)) >> bits_[column % kTileColumns] % 16 & ((1U << layout_.bits) - 1);
-  }
-
-  const std::byte* parameter(Plane plane, std::int64_t group) const {
-    return panel_ + group / layout_.groups * layout_.tile_bytes() +
-           layout_.parameter_byte(plane, static_cast<int>(group % layout_.groups), channel_);
-  }
-
-  int unit() const { return code_unit(layout_.bits, channel_); }
-
- private:
-  const std::byte* code_half(std::int64_t column) const {
-    return panel_ + column / kTileColumns * layout_.tile_bytes() + bits_[column % kTileColumns] / 16 * 2;
-  }
-
-  TileLayout layout_;
-  const std::byte* panel_;
-  int channel_;
-  std::array<unsigned, kTileColumns> bits_{};
-};
+std::uint16_t read_code(const PackedChannel& channel, std::int64_t column) {
+  const std::size_t bit = channel.bit_of(column);
+  return read16(channel.tile_of(column) + bit / 16 * 2) >> bit % 16 & ((1U << channel.layout().bits) - 1);
+}
 
 /// The power of two that takes a channel's largest parameter to the top of float16's range.
 int normalizing_exponent(const QuantizedMatrix& matrix, std::int64_t channel) {
@@ -253,19 +226,21 @@ void unpack_weights(const WeightFormat& format, const PackedImage& image, const 
   const InputOrder order = InputOrder::at(image.order.data(), format);
 #pragma omp parallel for
   for (std::int64_t channel = 0; channel < format.out_features; ++channel) {
-    const ChannelView view(layout, image.tiles.data(), channel);
+    const PackedChannel view(layout, image.tiles.data(), channel);
     const double from_stored = std::ldexp(double{image.affine[channel].scale} * view.unit(), kCodeExponent);
     const auto value = [&](std::int64_t column) -> double {
-      const auto code = static_cast<std::uint16_t>(view.code(column));
+      const std::uint16_t code = read_code(view, column);
       if (format.dense()) return from_16_bits(code, format.dense_dtype());
       const std::int64_t group = column / format.group_size;
       const std::int64_t i = channel * ceil_div(columns, format.group_size) + group;
-      const double scale = exact.scales.empty()
-                               ? from_float16(read16(view.parameter(Plane::scales, group))) * from_stored
-                               : exact.scales[i];
+      const auto parameter = [&](Plane plane) {
+        return read16(view.parameter(plane, column, static_cast<int>(group % layout.groups)));
+      };
+      const double scale =
+          exact.scales.empty() ? from_float16(parameter(Plane::scales)) * from_stored : exact.scales[i];
       if (!exact.offsets.empty()) return code * scale + exact.offsets[i];
-      const int zero = layout.has(Plane::zeros) ? read16(view.parameter(Plane::zeros, group)) / view.unit()
-                                                : 1 << (layout.bits - 1);
+      const int zero =
+          layout.has(Plane::zeros) ? parameter(Plane::zeros) / view.unit() : 1 << (layout.bits - 1);
       return (code - zero) * scale;
     };
     for (std::int64_t input = 0; input < format.in_features; ++input) {

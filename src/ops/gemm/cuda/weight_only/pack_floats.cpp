@@ -1,13 +1,13 @@
 #include "ops/gemm/cuda/weight_only/pack_floats.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
 #include "core/floats.h"
 #include "core/minifloats.h"
 #include "ops/gemm/cuda/weight_only/float_codes.h"
+#include "ops/gemm/cuda/weight_only/packed_channel.h"
 #include "weights/matrix.h"
 
 namespace halfbyte::cuda {
@@ -30,43 +30,22 @@ struct ScalePlace {
   int byte = 0;
 };
 
-/// Reads one channel's share of the packed tiles.
-class FloatChannel {
- public:
-  FloatChannel(const TileLayout& layout, const std::byte* tiles, std::int64_t channel)
-      : layout_(layout),
-        panel_(tiles + layout.tile_offset(channel / kTileChannels, 0)),
-        channel_(static_cast<int>(channel % kTileChannels)) {
-    for (int column = 0; column < kTileColumns; ++column)
-      bits_[column] = code_bit(layout.bits, channel_, column);
-  }
+std::uint8_t read_code(const PackedChannel& channel, std::int64_t column) {
+  const int bits = channel.layout().bits;
+  const std::size_t bit = channel.bit_of(column);
+  std::uint32_t word = 0;
+  std::memcpy(&word, channel.tile_of(column) + bit / 32 * 4, sizeof word);
+  const auto pair = static_cast<int>(bit % 16 >> (bits == 4 ? 2 : 3));
+  return code_of_half(bits, float_pair(bits, word, pair) >> column % 2 * 16);
+}
 
-  std::uint8_t code(std::int64_t column) const {
-    const unsigned bit = bits_[column % kTileColumns];
-    std::uint32_t word = 0;
-    std::memcpy(&word, tile_of(column) + std::size_t{bit} / 32 * 4, sizeof word);
-    const auto pair = static_cast<int>(bit % 16 >> (layout_.bits == 4 ? 2 : 3));
-    return code_of_half(layout_.bits, float_pair(layout_.bits, word, pair) >> column % 2 * 16);
-  }
-
-  float scale(std::int64_t column) const {
-    const ScalePlace place(layout_, column);
-    const int byte = layout_.parameter_byte(Plane::scales, place.parameter, channel_) + place.byte;
-    std::uint16_t scale = 0;
-    std::memcpy(&scale, tile_of(column) + byte, layout_.bits / 4);
-    return from_float16(layout_.bits == 4 ? scale << kScaleByteShift : scale);
-  }
-
- private:
-  const std::byte* tile_of(std::int64_t column) const {
-    return panel_ + column / kTileColumns * layout_.tile_bytes();
-  }
-
-  TileLayout layout_;
-  const std::byte* panel_;
-  int channel_;
-  std::array<unsigned, kTileColumns> bits_{};
-};
+float read_scale(const PackedChannel& channel, std::int64_t column) {
+  const int bits = channel.layout().bits;
+  const ScalePlace place(channel.layout(), column);
+  std::uint16_t scale = 0;
+  std::memcpy(&scale, channel.parameter(Plane::scales, column, place.parameter) + place.byte, bits / 4);
+  return from_float16(bits == 4 ? scale << kScaleByteShift : scale);
+}
 
 /// The magnitudes of a channel's scales, with 0 for groups of zeros: writers give those any scale.
 std::vector<double> used_scales(const QuantizedMatrix& matrix, std::int64_t channel) {
@@ -131,7 +110,7 @@ void unpack_float_codes(const WeightFormat& format, const PackedImage& image, co
   const InputOrder order = InputOrder::at(image.order.data(), format);
 #pragma omp parallel for
   for (std::int64_t channel = 0; channel < format.out_features; ++channel) {
-    const FloatChannel view(layout, image.tiles.data(), channel);
+    const PackedChannel view(layout, image.tiles.data(), channel);
     const ChannelScale shared = exact.channel_scales.empty() ? ChannelScale{} : exact.channel_scales[channel];
     // A layer that adopted its memory has only the image.
     const double from_stored = exact.exponents.empty() ? std::ldexp(double{image.affine[channel].scale},
@@ -140,10 +119,10 @@ void unpack_float_codes(const WeightFormat& format, const PackedImage& image, co
     for (std::int64_t input = 0; input < format.in_features; ++input) {
       const std::int64_t column = order[input];
       const float scale = exact.scales.empty()
-                              ? static_cast<float>(view.scale(column) * from_stored)
+                              ? static_cast<float>(read_scale(view, column) * from_stored)
                               : std::abs(exact.scales[channel * groups + column / format.group_size]);
       weight[channel * format.in_features + input] =
-          from_float_code(layout.bits, view.code(column)) * shared.applied_to(scale);
+          from_float_code(layout.bits, read_code(view, column)) * shared.applied_to(scale);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The small product of a tile of queries with one page, in which no sum crosses lanes.
+// The small GEMM of a tile of queries with one page, in which no sum crosses lanes.
 #pragma once
 
 #include "ops/attention/cpu/heads.h"
@@ -8,7 +8,7 @@ namespace {
 
 inline constexpr int kMaxTileQueries = 48;
 
-/// The width of the small product.
+/// The width of the small GEMM.
 inline constexpr int kChunkVectors = kLanes == 16 ? 4 : 2;
 inline constexpr int kChunkFloats = kChunkVectors * kLanes;
 
@@ -86,7 +86,7 @@ HALFBYTE_INLINE void transpose_key_codes(const PageCodes& keys, int tokens, Upco
   }
 }
 
-struct ProductSize {
+struct GemmSize {
   int rows;
   int depth;
   int width;
@@ -96,7 +96,7 @@ struct ProductSize {
 /// to whole steps of `Operand::kStepRows` rows. `b.at` gives a vector of one row of a step, from the chunk
 /// that starts at a column.
 template <int kRows = kFloatTileRows, class Operand>
-void add_product(Rows c, Rows a, Operand b, ProductSize size, Upcoming& shared) {
+void add_gemm(Rows c, Rows a, Operand b, GemmSize size, Upcoming& shared) {
   Upcoming upcoming = shared;  // A copy can live in registers.
   for (; size.rows >= kRows; size.rows -= kRows, a.data = a[kRows], c.data = c[kRows]) {
     for (std::int64_t j = 0; j < size.width; j += kChunkFloats) {
@@ -124,7 +124,7 @@ void add_product(Rows c, Rows a, Operand b, ProductSize size, Upcoming& shared) 
   }
   shared = upcoming;
   if constexpr (kRows > 1) {
-    if (size.rows > 0) add_product<kRows - 1>(c, a, b, size, shared);
+    if (size.rows > 0) add_gemm<kRows - 1>(c, a, b, size, shared);
   }
 }
 
