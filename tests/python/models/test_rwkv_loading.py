@@ -119,9 +119,10 @@ def test_the_plan_has_the_size_of_the_loaded_model(tmp_path, device, weights):
 
 def test_inspect_shows_the_state_and_the_sparse_kernel(tmp_path, capsys):
     path = write_fla(tmp_path / "fla", TENSORS)
-    assert (
-        main(["inspect", str(path), "--device", "cpu", "--weights", "int8", "--state-dtype", "float16"]) == 0
-    )
+    command = ["inspect", str(path), "--device", "cpu", "--weights", "int8", "--state-dtype", "float16"]
+    assert main([*command, "--batch-invariant"]) == 0
+    assert "float32, 67.6 kB a sequence" in capsys.readouterr().out
+    assert main(command) == 0
     output = capsys.readouterr().out
     assert "2 blocks of width 128, ranks w 16, a 24, v 12, g 32, vocabulary 272" in output
     assert "float16, 34.8 kB a sequence" in output
