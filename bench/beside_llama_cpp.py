@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 import halfbyte
+from halfbyte._models.families import open_source
 from halfbyte._models.options import model_options
 from halfbyte._models.source import DecoderSource
 
@@ -177,9 +178,10 @@ def compare(arguments: argparse.Namespace, work: Path) -> None:
         model = work / RANDOM
         if not (model / "config.json").exists():
             write_random_model(model)
-    source = DecoderSource(model, None, model_options("cpu", None, "int4", None, "auto"), None)
-    if source.checkpoint.config["model_type"] != "llama":
-        sys.exit(f"{model}: expected the model type llama, found {source.checkpoint.config['model_type']}")
+    source = open_source(model, None, model_options("cpu", None, "int4", None, "auto"), None)
+    kind = source.checkpoint.config["model_type"] if isinstance(source, DecoderSource) else "rwkv7"
+    if not isinstance(source, DecoderSource) or kind != "llama":
+        sys.exit(f"{model}: expected the model type llama, found {kind}")
     path = quantized_gguf(source, arguments.llama[0], work / f"{arguments.model.replace('/', '--')}.gguf")
     sizes = (arguments.prompt_tokens, arguments.new_tokens)
     engines: list[Halfbyte | LlamaCpp] = [Halfbyte(source, arguments.head, *sizes)]

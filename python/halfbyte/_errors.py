@@ -1,5 +1,8 @@
 """What halfbyte raises. Every message is one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 _LONGEST_MESSAGE = 900
 
 
@@ -35,3 +38,12 @@ class OutOfMemoryError(Error, MemoryError):
 
 class CheckpointWarning(UserWarning):
     """A checkpoint that loads, but may not hold what its author meant."""
+
+
+@contextmanager
+def blame(kind: type[Error], prefix: str = "") -> Iterator[None]:
+    """An ArgumentError from inside becomes one of this kind, with `prefix` before its message."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise kind(f"{prefix}{error}") from None

@@ -76,8 +76,8 @@ def write(text: str) -> None:
     _write(sys.stdout, printable(text.replace("\r", "")) if sys.stdout.isatty() else text)
 
 
-def note(text: str, end: str = "\n") -> None:
-    _write(sys.stderr, printable(text) + end)
+def note(text: str) -> None:
+    _write(sys.stderr, printable(text) + "\n")
 
 
 def report(kind: str, message: str) -> None:

@@ -39,6 +39,9 @@ _TELLING_KEYS = (
 
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")
 _MODELOPT_FILE = "hf_quant_config.json"
+_AUTOROUND_FILE = "quantization_config.json"
+CONFIG_FILES = (*_SIDE_FILES, _MODELOPT_FILE, _AUTOROUND_FILE, "adapter_config.json")
+"""Those beside config.json that change what the weights mean."""
 
 
 def find_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, object]:
@@ -96,7 +99,7 @@ def refuse_features_elsewhere(folder: Path, config: Mapping[str, Any]) -> None:
         own = {key: config.get(key) for key in ("rotation_config", "spinquant_config")}
         nested = _text_quantization(config)
         refuse_features(Settings({"config.json": own, "text_config.quantization_config": nested or {}}))
-    copy = folder / "quantization_config.json"  # AutoRound's, which can outlive the one in config.json.
+    copy = folder / _AUTOROUND_FILE  # It can outlive the one in config.json.
     settings = Settings({copy.name: optional_json(copy)})
     with naming(copy):
         refuse_features(settings)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from halfbyte._arguments import check_mapping
-from halfbyte._arrays import to_numpy
 from halfbyte._formats.config import flattened, parse_method
 from halfbyte._formats.files import naming
 from halfbyte._formats.keys import refuse_tensors
@@ -45,8 +44,7 @@ class _Converted(Mapping[str, StoredTensor]):
         if name not in self._converted:
             if (value := self._arrays.get(name)) is None:
                 raise KeyError(name)
-            array = to_numpy(name, value)
-            self._converted[name] = StoredTensor(array.dtype.name, array.shape, lambda: array)
+            self._converted[name] = StoredTensor.of(name, value)
         return self._converted[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -51,9 +51,9 @@ class Method(ABC):
         """Whether the config says that a linear layer is quantized. None if it can be read either way."""
 
 
-def checked_bits(bits: int | None, key: str = "bits") -> int:
+def checked_bits(bits: int | None) -> int:
     if bits is None:
-        raise CheckpointError(f"{key} is missing")
+        raise CheckpointError("bits is missing")
     if bits not in (2, 3, 4, 8):
         raise UnsupportedError(f"{bits}-bit weights are not supported, only 2, 3, 4 and 8 bits")
     return bits

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from halfbyte import _core
+from halfbyte._arrays import to_numpy
 from halfbyte._errors import CheckpointError, UnsupportedError
 from halfbyte._formats.files import first_of, read_bytes, read_json
 
@@ -59,6 +60,12 @@ class StoredTensor:
     file: Path | None = None
     read_row: Callable[[int], NDArray[Any]] | None = None
     """Reads one index of the first axis, and nothing else."""
+
+    @staticmethod
+    def of(name: str, value: object) -> "StoredTensor":
+        """An array of any library that the caller holds."""
+        array = to_numpy(name, value)
+        return StoredTensor(array.dtype.name, array.shape, lambda: array)
 
     def row(self, index: int) -> "StoredTensor":
         """One index of the first axis, such as one of several stacked experts."""

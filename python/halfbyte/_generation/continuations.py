@@ -37,7 +37,7 @@ class Continuation:
 
 
 class TextContinuation(Continuation):
-    """The same as text."""
+    """What one request has made, as text."""
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from halfbyte import _core
-from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._errors import CheckpointError, UnsupportedError, blame
 from halfbyte._models.architecture import Architecture, Block
 from halfbyte._models.architectures import ARCHITECTURES
 from halfbyte._models.config_keys import Keys
@@ -75,15 +75,13 @@ def decoder_config(config: Mapping[str, Any], tensors: Collection[str] = ()) -> 
     decoder.embedding, decoder.final_norm = f"{prefix}embed_tokens", f"{prefix}norm"
     if architecture.multimodal and "language_model.lm_head" in modules:
         decoder.head = "language_model.lm_head"
-    try:
+    with blame(CheckpointError):
         decoder.validate()  # Before a spec is made for each of its layers.
         decoder.layer_specs = [
             architecture.layer_spec(keys, Block(decoder, index, f"{prefix}layers.{index}", kind, modules))
             for index, kind in enumerate(_layer_types(keys, architecture, decoder.layers))
         ]
         decoder.validate()
-    except ArgumentError as error:
-        raise CheckpointError(str(error)) from None
     return decoder
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from halfbyte._arguments import check_mapping
-from halfbyte._arrays import to_numpy
 from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
 from halfbyte._formats.files import naming
 from halfbyte._formats.layers import StoredLayer
@@ -36,7 +35,9 @@ class ExpertTensors:
         self, arrays: Mapping[str, Any], method: Method | None, block: str | None, activation: str
     ) -> None:
         check_mapping("tensors", arrays)
-        tensors = {str(name): _stored(name, value) for name, value in arrays.items() if value is not None}
+        tensors = {
+            str(name): StoredTensor.of(name, value) for name, value in arrays.items() if value is not None
+        }
         _unstack(tensors, method, activation)
         members: dict[str, list[str]] = defaultdict(list)
         for name in tensors:
@@ -87,8 +88,3 @@ def _unstack(tensors: dict[str, StoredTensor], method: Method | None, activation
         raise ArgumentError(f"activation: expected clamped_swiglu with gpt-oss's tensors, found {activation}")
     else:
         unstack_gpt_oss(tensors, "", tensors[name].shape[0])
-
-
-def _stored(name: str, value: object) -> StoredTensor:
-    array = to_numpy(name, value)
-    return StoredTensor(array.dtype.name, array.shape, lambda: array)

@@ -8,9 +8,10 @@ from halfbyte._errors import ArgumentError
 from halfbyte._formats import read_json
 from halfbyte._formats.files import naming
 from halfbyte._models import rwkv_layouts
+from halfbyte._models.config import decoder_config
 from halfbyte._models.hub import find_file, find_folder
 from halfbyte._models.rwkv_source import RwkvSource
-from halfbyte._models.source import DecoderSource, read_config
+from halfbyte._models.source import DecoderSource
 
 Source = DecoderSource | RwkvSource
 
@@ -31,18 +32,16 @@ def open_source(
         return RwkvSource(path, name, options, max_context, vocabulary)
     if vocabulary is not None:
         raise ArgumentError("vocabulary: only an RWKV-7 model takes one; others have a tokenizer.json")
-    return DecoderSource(path, None, options, max_context)
+    return DecoderSource(path, options, max_context)
 
 
 def _is_rwkv(config_path: Path) -> bool:
     """Refuses a config that no family runs."""
     config = read_json(config_path)
-    if str(config.get("model_type")).lower() != "rwkv7":
-        read_config(config_path)
-        return False
+    is_rwkv = str(config.get("model_type")).lower() == "rwkv7"
     with naming(config_path):
-        rwkv_layouts.check_config(config)
-    return True
+        (rwkv_layouts.check_config if is_rwkv else decoder_config)(config)
+    return is_rwkv
 
 
 def _is_tensor_file(path: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from halfbyte._arguments import optional_string
 from halfbyte._errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
+from halfbyte._formats.config import CONFIG_FILES
 from halfbyte._model_files import is_side_file
 from halfbyte._models.hub_cache import holds_model, shard_names, whole_snapshot
 
@@ -22,15 +23,6 @@ _HUB_FILE = re.compile(
 )
 _LISTING_TIMEOUT_SECONDS = 10
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
-
-# They change what the weights mean.
-_CONFIGS = (
-    "quantize_config.json",
-    "quant_config.json",
-    "quantization_config.json",
-    "hf_quant_config.json",
-    "adapter_config.json",
-)
 
 
 class _DownloadError(CheckpointError):
@@ -142,7 +134,7 @@ def _download(repo: str, revision: str | None, listing: "ModelInfo", check: Call
     config = download("config.json")
     check(config)
     for name in sorted(files):
-        if name in _CONFIGS or is_side_file(name):
+        if name in CONFIG_FILES or is_side_file(name):
             download(name)
     for name in _weight_files(repo, files, download):
         download(name)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
-from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError
+from halfbyte._errors import ArgumentError, CheckpointError, UnsupportedError, blame
 from halfbyte._formats import Checkpoint, Description
 from halfbyte._formats.files import naming
 from halfbyte._formats.layers import StoredLayer
@@ -235,10 +235,8 @@ class RwkvSource:
         config.rate_rank = size("blocks.0.att.a1", 1)
         config.gate_rank = size("blocks.0.att.g1", 1)
         config.value_rank = size("blocks.1.att.v1", 1) if config.layers > 1 else 0
-        try:
+        with blame(CheckpointError, f"{self.path}: "):
             config.validate()
-        except ArgumentError as error:
-            raise CheckpointError(f"{self.path}: {error}") from None
         for key, field in _CONFIG_SIZES.items():
             given, found = self._checkpoint and self._checkpoint.config.get(key), getattr(config, field)
             if given not in (None, found):

@@ -1,6 +1,5 @@
 """A decoder's checkpoint together with the options that it is to be loaded with."""
 
-import os
 import re
 import warnings
 from collections.abc import Hashable
@@ -13,11 +12,10 @@ from numpy.typing import NDArray
 from halfbyte import _core
 from halfbyte._arguments import FLOAT_TYPES, whole_number
 from halfbyte._errors import ArgumentError, CheckpointError, CheckpointWarning, UnsupportedError
-from halfbyte._formats import Checkpoint, read_json
+from halfbyte._formats import Checkpoint
 from halfbyte._formats.files import first_of, naming, optional_json
 from halfbyte._models.architecture import projections
 from halfbyte._models.config import decoder_config, end_token_ids, gpu_dtype, is_multimodal, with_text_config
-from halfbyte._models.hub import find_folder
 from halfbyte._models.options import Progress
 from halfbyte._models.stacks import unstack, unstack_gpt_oss
 from halfbyte._models.text_model import OTHER_PARTS
@@ -32,16 +30,7 @@ class DecoderSource:
 
     missing_tokenizer = "no tokenizer.json"
 
-    def __init__(
-        self,
-        path_or_hub_id: str | os.PathLike[str],
-        revision: str | None,
-        options: _core.ModelOptions,
-        max_context: int | None,
-    ) -> None:
-        folder = find_folder(path_or_hub_id, revision, check=read_config)
-        if folder.is_dir():
-            read_config(folder / "config.json")  # An unknown architecture matters more than its tensors.
+    def __init__(self, folder: Path, options: _core.ModelOptions, max_context: int | None) -> None:
         self.path = folder
         self.checkpoint = Checkpoint(folder)
         self.config = decoder_config(self.checkpoint.config, self.checkpoint.tensors)
@@ -213,9 +202,3 @@ class DecoderSource:
             return False
         head, embedding = map(self.checkpoint.tensor, names)
         return not np.array_equal(head, embedding)
-
-
-def read_config(path: Path) -> _core.DecoderConfig:
-    config = read_json(path)
-    with naming(path):
-        return decoder_config(config)

@@ -37,7 +37,7 @@ def unstack(
     method: Method | None,
     parts: Sequence[str] = PARTS,
 ) -> bool:
-    """Replaces the stacks below `prefix` by "experts.N.<part>.weight", and FP8 ones' scales likewise.
+    """Replaces the stacks below `prefix` by "experts.N.<part>.weight", with the scales of FP8 ones.
 
     Returns whether there were any.
     """

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfbyte import _arguments, _core
-from halfbyte._errors import ArgumentError, CheckpointError
+from halfbyte._errors import ArgumentError, CheckpointError, blame
 from halfbyte._formats import read_text
 
 VOCABULARY_FILE = "rwkv_vocab_v20230424.txt"
@@ -29,10 +29,8 @@ class WorldTokenizer:
         if path is None:
             raise ArgumentError(f"vocabulary_path: name a copy of {VOCABULARY_FILE}, or `pip install rwkv`")
         self._path = _arguments.path("vocabulary_path", path)
-        try:
+        with blame(CheckpointError, f"{self._path}: "):
             self._tokenizer = _core.WorldTokenizer(_read_vocabulary(self._path))
-        except ArgumentError as error:
-            raise CheckpointError(f"{self._path}: {error}") from None
 
     def __repr__(self) -> str:
         return f"halfbyte.WorldTokenizer({str(self._path)!r})"

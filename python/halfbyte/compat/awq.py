@@ -67,7 +67,7 @@ def gemv_forward_cuda_decode(
     k: int,
     group_size: int,
 ) -> torch.Tensor:
-    """The same product. `m`, `n` and `k` must agree with the tensors."""
+    """The GEMM of `gemm_forward_cuda_prefill`. `m`, `n` and `k` must agree with the tensors."""
     _check_tensors(x, qweight, scales, offsets)
     sizes = math.prod(x.shape[:-1]), 4 * qweight.shape[0], qweight.shape[1]
     if (m, n, k) != sizes:

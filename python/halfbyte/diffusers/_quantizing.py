@@ -11,7 +11,7 @@ from diffusers import FluxTransformer2DModel
 from halfbyte import _core
 from halfbyte._arguments import whole_number
 from halfbyte._arrays import to_numpy
-from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._errors import ArgumentError, UnsupportedError, blame
 from halfbyte._formats.method import Arrays
 from halfbyte._formats.nunchaku import write_modulation, write_svdq
 from halfbyte._formats.saving import save_tensors
@@ -123,7 +123,7 @@ def _quantized(
 ) -> Arrays:
     weight = torch.cat([state[f"{source}.weight"][:, layer.inputs].cpu() for source in layer.sources])
     bias = torch.cat([state[f"{source}.bias"].cpu() for source in layer.sources]).float()
-    try:
+    with blame(ArgumentError, f"{layer.name}: "):
         if layer.chunks:
             rule = _core.GridRule(4, 64, symmetric=False, bfloat16_scales=dtype == torch.bfloat16)
             matrix = _core.round_to_nearest(to_numpy("weight", interleaved(weight, layer.chunks)), rule)
@@ -133,5 +133,3 @@ def _quantized(
         owns_bias = layer.inputs.stop == state[f"{layer.sources[0]}.weight"].shape[1]
         rows = None if inputs is None else inputs[:, layer.inputs]
         return write_svdq(svdquant(weight, bias if owns_bias else None, rows, options))
-    except ArgumentError as error:
-        raise ArgumentError(f"{layer.name}: {error}") from None

@@ -64,8 +64,7 @@ class SvdqLinear(Layer[_core.SvdqLinear]):
         Args:
             tensors: The layer's arrays under their on-disk names (`qweight`, `wscales`, ...), without the
                 module's prefix. Other entries are ignored, and none is kept.
-            in_features: The true size, which the file pads.
-            out_features: The same.
+            in_features, out_features: The true sizes, which the file pads.
             shifted: Whether the layer follows a GELU. No file records it, so an INT4 layer requires it,
                 unless `tensors` is what `to_checkpoint` returned.
             device: "cpu", "cuda", "cuda:N" or "auto".

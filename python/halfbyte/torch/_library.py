@@ -51,7 +51,7 @@ def needs_dispatcher(x: torch.Tensor) -> bool:
 # What PyTorch's own generated code calls. Bound here, it saves the look-up in each call.
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", TORCH.current_stream)
 
-# Likewise. It takes a third of the time of `new_empty`, and allocates on the current GPU.
+# PyTorch's generated code allocates with this, on the current GPU, in a third of the time of `new_empty`.
 _empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 _current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: -1)
 

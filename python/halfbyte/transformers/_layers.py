@@ -25,7 +25,7 @@ class Marker(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # An empty matrix fits no product or sum, but it does have decompositions and norms.
+        # An empty matrix fits no GEMM or sum, but it does have decompositions and norms.
         if getattr(function, "__name__", "").startswith(("linalg_", "svd")):
             raise UnsupportedError(_PACKED)
         try:
@@ -58,7 +58,7 @@ class ScaledActivation(torch.nn.Module):
 
 def is_linear(module: torch.nn.Module) -> bool:
     """A subclass with a `forward` of its own may do anything with its weight."""
-    # Falcon's only spells the same product differently.
+    # Falcon's only spells the same GEMM differently.
     plain = type(module).forward is torch.nn.Linear.forward or type(module).__name__ == "FalconLinear"
     return plain or isinstance(module, Conv1D)
 

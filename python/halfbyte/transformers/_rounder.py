@@ -4,7 +4,7 @@ import torch
 
 from halfbyte import _core
 from halfbyte._arrays import to_numpy
-from halfbyte._errors import ArgumentError
+from halfbyte._errors import ArgumentError, blame
 from halfbyte._formats.writers import CompressedWriter, Formats
 from halfbyte.torch._module import Tensors, host_copy
 
@@ -21,9 +21,7 @@ class Rounder:
         stored = self._formats[name]
         symmetric = stored.zero_kind == _core.ZeroKind.symmetric
         rule = _core.GridRule(stored.bits, stored.group_size, symmetric, bfloat16_scales=self._coarse)
-        try:
+        with blame(ArgumentError, f"{name}: "):
             matrix = _core.round_to_nearest(to_numpy("weight", weight), rule)
-        except ArgumentError as error:
-            raise ArgumentError(f"{name}: {error}") from None
         tensors = self._writer.tensors(name, matrix) | ({} if bias is None else {"bias": bias})
         return {key: host_copy(key, array) for key, array in tensors.items()}

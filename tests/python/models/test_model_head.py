@@ -49,7 +49,7 @@ def test_the_plan_has_the_memory_of_a_rounded_head(tmp_path, device, tied):
     write_model(tmp_path, tiny_config(tie_word_embeddings=tied))
     savings = []
     for head in (None, "int8"):
-        source = DecoderSource(tmp_path, None, model_options(device, None, None, None, "auto", head), None)
+        source = DecoderSource(tmp_path, model_options(device, None, None, None, "auto", head), None)
         planned = sum(layer.bytes for layer in source.plan())
         savings.append(np.array([planned, source.load(None).memory_use().weight_bytes]))
     planned, loaded = savings[0] - savings[1]

@@ -243,7 +243,7 @@ def test_progress_rises_to_the_total_and_may_interrupt(tmp_path):
 
 def check_plan(folder, device, weights=None):
     """The plan's bytes are those of the loaded layers, which leaves the norms and the rotary frequencies."""
-    source = DecoderSource(folder, None, model_options(device, None, weights, None, "auto"), None)
+    source = DecoderSource(folder, model_options(device, None, weights, None, "auto"), None)
     layers = source.plan()
     norms = sum(tensor.shape[0] for name, tensor in source.checkpoint.tensors.items() if "norm" in name)
     vector_bytes = 4 * (norms + source.config.head_size // 2)
