@@ -366,6 +366,8 @@ class Model:
         state = self._state_values(sampling.state)
         requests = sampling.requests(prompts, self._end_tokens, self.vocabulary_size, state)
         masks: Sequence[TokenMask | None] = token_masks or [sampling.token_mask] * len(continuations)
+        if sampling.max_tokens == 0:  # No token is drawn, so the engine takes no mask.
+            masks = [None] * len(continuations)
         for request, mask in zip(requests, masks, strict=True):
             request.masked = mask is not None
         return Reader(self._engine.start(requests), continuations, masks, self.vocabulary_size)
@@ -384,13 +386,15 @@ class ModelParts(NamedTuple):
     path: Path
     tokenizer: Tokenizer | WorldText | None
     end_tokens: list[int]
+    longest_reply: int  # Without `max_tokens`.
     chat_defaults: ChatDefaults
     start: Callable[[Sequence[Continuation], Sampling, Sequence[TokenMask] | None], Reader]
 
     @staticmethod
     def of(model: Model) -> ModelParts:
+        longest = model.max_context if model._states is None else _LONGEST_RWKV_REPLY
         return ModelParts(
-            model._path, model._tokenizer, model._end_tokens, model._chat_defaults, model._start
+            model._path, model._tokenizer, model._end_tokens, longest, model._chat_defaults, model._start
         )
 
 

@@ -33,9 +33,10 @@ class Choice(TextContinuation, ABC):
         """The fields for what it has made since the last call, or None if nothing can be shown yet."""
 
     def _new_tokens(self) -> tuple[list[int], list[TokenLogprobs]]:
-        """Those since the last call."""
+        """Those since the last call. Their log-probabilities are not kept."""
         start, self._taken = self._taken, len(self.tokens)
-        return self.tokens[start:], self.logprobs[start:]
+        scores, self.logprobs = self.logprobs, []
+        return self.tokens[start:], scores
 
 
 class Answer:

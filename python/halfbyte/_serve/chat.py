@@ -9,11 +9,12 @@ from halfbyte._generation.reader import Reader
 from halfbyte._generation.sampling import TokenMask
 from halfbyte._serve import conversation, limits
 from halfbyte._serve.answers import LOWEST_LOGPROB, Answer, Choice
+from halfbyte._serve.errors import check_total
 from halfbyte._serve.formats import BARE_CALLS, ReplyFormat
 from halfbyte._serve.grammars import Grammar, Reasoning
 from halfbyte._serve.parameters import ChatParameters, Function, NamedTool, parse
 from halfbyte._serve.replies import ReplyParser
-from halfbyte._serve.served import ServedModel, check_total
+from halfbyte._serve.served import ServedModel
 from halfbyte._text.streaming import ReplyStart
 from halfbyte._text.tokenizer import Tokenizer
 

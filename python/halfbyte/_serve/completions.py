@@ -9,9 +9,10 @@ from halfbyte._generation.continuations import TokenLogprobs
 from halfbyte._generation.reader import Reader
 from halfbyte._serve import limits
 from halfbyte._serve.answers import LOWEST_LOGPROB, Answer, Choice
+from halfbyte._serve.errors import check_total
 from halfbyte._serve.grammars import Grammar
 from halfbyte._serve.parameters import CompletionParameters, parse
-from halfbyte._serve.served import ServedModel, check_total
+from halfbyte._serve.served import ServedModel
 from halfbyte._text.streaming import Decoder
 
 _DEFAULT_MAX_TOKENS = 16
@@ -35,12 +36,14 @@ def start(served: ServedModel, body: bytes, reserve: Callable[[int], None]) -> A
     reserve(len(given) * parameters.n)
 
     max_tokens = _DEFAULT_MAX_TOKENS if parameters.max_tokens is None else parameters.max_tokens
-    prompts = [_prompt(served, parameters, prompt, max_tokens) for prompt in given]
-    total = parameters.n * sum(len(prompt.ids) for prompt in prompts)
-    check_total("prompt", "prompt tokens", total, limits.PROMPT_TOKENS)
     scored = parameters.logprobs if parameters.echo else None
-    if scored is not None:
-        check_total("echo", "log-probabilities of prompts", total * (scored + 1), limits.PROMPT_LOGPROBS)
+    prompts, total = [], 0
+    for each in given:
+        prompts.append(_prompt(served, parameters, each, max_tokens))
+        total += parameters.n * len(prompts[-1].ids)
+        check_total("prompt", "prompt tokens", total, limits.PROMPT_TOKENS)
+        if scored is not None:
+            check_total("echo", "log-probabilities of prompts", total * (scored + 1), limits.PROMPT_LOGPROBS)
 
     choices = [_Completion(served, parameters, prompt) for prompt in prompts for _ in range(parameters.n)]
     masks = None

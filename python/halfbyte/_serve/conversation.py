@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
 from halfbyte._errors import ArgumentError
-from halfbyte._serve.parameters import Function, Message
+from halfbyte._serve.parameters import Function, Message, check_items
 from halfbyte._text.messages import with_parts_joined
 
 _TOOLS = """You can call these functions:
@@ -25,29 +26,32 @@ def template_tools(functions: Sequence[Function]) -> list[dict[str, Any]]:
 
 
 def template_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    arguments = (call.function.arguments for message in messages for call in message.tool_calls)
+    check_items("messages", "".join(arguments).encode())
     return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
 def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For a template that knows no tools: they, their calls and their results become plain messages."""
     plain: list[dict[str, Any]] = []
-    results = False
-    for message in messages:
-        if message["role"] == "tool":
-            text = f"<tool_response>\n{_text(message)}\n</tool_response>"
-            before = f"{plain.pop()['content']}\n" if results else ""
-            plain.append({"role": "user", "content": before + text})
-        elif calls := message.get("tool_calls"):
-            written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-            plain.append({"role": "assistant", "content": "\n".join([_text(message), *written]).lstrip()})
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{_text(message)}\n</tool_response>" for message in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain.append(message)
-        results = message["role"] == "tool"
+            plain += map(_with_calls_as_text, run)
     if tools:
         before = f"{_text(plain.pop(0))}\n\n" if plain[0]["role"] == "system" else ""
         functions = "\n".join(_json(tool["function"]) for tool in tools)
         plain.insert(0, {"role": "system", "content": before + _TOOLS.format(functions=functions)})
     return plain
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return message
+    written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+    return {"role": "assistant", "content": "\n".join([_text(message), *written]).lstrip()}
 
 
 def _message(name: str, message: Message) -> dict[str, Any]:

@@ -49,6 +49,13 @@ class ApiError(Error):
         }
 
 
+def check_total(parameter: str, what: str, total: int, limit: int) -> None:
+    """`total` may be a count that stopped at the limit."""
+    if total > limit:
+        message = f"{parameter}: a request may have {limit} {what} in all, and this has at least {total}"
+        raise ApiError(400, message)
+
+
 def api_error(error: Exception) -> ApiError:
     """Logs the failures that are the server's own."""
     if isinstance(error, ApiError):

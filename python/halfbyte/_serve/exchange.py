@@ -4,9 +4,11 @@ The event loop only moves tokens to sockets. Parsing, tokenizing, templates and 
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 from starlette.datastructures import Headers
@@ -18,8 +20,9 @@ from halfbyte._generation import awaiting
 from halfbyte._serve import limits
 from halfbyte._serve.answers import Answer, to_json
 from halfbyte._serve.errors import ApiError, api_error, log
+from halfbyte._serve.grammars import STACK_BYTES
 from halfbyte._serve.metrics import Metrics
-from halfbyte._serve.queue import Queue
+from halfbyte._serve.queue import Place, Queue
 from halfbyte._serve.served import ServedModel
 
 Start = Callable[[ServedModel, bytes, Callable[[int], None]], Answer]
@@ -51,7 +54,7 @@ class Service:
         self.metrics.queue.set_function(lambda: self.queue.length)
         self.device_failed = False
         # Two pools, so that no running answer waits behind a long prompt.
-        self.starters = ThreadPoolExecutor(4, "halfbyte-start")
+        self.starters = _pool_with_stacks(4, "halfbyte-start", STACK_BYTES)
         self.readers = ThreadPoolExecutor(4, "halfbyte-read")
 
     def close(self) -> None:
@@ -72,9 +75,9 @@ class Exchange:
     async def run(self, start: Start) -> None:
         status = 200
         try:
-            with self._service.queue.place() as reserve:
-                body = await self._body()
-                await self._while_connected(asyncio.ensure_future(self._respond(start, body, reserve)))
+            with closing(Place(self._service.queue)) as place:
+                body = await self._body(place)
+                await self._while_connected(asyncio.ensure_future(self._respond(start, body, place.reserve)))
         except asyncio.CancelledError:  # The time to drain is over.
             status = await self._fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
@@ -82,7 +85,7 @@ class Exchange:
             status = await self._fail(api_error(error))
         self._record(status)
 
-    async def _body(self) -> bytes:
+    async def _body(self, place: Place) -> bytes:
         too_large = f"a request's body may have {limits.BODY_BYTES} bytes"
         if int(Headers(scope=self._scope).get("content-length", 0)) > limits.BODY_BYTES:
             raise ApiError(413, too_large)
@@ -96,7 +99,8 @@ class Exchange:
                 raise ApiError(408, late, headers={"connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise ApiError(_GONE, "the client has gone")
-            body += message.get("body", b"")
+            place.add_body(len(piece := message.get("body", b"")))
+            body += piece
             if len(body) > limits.BODY_BYTES:
                 raise ApiError(413, too_large)
             if not message.get("more_body"):
@@ -179,6 +183,19 @@ class Exchange:
         usage = self._answer.usage()
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         log.info("%s 200 in %.2f s: %d prompt tokens, %d new tokens", path, seconds, *counts)
+
+
+def _pool_with_stacks(threads: int, name: str, stack_bytes: int) -> ThreadPoolExecutor:
+    """The size of new stacks is one setting for the process, so all threads are started now."""
+    pool, all_started = ThreadPoolExecutor(threads, name), threading.Event()
+    usual = threading.stack_size(stack_bytes)
+    try:
+        for _ in range(threads):
+            pool.submit(all_started.wait)
+    finally:
+        threading.stack_size(usual)
+        all_started.set()
+    return pool
 
 
 def _close(starting: Future[Answer]) -> None:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from halfbyte._errors import ArgumentError
 from halfbyte._generation.sampling import TokenMask
+from halfbyte._serve import limits
+from halfbyte._serve.errors import check_total
 from halfbyte._serve.formats import JsonCalls
 from halfbyte._serve.parameters import Function
 from halfbyte._serve.vocabulary import Vocabulary
@@ -18,6 +20,10 @@ from halfbyte._serve.vocabulary import Vocabulary
 # A model that may write any amount of white space can go on doing so for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/", r"NO_OBJECT: /[^{\s](?s:.*)/"]
+
+# For the threads that compile. llguidance recurses along a chain of `$ref`s, and an overflow would end the
+# process. Nested `anyOf`s take the most, 370 bytes for each of theirs. Only the used part takes memory.
+STACK_BYTES = 1024 * limits.SCHEMA_BYTES
 
 Reasoning = Literal["never", "optional", "begun"]
 
@@ -31,6 +37,7 @@ class Grammar:
         self._markers = vocabulary.markers
         self._parameter = parameter
         self._rules: list[str] = []
+        self._schema_bytes = 0
 
     def literal(self, text: str) -> str:
         found = sorted((marker for marker in self._markers if marker in text), key=len, reverse=True)
@@ -42,7 +49,10 @@ class Grammar:
         )
 
     def json(self, schema: dict[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}")
+        text = json.dumps({**schema, "x-guidance": _JSON_STYLE}, separators=(",", ":"))
+        self._schema_bytes += len(text)
+        check_total(self._parameter, "bytes of schemas", self._schema_bytes, limits.SCHEMA_BYTES)
+        return self._rule(f"%json {text}")
 
     def calls(self, style: JsonCalls, functions: Sequence[Function], several: bool, text: bool) -> str:
         """With `text`, plain text may precede the calls or take their place."""

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from halfbyte import _core
 from halfbyte._errors import ArgumentError
 from halfbyte._serve import limits
-from halfbyte._serve.errors import ApiError
+from halfbyte._serve.errors import ApiError, check_total
 
 _Item = TypeVar("_Item")
 
@@ -66,7 +66,9 @@ class Parameters(_Object):
     top_p: _Share | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=limits.BIASES
+    )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: _List[_Stop] = Field([], max_length=limits.STOPS)
     response_format: ResponseFormat | None = None
@@ -181,7 +183,18 @@ class ChatParameters(Parameters):
 _Parameters = TypeVar("_Parameters", bound=Parameters)
 
 
+def check_items(parameter: str, text: bytes, numbers: bool = True) -> None:
+    """Counts the items of JSON's lists and objects without parsing it, which holds the GIL and takes up to a
+    hundred bytes for each byte. Without `numbers`, a list of those counts as one."""
+    most_quotes = 4 * limits.JSON_ITEMS  # Of a key and a value each.
+    pieces = text.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', most_quotes + 4)
+    structure = b"".join(pieces[::2])
+    items = sum(map(structure.count, b",[{" if numbers else b":[{"))
+    check_total(parameter, "JSON items", max(items, len(pieces) // 4), limits.JSON_ITEMS)
+
+
 def parse(kind: type[_Parameters], body: bytes) -> _Parameters:
+    check_items("body", body, numbers=kind is not CompletionParameters)
     try:
         given = from_json(body, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:

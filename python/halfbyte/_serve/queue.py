@@ -1,8 +1,6 @@
-"""Counts the choices of the requests in progress."""
+"""Counts the choices and the bodies of the requests in progress."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from halfbyte._serve import limits
 from halfbyte._serve.errors import ApiError
@@ -10,29 +8,43 @@ from halfbyte._serve.errors import ApiError
 
 class Queue:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self.length = 0
+        self.body_bytes = 0
 
-    @contextmanager
-    def place(self) -> Iterator[Callable[[int], None]]:
-        """A place for one choice, and a function with which any thread can make it one for more."""
-        held, left = 0, False
 
-        def reserve(choices: int) -> None:
-            nonlocal held
-            with self._lock:
-                if left:
-                    raise ApiError(499, "the client has gone")
-                if self.length + choices - held > limits.QUEUE:
-                    message = f"the queue of {limits.QUEUE} choices is full; try again later"
-                    raise ApiError(429, message, "rate_limit_exceeded", {"retry-after": "1"})
-                self.length += choices - held
-                held = choices
+class Place:
+    """One request's share of the queue, which is at first one choice. Any thread may make it larger."""
 
-        reserve(1)
-        try:
-            yield reserve
-        finally:
-            with self._lock:
-                self.length -= held
-                left = True
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._choices = self._body_bytes = 0
+        self._left = False
+        self.reserve(1)
+
+    def reserve(self, choices: int) -> None:
+        with self._queue.lock:
+            if self._left:
+                raise ApiError(499, "the client has gone")
+            if self._queue.length + choices - self._choices > limits.QUEUE:
+                raise _full(f"{limits.QUEUE} choices")
+            self._queue.length += choices - self._choices
+            self._choices = choices
+
+    def add_body(self, size: int) -> None:
+        with self._queue.lock:
+            if self._queue.body_bytes + size > limits.QUEUE_BYTES:
+                raise _full(f"{limits.QUEUE_BYTES} bytes of requests")
+            self._queue.body_bytes += size
+            self._body_bytes += size
+
+    def close(self) -> None:
+        with self._queue.lock:
+            self._queue.length -= self._choices
+            self._queue.body_bytes -= self._body_bytes
+            self._left = True
+
+
+def _full(size: str) -> ApiError:
+    message = f"the queue of {size} is full; try again later"
+    return ApiError(429, message, "rate_limit_exceeded", {"retry-after": "1"})

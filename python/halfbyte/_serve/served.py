@@ -10,7 +10,7 @@ from halfbyte._generation.reader import Reader
 from halfbyte._generation.sampling import REAL_OPTIONS, Sampling, TokenMask
 from halfbyte._model import Model, ModelParts
 from halfbyte._serve import limits
-from halfbyte._serve.errors import ApiError
+from halfbyte._serve.errors import ApiError, check_total
 from halfbyte._serve.formats import ReplyFormat
 from halfbyte._serve.parameters import Parameters
 from halfbyte._serve.vocabulary import Vocabulary
@@ -65,6 +65,8 @@ class ServedModel:
             raise UnsupportedError("ignore_eos: a reply that follows a schema ends where the schema does")
         given = parameters.model_dump(include=_SAMPLER_PARAMETERS, exclude_none=True)
         options = {"temperature": 1.0, **defaults, **given, **fixed}
+        if options["logprobs"] is not None and not parameters.stream:
+            options["max_tokens"] = self._held_tokens(choices, options["logprobs"], options["max_tokens"])
         options["top_k"] = max(options.get("top_k", 0), 0)
         if options.get("top_p") == 0:  # The fewest tokens that can be kept are one.
             options |= {"top_p": 1.0, "temperature": 0.0}
@@ -79,7 +81,12 @@ class ServedModel:
         except OutOfMemoryError as error:  # The cache could never hold it, so trying again is of no use.
             raise PromptTooLongError(f"prompt: {error}") from None
 
-
-def check_total(parameter: str, what: str, total: int, limit: int) -> None:
-    if total > limit:
-        raise ApiError(400, f"{parameter}: a request may have {limit} {what} in all, and this has {total}")
+    def _held_tokens(self, choices: Sequence[Continuation], top: int, max_tokens: int | None) -> int | None:
+        """`max_tokens` for an answer that keeps its log-probabilities until it ends."""
+        each = len(choices) * (top + 1)
+        if max_tokens is not None:
+            what = "log-probabilities of replies that are not streamed"
+            check_total("logprobs", what, each * max_tokens, limits.HELD_LOGPROBS)
+            return max_tokens
+        most = limits.HELD_LOGPROBS // each
+        return most if most < self.parts.longest_reply else None

@@ -9,10 +9,8 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 
-# uvicorn would import these two only after the model has loaded.
-import httptools  # noqa: F401
 import uvicorn
-import uvloop  # noqa: F401
+import uvloop  # noqa: F401  # uvicorn would import it only after the model has loaded.
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
@@ -21,13 +19,13 @@ from halfbyte._errors import ArgumentError
 from halfbyte._model import Model
 from halfbyte._serve import limits
 from halfbyte._serve.app import App
+from halfbyte._serve.connections import Connection, drop_silent_peers
 from halfbyte._serve.errors import log
 from halfbyte._serve.exchange import Service
 from halfbyte._serve.guard import Guard
 from halfbyte._serve.served import ServedModel
 
 _BACKLOG = 2048
-_IDLE_SECONDS = 75  # Longer than clients keep an idle connection, so that none is closed under a request.
 
 
 def serve(
@@ -62,6 +60,7 @@ class Server:
     ) -> None:
         self._service = Service(ServedModel(model, name))
         self._socket = _listen(host, port)
+        drop_silent_peers(self._socket)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         loopback = ipaddress.ip_address(address).is_loopback
@@ -73,7 +72,7 @@ class Server:
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -83,7 +82,7 @@ class Server:
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=limits.IDLE_SECONDS,
             timeout_graceful_shutdown=limits.DRAIN_SECONDS,
         )
         self._server = uvicorn.Server(config)
