@@ -104,6 +104,15 @@ void bind_methods(nb::module_& module) {
         return without_gil([&] { return quantize::round_to_fp8(array.view(), bfloat16_scales); });
       },
       "weight"_a, "bfloat16_scales"_a);
+  module.def(
+      "round_to_mxfp4",
+      [](nb::handle weight, nb::handle blocks, nb::handle scales) {
+        const Array array("weight", weight);
+        const Array codes("blocks", blocks, Access::write);
+        const Array exponents("scales", scales, Access::write);
+        without_gil([&] { quantize::round_to_mxfp4(array.view(), codes.view(), exponents.view()); });
+      },
+      "weight"_a, "blocks"_a, "scales"_a);
   module.def("rounded_format", quantize::rounded_format, "out_features"_a, "in_features"_a, "bits"_a);
 
   nb::enum_<models::CalibratedMethod>(module, "CalibratedMethod")

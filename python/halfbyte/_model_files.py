@@ -10,7 +10,7 @@ _TEMPLATE_FOLDER = "additional_chat_templates"
 _WRITTEN = re.compile(
     r"config\.json|quantize_config\.json|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
 )
-_WRITTEN_METHODS = ("awq", "gptq", "compressed-tensors")
+_WRITTEN_METHODS = ("awq", "gptq", "compressed-tensors", "mxfp4")
 
 _USUAL_SIDE_FILE = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|generation_config)\.json"

@@ -24,4 +24,8 @@ QuantizedMatrix round_to_nearest(const TensorView& weight, const GridRule& rule)
 /// To E4M3 with one scale a row, for inputs that are rounded to E4M3 too. The scales are as in a GridRule.
 QuantizedMatrix round_to_fp8(const TensorView& weight, bool bfloat16_scales);
 
+/// Fills uint8 `blocks` [N, K / 32, 16] and `scales` [N, K / 32] as gpt-oss stores them. A group takes the
+/// least scale that clips nothing, or half of it if that leaves less error. MXFP4's own values stay exact.
+void round_to_mxfp4(const TensorView& weight, const TensorView& blocks, const TensorView& scales);
+
 }  // namespace halfbyte::quantize

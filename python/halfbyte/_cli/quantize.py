@@ -6,8 +6,7 @@ from pathlib import Path
 
 from halfbyte._cli import terminal
 from halfbyte._cli.signals import unwinding_on_signals
-from halfbyte._formats.writers import WRITERS
-from halfbyte.quantization._quantize import prepare
+from halfbyte.quantization._quantize import FORMATS, prepare
 from halfbyte.quantization._recipe import (
     CALIBRATION_CONTEXT,
     METHODS,
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, an RWKV-7 file, or a Hugging Face Hub id")
     add("-o", "--output", required=True, metavar="DIR", help="the new model folder")
-    add("--format", choices=WRITERS, default="compressed-tensors", help="default: %(default)s")
+    add("--format", choices=FORMATS, help="default: compressed-tensors, but mxfp4 for a dense gpt-oss")
     add("--force", action="store_true", help="replace an earlier result at DIR")
     add("--revision", help="a branch, tag or commit on the Hub")
 

@@ -16,6 +16,9 @@ from halfbyte import _model_files
 
 SHARD_BYTES = 500_000_000
 
+# It names the weights' file for Transformers alone, which quotes a value that is no such name in an error.
+_WEIGHTS_KEY = "transformers_weights"
+
 
 def save_tensors(
     path: Path, tensors: dict[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
@@ -65,6 +68,15 @@ def save_weights(folder: Path, tensors: Iterable[tuple[str, NDArray[Any]]]) -> N
 
 def save_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
+
+
+def save_config(
+    folder: Path, dense: Mapping[str, Any], quantization: Mapping[str, Any], refusal: str | None = None
+) -> None:
+    """The `config.json` of a quantized copy. With a `refusal`, Transformers stops with those words."""
+    config = {key: value for key, value in dense.items() if key not in ("compression_config", _WEIGHTS_KEY)}
+    config["quantization_config"] = quantization
+    save_json(folder / "config.json", config | ({_WEIGHTS_KEY: refusal} if refusal else {}))
 
 
 def copy_side_files(

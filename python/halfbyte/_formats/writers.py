@@ -53,7 +53,13 @@ class Writer(ABC):
                 self._check_layer(module, stored)
         self._dtype = dtype
         self._dense = [module for module in formats if module not in quantized and module != _HEAD]
-        self._dense += [rf"re:(.*\.)?{part}\..*" for part in others]
+        if others:
+            # A reader that takes only the text model gives its blocks another prefix.
+            self._dense = [
+                rf"re:.*\.layers\.{re.escape(inner)}$" if (inner := name.partition(".layers.")[2]) else name
+                for name in self._dense
+            ]
+            self._dense += [rf"re:(.*\.)?{part}\..*" for part in others]
         self._schemes = _schemes(quantized)
         self._usual = Counter(self._schemes.values()).most_common(1)[0][0]
 

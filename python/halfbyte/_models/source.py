@@ -30,9 +30,16 @@ class DecoderSource:
 
     missing_tokenizer = "no tokenizer.json"
 
-    def __init__(self, folder: Path, options: _core.ModelOptions, max_context: int | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        options: _core.ModelOptions,
+        max_context: int | None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """A `checkpoint` stands in for the folder's config and tensors."""
         self.path = folder
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = checkpoint or Checkpoint(folder)
         self.config = decoder_config(self.checkpoint.config, self.checkpoint.tensors)
         self.model_type = str(self.checkpoint.config["model_type"]).lower()
         self.is_multimodal = is_multimodal(self.checkpoint.config)

@@ -7,6 +7,7 @@ from halfbyte._formats.files import naming
 from halfbyte._models.families import Source, open_source
 from halfbyte._models.options import model_options
 from halfbyte._models.rwkv_source import RwkvSource
+from halfbyte._models.source import DecoderSource
 from halfbyte._output import PathLike
 
 Reader = Callable[[str], object]
@@ -16,6 +17,10 @@ Windows = Sequence[Sequence[int]]
 
 def open_as_stored(path_or_hub_id: PathLike, revision: str | None = None) -> Source:
     return open_source(path_or_hub_id, revision, model_options("cpu", None, None, None, "float"), None)
+
+
+def is_dense(source: DecoderSource) -> bool:
+    return all(source.checkpoint.describe(part.name).format.dense for part in source.projections)
 
 
 def reader(source: Source) -> Reader:

@@ -2,11 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from halfbyte import _core
-from halfbyte._errors import ArgumentError
+from halfbyte._errors import ArgumentError, UnsupportedError
+from halfbyte._formats import Checkpoint
+from halfbyte._formats.tensors import E4M3, E8M0, KNOWN_DTYPES
 from halfbyte._models.families import Source
 from halfbyte._models.options import Progress
 from halfbyte.quantization._blockwise import Reader, Windows, blockwise, reader
@@ -27,6 +31,17 @@ _BLOCK = re.compile(r"\.(\d+)\.")
 def file_bytes(name: str, tensor_bytes: int) -> int:
     """At least what a tensor adds to a safetensors file, with its entry in the header."""
     return tensor_bytes + len(name.encode()) + 128
+
+
+def copied_bytes(checkpoint: Checkpoint, names: Iterable[str]) -> int:
+    """Refuses a tensor that could not be copied."""
+    total = 0
+    for name in names:
+        tensor = checkpoint.tensors[name]
+        if tensor.dtype not in (*KNOWN_DTYPES, E4M3, E8M0):
+            raise UnsupportedError(f"{tensor.file}: {name}: tensors of type {tensor.dtype} are not supported")
+        total += file_bytes(name, math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize)
+    return total
 
 
 def stored_bytes(module: str, stored: _core.WeightFormat, dtype: _core.DType) -> int:

@@ -1,5 +1,6 @@
 """The tokens that a model is calibrated on: those of the caller's text, or its own."""
 
+import math
 import random
 from contextlib import ExitStack
 from typing import Any
@@ -17,9 +18,14 @@ from halfbyte.quantization._samples import Text, spread_windows, tokenize
 
 _SEED = 0
 
-# The sequences that are written at once. Their cache is the most memory that is needed beside the weights.
+# A model with more weights writes its text from 4-bit weights and an 8-bit cache.
+_LARGE_WEIGHTS = 10**9
+
+# The most sequences that are written at once. They are fewer if their cache would exceed both of the limits.
 _CPU_BATCH = 48
 _GPU_BATCH = 128
+_CACHE_BYTES = 500_000_000
+_CACHE_BYTES_PER_WEIGHT = 1 / 8
 
 
 def given_windows(source: Source, sample: Text | list[Any], recipe: Recipe) -> Windows:
@@ -46,18 +52,29 @@ def own_shape(recipe: Recipe) -> tuple[int, int]:
     return recipe.calibration_tokens // length, length
 
 
-def _writing_model(source: Source, device: _core.Device) -> Model:
-    options = model_options(str(device), None, "int8", None, "auto", "int8")
+def _writing_model(source: Source, weights: int, device: _core.Device, length: int) -> tuple[Model, int]:
+    """And the sequences that it is to write at once, which have no bearing on the text."""
+    large = weights > _LARGE_WEIGHTS
+    cache = "int8" if large and isinstance(source, DecoderSource) else None
+    options = model_options(str(device), None, "int4" if large else "int8", cache, "auto", "int8")
     options.batch_invariant = True  # So that the text does not depend on timing.
     options.reuse_prefixes = False
     rounded = open_source(source.path, None, options, None)
+    batch = _GPU_BATCH if device.is_cuda else _CPU_BATCH
     if isinstance(rounded, DecoderSource):
         rounded.is_multimodal = False  # The other parts are not lost, so loading is not to warn of that.
-    return Model(rounded, None)
+        limit = max(_CACHE_BYTES, int(weights * _CACHE_BYTES_PER_WEIGHT))
+        batch = max(1, min(batch, limit // _core.cache_bytes(rounded.config, options, length)))
+    return Model(rounded, None), batch
 
 
-def own_windows(source: Source, recipe: Recipe, device: _core.Device, progress: Progress) -> Windows:
-    """Samples at a temperature of 1, so the tokens are as varied as the model believes text to be."""
+def own_windows(
+    source: Source, weights: int, recipe: Recipe, device: _core.Device, progress: Progress
+) -> Windows:
+    """Samples at a temperature of 1, so the tokens are as varied as the model believes text to be.
+
+    `weights` is the number of those in the model's blocks.
+    """
     count, length = own_shape(recipe)
     tokenizer = source.tokenizer()
     prefix = tokenizer.encode("")[: min(1, length - 2)] if tokenizer else []
@@ -65,9 +82,9 @@ def own_windows(source: Source, recipe: Recipe, device: _core.Device, progress: 
     draws = random.Random(_SEED)
     limit = max(source.config.vocabulary_size // 2, 1)
     windows = [[*prefix, int(draws.random() * limit)] for _ in range(count)]
-    batch = _GPU_BATCH if device.is_cuda else _CPU_BATCH
     try:
-        model = _writing_model(source, device)
+        model, most = _writing_model(source, weights, device, length)
+        batch = math.ceil(count / math.ceil(count / most))
         for first in range(0, count, batch):
             written = windows[first : first + batch]
             with ExitStack() as stack:
@@ -83,7 +100,7 @@ def own_windows(source: Source, recipe: Recipe, device: _core.Device, progress: 
                     progress(first * length + len(written) * len(written[0]), count * length)
     except OutOfMemoryError as error:
         raise OutOfMemoryError(
-            f"{error}; writing its own calibration text takes the whole model in 8 bits, "
+            f"{error}; writing its own calibration text takes the whole quantized model, "
             "and --calibration FILE only one block"
         ) from None
     return windows

@@ -1,6 +1,5 @@
 """From a decoder's folder to a quantized or converted one."""
 
-import math
 import os
 import warnings
 from collections.abc import Collection, Iterator
@@ -14,13 +13,15 @@ from numpy.typing import NDArray
 from halfbyte import _core
 from halfbyte._errors import ArgumentError, UnsupportedError
 from halfbyte._formats.files import naming
-from halfbyte._formats.saving import copy_side_files, save_json, save_weights
+from halfbyte._formats.saving import copy_side_files, save_config, save_json, save_weights
 from halfbyte._formats.writers import WRITERS, GptqWriter, Writer
 from halfbyte._models.options import Progress
 from halfbyte._models.source import DecoderSource
 from halfbyte._models.text_model import OTHER_PARTS
 from halfbyte._output import PathLike, new_folder
-from halfbyte.quantization._budget import Unit, file_bytes, stored_bytes
+from halfbyte.quantization._blockwise import is_dense
+from halfbyte.quantization._budget import Unit, copied_bytes, stored_bytes
+from halfbyte.quantization._mixtral import as_mixtral, has_mixtral_form
 from halfbyte.quantization._recipe import Choices
 from halfbyte.quantization._report import Report, weight_bytes
 from halfbyte.quantization._rounding import Matrices, Rounding
@@ -29,9 +30,9 @@ from halfbyte.quantization._samples import Text
 _Tensors = Iterator[tuple[str, NDArray[Any]]]
 
 
-def _item_bytes(dtype: str) -> int:
-    """Also for a type that NumPy does not know."""
-    return next((bits // 8 for bits in (64, 32, 16) if str(bits) in dtype), 1)
+# Transformers reads these models' experts only as stacks, and would give them random weights otherwise.
+_ONLY_STACKED = ("gemma4", "gpt_oss", "granitemoe")
+_REFUSAL = "none, as Transformers cannot read this model's quantized experts; halfbyte.transformers can"
 
 
 class DecoderJob:
@@ -45,14 +46,14 @@ class DecoderJob:
         sample: Text | list[Any] | None,
         device: _core.Device,
     ) -> None:
-        self._source, self._format = source, format
         source.plan()  # A wrong shape in the last block should not show only after hours.
+        self._original, self._format = source, format
+        dense = is_dense(source)
+        self._source = source = as_mixtral(source) if dense and has_mixtral_form(source) else source
         self._checkpoint, self._config = source.checkpoint, source.config
         if key := self._checkpoint.cache_key:
             raise UnsupportedError(f"{self._checkpoint.folder}: converting would lose its {key}")
-        if source.is_multimodal and not all(
-            self._checkpoint.describe(part.name).format.dense for part in source.projections
-        ):
+        if source.is_multimodal and not dense:
             raise UnsupportedError(f"{source.path}: a quantized multimodal checkpoint cannot be converted")
         if not self._checkpoint.describe(self._config.embedding).format.dense:
             raise UnsupportedError(f"{source.path}: a quantized embedding cannot be converted")
@@ -67,7 +68,7 @@ class DecoderJob:
         embedding_format = self._checkpoint.describe(embedding).format
         self._dtype = embedding_format.dense_dtype
         self._rounding: Rounding | None = None
-        if all(stored.dense for stored in self._stored.values()):
+        if dense:
             if source.mixtures and format == "compressed-tensors" and choices.symmetric is None:
                 choices = replace(choices, symmetric=True)  # Transformers reads no zero points of experts.
             self._rounding = Rounding(
@@ -82,13 +83,18 @@ class DecoderJob:
                 embedding=embedding,
                 dtype=self._dtype,
                 copied_bytes=self._copied_bytes,
+                original=self._original,
             )
         else:
             self._check_conversion(choices)
+        self._only_stacked = bool(source.mixtures) and source.model_type.startswith(_ONLY_STACKED)
         self._new_writer()
 
     def __str__(self) -> str:
-        return self._rounding.description(self._format) if self._rounding else f"converting to {self._format}"
+        if not self._rounding:
+            return f"converting to {self._format}"
+        form = "" if self._source is self._original else " in the form of a Mixtral"
+        return self._rounding.description(self._format + form)
 
     def run(self, output: PathLike, force: bool, progress: Progress) -> Report:
         rounding, writer = self._rounding, self._new_writer()
@@ -131,8 +137,13 @@ class DecoderJob:
             return WRITERS[self._format](self._stored | self._quantized(), self._dtype, others)
 
     def _caveats(self) -> Iterator[str]:
-        if self._source.has_stacks:
-            yield "stacked experts are written one by one, which Transformers may take for missing"
+        if self._only_stacked:
+            skips = self._source.model_type == "gpt_oss"
+            yield (
+                "Transformers cannot read this model's quantized experts, so the config makes it refuse "
+                "them; halfbyte.transformers loads them"
+                + ("; vLLM runs without them, unless it has halfbyte's plugin" if skips else "")
+            )
         if self._config.embedding in self._quantized():
             yield "Transformers refuses a quantized embedding, and vLLM one that is also the head"
 
@@ -169,11 +180,7 @@ class DecoderJob:
         ]
 
     def _copied_bytes(self, quantized: Collection[str]) -> int:
-        copied = {name: self._checkpoint.tensors[name] for name in self._copied_names(quantized)}
-        return sum(
-            file_bytes(name, math.prod(tensor.shape) * _item_bytes(tensor.dtype))
-            for name, tensor in copied.items()
-        )
+        return copied_bytes(self._checkpoint, self._copied_names(quantized))
 
     def _size_bytes(self) -> int:
         if self._rounding:
@@ -183,12 +190,11 @@ class DecoderJob:
         return codes + self._copied_bytes(quantized)
 
     def _save_configs(self, folder: Path, writer: Writer) -> None:
-        config = {key: value for key, value in self._checkpoint.config.items() if key != "compression_config"}
         written = writer.config()
         written |= {
             key: value for key, value in self._checkpoint.unknown_settings.items() if key not in written
         }
-        save_json(folder / "config.json", {**config, "quantization_config": written})
+        save_config(folder, self._checkpoint.config, written, _REFUSAL if self._only_stacked else None)
         if writer.side_file:
             save_json(folder / writer.side_file, written)
 

@@ -8,16 +8,19 @@ from halfbyte._models.source import DecoderSource
 from halfbyte._output import PathLike
 from halfbyte.quantization._blockwise import open_as_stored
 from halfbyte.quantization._decoder import DecoderJob
+from halfbyte.quantization._mxfp4 import Mxfp4Job, takes_mxfp4
 from halfbyte.quantization._recipe import Choices
 from halfbyte.quantization._report import Report
 from halfbyte.quantization._rwkv import RwkvJob
 from halfbyte.quantization._samples import Sample, read_sample
 
+FORMATS = (*WRITERS, "mxfp4")
+
 
 def quantize(
     path_or_hub_id: PathLike,
     output: PathLike,
-    format: str = "compressed-tensors",
+    format: str | None = None,
     *,
     method: str | None = None,
     bits: int | None = None,
@@ -39,7 +42,8 @@ def quantize(
     Args:
         path_or_hub_id: A folder, an RWKV-7 file, or the id of a model on the Hugging Face Hub.
         output: The new folder. It appears only when it is complete.
-        format: "compressed-tensors", "awq", "gptq", or "fp8" for FP8 in compressed-tensors.
+        format: "compressed-tensors", "awq", "gptq", "fp8" for FP8 in compressed-tensors, or "mxfp4". By
+            default "compressed-tensors", but "mxfp4" for a dense gpt-oss.
         method: "fitted", "gptq", "awq" or "rtn". By default "fitted", but "rtn" at 8 bits without a text.
         bits: 4, the default, or 8.
         group_size: By default the largest of 128, 64 and 32 that fits every layer. -1 is one group a row.
@@ -78,14 +82,17 @@ def quantize(
 
 
 def prepare(
-    path_or_hub_id: PathLike, revision: str | None, format: str, choices: Choices, device: str
-) -> DecoderJob | RwkvJob:
+    path_or_hub_id: PathLike, revision: str | None, format: str | None, choices: Choices, device: str
+) -> DecoderJob | Mxfp4Job | RwkvJob:
     """Checks the model and the options, and reads no weights but those that the config needs."""
-    if not isinstance(format, str) or format not in WRITERS:
-        raise ArgumentError(f"format: expected awq, gptq, compressed-tensors or fp8, found {format!r}")
+    if format is not None and (not isinstance(format, str) or format not in FORMATS):
+        raise ArgumentError(f"format: expected awq, gptq, compressed-tensors, fp8 or mxfp4, found {format!r}")
     resolved = resolve_device(device)
     sample = None if choices.calibration is None else read_sample("calibration", choices.calibration)
     source = open_as_stored(path_or_hub_id, revision)
+    format = format or ("mxfp4" if takes_mxfp4(source) else "compressed-tensors")
+    if format == "mxfp4":
+        return Mxfp4Job(source, choices, resolved)
     if isinstance(source, DecoderSource):
         return DecoderJob(source, format, choices, sample, resolved)
     return RwkvJob(source, format, choices, sample, resolved)

@@ -41,6 +41,9 @@ class Choices:
         names = among or [field.name for field in fields(self)]
         return [name for name in names if getattr(self, name) is not None]
 
+    def beyond_plain_rounding(self) -> list[str]:
+        return [name for name in self.given() if (name, self.method) != ("method", "rtn")]
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -121,9 +124,8 @@ class Recipe:
 
 
 def _fp8_scheme(choices: Choices) -> Scheme:
-    for name in choices.given():
-        if (name, choices.method) != ("method", "rtn"):
-            raise ArgumentError(f"{name}: the format fp8 is plain rounding of the blocks, and has no options")
+    for name in choices.beyond_plain_rounding():
+        raise ArgumentError(f"{name}: the format fp8 is plain rounding of the blocks, and has no options")
     return Scheme(8, -1, symmetric=True, fp8=True)
 
 

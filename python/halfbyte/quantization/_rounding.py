@@ -34,6 +34,7 @@ class Rounding:
         head: The module that gives the logits.
         embedding: One that a size limit may round too.
         copied_bytes: Gives the size of all tensors but those of the given modules.
+        original: The model as it is stored, if `source` is another form of it.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class Rounding:
         embedding: str | None,
         dtype: _core.DType,
         copied_bytes: Callable[[set[str]], int],
+        original: Source | None = None,
     ) -> None:
+        self._original = original or source
         self._source, self._device, self._dense, self._dtype = source, device, dense, dtype
         blocks = [module for unit in units for module in unit]
         widths = {dense[module].in_features for module in blocks}
@@ -105,7 +108,10 @@ class Rounding:
         self._progress = progress
         self._stage("text")(0, 1)
         if self._writes_text:
-            self._windows = own_windows(self._source, self.recipe, self._device, self._stage("text"))
+            weights = sum(map(self._elements, self._blocks))
+            self._windows = own_windows(
+                self._original, weights, self.recipe, self._device, self._stage("text")
+            )
         if self._budget:
             with naming(self._source.path):
                 self._blocks = self._budget.schemes(
@@ -125,7 +131,7 @@ class Rounding:
             yield from self._calibrated(lambda weights: progress(done + weights, total))
 
     def report(self, folder: Path) -> _report.Report:
-        report = _report.measure(self._source, folder, self._device, self._stage("report"))
+        report = _report.measure(self._original, folder, self._device, self._stage("report"))
         self._stage("report")(1, 1)
         return report
 

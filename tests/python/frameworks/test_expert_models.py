@@ -214,7 +214,7 @@ def test_experts_that_see_no_token_are_still_rounded_well(tmp_path):
     """One token, repeated, reaches three of Granite's five experts in the first block."""
     source, errors = save(tmp_path / "dense", "granitemoe"), []
     for options in ({"method": "rtn"}, {"calibration": [7] * 256 + list(range(64)), "context": 64}):
-        with pytest.warns(RuntimeWarning, match="stacked experts are written one by one"):
+        with pytest.warns(RuntimeWarning, match="Transformers cannot read"):
             quantize(source, tmp_path / "out", group_size=32, device="cpu", force=True, **options)
         loaded = halfbyte.load(tmp_path / "out", "cpu")
         errors.append(error_against(model_of("granitemoe"), loaded, prompt_of("granitemoe")))

@@ -333,7 +333,7 @@ def test_quantize_rounds_a_text_model(tmp_path, family):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*stacked experts are written one by one")
+@pytest.mark.filterwarnings("ignore:.*Transformers cannot read")
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"mistral", "qwen2", "phi4"}))
 def test_quantize_calibrates_every_family(tmp_path, family, device):
     """On the tokens that it saw, a fit is far better than rounding, unless a step or a factor is wrong."""
@@ -341,10 +341,45 @@ def test_quantize_calibrates_every_family(tmp_path, family, device):
     for options in ({"method": "rtn"}, {"calibration": IDS}):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*too few for GPTQ")
-            quantize(dense, tmp_path / "out", device=device, force=True, **options)
+            quantize(dense, tmp_path / "out", "compressed-tensors", device=device, force=True, **options)
         found = load(tmp_path / "out", activations="float").logits(IDS)
         errors.append(relative_error(found, expected_logits(family)))
     assert errors[1] < 0.6 * errors[0]
+
+
+def test_quantize_writes_gpt_oss_as_it_is_published(tmp_path):
+    config, tensors = published("gpt_oss")
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    random, exact, free = np.random.default_rng(0), "model.layers.0.mlp.experts.down_proj", "gate_up_proj"
+    groups = (len(tensors[exact]), 4, 32, 128)  # The inputs come first.
+    largest = random.integers(1, 9, (len(tensors[exact]), 4, 1, 128))
+    values = levels[random.integers(0, largest, groups)] * random.choice([-1, 1], groups)
+    tensors[exact] = np.ldexp(values, random.integers(-12, -4, largest.shape)).reshape(-1, 128, 128)
+    write_model(tmp_path / "dense", config, tensors | {exact: tensors[exact].astype(np.float32)})
+    for force in (False, True):
+        quantize(tmp_path / "dense", tmp_path / "out", force=force)
+    written = Checkpoint(tmp_path / "out")
+
+    def groups_of(name):
+        blocks, scales = written.tensor(f"{name}_blocks"), written.tensor(f"{name}_scales")
+        codes = np.stack([blocks & 15, blocks >> 4], -1).reshape(*scales.shape, 32)
+        found = np.ldexp(np.concatenate([levels, -levels])[codes], scales[..., None].astype(int) - 127)
+        return found, tensors[name].astype(np.float32).swapaxes(1, 2).reshape(found.shape)
+
+    np.testing.assert_array_equal(*groups_of(exact))
+    found, dense = groups_of(exact.replace("down_proj", free))
+    tried = (np.abs(np.abs(dense)[..., None] - levels * 2.0**power).min(-1) for power in range(-8, 0))
+    least = np.min([np.square(errors).sum(-1) for errors in tried], 0)
+    np.testing.assert_allclose(np.square(found - dense).sum(-1), least, rtol=1e-4)
+    assert written.tensor("model.layers.0.self_attn.q_proj.weight").dtype == "bfloat16"
+
+    with pytest.raises(halfbyte.ArgumentError, match="bits: gpt-oss's format mxfp4 is plain rounding"):
+        quantize(tmp_path / "dense", tmp_path / "other", bits=8)
+    tensors[exact][2, 5, 7] = np.nan
+    write_model(tmp_path / "nan", config, tensors | {exact: tensors[exact].astype(np.float32)})
+    with pytest.raises(halfbyte.CheckpointError, match=r"down_proj, expert 2: .* NaN in row 7"):
+        quantize(tmp_path / "nan", tmp_path / "other")
+    assert not (tmp_path / "other").exists()
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

@@ -12,7 +12,7 @@ from tiny_models import expected_logits, random_ids, random_tensors, tiny_config
 
 import halfbyte
 from halfbyte._formats import Checkpoint, saving
-from halfbyte.quantization import perplexity, quantize
+from halfbyte.quantization import _calibration_text, perplexity, quantize
 
 FORMATS = ["awq", "gptq", "compressed-tensors"]
 CALIBRATED = {"calibration": random_ids(512, seed=1), "context": 128}
@@ -242,6 +242,29 @@ def test_the_same_input_gives_the_same_bytes(dense, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*not symmetric")
+def test_the_models_own_text_does_not_depend_on_the_room_for_its_cache(dense, tmp_path, monkeypatch):
+    options = {"calibration_tokens": 512, "context": 128, "device": "cpu"}
+    quantize(dense, tmp_path / "together", **options)
+    monkeypatch.setattr(_calibration_text, "_CACHE_BYTES", 0)
+    quantize(dense, tmp_path / "alone", **options)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("together", "alone")}) == 1
+
+
+def test_a_large_model_writes_its_text_in_less_memory(dense, tmp_path, monkeypatch):
+    sizes = []
+
+    class Watched(halfbyte.Model):
+        def __del__(self):
+            sizes.append(self._engine.memory_use())
+
+    monkeypatch.setattr(_calibration_text, "Model", Watched)
+    usual = divergence(dense, tmp_path / "out", calibration_tokens=1024)
+    monkeypatch.setattr(_calibration_text, "_LARGE_WEIGHTS", 0)
+    assert divergence(dense, tmp_path / "out", calibration_tokens=1024) < 1.25 * usual
+    assert sizes[1].weight_bytes < 0.8 * sizes[0].weight_bytes
+    assert sizes[1].cache_bytes < 0.5 * sizes[0].cache_bytes
+
+
 def test_converting_through_every_format_changes_nothing(tmp_path):
     quantize(write_outlier_model(tmp_path / "dense", ml_dtypes.bfloat16), tmp_path / "0", "awq", **CALIBRATED)
     for i, format in enumerate(["gptq", "compressed-tensors", "awq"]):
@@ -302,7 +325,8 @@ def test_compressed_tensors_reads_the_same_weights(tmp_path, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "gguf"}, "format: expected awq, gptq, compressed-tensors or fp8"),
+        ({"format": "gguf"}, "format: expected awq, gptq, compressed-tensors, fp8 or mxfp4"),
+        ({"format": "mxfp4"}, "format: mxfp4 is only for a dense gpt-oss"),
         ({"method": "hqq"}, "method: expected fitted, gptq, awq or rtn"),
         ({"method": "rtn", **CALIBRATED}, "calibration: is for the calibrated methods"),
         ({"act_order": True, "method": "awq"}, "act_order: is for the methods fitted and gptq"),

@@ -20,7 +20,15 @@ if importlib.util.find_spec("vllm") is None:
 pytest.importorskip("peft")
 
 from twin_models import dense_model
-from vllm_models import PROJECTIONS, PROMPT, floats, integers, remove_tensors, write_model
+from vllm_models import (
+    PROJECTIONS,
+    PROMPT,
+    floats,
+    integers,
+    remove_tensors,
+    write_default_output,
+    write_model,
+)
 from vllm_on_cpu import ENVIRONMENT
 
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
@@ -28,6 +36,11 @@ EXPERT = TENSOR | {"enable_expert_parallel": True}
 COMPILED = TENSOR | {"enforce_eager": False}
 NATIVE = TENSOR | {"model_impl": "vllm"}  # It runs Llama through Transformers' classes by default.
 EXACT = {"dtype": "float32", "additional_config": {"halfbyte_activations": "float"}}
+STOCK = {
+    "quantization": None,
+    "dtype": "float16",
+    "kernel_config": {"enable_jit_warmup": False, "moe_backend": "emulation"},
+}
 
 AWQ = integers(packers.awq, group_size=64)
 ACT_ORDER = integers(packers.gptq, bits=3, shuffled=True)
@@ -108,6 +121,13 @@ def check_logprobs(logprobs, model_type, options, result):
     np.testing.assert_allclose(result["logprobs"], logprobs, atol=1e-3)
 
 
+def check_output(logprobs, stock, result):
+    """vLLM's own layers compute in float16."""
+    assert "error" not in result, result["error"]
+    assert bool(result["ranks"][0]["layers"]) != stock
+    np.testing.assert_allclose(result["logprobs"], logprobs, atol=2e-2 if stock else 1e-3)
+
+
 def check_entry(key, expected, result):
     assert expected in result[key]
 
@@ -130,6 +150,19 @@ def format_runs(folder):
         logprobs = write_model(folder / str(number), model_type, make, **changes)
         run = {"folder": folder / str(number), "prompt": PROMPT[0].tolist(), "options": options | EXACT}
         yield name, run, partial(check_logprobs, logprobs, model_type, options)
+
+
+def output_runs(folder):
+    """What `halfbyte quantize` writes by default. Without AMX, vLLM has no MXFP4 kernel of its own."""
+    models = {"llama": {}, "granitemoe": {}, "gemma4_text": GEMMA4, "gpt_oss": {}}
+    for model_type, changes in models.items():
+        logprobs = write_default_output(folder / model_type, model_type, **changes)
+        for mode, options in {
+            "plugin": EXACT,
+            **({} if model_type == "gpt_oss" else {"stock": STOCK}),
+        }.items():
+            run = {"folder": folder / model_type, "prompt": PROMPT[0].tolist(), "options": options}
+            yield f"quantized {model_type}, {mode}", run, partial(check_output, logprobs, options is STOCK)
 
 
 def other_runs(folder):
@@ -155,7 +188,7 @@ def other_runs(folder):
 
 
 def test_models(request, tmp_path, subtests):
-    cases = [*other_runs(tmp_path), *format_runs(tmp_path)]
+    cases = [*other_runs(tmp_path), *output_runs(tmp_path), *format_runs(tmp_path)]
     with subtests.test("the fixtures"):  # It skips without them.
         cases += fixture_runs(request.getfixturevalue("fixtures"), tmp_path)
     results = run_all(tmp_path, {name: run for name, run, _ in cases})

@@ -10,7 +10,9 @@ from safetensors.numpy import load_file, save_file
 from twin_models import dense_model, logits, token_ids
 
 import float_layers
+import halfbyte
 import packers
+from halfbyte.quantization import quantize
 
 PROMPT = token_ids(1, 12)
 PROJECTIONS = r"(_proj|\.w[123])\.weight"
@@ -58,7 +60,7 @@ def write_model(folder, model_type, make, pattern=PROJECTIONS, eight_bits=None, 
     save_file(dense, folder / "model.safetensors")
     twin = type(model).from_pretrained(folder, attn_implementation="eager")
     twin = write_lora(folder / "lora", twin) if lora else twin
-    expected = logits(twin, PROMPT)[0, :-1].log_softmax(-1)[torch.arange(PROMPT.shape[1] - 1), PROMPT[0, 1:]]
+    expected = prompt_logprobs(logits(twin, PROMPT)[0])
 
     (folder / "model.safetensors").unlink()
     save_file(stored, folder / "model.safetensors")
@@ -68,6 +70,20 @@ def write_model(folder, model_type, make, pattern=PROJECTIONS, eight_bits=None, 
         settings = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
     return expected.tolist()
+
+
+def write_default_output(folder, model_type, **changes):
+    """Of `halfbyte quantize`. Returns halfbyte's log-probabilities of the prompt's tokens."""
+    dense = folder.with_suffix(".dense")
+    dense_model(model_type, **changes).bfloat16().save_pretrained(dense)
+    few = {} if model_type == "gpt_oss" else {"calibration_tokens": 256, "context": 64}
+    quantize(dense, folder, device="cpu", **few)
+    found = halfbyte.load(folder, "cpu", activations="float").logits(PROMPT[0].tolist())
+    return prompt_logprobs(torch.from_numpy(found)).tolist()
+
+
+def prompt_logprobs(logits):
+    return logits[:-1].log_softmax(-1)[torch.arange(PROMPT.shape[1] - 1), PROMPT[0, 1:]]
 
 
 def remove_tensors(folder, part):

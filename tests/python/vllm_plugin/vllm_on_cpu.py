@@ -53,8 +53,29 @@ def route(
     topk_indices.copy_(experts)
 
 
+def nibbles(words):
+    return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(-2)
+
+
+def multiply_int4(input, q_weight, scales, zeros, bias, **options):
+    """The codes are in blocks [inputs, 16 outputs]."""
+    inputs = input.shape[-1]
+    codes = nibbles(q_weight).view(-1, inputs, 16).transpose(0, 1).reshape(len(scales), -1, scales.shape[1])
+    weight = (codes - (8 if zeros is None else nibbles(zeros)[:, None])) * scales[:, None].float()
+    return (input.float() @ weight.flatten(0, 1) + (0 if bias is None else bias)).to(input.dtype)
+
+
+def mix_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **options):
+    """vLLM's emulation has made the weights dense."""
+    gate, up = torch.einsum("th,tkih->tki", hidden_states.float(), w1[topk_ids].float()).chunk(2, -1)
+    functions = torch.nn.functional
+    gate = functions.silu(gate) if activation.value == "silu" else functions.gelu(gate, approximate="tanh")
+    output.copy_(torch.einsum("tki,tkhi,tk->th", gate * up, w2[topk_ids].float(), topk_weights))
+
+
 def register():
     from vllm import _cpu_ops, _custom_ops
+    from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import Int4EmulationTritonExperts
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
@@ -63,6 +84,9 @@ def register():
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda *arguments, **options: None
     _cpu_ops.cpu_attn_reshape_and_cache = store
     _cpu_ops.cpu_attention_with_kv_cache = attend
+    _cpu_ops.cpu_gemm_wna16 = multiply_int4
     _custom_ops.topk_softmax = route
+    Int4EmulationTritonExperts._supports_current_device = staticmethod(lambda: True)
+    Int4EmulationTritonExperts.apply = mix_experts
     # It would import itself again in another process for each architecture, so as not to start CUDA.
     registry._run_in_subprocess = lambda inspect: inspect()
