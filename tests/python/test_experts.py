@@ -261,6 +261,7 @@ ONES = np.ones((INNER, HIDDEN), np.float16)
         ({"experts.2.down_proj.weight": ONES}, halfbyte.ArgumentError, "expert 2: down: expected shape"),
         ({"shared_expert_gate.weight": ONES[:1]}, halfbyte.ArgumentError, "expected a shared expert"),
         ({"input_linear.weight": ONES}, halfbyte.CheckpointError, "input_linear.weight: expected shape"),
+        ({"input_linear.weight": np.ones((2**40, 0, 8), "f")}, halfbyte.CheckpointError, "expected weights"),
         ({"input_linear.weight": ONES[None]}, halfbyte.CheckpointError, "both hold the same weights"),
     ],
 )

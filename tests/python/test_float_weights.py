@@ -171,6 +171,12 @@ def test_other_float_schemes_are_refused_by_name(config, name):
         Linear.from_checkpoint({}, config)
 
 
+def test_a_block_size_may_have_decimal_points():
+    tensors, config, weight = random_layer("fp8 block", 200, 352)
+    layer = Linear.from_checkpoint(tensors, config | {"weight_block_size": [128.0, 128.0]})
+    np.testing.assert_array_equal(layer.dequantize(), weight)
+
+
 @pytest.mark.parametrize("block", [[128], [0, 128], [128, 1.5], "big", 128])
 def test_a_wrong_block_size_is_refused(block):
     with pytest.raises(CheckpointError, match="weight_block_size: expected two positive sizes"):

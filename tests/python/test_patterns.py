@@ -80,7 +80,9 @@ def test_matches_are_those_of_re(mode):
         assert rules.matching(name) == [pattern for pattern in given if getattr(re, mode)(pattern, name)]
 
 
-def test_a_rule_for_each_of_many_experts_is_within_the_limit():
+@pytest.mark.parametrize("form", ["{}$", ".*{}.*"])
+def test_a_rule_for_each_of_many_experts_is_within_the_limit(monkeypatch, form):
+    monkeypatch.setattr(patterns, "SECONDS_PER_NAME", 1e-4)  # Too little to try every rule.
     names = [f"model.layers.{i // 512}.mlp.experts.{i % 512}.up_proj" for i in range(20_000)]
-    rules = Patterns("rules", [f"{re.escape(name)}$" for name in names])
-    assert all(rules.matching(name) == [f"{re.escape(name)}$"] for name in names)
+    rules = Patterns("rules", [form.format(re.escape(name)) for name in names])
+    assert all(rules.matching(name) == [form.format(re.escape(name))] for name in names)

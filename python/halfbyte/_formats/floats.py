@@ -114,7 +114,7 @@ def parse_block(key: str, value: object) -> Block:
     """From a list of two sizes, or a string such as "128x128"."""
     sizes = value.split("x") if isinstance(value, str) else value
     if isinstance(sizes, list | tuple) and len(sizes) == 2:
-        rows, columns = (str(size).strip() for size in sizes)
+        rows, columns = (str(size).strip().removesuffix(".0") for size in sizes)
         if all(size.isdecimal() and len(size) < 10 and int(size) > 0 for size in (rows, columns)):
             return int(rows), int(columns)
     raise CheckpointError(f"{key}: expected two positive sizes, found {brief(value)}")

@@ -36,17 +36,18 @@ class Patterns:
         # A mixture of experts can have a rule for each of its many thousand modules. GPTQModel
         # and AutoRound write those in two plain forms, which are not worth compiling.
         self._by_name: dict[str, list[str]] = {}
-        self._parts: dict[str, str] = {}
+        self._by_part: dict[str, list[str]] = {}
         self._compiled: dict[str, regex.Pattern[str]] = {}
         for pattern in self._positions:
             whole = _WHOLE_NAME.fullmatch(pattern)
             if whole and (whole[1] or mode != "search"):
                 self._by_name.setdefault(whole[2].replace("\\", ""), []).append(pattern)
             elif part := _PART_OF_NAME.fullmatch(pattern):
-                self._parts[pattern] = part[1].replace("\\", "")
+                self._by_part.setdefault(part[1].replace("\\", ""), []).append(pattern)
             else:
                 self._compiled[pattern] = self._compile(pattern)
             self._time_left(deadline, pattern)
+        self._part_lengths = set(map(len, self._by_part))
         self._seconds_left = deadline - time.thread_time()
 
     def matching(self, name: str) -> list[str]:
@@ -58,7 +59,8 @@ class Patterns:
 
     def _run(self, name: str) -> list[str]:
         deadline = time.thread_time() + min(LIMIT_SECONDS, self._seconds_left + SECONDS_PER_NAME)
-        found = [pattern for pattern, part in self._parts.items() if part in name]
+        parts = (name[i : i + length] for length in self._part_lengths for i in range(len(name) - length + 1))
+        found = [pattern for part in self._by_part.keys() & parts for pattern in self._by_part[part]]
         left = self._time_left(deadline, name)
         for pattern, compiled in self._compiled.items():
             try:

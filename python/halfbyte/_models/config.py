@@ -77,12 +77,20 @@ def decoder_config(config: Mapping[str, Any], tensors: Collection[str] = ()) -> 
         decoder.head = "language_model.lm_head"
     with blame(CheckpointError):
         decoder.validate()  # Before a spec is made for each of its layers.
+        _check_blocks(decoder.layers, f"{prefix}layers.", modules)
         decoder.layer_specs = [
             architecture.layer_spec(keys, Block(decoder, index, f"{prefix}layers.{index}", kind, modules))
             for index, kind in enumerate(_layer_types(keys, architecture, decoder.layers))
         ]
         decoder.validate()
     return decoder
+
+
+def _check_blocks(layers: int, prefix: str, modules: Collection[str]) -> None:
+    """Listing the experts of blocks that only the config has could take gigabytes."""
+    stored = {module.removeprefix(prefix).partition(".")[0] for module in modules}
+    if modules and (missing := [index for index in range(layers) if str(index) not in stored]):
+        raise CheckpointError(f"no weights for '{prefix}{missing[0]}', but num_hidden_layers is {layers}")
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:

@@ -40,7 +40,8 @@ class DecoderSource:
         """A `checkpoint` stands in for the folder's config and tensors."""
         self.path = folder
         self.checkpoint = checkpoint or Checkpoint(folder)
-        self.config = decoder_config(self.checkpoint.config, self.checkpoint.tensors)
+        with naming(folder):
+            self.config = decoder_config(self.checkpoint.config, self.checkpoint.tensors)
         self.model_type = str(self.checkpoint.config["model_type"]).lower()
         self.is_multimodal = is_multimodal(self.checkpoint.config)
         if max_context is not None:

@@ -89,6 +89,8 @@ class _Stack:
 
     def add_to(self, tensors: MutableMapping[str, StoredTensor], prefix: str, member: str) -> None:
         experts, *shape = self.tensor.shape
+        if 0 in shape:  # It could claim any number of experts.
+            raise CheckpointError(f"{self.name}: expected weights, found shape {list(self.tensor.shape)}")
         rows, *others = reversed(shape) if self.transposed else shape
         for number, (part, cut) in itertools.product(range(experts), self.cuts.items()):
             single = f"{prefix}experts.{number}.{part}.{member}"
