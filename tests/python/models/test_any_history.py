@@ -1,6 +1,7 @@
 """Requests that arrive, share prefixes, stall, leave and crowd each other out get what they get alone."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny_rwkv
@@ -87,10 +88,8 @@ def test_any_history(loader, alone, limits, data):
             if not streams:
                 break
 
-    # In turns, since a request whose mask is late keeps its place for half a second.
-    unfinished = [stream for stream, _ in streams]
-    while unfinished := [stream for stream in unfinished if next(stream, None) is not None]:
-        pass
+    with ThreadPoolExecutor(len(requests)) as readers:  # A late mask holds others up for half a second.
+        list(readers.map(list, (stream for stream, _ in streams)))
     for stream, expected in streams:
         assert (stream.logprobs, stream.finish_reason) == (expected.logprobs, expected.finish_reason)
         assert stream.prompt_logprobs == expected.prompt_logprobs
