@@ -86,7 +86,9 @@ class History:
             bound = max(5 * 2.0**-bits, TOLERANCE[self.dtype])
             assert max(map(relative_error, found[kept], expected[kept])) < bound
         expected = oracle.attention(queries, *held, self.frequencies, **self.options)
-        assert max(map(relative_error, out, expected)) < TOLERANCE[self.dtype]
+        assert relative_error(out, expected) < TOLERANCE[self.dtype]
+        # Beside a sink, a token's error may be that of one score, which nothing averages.
+        assert max(map(relative_error, out, expected)) < 2 * TOLERANCE[self.dtype]
 
 
 @settings(max_examples=2 * settings.default.max_examples)

@@ -82,7 +82,10 @@ class Exchange:
             status = await self._fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
             self._service.device_failed |= isinstance(error, DeviceError)
-            status = await self._fail(api_error(error))
+            refusal = api_error(error)
+            # Its frames hold the request, and futures that hold the error: a cycle that is seldom collected.
+            error.__traceback__ = None
+            status = await self._fail(refusal)
         self._record(status)
 
     async def _body(self, place: Place) -> bytes:

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from halfbyte import _core
 from halfbyte._errors import ArgumentError
 from halfbyte._serve import limits
-from halfbyte._serve.errors import ApiError, check_total
+from halfbyte._serve.errors import ApiError
 
 _Item = TypeVar("_Item")
 
@@ -190,7 +190,8 @@ def check_items(parameter: str, text: bytes, numbers: bool = True) -> None:
     pieces = text.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"', most_quotes + 4)
     structure = b"".join(pieces[::2])
     items = sum(map(structure.count, b",[{" if numbers else b":[{"))
-    check_total(parameter, "JSON items", max(items, len(pieces) // 4), limits.JSON_ITEMS)
+    if max(items, len(pieces) // 4) > limits.JSON_ITEMS:
+        raise ApiError(400, f"{parameter}: may have {limits.JSON_ITEMS} JSON items in all, and has more")
 
 
 def parse(kind: type[_Parameters], body: bytes) -> _Parameters:

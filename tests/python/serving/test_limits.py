@@ -74,6 +74,15 @@ def test_a_request_past_a_limit(capped, name):
     assert capped.complete("a").choices
 
 
+def test_refused_requests_leave_nothing_behind(capped):
+    body = json.dumps({"prompt": "a", "n": 0, "user": "a" * 80 * MANY})
+    sizes = []
+    for _ in range(20):
+        assert capped.fetch(TEXT, body)[0] == 400
+        sizes.append(capped.metric("process_resident_memory_bytes"))
+    assert max(sizes) - sizes[0] < 8 * len(body)
+
+
 def test_punctuation_in_a_text_is_no_item(capped):
     assert capped.chat(max_tokens=1, user='\\"[{,:\\' * MANY, metadata={"a": "\\", "b": "," * MANY}).choices
 
