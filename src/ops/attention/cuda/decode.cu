@@ -266,9 +266,11 @@ class DecodeBlock {
   int rows_;
 };
 
+/// With 168 registers three blocks fit a multiprocessor, and with 224 one still fits beside a GEMM's block.
 template <class T, int kHeadSize, int kBits>
-__global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 && kBits == 16 ? 3 : 2)
-    decode_kernel(DecodeArguments arguments) {
+__global__ void __maxnreg__(kBits != 16        ? 255
+                            : kHeadSize <= 128 ? 168
+                                               : 224) decode_kernel(DecodeArguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   // The same values, but known to the compiler, which then drops the other widths' code.
   if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
@@ -285,6 +287,28 @@ void launch_decode(const Queue& queue, dim3 blocks, const DecodeArguments& argum
       arguments);
 }
 
+/// How a call's sequences are divided among blocks.
+struct Division {
+  int sequences;
+  int splits;      ///< The most of any sequence.
+  bool clustered;  ///< A sequence's splits are one cluster.
+  bool listed;     ///< Blocks take their tasks from the plan's list.
+};
+
+Division planned_division(const AttentionPlan& plan) {
+  const int sequences = plan.decode_sequences;
+  if (plan.merge_tasks > 0)
+    return {sequences, std::min(plan.decode_tasks - sequences + 1, kMaxSplits), false, true};
+  return {sequences, plan.decode_tasks / sequences, plan.decode_tasks / sequences > 1, false};
+}
+
+Division even_division(const AttentionArguments& arguments, int head_blocks, const GpuInfo& gpu) {
+  const int pages = most_seen_pages(arguments.page_table_width, arguments.window);
+  const int splits = choose_splits(arguments.sequences * head_blocks, pages, gpu.multiprocessors);
+  const int cluster = gpu.hopper_kernels ? cluster_splits(splits, pages) : 0;
+  return {arguments.sequences, cluster > 0 ? cluster : splits, cluster > 1, false};
+}
+
 }  // namespace
 
 std::size_t attention_workspace_bytes(Device device, int query_heads, int head_size, int sequences) {
@@ -297,17 +321,8 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
   const GpuInfo& gpu = gpu_info(call.queue.device);
   const int head_blocks = decode_head_blocks(common.query_heads, common.kv_heads);
   const AttentionPlan& plan = call.plan;
-  const bool listed = call.tasks != nullptr && plan.merge_tasks > 0;
-  const int sequences = call.tasks != nullptr ? plan.decode_sequences : common.sequences;
-  const int pages = most_seen_pages(common.page_table_width, common.window);
-  int splits = choose_splits(sequences * head_blocks, pages, gpu.multiprocessors);
-  const int in_cluster = gpu.hopper_kernels ? cluster_splits(splits, pages) : 0;
-  if (call.tasks == nullptr) {
-    if (in_cluster > 0) splits = in_cluster;
-  } else {
-    splits = listed ? std::min(plan.decode_tasks - sequences + 1, kMaxSplits) : plan.decode_tasks / sequences;
-  }
-  const bool clustered = splits > 1 && (call.tasks != nullptr ? !listed : in_cluster > 0);
+  const auto [sequences, splits, clustered, listed] =
+      call.tasks != nullptr ? planned_division(plan) : even_division(common, head_blocks, gpu);
   const dim3 blocks = listed ? dim3(1, head_blocks, plan.decode_tasks) : dim3(splits, head_blocks, sequences);
 
   auto* outputs = static_cast<float*>(workspace.data);

@@ -19,6 +19,10 @@ namespace {
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = 4 * kGroupThreads;
 
+/// A row keeps its reference score until another is larger by this much, so that most steps need not rescale
+/// the outputs. Weights then reach 2^6, which both 16-bit types hold.
+constexpr float kHeadroom = 6;
+
 // Named barriers, one for each consumer.
 constexpr int kTurnBarriers = 1;
 constexpr int kQueryBarriers = 3;
@@ -177,8 +181,10 @@ class Consumer {
       if (step + 1 < end_step) keys_.wait_until_full();
       finish_outputs(outputs);
       round_weights(scores, weights);
+      if (__any_sync(kAllLanes, decays[0] != 1 || decays[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < kChannels / 2; ++i) outputs[i] *= decays[i % 4 / 2];
+        for (int i = 0; i < kChannels / 2; ++i) outputs[i] *= decays[i % 4 / 2];
+      }
     }
     values_.wait_until_full();
     ptx::pin_registers(outputs);
@@ -327,9 +333,8 @@ class Consumer {
     for (int i = 4; i < kKeys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float maximum =
-          fmaxf(rows.maxima[row],
-                warp_max<4>(fmaxf(largest[2 * row], largest[2 * row + 1])) * arguments_.log2_scale);
+      const float found = warp_max<4>(fmaxf(largest[2 * row], largest[2 * row + 1])) * arguments_.log2_scale;
+      const float maximum = found > rows.maxima[row] + kHeadroom ? found : rows.maxima[row];
       decays[row] = ptx::ex2(rows.maxima[row] - maximum);
       rows.maxima[row] = maximum;
       rows.totals[row] *= decays[row];

@@ -74,6 +74,19 @@ TEST_P(AttentionTest, LargeKeyChannelsWithEachOption) {
   }
 }
 
+// A row's largest score passes the one that its weights refer to by a little in some steps, and by much in
+// others.
+TEST_P(AttentionTest, SmallPromptWhoseScoresKeepRising) {
+  for (const float slope : {0.005F, 0.03F}) {
+    AttentionSpec spec{2, 1, 64, {{600, 20}}};
+    spec.sinks = true;
+    spec.edit_key = [&](std::span<float> key, int position) {
+      for (float& value : key) value *= 0.5F + slope * static_cast<float>(position);
+    };
+    check(spec);
+  }
+}
+
 // More tiles than a GPU has blocks, so that each takes several.
 TEST_P(AttentionTest, ManyTilesOfUnevenPrompts) {
   if (!on_gpu()) return check({8, 1, 64, {{5, 90}, {0, 3}}});
