@@ -222,6 +222,7 @@ class Decoder final : public Network {
     call.state.strides[0] = static_cast<std::int64_t>(info_.cache.bytes[cache::kState] / sizeof(float));
     call.stepped = pass.stepped;
     call.stream = pass.step.stream;
+    call.settled_state = true;
     ops::delta_net(call);
   }
 

@@ -65,6 +65,10 @@ struct DeltaNetCall {
   /// A GPU takes the first so many sequences token by token, so that their bits do not depend on how they are
   /// cut into calls. It takes the others in chunks, whose operands are rounded to 16 bits.
   int stepped = 0;
+
+  /// Promises that a copy, and not a kernel, has come between this call and whatever wrote its batch and its
+  /// states. A GPU then reads those before earlier kernels have ended.
+  bool settled_state = false;
   Stream stream;
 };
 

@@ -20,14 +20,14 @@ struct DeltaNetArguments {
         rates(call.rates),
         out(call.out),
         state(call.state),
-        slots(call.state.shape[0]),
         taps(static_cast<const float4*>(call.convolution.data)),
         decay_logs(static_cast<const float*>(call.decay_logs.data)),
         decay_biases(static_cast<const float*>(call.decay_biases.data)),
         norm_weight(static_cast<const float*>(call.norm_weight.data)),
         norm_epsilon(call.norm_epsilon),
         sequences(call.batch, call.x.shape[0]),
-        first_sequence(first) {}
+        first_sequence(first),
+        settled(call.settled_state) {}
 
   // A block has one value head of one sequence.
   __device__ int head() const { return blockIdx.x % sizes.value_heads; }
@@ -88,7 +88,6 @@ struct DeltaNetArguments {
   FloatRows rates;
   FloatRows out;
   FloatRows state;
-  std::int64_t slots;
   const float4* taps;
   const float* decay_logs;
   const float* decay_biases;
@@ -96,6 +95,7 @@ struct DeltaNetArguments {
   float norm_epsilon;
   rwkv::Sequences sequences;
   int first_sequence;
+  bool settled;
 };
 
 }  // namespace halfbyte::cuda

@@ -2,10 +2,9 @@
 // Four threads hold one value channel's row of the state, and a thread convolves one input.
 #include "device/cuda/launch.h"
 #include "device/cuda/ptx/approximate.cuh"
-#include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
+#include "device/cuda/ptx/cp_async.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "ops/recurrence/cuda/delta_head.cuh"
-#include "ops/sequences.cuh"
 
 namespace halfbyte::cuda {
 namespace {
@@ -51,22 +50,19 @@ __device__ float update(Vec4 (&state)[kVectors], const Token& token, float decay
   return total(sums) * factor(0);
 }
 
+/// With more registers a block would not fit beside those of the GEMMs before and after it.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
-    delta_steps_kernel(const __grid_constant__ DeltaNetArguments a) {
+__global__ void __maxnreg__(56) delta_steps_kernel(const __grid_constant__ DeltaNetArguments a) {
   __shared__ Token token;
   ptx::griddepcontrol_launch_dependents();
   const int sequence = a.sequence();
   const int warp = warp_index();
   const bool convolves = warp < kDeltaInputs / kWarpThreads;
   const bool finishes = warp == kThreads / kWarpThreads - 1;
-  if (threadIdx.x == 0)
-    ptx::cp_async_bulk_prefetch_l2(a.head_state(likely_slot(a.sequences, sequence, a.slots)),
-                                   a.sizes.head_floats() * sizeof(float));
+  if (threadIdx.x < 2) ptx::prefetch_l2((threadIdx.x == 0 ? a.decay_logs : a.decay_biases) + a.head());
   const int column = a.column(convolves ? threadIdx.x : 0);
-  const float4 taps = a.taps[column];
-  const Vec4 norm_weights = a.fetch_norm_weights();
-  ptx::griddepcontrol_wait();
+  const Vec4 weights = convolves ? as_vec4(a.taps[column]) : a.fetch_norm_weights();
+  if (!a.settled) ptx::griddepcontrol_wait();
 
   const int begin = a.sequences.first_row(sequence);
   const int end = a.sequences.end_row(sequence);
@@ -82,6 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) state[i] = as_vec4(own_row[i * kRowThreads]);
   }
+  ptx::griddepcontrol_wait();
 
 #pragma unroll 1
   for (int row = begin; row < end; ++row) {
@@ -90,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float2 decay_and_rate = a.decay_and_rate<T>(row);
     if (convolves) {
       const float convolved = token.inputs[threadIdx.x] =
-          a.convolve(taps, history[0], history[1], history[2], input);
+          a.convolve(as_float4(weights), history[0], history[1], history[2], input);
       const float squares = warp_sum(convolved * convolved);
       if (lane_index() == 0) token.squares[warp] = squares;
       history[0] = history[1];
@@ -101,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float y = update(state, token, ptx::ex2(decay_and_rate.x), decay_and_rate.y);
     if (threadIdx.x % kRowThreads == 0) token.y[threadIdx.x / kRowThreads] = y;
     __syncthreads();
-    if (finishes) a.write_outputs<T>(row, token.y, gates, norm_weights);
+    if (finishes) a.write_outputs<T>(row, token.y, gates, weights);
   }
 
 #pragma unroll

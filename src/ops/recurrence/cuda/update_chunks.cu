@@ -39,7 +39,7 @@ class RwkvRule {
     KeptOperand ak, rb, rk;
     ChunkOutputs<kHeadSize> y;
     float decays[2][kHeadSize];  ///< Over each half.
-    float2 endings[kChunkRows];  ///< The factors of y, and of v for the bonus.
+    float2 factors[kChunkRows];  ///< Of y, and of v for the bonus.
   };
 
   struct State {
@@ -98,11 +98,11 @@ class RwkvRule {
       const int token = own_token(i);
       const uint4 gate = fetch(kGate, first + token);
       Octet y = load_octet(&chunk.y.rows[token][own_channel()]);
-      const float2 ending = chunk.endings[token];
+      const float2 factors = chunk.factors[token];
 #pragma unroll
-      for (float& value : y.at) value *= ending.x;
+      for (float& value : y.at) value *= factors.x;
       const uint4 value = *reinterpret_cast<const uint4*>(&chunk.v.rows[token][own_channel()]);
-      const uint4 out = finish_token(y, to_octet(value, kDtypeOf<T>), to_octet(gate, kDtypeOf<T>), ending.y,
+      const uint4 out = finish_token(y, to_octet(value, kDtypeOf<T>), to_octet(gate, kDtypeOf<T>), factors.y,
                                      weight, bias, a_.epsilon, kDtypeOf<T>);
       if (first + token < tokens_)
         *a_.out.vector<uint4>(begin_ + first + token, head_ * kHeadSize + own_channel()) = out;
@@ -237,19 +237,19 @@ class RwkvRule {
     float largest = kLargest;
 #pragma unroll
     for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fmaxf(fabsf(r.at[j]), fabsf(keys.k.at[j])));
-    float2 ending{1, keys.bonus};
+    float2 factors{1, keys.bonus};
     if (std::is_same_v<T, half> && __any_sync(kAllLanes, largest > kLargest)) {
-      ending.x = warp_max<kTokenLanes>(largest) / kLargest;
-      const float share = ptx::rcp(ending.x);
-      ending.y *= share;
+      factors.x = warp_max<kTokenLanes>(largest) / kLargest;
+      const float share = ptx::rcp(factors.x);
+      factors.y *= share;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         r.at[j] *= share;
         keys.k.at[j] *= share;
       }
-      write(chunk.v, [&](int j) { return to_octet(inputs.v, kDtypeOf<T>).at[j] * ending.x; });
+      write(chunk.v, [&](int j) { return to_octet(inputs.v, kDtypeOf<T>).at[j] * factors.x; });
     }
-    if (own_channel() == 0) chunk.endings[token] = ending;
+    if (own_channel() == 0) chunk.factors[token] = factors;
 
     write(chunk.a, [&](int j) { return keys.n.at[j] * decay.at[j]; });
     Octet inverse;
