@@ -26,6 +26,7 @@ struct TokenTile {
 struct RowGroups {
   const std::int32_t* row_starts = nullptr;  ///< Null for one matrix that takes all rows.
   int matrices = 1;
+  bool settled = false;  ///< As `GemmCall::settled_row_starts`.
 
   HALFBYTE_HOST_DEVICE constexpr int token_tiles(int tokens, int tile_tokens) const {
     return row_starts == nullptr ? ceil_div(tokens, tile_tokens) : tokens / tile_tokens + matrices;

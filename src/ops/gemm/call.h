@@ -108,6 +108,10 @@ struct GemmCall {
   /// tensors whatever they are.
   TensorView row_starts;
 
+  /// Promises that another grouped call has read these starts since they were written. Such a call lets later
+  /// kernels begin only once the earlier ones have ended, so a GPU can fetch this call's weights beside it.
+  bool settled_row_starts = false;
+
   /// float32 [K]. If given, each row of x is first replaced by x * norm_weight / sqrt(mean(x^2) +
   /// norm_epsilon). Like the weights, it may be read before earlier work on the stream has finished.
   TensorView norm_weight;

@@ -37,6 +37,7 @@ void run_mlp(std::size_t layers, const GemmCall& first, const TensorView& inner,
   call.y = inner;
   if (layers == 2) call.epilogue.nonlinearity = Nonlinearity::swiglu;
   multiply(0, call);
+  call.settled_row_starts = true;
   if (layers == 3) {
     call.epilogue.gate = inner;
     multiply(1, call);
@@ -44,6 +45,7 @@ void run_mlp(std::size_t layers, const GemmCall& first, const TensorView& inner,
   multiply(layers - 1, GemmCall{.x = inner,
                                 .y = out,
                                 .row_starts = first.row_starts,
+                                .settled_row_starts = true,
                                 .stream = first.stream,
                                 .workspace = first.workspace});
 }

@@ -81,8 +81,9 @@ __device__ inline std::uint64_t advance_descriptor(std::uint64_t descriptor, uns
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define HALFBYTE_NAMES_128 HALFBYTE_NAMES_96 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define HALFBYTE_NAMES_192 HALFBYTE_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+#define HALFBYTE_NAMES_144 HALFBYTE_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define HALFBYTE_NAMES_192 HALFBYTE_NAMES_144 \
+  ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
   "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define HALFBYTE_NAMES_240 HALFBYTE_NAMES_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
@@ -118,6 +119,7 @@ HALFBYTE_WGMMA(32, "{%16, %17, %18, %19}, %20", HALFBYTE_D16(0))
 HALFBYTE_WGMMA(64, "{%32, %33, %34, %35}, %36", HALFBYTE_D32(0))
 HALFBYTE_WGMMA(96, "{%48, %49, %50, %51}, %52", HALFBYTE_D32(0), HALFBYTE_D16(32))
 HALFBYTE_WGMMA(128, "{%64, %65, %66, %67}, %68", HALFBYTE_D64(0))
+HALFBYTE_WGMMA(144, "{%72, %73, %74, %75}, %76", HALFBYTE_D64(0), HALFBYTE_D8(64))
 HALFBYTE_WGMMA(192, "{%96, %97, %98, %99}, %100", HALFBYTE_D64(0), HALFBYTE_D32(64))
 HALFBYTE_WGMMA(240, "{%120, %121, %122, %123}, %124", HALFBYTE_D64(0), HALFBYTE_D32(64), HALFBYTE_D16(96),
                HALFBYTE_D8(112))

@@ -1,19 +1,16 @@
 // What happens to accumulators on their way to memory.
 //
-// The products are computed transposed, with channels as tensor core rows, and rows g and g + 8 are packed to
+// The GEMMs are computed transposed, with channels as tensor core rows, and rows g and g + 8 are packed to
 // be neighbouring channels. So a thread holds pairs: channels 2g and 2g + 1 of one token. A pair is one
 // 32-bit store, and holds both inputs of a gated activation.
 //
-// An epilogue is a list of stages over pairs, and a final store. A stage is a struct with
-//   Operand fetch(Place)               reads what it needs from memory
-//   float2 apply(float2, Operand)      computes
-// They are separate so that a batch of reads is in flight before the first store, which might alias them.
+// A multiprocessor has few warps to hide latencies with, so a thread takes its pairs in batches: all of a
+// batch's reads, then its arithmetic without a branch, then its stores.
 #pragma once
 
 #include <numeric>
 
-#include "device/cuda/numeric.cuh"
-#include "device/cuda/ptx/cp_async.cuh"
+#include "device/cuda/float_rows.cuh"
 #include "device/cuda/ptx/max.cuh"
 #include "ops/gemm/cuda/output.h"
 
@@ -31,73 +28,87 @@ __device__ inline float gated(const Gating& gating, float gate, float up) {
   const float g = -ptx::max_nan(-gate, -gating.limit);
   const float u = -ptx::max_nan(-ptx::max_nan(up, -gating.limit), -gating.limit);
   const float square = fminf(g * g, 0x1p100F);  // Finite, since `cubic` may be 0.
-  return __fdividef(g, 1.0F + __expf(-g * fmaf(gating.cubic, square, gating.slope))) * (u + gating.shift);
+  return g * sigmoid(g * fmaf(gating.cubic, square, gating.slope)) * (u + gating.shift);
 }
 
-/// Reads and writes pairs as single words, if `Output::paired`.
+// An access reads and writes the pairs of two channels. Its rows count from the token of its origin.
+
+/// Takes a pair as one word, if `Output::paired`. T is the type of y.
 template <class T>
-struct WordAccess {
-  const Output& out;
+class WordAccess {
+ public:
+  using Word = std::conditional_t<std::is_same_v<T, float>, float2, std::uint32_t>;
 
-  __device__ float2 read_operand(Place at) const {
-    const T* operand = static_cast<const T*>(out.operand) + at.token * out.operand_stride + at.channel;
-    return unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(operand));
+  __device__ WordAccess(const Output& out, Place origin)
+      : out_(out),
+        y_(static_cast<T*>(out.y) + origin.token * out.y_stride),
+        operand_(static_cast<const T*>(out.operand) + origin.token * out.operand_stride),
+        channel_(origin.channel) {}
+
+  __device__ Word read_operand(int row) const {
+    return *reinterpret_cast<const Word*>(operand_ + channel_ + row * out_.operand_stride);
   }
-  __device__ void write_pair(Place at, float2 pair) const {
-    T* y = static_cast<T*>(out.y) + at.token * out.y_stride + at.channel;
-    *reinterpret_cast<std::uint32_t*>(y) = pack_pair<T>(pair.x, pair.y);
+  static __device__ float2 widen(Word word) {
+    if constexpr (std::is_same_v<T, float>) {
+      return word;
+    } else {
+      return unpack_pair<T>(word);
+    }
   }
-  __device__ void write(int token, int column, float value) const {
-    static_cast<T*>(out.y)[token * out.y_stride + column] = T(value);
+  __device__ void write_pair(int row, float2 pair) const {
+    Word& word = *reinterpret_cast<Word*>(y_ + channel_ + row * out_.y_stride);
+    if constexpr (std::is_same_v<T, float>) {
+      word = pair;
+    } else {
+      word = pack_pair<T>(pair.x, pair.y);
+    }
   }
+  __device__ void write_product(int row, float value) const {
+    (y_ + channel_ / 2)[row * out_.y_stride] = T(value);
+  }
+
+ private:
+  const Output& out_;
+  T* y_;
+  const T* operand_;
+  int channel_;
 };
 
-/// The same for float32.
-template <>
-struct WordAccess<float> {
-  const Output& out;
-
-  __device__ float2 read_operand(Place at) const {
-    return *reinterpret_cast<const float2*>(static_cast<const float*>(out.operand) +
-                                            at.token * out.operand_stride + at.channel);
-  }
-  __device__ void write_pair(Place at, float2 pair) const {
-    *reinterpret_cast<float2*>(static_cast<float*>(out.y) + at.token * out.y_stride + at.channel) = pair;
-  }
-  __device__ void write(int token, int column, float value) const {
-    static_cast<float*>(out.y)[token * out.y_stride + column] = value;
-  }
-};
-
-/// Reads and writes element by element, for any type, alignment and width.
+/// Goes element by element, for any type, alignment and width. T is the type of the activations.
 template <class T>
 struct ElementAccess {
-  const Output& out;
+  using Word = float2;
 
-  __device__ float2 read_operand(Place at) const {
+  const Output& out;
+  Place origin;
+
+  __device__ float2 read_operand(int row) const {
     const auto read = [&](int column) {
-      const std::int64_t index = at.token * out.operand_stride + column;
+      const std::int64_t index = (origin.token + row) * out.operand_stride + column;
       return out.float32 ? static_cast<const float*>(out.operand)[index]
                          : float(static_cast<const T*>(out.operand)[index]);
     };
-    return make_float2(read(at.channel), read(min(at.channel + 1, out.channels - 1)));
+    return make_float2(read(origin.channel), read(min(origin.channel + 1, out.channels - 1)));
   }
-  __device__ void write_pair(Place at, float2 pair) const {
-    write(at.token, at.channel, pair.x);
-    if (at.channel + 1 < out.channels) write(at.token, at.channel + 1, pair.y);
+  static __device__ float2 widen(float2 pair) { return pair; }
+  __device__ void write_pair(int row, float2 pair) const {
+    write(row, origin.channel, pair.x);
+    if (origin.channel + 1 < out.channels) write(row, origin.channel + 1, pair.y);
   }
-  __device__ void write(int token, int column, float value) const {
+  __device__ void write_product(int row, float value) const { write(row, origin.channel / 2, value); }
+
+ private:
+  __device__ void write(int row, int column, float value) const {
+    const std::int64_t index = (origin.token + row) * out.y_stride + column;
     if (out.float32) {
-      static_cast<float*>(out.y)[token * out.y_stride + column] = value;
+      static_cast<float*>(out.y)[index] = value;
     } else {
-      static_cast<T*>(out.y)[token * out.y_stride + column] = T(value);
+      static_cast<T*>(out.y)[index] = T(value);
     }
   }
 };
 
-struct NoOperand {};
-
-/// Stage: the scale and bias of the thread's two channels. Kernels load it well before they need it.
+/// The scale and bias of the thread's two channels. Kernels load it well before they need it.
 struct ScaleAndBias {
   float4 values{};
 
@@ -106,97 +117,77 @@ struct ScaleAndBias {
     if (channel < out.channels)
       values = *reinterpret_cast<const float4*>(out.affine + earlier_channels + channel);
   }
-  __device__ NoOperand fetch(Place) const { return {}; }
-  __device__ float2 apply(float2 pair, NoOperand) const {
+  __device__ float2 apply(float2 pair) const {
     return make_float2(fmaf(pair.x, values.x, values.y), fmaf(pair.y, values.z, values.w));
   }
 };
 
-/// Stage: `Combine::residual` or `Combine::gate`; nothing for the others.
+/// The epilogue of a `GemmCall` for one pair, in its three steps. A constant `combine` leaves only its own
+/// code.
 template <class Access>
-struct CombineWithOperand {
-  Access access;
-  Combine combine;
+struct PairEpilogue {
+  using Operand = typename Access::Word;
 
-  __device__ float2 fetch(Place at) const {
-    return combine == Combine::residual || combine == Combine::gate ? access.read_operand(at) : float2{};
+  Access access;
+  ScaleAndBias affine;
+  Combine combine;
+  const Gating& gating;
+
+  __device__ Operand fetch(int row) const {
+    return combine == Combine::residual || combine == Combine::gate ? access.read_operand(row) : Operand{};
   }
-  __device__ float2 apply(float2 pair, float2 operand) const {
+
+  /// `Combine::swiglu` leaves its one result in x.
+  __device__ float2 compute(float2 accumulators, Operand fetched) const {
+    const float2 pair = affine.apply(accumulators);
+    const float2 operand = Access::widen(fetched);
     if (combine == Combine::residual) return make_float2(pair.x + operand.x, pair.y + operand.y);
+    if (combine == Combine::swiglu) return make_float2(gated(gating, pair.x, pair.y), 0);
     if (combine == Combine::gate)
-      return make_float2(gated(access.out.gating, operand.x, pair.x),
-                         gated(access.out.gating, operand.y, pair.y));
+      return make_float2(gated(gating, operand.x, pair.x), gated(gating, operand.y, pair.y));
     return pair;
   }
+
+  __device__ void store(int row, float2 result) const {
+    combine == Combine::swiglu ? access.write_product(row, result.x) : access.write_pair(row, result);
+  }
 };
 
-/// The last stage: stores the pair, or its gated product for `Combine::swiglu`.
-template <class Access>
-struct Store {
-  Access access;
-  Combine combine;
-
-  __device__ void operator()(Place at, float2 pair) const {
-    if (combine == Combine::swiglu) {
-      access.write(at.token, at.channel / 2, gated(access.out.gating, pair.x, pair.y));
-    } else {
-      access.write_pair(at, pair);
+/// Runs an epilogue over `kPairs` of a thread's pairs in the accumulator layout, and stores those in its
+/// first `rows` rows.
+template <int kPairs, class Access>
+__device__ void finish_pairs(const PairEpilogue<Access>& epilogue, const float* accumulators, int rows) {
+  // Two batches of operands are in flight. Only the kernels of large tiles have registers for long ones.
+  constexpr int kShortBatch = 32 / sizeof(typename Access::Word);
+  constexpr int kBatch = kPairs <= 32 ? std::gcd(kPairs, kShortBatch) : kPairs % 16 == 0 ? 16 : 12;
+  static_assert(kPairs % kBatch == 0);
+  const auto row = [](int pair) { return pair / 2 * 8 + pair % 2; };
+  typename Access::Word operands[kPairs] = {};
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int i = first; i < first + kBatch; ++i) {
+      if (row(i) < rows) operands[i] = epilogue.fetch(row(i));
     }
-  }
-};
-
-/// Stages in order, then the store. It has a stage's `fetch`, and `finish` in place of `apply`.
-template <class First, class... Rest>
-struct StageList {
-  First first;
-  StageList<Rest...> rest;
-
-  struct Operands {
-    decltype(std::declval<First>().fetch(Place{})) first;
-    typename StageList<Rest...>::Operands rest;
   };
-
-  __device__ StageList(First first, Rest... rest) : first(first), rest(rest...) {}
-  __device__ Operands fetch(Place at) const { return {first.fetch(at), rest.fetch(at)}; }
-  __device__ void finish(Place at, float2 pair, const Operands& operands) const {
-    rest.finish(at, first.apply(pair, operands.first), operands.rest);
-  }
-};
-
-template <class Last>
-struct StageList<Last> {
-  Last store;
-
-  using Operands = NoOperand;
-
-  __device__ explicit StageList(Last store) : store(store) {}
-  __device__ Operands fetch(Place) const { return {}; }
-  __device__ void finish(Place at, float2 pair, Operands) const { store(at, pair); }
-};
-
-/// The epilogue of a `GemmCall`. A constant `combine` leaves only its own code.
-template <class Access>
-__device__ auto linear_epilogue(ScaleAndBias affine, Access access, Combine combine) {
-  return StageList(affine, CombineWithOperand<Access>{access, combine}, Store<Access>{access, combine});
-}
-
-/// Runs an epilogue over `kPairs` of a thread's pairs in the accumulator layout, whose first is at `origin`.
-template <int kPairs, class Stages>
-__device__ void finish_pairs(const Stages& epilogue, const float* accumulators, Place origin, int tokens) {
-  constexpr int kBatch = std::gcd(kPairs, 8);
-  const auto place = [&](int pair) { return Place{origin.token + pair / 2 * 8 + pair % 2, origin.channel}; };
+  fetch(0);
 #pragma unroll
   for (int first = 0; first < kPairs; first += kBatch) {
-    typename Stages::Operands operands[kBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (place(first + i).token < tokens) operands[i] = epilogue.fetch(place(first + i));
-    }
+    if (row(first) >= rows) return;
+    if (first + kBatch < kPairs) fetch(first + kBatch);
+    float2 results[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float* pair = accumulators + (first + i) / 2 * 4 + i % 2;
-      if (place(first + i).token < tokens)
-        epilogue.finish(place(first + i), make_float2(pair[0], pair[2]), operands[i]);
+      results[i] = epilogue.compute(make_float2(pair[0], pair[2]), operands[first + i]);
+      if (epilogue.combine != Combine::swiglu) continue;
+      // The compiler would otherwise move the gating into the store's branch, and so run pairs in turn.
+      auto bits = bit_cast<std::uint32_t>(results[i].x);
+      asm volatile("" : "+r"(bits));
+      results[i].x = bit_cast<float>(bits);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (row(first + i) < rows) epilogue.store(row(first + i), results[i]);
     }
   }
 }
@@ -204,17 +195,6 @@ __device__ void finish_pairs(const Stages& epilogue, const float* accumulators, 
 /// The place of a thread's first pair in a warp's accumulator of 16 channels.
 __device__ inline Place first_place(int first_token, int first_channel) {
   return {first_token + lane_index() % 4 * 2, first_channel + lane_index() / 4 * 2};
-}
-
-/// Asks L2 for what `finish_linear` will read for a warp's 16 channels of `tokens` tokens.
-__device__ inline void prefetch_operand(const Output& out, int first_token, int tokens, int first_channel) {
-  if (out.operand == nullptr || first_channel >= out.channels) return;
-#pragma unroll 1
-  for (int token = first_token + lane_index(); token < min(first_token + tokens, out.tokens);
-       token += kWarpThreads) {
-    ptx::prefetch_l2(static_cast<const std::byte*>(out.operand) +
-                     (token * out.operand_stride + first_channel) * (out.float32 ? 4 : 2));
-  }
 }
 
 /// Finishes a `GemmCall` for a warp's accumulator, which it consumes. It stores the tokens before
@@ -228,23 +208,27 @@ __device__ void finish_linear(const Output& out, ScaleAndBias affine, float (&ac
     for (int i = 0; i < kCount; ++i)
       accumulators[i] *= out.row_scales[min(origin.token + i / 4 * 8 + i % 2, end_token - 1)];
   }
-  const auto unrolled = [&](auto access, Combine combine) {
-    finish_pairs<kCount / 2>(linear_epilogue(affine, access, combine), accumulators, origin, end_token);
+  const auto unrolled = [&]<class Access>(Access access, Combine combine) {
+    finish_pairs<kCount / 2, Access>({access, affine, combine, out.gating}, accumulators,
+                                     end_token - origin.token);
   };
   if (out.paired && !out.float32) {
-    if (out.combine == Combine::none) return unrolled(WordAccess<T>{out}, Combine::none);
-    if (out.combine == Combine::residual) return unrolled(WordAccess<T>{out}, Combine::residual);
-    if (out.combine == Combine::swiglu) return unrolled(WordAccess<T>{out}, Combine::swiglu);
-  } else if (out.paired && (out.combine == Combine::none || out.combine == Combine::residual)) {
-    return unrolled(WordAccess<float>{out}, out.combine);  // Logits, and a float32 residual.
+    const WordAccess<T> access(out, origin);
+    if (out.combine == Combine::none) return unrolled(access, Combine::none);
+    if (out.combine == Combine::residual) return unrolled(access, Combine::residual);
+    if (out.combine == Combine::swiglu) return unrolled(access, Combine::swiglu);
+  } else if (out.paired) {  // Logits, and a float32 residual.
+    const WordAccess<float> access(out, origin);
+    if (out.combine == Combine::none) return unrolled(access, Combine::none);
+    if (out.combine == Combine::residual) return unrolled(access, Combine::residual);
   }
 
   // The rare forms stay a loop, to keep the code small. Registers cannot be indexed, so they are shifted
   // instead.
-  const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.combine);
 #pragma unroll 1
   for (int block = 0; block < kCount / 4; ++block, origin.token += 8) {
-    finish_pairs<2>(epilogue, accumulators, origin, end_token);
+    finish_pairs<2, ElementAccess<T>>({{out, origin}, affine, out.combine, out.gating}, accumulators,
+                                      end_token - origin.token);
 #pragma unroll
     for (int i = 0; i + 4 < kCount; ++i) accumulators[i] = accumulators[i + 4];
   }

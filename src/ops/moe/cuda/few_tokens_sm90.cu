@@ -169,7 +169,6 @@ __global__ void __launch_bounds__(kStagingThreads, 4)
        i += kStagingThreads * 32)
     ptx::prefetch_l2(gemm.input.norm_weight + i);
   ptx::griddepcontrol_wait();
-  ptx::griddepcontrol_launch_dependents();
 
   const int matrix = __shfl_sync(kAllLanes, arguments.router.route(token).place, slot);
   if (matrix < 0) return;
@@ -181,11 +180,13 @@ __global__ void __launch_bounds__(kStagingThreads, 4)
     InputStager<T, false, 2>(gemm.input).stage(token, x);
   }
   synchronize_staging();
+  ptx::griddepcontrol_launch_dependents();  // Its reads would have delayed those above.
   const ScaleAndBias affine = arguments.affine(matrix, panel);
-  const float2 pair = affine.apply(arguments.add_parts(stream.multiply(x)), {});
+  const float2 pair = affine.apply(arguments.add_parts(stream.multiply(x)));
   const int channel = wanted * kTileChannels + lane_index() / 4 * 2;
   if (arguments.part() == 0 && lane_index() % 4 == 0 && channel < gemm.output.channels)
-    WordAccess<T>{gemm.output}.write(blockIdx.x, channel / 2, gated(gemm.output.gating, pair.x, pair.y));
+    WordAccess<T>(gemm.output, {static_cast<int>(blockIdx.x), channel})
+        .write_product(0, gated(gemm.output.gating, pair.x, pair.y));
 }
 
 /// The grid is (tokens, panels), with a team of warps for each slot.
@@ -234,7 +235,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpThreads, 2)
     product = stream.multiply(x);
   }
   ptx::griddepcontrol_wait();
-  product = affine.apply(arguments.add_parts(product), {});
+  product = affine.apply(arguments.add_parts(product));
   if (arguments.part() == 0 && lane_index() % 4 == 0)
     products[slot][lane_index() / 4] =
         matrix >= 0 ? make_float2(product.x * weight, product.y * weight) : float2{};

@@ -53,7 +53,8 @@ double gemv_time(const KernelConfig& config, const CudaProblem& problem, const G
 double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
   constexpr double kUnpackStage = 0.11;
   constexpr double kTokenBesideUnpacking = 0.0031;
-  constexpr double kTokenAtPeak = 0.0045;
+  constexpr double kUnpackAtPeak = 0.026;  // Hidden, but it takes power from the tensor cores.
+  constexpr double kTokenAtPeak = 0.0044;
   constexpr double kUnpackToFp8Stage = 0.21;
   constexpr double kFp8Token = 0.0023;
   constexpr double kTile = 0.27;
@@ -66,8 +67,8 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   const int parts = config.splits * cuda::warps_along_k(config.tile);
   const bool halves = config.blocks_per_sm == 2;
 
-  double stage =
-      std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens, kTokenAtPeak * config.tile.tokens);
+  double stage = std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens,
+                          kUnpackAtPeak + kTokenAtPeak * config.tile.tokens);
   if (config.fp8_operands) stage = kUnpackToFp8Stage + kFp8Token * config.tile.tokens;
   // Two half-size blocks may land on one multiprocessor while another idles, more often the fuller the grid
   // is.

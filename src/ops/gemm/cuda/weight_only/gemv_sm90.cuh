@@ -120,14 +120,12 @@ class GemvBlock {
 
     for (int panel = first_panel_; panel < end_panel_; ++panel, sums_.advance()) {
       const int channel = panel * kTileChannels + 2 * pair;
-      const auto epilogue = linear_epilogue(affine, ElementAccess<T>{out}, out.combine);
+      const PairEpilogue<ElementAccess<T>> epilogue{{out, {token, channel}}, affine, out.combine, out.gating};
       affine = ScaleAndBias(out, channel + kTileChannels);
-      const Place at{token, channel};
-      const bool inside = at.token < out.tokens && channel < out.channels;
-      typename decltype(epilogue)::Operands operands{};
-      if (inside) operands = epilogue.fetch(at);
+      const bool inside = token < out.tokens && channel < out.channels;
+      const float2 operand = inside ? epilogue.fetch(0) : float2{};
       sums_.wait_until_full();
-      if (inside) epilogue.finish(at, total(token, pair, row_scale), operands);
+      if (inside) epilogue.store(0, epilogue.compute(total(token, pair, row_scale), operand));
       sums_.release_as_thread();
     }
   }
@@ -293,7 +291,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ Barriers barriers;
   const int warp = warp_index();
-  ptx::griddepcontrol_launch_dependents();
+  if constexpr (!kGrouped) ptx::griddepcontrol_launch_dependents();
   if (warp == kLoaderWarp) barriers.tiles.init(1, kConsumerWarps);
   if (warp == kFinisherWarp) barriers.sums.init(kConsumerWarps * kWarpThreads, kWarpThreads);
   if (threadIdx.x == 0) ptx::mbarrier_init(&barriers.started, 1);
@@ -303,6 +301,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   Gemm own;
   if constexpr (kGrouped) {
     ptx::griddepcontrol_wait();
+    ptx::griddepcontrol_launch_dependents();  // Not earlier: see `GemmCall::settled_row_starts`.
     const int matrix = matrix_of_row(whole.groups, blockIdx.y);
     if (matrix < 0 || matrix >= whole.groups.matrices) return;
     own = gemm_of_row<T>(whole, blockIdx.y, matrix);

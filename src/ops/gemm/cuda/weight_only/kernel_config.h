@@ -46,9 +46,10 @@ struct KernelConfig {
 
 inline constexpr std::array<TileShape, 3> kMmaTiles{{{32, 16}, {64, 32}, {128, 64}}};
 // clang-format off
-inline constexpr std::array<TileShape, 12> kWgmmaTiles{{
+inline constexpr std::array<TileShape, 13> kWgmmaTiles{{
     {64, 8}, {64, 16}, {64, 32},
-    {128, 8}, {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 192}, {128, 240}, {128, 256}}};
+    {128, 8}, {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 144}, {128, 192}, {128, 240},
+    {128, 256}}};
 // clang-format on
 
 inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
@@ -57,7 +58,8 @@ inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
 inline constexpr std::array<TileShape, 2> kFp8OperandTiles{{{128, 128}, {128, 256}}};
 
 /// Those of the wgmma tiles that also take grouped GEMMs, without dividing K.
-inline constexpr std::array<TileShape, 4> kGroupedTiles{{{128, 16}, {128, 32}, {128, 64}, {128, 96}}};
+inline constexpr std::array<TileShape, 5> kGroupedTiles{
+    {{128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 144}}};
 
 /// Calls `function.operator()<kChannels, kTokens>()` for the entry of `kTiles` that equals `tile`.
 template <const auto& kTiles, std::size_t kIndex = 0, class Function>

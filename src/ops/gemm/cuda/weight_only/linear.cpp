@@ -86,15 +86,16 @@ class WeightOnlyLinear final : public ops::Linear {
         reinterpret_cast<std::uintptr_t>(call.x.data) % 16 == 0 &&
         (tokens == 1 || (call.x.strides[0] % 8 == 0 && call.x.strides[0] >= call.x.shape[1]));
     const auto* order = reinterpret_cast<const std::uint16_t*>(part(storage_.order_offset));
-    return {{call.x.data, call.x.strides[0], tokens, static_cast<int>(format().in_features), aligned,
-             InputOrder::at(order, storage_.format), static_cast<const float*>(call.norm_weight.data),
-             call.norm_epsilon},
-            part(0),
-            storage_.layout,
-            make_output(call, format().out_features,
-                        reinterpret_cast<ChannelAffine*>(part(storage_.affine_offset))),
-            call.x.dtype,
-            {static_cast<const std::int32_t*>(call.row_starts.data), format().matrices}};
+    return {
+        {call.x.data, call.x.strides[0], tokens, static_cast<int>(format().in_features), aligned,
+         InputOrder::at(order, storage_.format), static_cast<const float*>(call.norm_weight.data),
+         call.norm_epsilon},
+        part(0),
+        storage_.layout,
+        make_output(call, format().out_features,
+                    reinterpret_cast<ChannelAffine*>(part(storage_.affine_offset))),
+        call.x.dtype,
+        {static_cast<const std::int32_t*>(call.row_starts.data), format().matrices, call.settled_row_starts}};
   }
 
   std::shared_ptr<Linear> blank_stack(int matrices) const override {

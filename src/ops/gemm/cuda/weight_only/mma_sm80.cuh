@@ -150,8 +150,8 @@ class MmaBlock {
 template <class Block>
 __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) std::byte shared[];
-  ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();  // Not earlier: see `GemmCall::settled_row_starts`.
   Block(gemm, shared).run();
 }
 

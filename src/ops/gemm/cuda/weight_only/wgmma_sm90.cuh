@@ -7,8 +7,7 @@
 //
 // With enough output tiles the blocks are persistent. With too few, a cluster shares each tile and divides K.
 // Persistent blocks with large stages come in pairs, each of which copies half of their activations into
-// both. In a grouped GEMM the tiles are known only once the kernel before has ended, so nothing is fetched
-// early.
+// both. A grouped GEMM knows its tiles, and so fetches weights early, only if its rows are settled.
 //
 // The FP8 form rounds the unpacked weights to E4M3 and takes activations that a pass before it has rounded.
 // Its tensor cores run twice as fast, and sum all of K in somewhat fewer bits than float32 has.
@@ -82,6 +81,11 @@ class WgmmaBlock {
     return !kGrouped && runs_in_pairs(kBits, {kChannels, kTokens}) && arguments.paired;
   }
 
+  /// Whether later kernels must not start before the earlier ones have ended.
+  static __device__ bool holds_back_dependents(const WgmmaArguments& arguments) {
+    return kGrouped || arguments.company == Company::first;
+  }
+
   /// Called by a whole warp.
   __device__ void produce() {
     if constexpr (kGrouped) {
@@ -91,61 +95,10 @@ class WgmmaBlock {
     }
   }
 
-  __device__ void produce_groups() {
-    ptx::prefetch_tensormap(arguments_.activations);
-    // With few rows to a matrix, its weights are read about once.
-    const ptx::CachePolicy policy = scheduler_.token_tiles < 2 * arguments_.groups.matrices
-                                        ? ptx::createpolicy_evict_first()
-                                        : ptx::createpolicy_evict_normal();
-    ptx::griddepcontrol_wait();
-    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const Tile tile = tile_at(index);
-      if (tile.tokens.first >= tile.tokens.end) return;
-      if (ptx::elect_one()) {  // Always the same lane, which alone knows its place in the ring.
-        for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
-          ring_.wait_until_empty();
-          load_weights(ring_, tile, k_stage, policy);
-          load_activations(tile, k_stage);
-        }
-      }
-      __syncwarp();
-    }
-  }
-
-  __device__ void produce_matrix() {
-    ptx::prefetch_tensormap(arguments_.activations);
-    const ptx::CachePolicy policy =
-        scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
-
-    // Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
-    int early_stages = min(arguments_.memory.stages, end_stage_ - first_stage_);
-    RingCursor early = ring_;
-    for (int i = 0; i < early_stages; ++i, early.advance()) {
-      load_weights(early, tile_at(blockIdx.y), first_stage_ + i, policy);
-    }
-    wait_for_inputs();
-    if (arguments_.company == Company::first) ptx::griddepcontrol_launch_dependents();
-
-    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
-      const Tile tile = tile_at(index);
-      for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
-        if (early_stages > 0) {
-          --early_stages;
-        } else {
-          ring_.wait_until_empty();
-          load_weights(ring_, tile, k_stage, policy);
-        }
-        load_activations(tile, k_stage);
-      }
-    }
-    if (paired(arguments_)) ring_.wait_until_all_empty();
-    if (arguments_.company == Company::beside) ptx::griddepcontrol_wait();
-  }
-
   /// Whether the tile's sum is spread over several warps. Such a block computes only one tile.
   __device__ bool divides_k() const { return kWarpsAlongK > 1 || scheduler_.splits > 1; }
 
-  /// Each way to unpack has its own copy of the epilogue. With one for all, ptxas serializes the products.
+  /// Each way to unpack has its own copy of the epilogue. With one for all, ptxas serializes the wgmmas.
   template <Unpacking kUnpacking>
   __device__ __forceinline__ void consume(int warp) {
     const Output& out = arguments_.output;
@@ -165,7 +118,6 @@ class WgmmaBlock {
       const Place origin = first_place(tile.tokens.first, first_channel);
       ScaleAndBias affine(out, origin.channel, std::int64_t{tile.earlier_panels} * kTileChannels);
       wait_for_inputs();
-      if constexpr (!kLight) prefetch_operand(out, tile.tokens.first, kTokens, first_channel);
 
       float accumulators[kTokens / 2] = {};
       multiply<kUnpacking>(accumulators, address, descriptor);
@@ -207,6 +159,53 @@ class WgmmaBlock {
       return {paired(arguments_) ? 2 * tile.channel_tile + static_cast<int>(blockIdx.x) : tile.channel_tile,
               0,
               {0, tile.token_tile * kTokens, tokens}};
+    }
+  }
+
+  __device__ void produce_groups() {
+    ptx::prefetch_tensormap(arguments_.activations);
+    // With few rows to a matrix, its weights are read about once.
+    const ptx::CachePolicy policy = scheduler_.token_tiles < 2 * arguments_.groups.matrices
+                                        ? ptx::createpolicy_evict_first()
+                                        : ptx::createpolicy_evict_normal();
+    if (!arguments_.groups.settled) ptx::griddepcontrol_wait();
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y) {
+      const Tile tile = tile_at(index);
+      if (tile.tokens.first >= tile.tokens.end) return;
+      // Always the same lane, which alone knows its place in the ring.
+      if (ptx::elect_one()) produce_tile(tile, policy, index == blockIdx.y);
+      __syncwarp();
+    }
+  }
+
+  __device__ void produce_matrix() {
+    ptx::prefetch_tensormap(arguments_.activations);
+    const ptx::CachePolicy policy =
+        scheduler_.token_tiles == 1 ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
+    for (int index = blockIdx.y; index < scheduler_.tiles(); index += gridDim.y)
+      produce_tile(tile_at(index), policy, index == blockIdx.y);
+    if (paired(arguments_)) ring_.wait_until_all_empty();
+    if (arguments_.company == Company::beside) ptx::griddepcontrol_wait();
+  }
+
+  /// Weights do not depend on the previous kernel, so the ring's first lap is half filled before the wait.
+  __device__ void produce_tile(const Tile& tile, ptx::CachePolicy policy, bool is_first) {
+    const int early_end = first_stage_ + (is_first ? arguments_.memory.stages : 0);
+    if (is_first) {
+      RingCursor early = ring_;
+#pragma unroll 1
+      for (int k_stage = first_stage_; k_stage < min(early_end, end_stage_); ++k_stage, early.advance())
+        load_weights(early, tile, k_stage, policy);
+      wait_for_inputs();
+      if (holds_back_dependents(arguments_)) ptx::griddepcontrol_launch_dependents();
+    }
+#pragma unroll 1
+    for (int k_stage = first_stage_; k_stage < end_stage_; ++k_stage, ring_.advance()) {
+      if (k_stage >= early_end) {
+        ring_.wait_until_empty();
+        load_weights(ring_, tile, k_stage, policy);
+      }
+      load_activations(tile, k_stage);
     }
   }
 
@@ -258,8 +257,8 @@ class WgmmaBlock {
   }
 
   /// For one of a stage's halves. An instruction takes 32 bytes of each token.
-  static __device__ void start_products(float (&accumulators)[kTokens / 2], const Operands& operands,
-                                        std::uint64_t stage, int half) {
+  static __device__ void start_wgmmas(float (&accumulators)[kTokens / 2], const Operands& operands,
+                                      std::uint64_t stage, int half) {
 #pragma unroll
     for (int step = 0; step < sizeof operands / sizeof operands[0]; ++step) {
       if constexpr (kFp8) {
@@ -308,7 +307,7 @@ class WgmmaBlock {
         if (half == 0 && kBits < 16) codes = load(1);
         ptx::pin_registers(fragments[half]);
         ptx::wgmma_fence();
-        start_products(accumulators, fragments[half], descriptor, stage_half);
+        start_wgmmas(accumulators, fragments[half], descriptor, stage_half);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<1>();  // Anywhere later, ptxas serializes the instructions (C7513).
         if (stage_half == 0) release(previous, half == 1 || k_stage > first_stage_);
@@ -338,7 +337,7 @@ __global__ void __maxnreg__(Block::kLaunchRegisters)
   extern __shared__ __align__(1024) std::byte swizzled_shared[];
   __shared__ typename Block::Barriers barriers;
   const int warp = warp_index();
-  if (arguments.company != Company::first) ptx::griddepcontrol_launch_dependents();
+  if (!Block::holds_back_dependents(arguments)) ptx::griddepcontrol_launch_dependents();
   if (warp == 0) barriers.ring.init(1, kConsumerWarps * (Block::paired(arguments) ? 2 : 1));
   if (warp == 1) barriers.cluster_sum.init();
   if (warp == kConsumerWarps) ptx::prefetch_tensormap(arguments.weights);
