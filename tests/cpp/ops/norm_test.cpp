@@ -79,6 +79,11 @@ TEST_P(RwkvRowsTest, SmallTokenShiftsKeepSequencesApart) {
   check_shift({.sequences = 2}, 6, 4104, 1, dtype(), {8, 0});
 }
 
+// A GPU's block then takes several rows, as many as its shared memory holds.
+TEST_P(RwkvRowsTest, TokenShiftsOfLongWidePrompts) {
+  check_shift(ragged({1201, 1, 3, 995}), 2200, 4100, 1, DType::float32, {8, 0});
+}
+
 // On a GPU a step has a kernel of its own.
 TEST_P(RwkvRowsTest, SmallShiftsOfAPromptAndOfItsStepsAgreeBitForBit) {
   constexpr int kTokens = 3;

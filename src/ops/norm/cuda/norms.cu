@@ -2,7 +2,8 @@
 //
 // A block takes a run of rows. It first finds their means and variances, and then goes down the run a vec4 of
 // columns to a thread, with the parameters and the previous token in registers. With few rows the columns are
-// divided among blocks too, each of which finds the statistics again.
+// divided among blocks too, each of which finds the statistics again. With many, a run of float32 rows is
+// first copied to shared memory, as reading its rows in turn would leave memory idle.
 //
 // The block with a sequence's first row reads that sequence's slot, and also normalizes its last row and
 // writes the slot. So no block reads what another writes.
@@ -18,6 +19,7 @@ namespace {
 constexpr int kThreads = kNormThreads;
 constexpr int kWarps = kNormWarps;
 constexpr int kMaxRunRows = 8;
+constexpr int kMaxStagedBytes = 80 * 1024;  ///< Two such blocks fit on an H100, and one on any card.
 
 struct Arguments {
   FloatRows x;
@@ -35,6 +37,7 @@ struct Arguments {
   FloatRows mixes[rwkv::kMaxMixes];
   FloatRows outs[rwkv::kMaxMixes];
   int run_rows;
+  bool staged;
 };
 
 struct RowRole {
@@ -58,9 +61,10 @@ struct Shared {
 template <bool kWhole, bool kShifted>
 class NormBlock {
  public:
-  __device__ NormBlock(const Arguments& arguments, Shared& shared)
+  __device__ NormBlock(const Arguments& arguments, Shared& shared, float* staged)
       : a_(arguments),
         shared_(shared),
+        staged_(staged),
         first_(blockIdx.x * a_.run_rows),
         rows_(min(a_.run_rows, a_.rows - first_)) {}
 
@@ -111,11 +115,7 @@ class NormBlock {
       role = {first_ + thread == sequences.first_row(s), sequences.fresh(s), sequences.end_row(s) - 1,
               sequences.slot(s)};
     }
-    // Rows are measured in turn, so the later ones are asked for now.
-    for (int i = 1; i < rows_; ++i) {
-      for (int column = 32 * thread; column < a_.x.width; column += 32 * kThreads)
-        ptx::prefetch_l2(a_.x.address(source_row(i), column));
-    }
+    request_rows();
     for (int i = 0; i < rows_; ++i) measure(source_row(i), i);
     if constexpr (kShifted) {
       if (thread < rows_) shared_.roles[thread] = role;
@@ -153,6 +153,33 @@ class NormBlock {
     return !kShifted && a_.indices != nullptr ? a_.indices[first_ + i] : first_ + i;
   }
 
+  __device__ bool staged() const { return kWhole && kShifted && a_.staged; }
+
+  /// The stage starts with the row before the run. A thread reads only the columns that it has copied.
+  __device__ float* staged_at(int row, int column) const {
+    return staged_ + (row - first_ + 1) * a_.x.width + column;
+  }
+
+  __device__ void request_rows() const {
+    if (staged()) {
+      for (int row = max(first_ - 1, 0); row < first_ + rows_; ++row) {
+        for (int column = first_column(); column < a_.x.width; column += 4 * kThreads)
+          ptx::cp_async(staged_at(row, column), a_.x.address(row, column));
+      }
+      ptx::cp_async_commit_group();
+      return ptx::cp_async_wait_group<0>();
+    }
+    for (int i = 1; i < rows_; ++i) {
+      for (int column = 32 * threadIdx.x; column < a_.x.width; column += 32 * kThreads)
+        ptx::prefetch_l2(a_.x.address(source_row(i), column));
+    }
+  }
+
+  __device__ uint4 fetch_x(int row, int column) const {
+    if (staged() && row < first_ + rows_) return *reinterpret_cast<const uint4*>(staged_at(row, column));
+    return a_.x.fetch<kWhole>(row, column);
+  }
+
   __device__ bool writes_later_row(int i) const {
     return shared_.roles[i].starts_sequence && shared_.roles[i].last_row != first_ + i;
   }
@@ -167,12 +194,12 @@ class NormBlock {
   }
 
   __device__ Vec4 load_sum(int row, int column) const {
-    return add_residual(a_.x.fetch<kWhole>(row, column), row, column);
+    return add_residual(fetch_x(row, column), row, column);
   }
 
   __device__ void measure(int row, int place) const {
     const Moments warp = warp_moments<kWhole>(
-        a_.x.width, [&](int column) { return a_.x.fetch<kWhole>(row, column); },
+        a_.x.width, [&](int column) { return fetch_x(row, column); },
         [&](uint4 bits, int column) { return add_residual(bits, row, column); });
     if (lane_index() == 0) shared_.parts[place][threadIdx.x / kWarpThreads] = warp;
   }
@@ -197,7 +224,7 @@ class NormBlock {
         stored =
             i == 0 && a_.sequences.single_rows ? operands.stored : a_.shift.fetch<kWhole>(role.slot, column);
       const Vec4 sum = add_residual(next, source_row(i), column);
-      if (i + 1 < rows_) next = a_.x.fetch<kWhole>(source_row(i + 1), column);
+      if (i + 1 < rows_) next = fetch_x(source_row(i + 1), column);
       if (a_.sum) a_.sum.store<kWhole>(row, column, sum);
       const Vec4 u = normalized(sum, i);
       if constexpr (kShifted) {
@@ -222,15 +249,17 @@ class NormBlock {
 
   const Arguments& a_;
   Shared& shared_;
+  float* staged_;
   int first_;
   int rows_;
 };
 
 template <bool kWhole, bool kShifted>
 __global__ void __maxnreg__(112) norm_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(16) float staged[];
   __shared__ Shared shared;
   ptx::griddepcontrol_launch_dependents();
-  const NormBlock<kWhole, kShifted> block(arguments, shared);
+  const NormBlock<kWhole, kShifted> block(arguments, shared, staged);
   block.prefetch();
   ptx::griddepcontrol_wait();
   block.run();
@@ -246,9 +275,13 @@ template <bool kShifted>
 void launch_norm(const Queue& queue, Arguments a) {
   const int multiprocessors = gpu_info(queue.device).multiprocessors;
   a.run_rows = std::clamp(ceil_div(a.rows, 4 * multiprocessors), 1, kMaxRunRows);
+  const int room_rows = kMaxStagedBytes / static_cast<int>(sizeof(float)) / a.x.width - 1;
+  a.staged = kShifted && a.x.dtype == DType::float32 && a.run_rows > 1 && room_rows > 1;
+  if (a.staged) a.run_rows = std::min(a.run_rows, room_rows);
   const int runs = ceil_div(a.rows, a.run_rows);
   const int passes = ceil_div(a.x.width, 4 * kThreads);
-  const Grid grid{dim3(runs, std::min(passes, ceil_div(multiprocessors, runs))), kThreads};
+  const Grid grid{dim3(runs, std::min(passes, ceil_div(multiprocessors, runs))), kThreads,
+                  a.staged ? (a.run_rows + 1) * a.x.width * 4 : 0};
   const auto whole = [](const FloatRows& rows) { return rows.in_units_of(4); };
   if (std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, whole) &&
       std::ranges::all_of(a.mixes, whole) && std::ranges::all_of(a.outs, whole)) {
