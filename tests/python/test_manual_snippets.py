@@ -30,6 +30,7 @@ def each_page(pages):
 def readers_folder(tmp_path, monkeypatch):
     """The current folder, with the stand-ins for language models. A model that has none cannot be found."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # On a GPU, Transformers would ask the Hub for some.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     write_language_models()
