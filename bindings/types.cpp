@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/runtime.h"
+#include "gil.h"
 #include "halfbyte/linear.h"
 #include "module.h"
 #include "weights/matrix.h"
@@ -30,6 +31,8 @@ void bind_devices(nb::module_& module) {
   module.def(
       "device_name", [](Device device) { return Runtime::of(device).name(); }, "device"_a,
       "The processor's or the card's name. Raises DeviceError if the device cannot be used.");
+  module.def(
+      "free_bytes", [](Device device) { return Runtime::of(device).free_bytes(); }, "device"_a, WithoutGil());
 }
 
 void bind_weights(nb::module_& module) {

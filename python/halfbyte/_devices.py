@@ -1,12 +1,15 @@
 """Turns the `device` and `activations` arguments into what the compiled library takes."""
 
 import os
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from halfbyte import _core
 from halfbyte._arguments import choice, optional_string
-from halfbyte._errors import ArgumentError, DeviceError, UnsupportedError
+from halfbyte._errors import ArgumentError, DeviceError, Error, UnsupportedError
 
 COMPUTE_TYPES = {
     "auto": _core.Activations.automatic,
@@ -35,6 +38,25 @@ def resolve_device(device: object) -> _core.Device:
     if resolved.is_cuda:
         _core.device_name(resolved)  # Raises if it is missing.
     return resolved
+
+
+@contextmanager
+def starting(device: _core.Device) -> Iterator[None]:
+    """A GPU's first use takes about a second, which then passes beside the block's imports."""
+    if not device.is_cuda:
+        yield
+        return
+
+    def start() -> None:
+        with suppress(Error):  # The block's own use of the GPU will raise it.
+            _core.free_bytes(device)
+
+    thread = threading.Thread(target=start, name="halfbyte-start")
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def resolve_activations(activations: str) -> _core.Activations:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _arguments, _core
+from halfbyte._devices import starting
 from halfbyte._errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from halfbyte._generation.continuations import Continuation, TextContinuation
 from halfbyte._generation.reader import Reader
@@ -91,7 +92,8 @@ def load(
         options.prefill_chunk = _arguments.whole_number("prefill_chunk", prefill_chunk, 1)
     if max_cache_tokens is not None:
         options.max_cache_tokens = _arguments.whole_number("max_cache_tokens", max_cache_tokens, 1)
-    return Model(open_source(path_or_hub_id, revision, options, max_context, vocabulary), progress)
+    with starting(options.device):
+        return Model(open_source(path_or_hub_id, revision, options, max_context, vocabulary), progress)
 
 
 class Model:
