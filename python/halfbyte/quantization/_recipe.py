@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from decimal import Decimal
 
 from halfbyte import _arguments, _core
-from halfbyte._errors import ArgumentError, CheckpointError
+from halfbyte._errors import ArgumentError, CheckpointError, blame
 from halfbyte.quantization._samples import Sample
 
 METHODS = ("fitted", "gptq", "awq", "rtn")
@@ -70,12 +70,10 @@ class Scheme:
 
     def rounded(self, place: str, weight: object, dtype: _core.DType) -> _core.QuantizedMatrix:
         """`place` names the weight's file and module in an error."""
-        try:
+        with blame(CheckpointError, f"{place}."):
             if self.fp8:
                 return _core.round_to_fp8(weight, dtype == _core.DType.bfloat16)
             return _core.round_to_nearest(weight, self.rule(dtype))
-        except ArgumentError as error:
-            raise CheckpointError(f"{place}.{error}") from None
 
     def applied_to(self, dense: _core.WeightFormat) -> _core.WeightFormat:
         inputs = dense.in_features
