@@ -118,7 +118,7 @@ class DecodeBlock {
 
  private:
   using Fragment = HeadFragment<kHeadSize>;
-  using Attention = RunningAttention<T, kHeadSize, kWarpKeys>;
+  using Attention = RunningAttention<T, kHeadSize, kWarpKeys, kBits == 0 ? kQueryRows : kQueryRows / 2>;
   using Row = OutputRow<kHeadSize>;
 
   /// What one warp's keys give one row.
@@ -186,16 +186,16 @@ class DecodeBlock {
   __device__ void publish(const Attention& attention) const {
     __syncthreads();  // The outputs take the pages' place.
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < Attention::kLaneRows; ++i) {
       const float total = attention.total_weight(i);
-      const int row = lane_index() / 4 + 8 * i;
-      if (row >= rows_) continue;
-      if (lane_index() % 4 == 0 && warp_ < kKeyParts) {
-        result(row, warp_).maximum = attention.maximum(i);
+      const float maximum = attention.maximum(i);
+      const int row = Attention::row(i);
+      if (row < rows_ && lane_index() < 4 && warp_ < kKeyParts) {
+        result(row, warp_).maximum = maximum;
         result(row, warp_).total = total;
       }
       attention.for_each_pair(i, [&](int channel, float2 pair) {
-        *reinterpret_cast<float2*>(&result(row, warp_).outputs[channel]) = pair;
+        if (row < rows_) *reinterpret_cast<float2*>(&result(row, warp_).outputs[channel]) = pair;
       });
     }
     __syncthreads();
@@ -336,7 +336,7 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
       // The largest heads are rare, and not worth a kernel for each width.
       if constexpr (kHeadSize <= 256) {
-        if (common.key_pages.bits == common.value_pages.bits) {
+        if (common.key_pages.bits == common.value_pages.bits && common.group() <= kQueryRows / 2) {
           return with_bits(common.key_pages.bits, [&]<int kBits>() {
             launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments);
           });

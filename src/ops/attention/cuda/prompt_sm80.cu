@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 3 : 1)
     prompt_kernel(const __grid_constant__ PromptArguments arguments) {
   using Stream = PageStream<kHeadSize, 1>;
   using Queries = QueryRows<T, kHeadSize>;
+  using Attention = RunningAttention<T, kHeadSize, kPageTokens>;
   constexpr int kParts = channel_parts(kHeadSize);
   extern __shared__ __align__(16) std::byte memory[];
   std::byte* shared = ptx::computed_once(memory);
@@ -34,20 +35,21 @@ __global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 3 : 1)
 
   const int own_row = warp / kParts * kQueryRows + lane_index() / 4;
   const int visible[2] = {tile.place(own_row).position + 1, tile.place(own_row + 8).position + 1};
-  RunningAttention<T, kHeadSize, kPageTokens> attention(arguments, queries, 0, warp % kParts);
+  Attention attention(arguments, queries, 0, warp % kParts);
   for (int page = tile.first_page; page < tile.end_page; ++page) {
     attention.add_keys(stream.keys(page), page, visible);
     attention.add_values(stream.values(page));
   }
 
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const RowPlace at = tile.place(own_row + 8 * i);
+  for (int i = 0; i < Attention::kLaneRows; ++i) {
+    const int row = warp / kParts * kQueryRows + Attention::row(i);
+    const RowPlace at = tile.place(row);
     const float inverse =
         1 / (attention.total_weight(i) + ptx::ex2(sink_of(arguments, at.head) - attention.maximum(i)));
-    if (own_row + 8 * i >= tile.rows) continue;
     T* out = output_row<T, kHeadSize>(arguments, at);
     attention.for_each_pair(i, [&](int channel, float2 pair) {
+      if (row >= tile.rows) return;
       *reinterpret_cast<std::uint32_t*>(out + channel) = gated_pair<T>(
           make_float2(pair.x * inverse, pair.y * inverse), arguments.gates, at.token, at.head, channel);
     });

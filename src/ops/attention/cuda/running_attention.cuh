@@ -1,5 +1,7 @@
-// One warp's attention of 16 query rows over keys that arrive in blocks, on tensor cores, with a running
+// One warp's attention of 8 or 16 query rows over keys that arrive in blocks, on tensor cores, with a running
 // softmax.
+//
+// The outputs are summed transposed, as values by weights, so that 8 rows fill their side of an instruction.
 //
 // Quantized pages are multiplied as centred codes. A key's scale goes into its scores, and a value's scale
 // into its weight, so nothing is dequantized.
@@ -15,10 +17,11 @@
 namespace halfbyte::cuda {
 
 /// The warp takes `kKeys` slots of each page, from `first_slot`, and one of the values' `channel_parts`.
-template <class T, int kHeadSize, int kKeys>
+template <class T, int kHeadSize, int kKeys, int kRows = kQueryRows>
 class RunningAttention {
  public:
   static constexpr int kChannels = kHeadSize / channel_parts(kHeadSize);
+  static constexpr int kLaneRows = kRows / 4;
 
   __device__ RunningAttention(const AttentionArguments& arguments, QueryRows<T, kHeadSize> queries,
                               int first_slot, int channel_part)
@@ -34,8 +37,8 @@ class RunningAttention {
       multiply_keys<kBits>(keys);
       if constexpr (kBits < 16) {
         constexpr SharedPage kPage{{kHeadSize, kBits, true}};
-        for_each_score(keys + kPage.scales_byte(),
-                       [](float& score, float scale) { score *= scale * (1 / kCentredStep); });
+        for_each_score<true>(keys + kPage.scales_byte(),
+                             [](float& score, float scale, int) { score *= scale * (1 / kCentredStep); });
       }
     });
     if (arguments_.key_pages.bits < 16) {
@@ -54,43 +57,54 @@ class RunningAttention {
     });
   }
 
-  /// The exponent of 2 that has been taken out of a row's weights.
-  __device__ float maximum(int row) const { return maxima_[row]; }
+  // The rest is called by the whole warp, about the rows whose outputs a lane holds: `i` is below `kLaneRows`.
 
-  /// Called by the whole warp.
-  __device__ float total_weight(int row) const { return warp_sum<4>(totals_[row]); }
+  static __device__ int row(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  /// The exponent of 2 that has been taken out of a row's weights.
+  __device__ float maximum(int i) const { return of_row(maxima_[i / 2], i); }
+
+  __device__ float total_weight(int i) const { return of_row(warp_sum<4>(totals_[i / 2]), i); }
 
   /// Calls `function(even channel, pair)` for the lane's weighted sums, which are not yet divided by the
   /// total.
   template <class Function>
-  __device__ void for_each_pair(int row, Function function) const {
+  __device__ void for_each_pair(int i, Function function) const {
     branch_on_bits(arguments_.value_pages.bits, [&]<int kBits>() {
-      const int column = lane_index() % 4 * 2;
+      const int column = lane_index() / 4;
 #pragma unroll
-      for (int block = 0; block < kChannels / 8; ++block) {
-        if constexpr (kBits == 16) {
-          function(first_channel_ + value_channel(kBits, block, column),
-                   make_float2(outputs_[block][2 * row], outputs_[block][2 * row + 1]));
-        } else {  // Neighbouring channels are in neighbouring blocks.
-          const int even = block / 2 * 2;
-          const int i = 2 * row + block % 2;
-          function(first_channel_ + value_channel(kBits, even, column + block % 2),
-                   make_float2(outputs_[even][i] / kCentredStep, outputs_[even + 1][i] / kCentredStep));
+      for (int tile = 0; tile < kChannels / 16; ++tile) {
+        const float first = outputs_[i / 2][tile][i % 2];
+        const float second = outputs_[i / 2][tile][i % 2 + 2];
+        if constexpr (kBits == 16) {  // Neighbouring channels are four lanes apart.
+          const bool odd = column % 2 == 1;
+          const float other = __shfl_xor_sync(kAllLanes, odd ? first : second, 4);
+          function(first_channel_ + value_channel(kBits, 2 * tile + column % 2, column / 2 * 2),
+                   odd ? make_float2(other, second) : make_float2(first, other));
+        } else {
+          function(first_channel_ + value_channel(kBits, 2 * tile, column),
+                   make_float2(first / kCentredStep, second / kCentredStep));
         }
       }
     });
   }
 
  private:
-  /// Calls `function(score, its slot's scale)`.
-  template <class Function>
+  static constexpr int kOctets = kRows / 8;  ///< A lane has the scores of row lane / 4 in each.
+
+  /// Takes a value from the lanes that have the scores of `row(i)`.
+  static __device__ float of_row(float value, int i) { return __shfl_sync(kAllLanes, value, row(i) % 8 * 4); }
+
+  /// Calls `function(score, its slot's scale, its octet)`.
+  template <bool kScaled, class Function>
   __device__ void for_each_score(const std::byte* scales, Function function) {
 #pragma unroll
     for (int block = 0; block < kKeys / 8; ++block) {
       const float2 two =
-          reinterpret_cast<const float2*>(scales)[first_slot_ / 2 + block * 4 + lane_index() % 4];
+          kScaled ? reinterpret_cast<const float2*>(scales)[first_slot_ / 2 + block * 4 + lane_index() % 4]
+                  : make_float2(1, 1);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) function(scores_[block][i], i % 2 == 0 ? two.x : two.y);
+      for (int i = 0; i < 2 * kOctets; ++i) function(scores_[block][i], i % 2 == 0 ? two.x : two.y, i / 2);
     }
   }
 
@@ -162,44 +176,35 @@ class RunningAttention {
   __device__ void weigh(const std::byte* scales) {
     const float log2_scale = arguments_.log2_scale;
     float largest[2] = {-INFINITY, -INFINITY};
-    int i = 0;
-    const auto each_score = [&](auto function) {
-      i = 0;
-      if constexpr (kScaled) {
-        for_each_score(scales, [&](float& score, float scale) { function(score, scale, i++ % 4 / 2); });
-      } else {
-#pragma unroll
-        for (int j = 0; j < kKeys / 2; ++j) function(scores_[j / 4][j % 4], 1.0F, j % 4 / 2);
-      }
-    };
-    each_score([&](float score, float scale, int row) {
-      largest[row] = fmaxf(
-          largest[row], kScaled ? fmaf(score, log2_scale, ptx::lg2(fmaxf(fabsf(scale), 0x1p-80F))) : score);
+    for_each_score<kScaled>(scales, [&](float score, float scale, int octet) {
+      largest[octet] = fmaxf(
+          largest[octet], kScaled ? fmaf(score, log2_scale, ptx::lg2(fmaxf(fabsf(scale), 0x1p-80F))) : score);
     });
+    bool rises = false;
 #pragma unroll
-    for (float& value : largest) value = warp_max<4>(value) * (kScaled ? 1 : log2_scale);
-
-    if (__any_sync(kAllLanes, largest[0] > maxima_[0] || largest[1] > maxima_[1])) {
-      raise_maximum(0, largest[0]);
-      raise_maximum(1, largest[1]);
+    for (int octet = 0; octet < kOctets; ++octet) {
+      if constexpr (!kScaled) largest[octet] *= log2_scale;
+      rises = rises || largest[octet] > maxima_[octet];
     }
-    each_score([&](float& score, float scale, int row) {
-      score = ptx::ex2(fmaf(score, log2_scale, -maxima_[row]));
-      totals_[row] += score;
+    if (__any_sync(kAllLanes, rises)) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) raise_maximum(octet, warp_max<4>(largest[octet]));
+    }
+    for_each_score<kScaled>(scales, [&](float& score, float scale, int octet) {
+      score = ptx::ex2(fmaf(score, log2_scale, -maxima_[octet]));
+      totals_[octet] += score;
       score *= scale;
     });
   }
 
-  __device__ void raise_maximum(int row, float candidate) {
-    const float maximum = fmaxf(maxima_[row], candidate);
-    const float decay = ptx::ex2(maxima_[row] - maximum);
-    maxima_[row] = maximum;
-    totals_[row] *= decay;
+  __device__ void raise_maximum(int octet, float candidate) {
+    const float maximum = fmaxf(maxima_[octet], candidate);
+    const float decay = ptx::ex2(maxima_[octet] - maximum);
+    maxima_[octet] = maximum;
+    totals_[octet] *= decay;
+    const float decays[] = {of_row(decay, 0), of_row(decay, 1)};
 #pragma unroll
-    for (auto& block : outputs_) {
-      block[2 * row] *= decay;
-      block[2 * row + 1] *= decay;
-    }
+    for (int i = 0; i < kChannels / 4; ++i) outputs_[octet][i / 4][i % 4] *= decays[i % 2];
   }
 
   template <int kBits>
@@ -208,22 +213,27 @@ class RunningAttention {
     constexpr int kRowBytes = kChannels * kBits / 8;
 #pragma unroll
     for (int slot = 0; slot < kKeys; slot += 16) {
-      std::uint32_t weights[4];
+      std::uint32_t weights[kOctets][2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        weights[i] =
-            pack_pair<T>(scores_[slot / 8 + i / 2][i % 2 * 2], scores_[slot / 8 + i / 2][i % 2 * 2 + 1]);
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        const float* two = &scores_[slot / 8 + i % 2][i / 2 * 2];
+        weights[i / 2][i % 2] = pack_pair<T>(two[0], two[1]);
+      }
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += 32) {
         std::uint32_t words[4];
         ptx::ldmatrix_x4_trans(words, matrix_row<kBits>(values, slot, byte));
 #pragma unroll
-        for (int i = 0; i < 2 * kPerUnit; ++i) {
-          const int block = byte / 16 * kPerUnit + i;
-          const auto b = [&](int keys) {
-            return centred_codes<T, kBits>(words[i / kPerUnit * 2 + keys], i % kPerUnit);
+        for (int i = 0; i < kPerUnit; ++i) {
+          const int tile = byte / 32 * kPerUnit + i;
+          if (tile >= kChannels / 16) continue;
+          const auto part = [&](int block, int keys) {
+            return centred_codes<T, kBits>(words[block / kPerUnit * 2 + keys], block % kPerUnit);
           };
-          if (block < kChannels / 8) ptx::mma_m16n8k16<T>(outputs_[block], weights, b(0), b(1));
+          const std::uint32_t a[] = {part(2 * i, 0), part(2 * i + 1, 0), part(2 * i, 1), part(2 * i + 1, 1)};
+#pragma unroll
+          for (int octet = 0; octet < kOctets; ++octet)
+            ptx::mma_m16n8k16<T>(outputs_[octet][tile], a, weights[octet][0], weights[octet][1]);
         }
       }
     }
@@ -234,7 +244,7 @@ class RunningAttention {
   int first_slot_;
   int first_channel_;
   float scores_[kKeys / 8][4];
-  float outputs_[kChannels / 8][4] = {};
+  float outputs_[kOctets][kChannels / 16][4] = {};
   float maxima_[2] = {kNoScore, kNoScore};
   float totals_[2] = {};
 };
