@@ -6,7 +6,9 @@
 // does.
 #include <algorithm>
 
+#include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
+#include "device/cuda/ptx/ld.cuh"
 #include "ops/attention/cuda/cluster_merge.cuh"
 #include "ops/attention/cuda/page_stream.cuh"
 #include "ops/attention/cuda/page_writer.cuh"
@@ -39,14 +41,18 @@ class DecodeBlock {
   static constexpr int kKeyParts = kAttentionWarps / channel_parts(kHeadSize);
   static constexpr int kPageParts = kTeamWarps / channel_parts(kHeadSize);
   static constexpr int kWarpKeys = kPageTokens / kPageParts;
+  static constexpr int kPrefetchedPages = kAttentionWarps / kTeamWarps;
   using Stream = PageStream<kHeadSize, kBufferedPages, kTeamWarps>;
   using Queries = QueryRows<T, kHeadSize>;
   using Merge = ClusterMerge<kHeadSize>;
 
-  /// The queries, then the pages, whose place the warps' results take at the end.
-  static HALFBYTE_HOST_DEVICE constexpr int own_bytes(const AttentionArguments& arguments) {
+  /// First come the pages, whose place the warps' results take at the end.
+  static HALFBYTE_HOST_DEVICE constexpr int queries_byte(const AttentionArguments& arguments) {
     const int results = most_rows(arguments) * kKeyParts * sizeof(WarpResult);
-    return Queries::bytes(arguments) + std::max(Stream::bytes(arguments), results);
+    return std::max(Stream::bytes(arguments), results);
+  }
+  static HALFBYTE_HOST_DEVICE constexpr int own_bytes(const AttentionArguments& arguments) {
+    return queries_byte(arguments) + Queries::bytes(arguments);
   }
 
   static constexpr int shared_bytes(const DecodeArguments& arguments) {
@@ -56,8 +62,8 @@ class DecodeBlock {
 
   __device__ DecodeBlock(const DecodeArguments& arguments, std::byte* shared)
       : arguments_(arguments),
-        queries_(arguments, shared),
-        buffers_(shared + Queries::bytes(arguments)),
+        queries_(arguments, shared + queries_byte(arguments)),
+        buffers_(shared),
         warp_(warp_index()),
         task_(arguments.task()),
         merge_(shared + own_bytes(arguments), task_.part, task_.parts),
@@ -75,6 +81,7 @@ class DecodeBlock {
     prefetch_constants();
     NewParts parts;
     if (!arguments_.settled) {
+      if constexpr (ptx::kHasClusters) prefetch_pages();
       ptx::griddepcontrol_wait();
       parts = load_new_parts();  // Before the length is known, so that the latencies overlap.
     }
@@ -146,6 +153,22 @@ class DecodeBlock {
     if (warp_ == 2 && arguments_.sinks != nullptr) ptx::prefetch_l2(arguments_.sinks + first_head_);
     if (warp_ == 3 && lane_index() * 8 < arguments_.keys.turned_pairs)
       ptx::prefetch_l2(arguments_.rope_frequencies + lane_index() * 8);
+  }
+
+  /// Asks L2 for the first pages. Earlier kernels may still be writing the tables, so this is only a guess.
+  __device__ void prefetch_pages() const {
+    const int length = ptx::ld_relaxed(arguments_.lengths + task_.sequence);
+    const PageRun run = run_of(max(min(length, arguments_.page_table_width * kPageTokens), 1));
+    const int page = run.first_page + threadIdx.x / 2;
+    if (threadIdx.x < 2 * kPrefetchedPages && page < run.end_page) {
+      const int place = ptx::ld_relaxed(arguments_.pages_of(task_.sequence) + page);
+      const bool keys = threadIdx.x % 2 == 0;
+      const PagedHeads pages = keys ? PagedHeads(arguments_.key_pages) : PagedHeads(arguments_.value_pages);
+      if (place >= 0 && place < arguments_.cache_pages)
+        ptx::cp_async_bulk_prefetch_l2(pages.at(place, kv_head_),
+                                       PageLayout{kHeadSize, pages.bits, keys}.bytes());
+    }
+    __syncwarp();
   }
 
   __device__ NewParts load_new_parts() const {
@@ -271,7 +294,7 @@ template <class T, int kHeadSize, int kBits>
 __global__ void __maxnreg__(kBits != 16        ? 255
                             : kHeadSize <= 128 ? 168
                                                : 224) decode_kernel(DecodeArguments arguments) {
-  extern __shared__ __align__(16) std::byte shared[];
+  extern __shared__ __align__(128) std::byte shared[];
   // The same values, but known to the compiler, which then drops the other widths' code.
   if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
   ptx::griddepcontrol_launch_dependents();

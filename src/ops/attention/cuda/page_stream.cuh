@@ -30,10 +30,10 @@ class PageStream {
   static constexpr int kTeams = kAttentionWarps / kTeamWarps;
 
   static HALFBYTE_HOST_DEVICE constexpr int key_bytes(const AttentionArguments& arguments) {
-    return SharedPage{{kHeadSize, arguments.key_pages.bits, true}}.bytes();
+    return PageLayout{kHeadSize, arguments.key_pages.bits, true}.bytes();
   }
   static HALFBYTE_HOST_DEVICE constexpr int page_bytes(const AttentionArguments& arguments) {
-    return key_bytes(arguments) + SharedPage{{kHeadSize, arguments.value_pages.bits}}.bytes();
+    return key_bytes(arguments) + PageLayout{kHeadSize, arguments.value_pages.bits}.bytes();
   }
   static HALFBYTE_HOST_DEVICE constexpr int bytes(const AttentionArguments& arguments) {
     return kTeams * kPages * page_bytes(arguments);
@@ -111,17 +111,17 @@ class PageStream {
   template <int kBits, bool kKeys>
   static __device__ void copy(std::byte* to, const std::byte* from, int rows) {
     constexpr PageLayout kLayout{kHeadSize, kBits, kKeys};
-    constexpr SharedPage kShared{kLayout};
     const unsigned own = threadIdx.x % kTeamThreads * 16;
 #pragma unroll
     for (unsigned first = 0; first < kLayout.scales_byte(); first += kTeamThreads * 16) {
       const unsigned byte = first + own;
       if (byte >= kLayout.scales_byte()) break;
-      // The first form leaves one address to compute, and constant offsets from it.
-      const int row = kTeamThreads * 16 % kLayout.row_bytes() == 0
-                          ? own / kLayout.row_bytes() + first / kLayout.row_bytes()
-                          : byte / kLayout.row_bytes();
-      std::byte* place = to + own + first + row * (kShared.row_pitch() - kLayout.row_bytes());
+      const int row = byte / kLayout.row_bytes();
+      // Whole periods of the swizzle are set apart, which leaves few addresses to compute.
+      constexpr unsigned kPeriod = 8 * (kLayout.row_bytes() % 128 == 0 ? kLayout.row_bytes() : 128);
+      const unsigned rest = first % kPeriod + own;
+      std::byte* place = to + swizzled_byte(kLayout, rest / kLayout.row_bytes(), rest % kLayout.row_bytes()) +
+                         first / kPeriod * kPeriod;
       if constexpr (kLayout.quantized()) {
         ptx::cp_async(place, from + own + first);  // Any code is harmless under a scale of zero.
       } else {
@@ -132,7 +132,7 @@ class PageStream {
       static_assert(kLayout.bytes() - kLayout.scales_byte() <= kTeamThreads * 16);
       if (own >= kLayout.bytes() - kLayout.scales_byte()) return;
       const int valid_bytes = own < kPageTokens * 4 ? max(min(4 * rows - static_cast<int>(own), 16), 0) : 16;
-      ptx::cp_async(to + kShared.scales_byte() + own, from + kLayout.scales_byte() + own, valid_bytes);
+      ptx::cp_async(to + kLayout.scales_byte() + own, from + kLayout.scales_byte() + own, valid_bytes);
     }
   }
 

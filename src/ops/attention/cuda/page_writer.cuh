@@ -40,8 +40,7 @@ class PageWriter {
     if (layout.quantized()) {
       auto* entries = reinterpret_cast<KeyOffset*>(arguments_.key_pages.at(page_, token_.kv_head) +
                                                    layout.offsets_byte());
-      auto* copied =
-          copy != nullptr ? reinterpret_cast<KeyOffset*>(copy + SharedPage{layout}.offsets_byte()) : entries;
+      auto* copied = copy != nullptr ? reinterpret_cast<KeyOffset*>(copy + layout.offsets_byte()) : entries;
       // If the page starts in this call, another block may be writing its entries, so they are derived again.
       const bool page_is_new = token_.position - slot_ >= token_.first_new_position;
       const Fragment offsets = page_is_new ? choose_offsets(normalized_key(token_.row - slot_),
@@ -125,13 +124,14 @@ class PageWriter {
   __device__ void write_row(const Fragment& head, const PagedHeads& pages, std::byte* copy) const {
     const PageLayout layout{kHeadSize, pages.bits};
     std::byte* page = pages.at(page_, token_.kv_head);
-    const auto in_each_place = [&](auto store) {
-      store(page + slot_ * layout.row_bytes(), page + layout.scales_byte());
-      const SharedPage shared{layout};
-      if (copy != nullptr) store(copy + slot_ * shared.row_pitch(), copy + shared.scales_byte());
+    const auto store = [&]<class Word>(int byte, Word word) {
+      *reinterpret_cast<Word*>(page + slot_ * layout.row_bytes() + byte) = word;
+      if (copy != nullptr) *reinterpret_cast<Word*>(copy + swizzled_byte(layout, slot_, byte)) = word;
     };
-    if (!layout.quantized())
-      return in_each_place([&](std::byte* row, std::byte*) { head.store(reinterpret_cast<T*>(row)); });
+    if (!layout.quantized()) {
+      return head.for_each_two(
+          [&](int channel, float first, float second) { store(2 * channel, pack_pair<T>(first, second)); });
+    }
 
     float largest = 0;
     float minus_smallest = 0;
@@ -148,8 +148,10 @@ class PageWriter {
     const float minus_extreme = largest >= minus_smallest ? 0.0F - largest : minus_smallest;
     const float scale =
         __all_sync(kAllLanes, finite) ? minus_extreme * (layout.bits == 4 ? 0x1p-3F : 0x1p-7F) : NAN;
-    if (lane_index() == 0)
-      in_each_place([&](std::byte*, std::byte* scales) { reinterpret_cast<float*>(scales)[slot_] = scale; });
+    if (lane_index() == 0) {
+      reinterpret_cast<float*>(page + layout.scales_byte())[slot_] = scale;
+      if (copy != nullptr) reinterpret_cast<float*>(copy + layout.scales_byte())[slot_] = scale;
+    }
 
     const auto code = [&](float value) {
       return fabsf(scale) > 0 ? max(min(__float2int_rn(value / scale), middle - 1), -middle) + middle
@@ -157,13 +159,8 @@ class PageWriter {
     };
     head.for_each_two([&](int channel, float first, float second) {
       const int both = code(first) | code(second) << layout.bits;
-      in_each_place([&](std::byte* row, std::byte*) {
-        if (layout.bits == 4) {
-          row[channel / 2] = static_cast<std::byte>(both);
-        } else {
-          *reinterpret_cast<std::uint16_t*>(row + channel) = both;
-        }
-      });
+      layout.bits == 4 ? store(channel / 2, static_cast<std::uint8_t>(both))
+                       : store(channel, static_cast<std::uint16_t>(both));
     });
   }
 

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kHeadSize <= 128 ? 3 : 1)
   using Queries = QueryRows<T, kHeadSize>;
   using Attention = RunningAttention<T, kHeadSize, kPageTokens>;
   constexpr int kParts = channel_parts(kHeadSize);
-  extern __shared__ __align__(16) std::byte memory[];
+  extern __shared__ __align__(128) std::byte memory[];
   std::byte* shared = ptx::computed_once(memory);
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();

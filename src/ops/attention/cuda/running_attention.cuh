@@ -30,19 +30,19 @@ class RunningAttention {
         first_slot_(first_slot),
         first_channel_(kChannels < kHeadSize ? channel_part * kChannels : 0) {}
 
-  /// `keys` is a SharedPage. A row sees the positions below `visible[row]`.
+  /// `keys` is a swizzled page. A row sees the positions below `visible[row]`.
   __device__ void add_keys(const std::byte* keys, int page, const int (&visible)[2]) {
     const int first_position = page * kPageTokens + first_slot_;
     branch_on_bits(arguments_.key_pages.bits, [&]<int kBits>() {
       multiply_keys<kBits>(keys);
       if constexpr (kBits < 16) {
-        constexpr SharedPage kPage{{kHeadSize, kBits, true}};
+        constexpr PageLayout kPage{kHeadSize, kBits, true};
         for_each_score<true>(keys + kPage.scales_byte(),
                              [](float& score, float scale, int) { score *= scale * (1 / kCentredStep); });
       }
     });
     if (arguments_.key_pages.bits < 16) {
-      const SharedPage layout{{kHeadSize, arguments_.key_pages.bits, true}};
+      const PageLayout layout{kHeadSize, arguments_.key_pages.bits, true};
       add_offsets(reinterpret_cast<const KeyOffset*>(keys + layout.offsets_byte()), first_position);
     }
     cap_and_mask<kKeys>(&scores_[0][0], arguments_, first_position, visible);
@@ -51,13 +51,14 @@ class RunningAttention {
   /// The values of the keys last added.
   __device__ void add_values(const std::byte* values) {
     branch_on_bits(arguments_.value_pages.bits, [&]<int kBits>() {
-      constexpr SharedPage kPage{{kHeadSize, kBits}};
+      constexpr PageLayout kPage{kHeadSize, kBits};
       weigh<(kBits < 16)>(values + kPage.scales_byte());
-      multiply_values<kBits>(values + first_channel_ * kBits / 8);
+      multiply_values<kBits>(values);
     });
   }
 
-  // The rest is called by the whole warp, about the rows whose outputs a lane holds: `i` is below `kLaneRows`.
+  // The rest is called by the whole warp, about the rows whose outputs a lane holds: `i` is below
+  // `kLaneRows`.
 
   static __device__ int row(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
 
@@ -111,10 +112,14 @@ class RunningAttention {
   /// Where this lane points ldmatrix, for 16 slots by 32 bytes: the two groups of 8 slots, then 16 bytes on.
   template <int kBits>
   __device__ const std::byte* matrix_row(const std::byte* page, int slot, int byte) const {
-    constexpr SharedPage kPage{{kHeadSize, kBits}};
+    constexpr PageLayout kPage{kHeadSize, kBits};
     // A row of 48 bytes has no second 16 at its end. They are then not used.
-    const int own_byte = byte + 16 < kPage.layout.row_bytes() ? byte + lane_index() / 16 * 16 : byte;
-    return page + (first_slot_ + slot + lane_index() % 16) * kPage.row_pitch() + own_byte;
+    const bool has_second = kPage.row_bytes() % 32 == 0 || byte + 16 < kPage.row_bytes();
+    const int own_byte = has_second ? byte + lane_index() / 16 * 16 : byte;
+    // Where the swizzle repeats every 16 slots, these add a constant to the address.
+    const int skipped = kPage.row_bytes() % 64 == 0 ? slot : 0;
+    return page + swizzled_byte(kPage, first_slot_ + slot - skipped + lane_index() % 16, own_byte) +
+           skipped * kPage.row_bytes();
   }
 
   template <int kBits>
@@ -222,7 +227,7 @@ class RunningAttention {
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += 32) {
         std::uint32_t words[4];
-        ptx::ldmatrix_x4_trans(words, matrix_row<kBits>(values, slot, byte));
+        ptx::ldmatrix_x4_trans(words, matrix_row<kBits>(values, slot, first_channel_ * kBits / 8 + byte));
 #pragma unroll
         for (int i = 0; i < kPerUnit; ++i) {
           const int tile = byte / 32 * kPerUnit + i;

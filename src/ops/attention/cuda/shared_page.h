@@ -9,20 +9,15 @@
 
 namespace halfbyte::cuda {
 
-/// Rows of codes, then the scales and offsets as they are in the cache.
-struct SharedPage {
-  PageLayout layout;
-
-  /// An odd multiple of 16 bytes, so that ldmatrix meets no bank conflicts.
-  HALFBYTE_HOST_DEVICE constexpr int row_pitch() const { return layout.row_bytes() | 16; }
-  HALFBYTE_HOST_DEVICE constexpr int scales_byte() const { return kPageTokens * row_pitch(); }
-  HALFBYTE_HOST_DEVICE constexpr int offsets_byte() const {
-    return scales_byte() + layout.offsets_byte() - layout.scales_byte();
-  }
-  HALFBYTE_HOST_DEVICE constexpr int bytes() const {
-    return scales_byte() + layout.bytes() - layout.scales_byte();
-  }
-};
+/// Where a byte of a slot's codes lies. Scales and offsets lie as they do in the cache.
+///
+/// Within each 128 bytes, runs of 16 change places, so that ldmatrix meets no bank conflicts. Padded rows
+/// would do that too, but cp.async fills them several percent more slowly.
+HALFBYTE_HOST_DEVICE constexpr unsigned swizzled_byte(const PageLayout& layout, unsigned slot,
+                                                      unsigned byte) {
+  const unsigned place = slot * layout.row_bytes() + byte;
+  return place ^ (layout.row_bytes() % 128 == 0 ? slot : place / 128) % 8 * 16;
+}
 
 /// The tensor core's k at which a key's channel arrives. Lane t of a quad holds word t of each 16 bytes.
 HALFBYTE_HOST_DEVICE constexpr int key_order(int bits, int channel) {

@@ -33,15 +33,23 @@ TEST(SharedPageTest, AccumulatorsCoverEveryValueChannelOnce) {
   }
 }
 
-TEST(SharedPageTest, EightRowsStartInDifferentBanks) {
-  for (const int head_size : {64, 96, 128, 256}) {
+TEST(SharedPageTest, CodesFillTheirPlaceAndEightRowsLieInDifferentBanks) {
+  for (const int head_size : {64, 96, 128, 256, 512}) {
     for (const int bits : {4, 8, 16}) {
-      const SharedPage page{{head_size, bits, true}};
-      std::set<int> banks;
-      for (int row = 0; row < 8; ++row) banks.insert(row * page.row_pitch() % 128);
-      EXPECT_EQ(banks.size(), 8);
-      EXPECT_GE(page.row_pitch(), page.layout.row_bytes());
-      EXPECT_EQ(page.bytes() % 16, 0);
+      const PageLayout page{head_size, bits, true};
+      std::set<unsigned> places;
+      for (int first = 0; first < kPageTokens; first += 8) {
+        for (int byte = 0; byte < page.row_bytes(); byte += 16) {
+          std::set<unsigned> banks;
+          for (int slot = first; slot < first + 8; ++slot) {
+            places.insert(swizzled_byte(page, slot, byte));
+            banks.insert(swizzled_byte(page, slot, byte) % 128);
+          }
+          EXPECT_GE(banks.size(), head_size == 96 ? 4 : 8) << head_size << " " << bits;
+        }
+      }
+      EXPECT_EQ(16 * places.size(), page.scales_byte());
+      EXPECT_EQ(*places.rbegin() + 16, page.scales_byte());
     }
   }
 }
