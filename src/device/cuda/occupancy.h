@@ -10,6 +10,9 @@ namespace halfbyte::cuda {
 inline constexpr int kOverHalfBytes = 113 * 1024;
 inline constexpr int kMostSpreadBytes = (228 - 2 * 2) * 1024 - kOverHalfBytes;
 
+/// Only two blocks of this size fit.
+inline constexpr int kOverThirdBytes = 77 * 1024;
+
 /// The clusters of such a grid that run at the same time. A cluster lies within one group of multiprocessors,
 /// and those groups differ even between cards of one model. The answer is kept for each kernel and cluster
 /// size.

@@ -6,6 +6,7 @@
 // does.
 #include <algorithm>
 
+#include "device/cuda/occupancy.h"
 #include "device/cuda/ptx/cp_async_bulk_prefetch.cuh"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/ptx/ld.cuh"
@@ -32,8 +33,9 @@ struct DecodeArguments : AttentionArguments {
   }
 };
 
-/// `kBits` is the width of both keys and values, or 0 if they differ.
-template <class T, int kHeadSize, int kBits>
+/// `kBits` is the width of both keys and values, or 0 if they differ. A block has at most `kRows` query
+/// heads.
+template <class T, int kHeadSize, int kBits, int kRows>
 class DecodeBlock {
  public:
   static constexpr int kTeamWarps = kBits == 0 ? kAttentionWarps : kAttentionWarps * kBits / 16;
@@ -125,7 +127,7 @@ class DecodeBlock {
 
  private:
   using Fragment = HeadFragment<kHeadSize>;
-  using Attention = RunningAttention<T, kHeadSize, kWarpKeys, kBits == 0 ? kQueryRows : kQueryRows / 2>;
+  using Attention = RunningAttention<T, kHeadSize, kWarpKeys, kRows>;
   using Row = OutputRow<kHeadSize>;
 
   /// What one warp's keys give one row.
@@ -290,7 +292,7 @@ class DecodeBlock {
 };
 
 /// With 168 registers three blocks fit a multiprocessor, and with 224 one still fits beside a GEMM's block.
-template <class T, int kHeadSize, int kBits>
+template <class T, int kHeadSize, int kBits, int kRows>
 __global__ void __maxnreg__(kBits != 16        ? 255
                             : kHeadSize <= 128 ? 168
                                                : 224) decode_kernel(DecodeArguments arguments) {
@@ -298,16 +300,19 @@ __global__ void __maxnreg__(kBits != 16        ? 255
   // The same values, but known to the compiler, which then drops the other widths' code.
   if constexpr (kBits != 0) arguments.key_pages.bits = arguments.value_pages.bits = kBits;
   ptx::griddepcontrol_launch_dependents();
-  DecodeBlock<T, kHeadSize, kBits>(arguments, ptx::computed_once(shared)).run();
+  DecodeBlock<T, kHeadSize, kBits, kRows>(arguments, ptx::computed_once(shared)).run();
 }
 
-template <class T, int kHeadSize, int kBits>
+template <class T, int kHeadSize, int kBits, int kRows>
 void launch_decode(const Queue& queue, dim3 blocks, const DecodeArguments& arguments) {
-  launch<decode_kernel<T, kHeadSize, kBits>>(
-      queue,
-      {blocks, kAttentionThreads, DecodeBlock<T, kHeadSize, kBits>::shared_bytes(arguments),
-       arguments.clustered ? arguments.results.splits : 1},
-      arguments);
+  Grid grid{blocks, kAttentionThreads, DecodeBlock<T, kHeadSize, kBits, kRows>::shared_bytes(arguments),
+            arguments.clustered ? arguments.results.splits : 1};
+  // Blocks that start early land wherever there is room, so a third would leave another multiprocessor with
+  // one. Larger clusters need that room, and small blocks leave it to the next GEMM.
+  if (gpu_info(queue.device).hopper_kernels && grid.cluster_blocks <= 2 &&
+      2 * grid.shared_bytes > kOverHalfBytes)
+    grid.shared_bytes = std::max(grid.shared_bytes, kOverThirdBytes);
+  launch<decode_kernel<T, kHeadSize, kBits, kRows>>(queue, grid, arguments);
 }
 
 /// How a call's sequences are divided among blocks.
@@ -359,13 +364,15 @@ void decode_attention(const AttentionLaunch& call, Workspace workspace) {
     with_head_size(call.head_size, [&]<int kHeadSize>() {
       // The largest heads are rare, and not worth a kernel for each width.
       if constexpr (kHeadSize <= 256) {
-        if (common.key_pages.bits == common.value_pages.bits && common.group() <= kQueryRows / 2) {
+        if (common.key_pages.bits == common.value_pages.bits) {
           return with_bits(common.key_pages.bits, [&]<int kBits>() {
-            launch_decode<T, kHeadSize, kBits>(call.queue, blocks, arguments);
+            (common.group() <= kQueryRows / 2
+                 ? launch_decode<T, kHeadSize, kBits, kQueryRows / 2>
+                 : launch_decode<T, kHeadSize, kBits, kQueryRows>)(call.queue, blocks, arguments);
           });
         }
       }
-      launch_decode<T, kHeadSize, 0>(call.queue, blocks, arguments);
+      launch_decode<T, kHeadSize, 0, kQueryRows>(call.queue, blocks, arguments);
     });
   });
   if (splits == 1 || clustered) return;

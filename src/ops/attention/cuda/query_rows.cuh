@@ -10,9 +10,15 @@ namespace halfbyte::cuda {
 
 template <class T, int kHeadSize>
 struct QueryRows {
-  /// Padded, so that ldmatrix meets no bank conflicts.
+  /// Codes meet the queries as subnormal numbers. Those of bfloat16 are so small that the queries are
+  /// enlarged, which leaves queries and keys a range of up to 2^60.
+  static constexpr float kEnlargement = std::is_same_v<T, half> ? 1 : 0x1p64F;
+  static constexpr float kScoreUnit = std::is_same_v<T, half> ? 0x1p-24F : 0x1p-69F;  ///< Of their products.
+
+  /// Its last 16 bytes also keep ldmatrix free of bank conflicts.
   struct alignas(16) Row {
-    T values[kHeadSize + 8];
+    T values[kHeadSize];
+    float start;  ///< Of an operand's sum with a key's codes: minus its sum with the middle code.
   };
 
   Row* rotated;  ///< For unquantized keys, and for the offsets of quantized ones.
@@ -32,17 +38,24 @@ struct QueryRows {
     if (operand == rotated) return;
     query.spread();
     const bool nibbles = arguments.key_pages.bits == 4;
+    const float odd_unit = nibbles ? 16 : 1;  // See `isolate_codes`.
+    float sum = 0;
     query.for_each_two([&](int channel, float first, float second) {
       // An even channel and the next one are 8 apart in both orders.
       T* at = operand[row].values + (nibbles ? key_order(4, channel) : key_order(8, channel));
-      at[0] = T(first);
-      at[8] = T(second);
+      const Pair<T> both(T(first * kEnlargement), T(second * (nibbles ? kEnlargement / 16 : kEnlargement)));
+      at[0] = both.x;
+      at[8] = both.y;
+      sum += fmaf(float(both.y), odd_unit, float(both.x));
     });
+    sum = warp_sum(sum) * (1 / kEnlargement);
+    if (lane_index() == 0) operand[row].start = sum * (nibbles ? -8 : -128) * kScoreUnit;
   }
 
   __device__ void clear(int row) const {
     HeadFragment<kHeadSize>().store(rotated[row].values);
     HeadFragment<kHeadSize>().store(operand[row].values);
+    if (lane_index() == 0) operand[row].start = 0;
   }
 };
 

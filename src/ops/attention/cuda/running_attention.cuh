@@ -3,8 +3,8 @@
 //
 // The outputs are summed transposed, as values by weights, so that 8 rows fill their side of an instruction.
 //
-// Quantized pages are multiplied as centred codes. A key's scale goes into its scores, and a value's scale
-// into its weight, so nothing is dequantized.
+// Quantized pages are multiplied as codes: values centred, as their sums are long, and keys as they are. A
+// key's scale goes into its scores, and a value's scale into its weight, so nothing is dequantized.
 #pragma once
 
 #include "device/cuda/codes.cuh"
@@ -20,11 +20,12 @@ namespace halfbyte::cuda {
 template <class T, int kHeadSize, int kKeys, int kRows = kQueryRows>
 class RunningAttention {
  public:
+  using Queries = QueryRows<T, kHeadSize>;
   static constexpr int kChannels = kHeadSize / channel_parts(kHeadSize);
   static constexpr int kLaneRows = kRows / 4;
 
-  __device__ RunningAttention(const AttentionArguments& arguments, QueryRows<T, kHeadSize> queries,
-                              int first_slot, int channel_part)
+  __device__ RunningAttention(const AttentionArguments& arguments, Queries queries, int first_slot,
+                              int channel_part)
       : arguments_(arguments),
         queries_(queries),
         first_slot_(first_slot),
@@ -37,8 +38,9 @@ class RunningAttention {
       multiply_keys<kBits>(keys);
       if constexpr (kBits < 16) {
         constexpr PageLayout kPage{kHeadSize, kBits, true};
-        for_each_score<true>(keys + kPage.scales_byte(),
-                             [](float& score, float scale, int) { score *= scale * (1 / kCentredStep); });
+        for_each_score<true>(keys + kPage.scales_byte(), [](float& score, float scale, int) {
+          score *= scale * (1 / Queries::kScoreUnit);
+        });
       }
     });
     if (arguments_.key_pages.bits < 16) {
@@ -128,7 +130,11 @@ class RunningAttention {
     constexpr int kRowBytes = kHeadSize * kBits / 8;
     const T* query = queries_.operand[lane_index() % 16].values + lane_index() / 16 * 8;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) scores_[i / 4][i % 4] = 0;
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int octet = i % 4 / 2;
+      scores_[i / 4][i % 4] =
+          kBits < 16 && octet < kOctets ? queries_.operand[8 * octet + lane_index() / 4].start : 0;
+    }
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32) {
       const int steps = min(kRowBytes - byte, 32) / 16 * kPerUnit / 2;
@@ -145,7 +151,7 @@ class RunningAttention {
         for (int i = 0; i < 2 * kPerUnit; ++i) {
           const int step = i / 2;
           const auto b = [&](int index) {
-            return centred_codes<T, kBits>(words[index / kPerUnit * 2 + i % 2], index % kPerUnit);
+            return isolate_codes<kBits>(words[index / kPerUnit * 2 + i % 2], index % kPerUnit);
           };
           if (step < steps)
             ptx::mma_m16n8k16<T>(scores_[slot / 8 + i % 2], a[step], b(2 * step), b(2 * step + 1));
@@ -245,7 +251,7 @@ class RunningAttention {
   }
 
   const AttentionArguments& arguments_;
-  QueryRows<T, kHeadSize> queries_;
+  Queries queries_;
   int first_slot_;
   int first_channel_;
   float scores_[kKeys / 8][4];

@@ -11,8 +11,8 @@ namespace halfbyte::cuda {
 
 /// Where a byte of a slot's codes lies. Scales and offsets lie as they do in the cache.
 ///
-/// Within each 128 bytes, runs of 16 change places, so that ldmatrix meets no bank conflicts. Padded rows
-/// would do that too, but cp.async fills them several percent more slowly.
+/// Within each 128 bytes, runs of 16 change places, so that ldmatrix meets no bank conflicts, or with heads
+/// of 96 few. Padded rows would do that too, but cp.async fills them several percent more slowly.
 HALFBYTE_HOST_DEVICE constexpr unsigned swizzled_byte(const PageLayout& layout, unsigned slot,
                                                       unsigned byte) {
   const unsigned place = slot * layout.row_bytes() + byte;

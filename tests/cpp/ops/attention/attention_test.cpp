@@ -24,6 +24,7 @@ TEST_P(AttentionTest, SmallEveryHeadSizeAndWidth) {
 TEST_P(AttentionTest, EveryHeadSizeAndPairOfWidths) {
   for (const int size : {64, 96, 128, 256, 512}) {
     for (const Widths widths : kAllWidths) check_decode_and_prefill({2, 1, size, {}, widths}, 90);
+    for (const Widths widths : kEqualWidths) check({9, 1, size, {{90, 1}}, widths});
   }
 }
 
@@ -44,7 +45,7 @@ TEST_P(AttentionTest, HeadSizesOfTheCpu) {
 }
 
 TEST_P(AttentionTest, QueriesPerKvHead) {
-  for (const auto& [ratio, kv_heads] : {std::pair{1, 4}, {3, 3}, {4, 2}, {7, 2}, {12, 1}, {32, 1}}) {
+  for (const auto& [ratio, kv_heads] : {std::pair{1, 4}, {3, 3}, {4, 2}, {7, 2}, {8, 1}, {12, 1}, {32, 1}}) {
     for (const Widths widths : kEqualWidths) {
       AttentionSpec spec{ratio * kv_heads, kv_heads, ratio % 2 == 0 ? 128 : 64, {{150, 1}, {7, 1}}, widths};
       if (widths.keys == 8) spec.edit_key = large_channels(2, false);
