@@ -352,6 +352,13 @@ TEST_P(MoeTest, SmallMatricesOfManyExperts) {
   }
 }
 
+TEST_P(MoeTest, CountsAreAddedUpByEachCopyOrByOneBlock) {
+  for (const auto& [experts, rows] : {std::pair(70, 33), {70, 512}, {70, 513}, {512, 40}, {513, 40}}) {
+    make({.config = {.experts = experts, .top_k = 2}, .hidden = 32, .inner = 8});
+    check({.rows = rows});
+  }
+}
+
 TEST_P(MoeTest, WideRowsAndLongCalls) {
   make({.config = {.experts = 4, .top_k = 2}, .hidden = 2304, .inner = 136});
   for (const std::int64_t rows : {1, 5, 40}) check({.rows = rows, .as_in_a_model = true});

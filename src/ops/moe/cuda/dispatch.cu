@@ -2,7 +2,8 @@
 //
 // Many tokens take three kernels: one routes chunks of tokens and counts their pairs, one adds up the counts,
 // and one copies. The order of an expert's rows may differ from run to run, which changes no bit of a result.
-// Up to 32 tokens take one kernel, in which every block routes all tokens for itself.
+// Up to 512 tokens and experts take two, as every block that copies adds up the counts for itself. Up to 32
+// take one, in which every block routes all tokens for itself.
 #include "device/cuda/launch.h"
 #include "device/cuda/ptx/griddepcontrol.cuh"
 #include "device/cuda/warp_scan.cuh"
@@ -17,6 +18,7 @@ constexpr int kMaxTopK = ExpertsConfig::kMaxTopK;
 constexpr int kCopyThreads = 512;
 constexpr int kCopyWarps = kCopyThreads / kWarpThreads;
 constexpr int kFewTokens = 32;
+constexpr int kBatchChunks = 16;  ///< Whose counts a thread reads at once.
 
 struct Arguments {
   Router router;
@@ -172,57 +174,75 @@ __global__ void __launch_bounds__(kChunkTokens* kWarpThreads)
     arguments.counts[blockIdx.x * config.experts + threadIdx.x] = counts[threadIdx.x];
 }
 
-/// One block, with a thread for each place. Each count becomes the sum of those of the earlier chunks.
-__global__ void __launch_bounds__(kMaxExperts)
-    add_counts_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr int kBatch = 16;
+/// Called by a whole block, with a thread for each place. It calls `note(chunk, the place's pairs in earlier
+/// chunks)` and returns the place's first row. The first block stores the rows' starts.
+template <class Note>
+__device__ int add_counts(const Arguments& arguments, Note note) {
   __shared__ int warp_totals[kMaxExperts / kWarpThreads];
   const int experts = arguments.router.config.experts;
   const int place = threadIdx.x;
   const int warp = warp_index();
   const int chunks = place < experts ? ceil_div(arguments.tokens, kChunkTokens) : 0;
-  ptx::griddepcontrol_launch_dependents();
-  ptx::griddepcontrol_wait();
-
   int total = 0;
-  for (int first = 0; first < chunks; first += kBatch) {
-    std::int32_t* counts = arguments.counts + first * experts + place;
-    int batch[kBatch];
+  for (int first = 0; first < chunks; first += kBatchChunks) {
+    const std::int32_t* counts = arguments.counts + first * experts + place;
+    int batch[kBatchChunks];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = first + i < chunks ? counts[i * experts] : 0;
+    for (int i = 0; i < kBatchChunks; ++i) batch[i] = first + i < chunks ? counts[i * experts] : 0;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i < chunks) counts[i * experts] = total;
+    for (int i = 0; i < kBatchChunks; ++i) {
+      if (first + i < chunks) note(first + i, total);
       total += batch[i];
     }
   }
-  total = warp_inclusive_sum(total);
-  if (lane_index() == kWarpThreads - 1) warp_totals[warp] = total;
+  int end = warp_inclusive_sum(total);
+  if (lane_index() == kWarpThreads - 1) warp_totals[warp] = end;
   __syncthreads();
-  for (int earlier = 0; earlier < warp; ++earlier) total += warp_totals[earlier];
-  if (place == 0) arguments.row_starts[0] = 0;
-  if (place < experts) arguments.row_starts[place + 1] = total;
+  for (int earlier = 0; earlier < warp; ++earlier) end += warp_totals[earlier];
+  if (blockIdx.x == 0 && place == 0) arguments.row_starts[0] = 0;
+  if (blockIdx.x == 0 && place < experts) arguments.row_starts[place + 1] = end;
+  return end - total;
 }
 
-/// One block copies one token.
-template <bool kWhole>
+/// One block. Each count becomes the sum of those of the earlier chunks.
+__global__ void __launch_bounds__(kMaxExperts)
+    add_counts_kernel(const __grid_constant__ Arguments arguments) {
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  add_counts(arguments, [&](int chunk, int earlier) {
+    arguments.counts[chunk * arguments.router.config.experts + threadIdx.x] = earlier;
+  });
+}
+
+/// One block copies one token. With `kAdds` it first adds up the counts for itself.
+template <bool kWhole, bool kAdds>
 __global__ void __launch_bounds__(kCopyThreads) scatter_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ int rows[kMaxTopK];
   __shared__ float squares[kCopyWarps];
+  __shared__ int chunk_starts[kAdds ? kCopyThreads : 1];
   const ExpertsConfig& config = arguments.router.config;
+  const int own_chunk = blockIdx.x / kChunkTokens;
+  const bool has_pair = static_cast<int>(threadIdx.x) < config.top_k;
+  std::int32_t* pairs = arguments.pair_rows + blockIdx.x * config.top_k;
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   const TokenCopy<kWhole> copy(arguments, squares);
-  if (static_cast<int>(threadIdx.x) < config.top_k) {
-    std::int32_t& pair = arguments.pair_rows[blockIdx.x * config.top_k + threadIdx.x];
-    int row = pair;
-    if (row >= 0) {
-      const int place = row % kMaxExperts;
-      row = arguments.row_starts[place] +
-            arguments.counts[blockIdx.x / kChunkTokens * config.experts + place] + row / kMaxExperts;
-    }
-    pair = rows[threadIdx.x] = row;
+  int row = has_pair ? pairs[threadIdx.x] : -1;
+  if constexpr (kAdds) {
+    int before = 0;
+    const int start = add_counts(arguments, [&](int chunk, int earlier) {
+      if (chunk == own_chunk) before = earlier;
+    });
+    chunk_starts[threadIdx.x] = start + before;
+    __syncthreads();
   }
+  if (row >= 0) {
+    const int place = row % kMaxExperts;
+    row = row / kMaxExperts +
+          (kAdds ? chunk_starts[place]
+                 : arguments.row_starts[place] + arguments.counts[own_chunk * config.experts + place]);
+  }
+  if (has_pair) pairs[threadIdx.x] = rows[threadIdx.x] = row;
   copy.add_squares();
   __syncthreads();
   copy.store(rows);
@@ -234,9 +254,12 @@ void launch_kernels(const Queue& queue, const Arguments& arguments) {
     return launch<dispatch_few_kernel<kWhole>>(queue, {dim3(arguments.tokens), kCopyThreads}, arguments);
   launch<route_kernel>(queue, {dim3(ceil_div(arguments.tokens, kChunkTokens)), kChunkTokens * kWarpThreads},
                        arguments);
+  const Grid copies{dim3(arguments.tokens), kCopyThreads};
+  if (arguments.tokens <= kBatchChunks * kChunkTokens && arguments.router.config.experts <= kCopyThreads)
+    return launch<scatter_kernel<kWhole, true>>(queue, copies, arguments);
   launch<add_counts_kernel>(queue, {dim3(1), round_up(arguments.router.config.experts, kWarpThreads)},
                             arguments);
-  launch<scatter_kernel<kWhole>>(queue, {dim3(arguments.tokens), kCopyThreads}, arguments);
+  launch<scatter_kernel<kWhole, false>>(queue, copies, arguments);
 }
 
 }  // namespace
