@@ -35,6 +35,7 @@ void bind_config(nb::module_& module) {
       .def("validate", nb::overload_cast<const RwkvConfig&>(&models::validate));
   module.def("validate_rwkv", nb::overload_cast<const RwkvConfig&, const ModelOptions&>(&models::validate),
              "config"_a, "options"_a);
+  module.def("rwkv_state_dtype", models::state_dtype, "options"_a);
   module.def("rwkv_state_bytes", models::slot_bytes, "config"_a, "options"_a);
   module.def("plan_rwkv_matrix", models::plan_rwkv_matrix, "module"_a, "format"_a, "options"_a,
              "prefill_rows"_a);

@@ -53,11 +53,6 @@ rwkv::Norm norm_of(const TensorView& x, const NormWeights& weights) {
   return {.x = x, .weight = weights.weight, .bias = weights.bias};
 }
 
-/// A float16 state is rounded wherever a step ends, and that depends on the other requests.
-DType state_dtype(const ModelOptions& options) {
-  return options.batch_invariant ? DType::float32 : options.state_dtype.value_or(DType::float32);
-}
-
 /// The part of a call that these sequences and their rows are.
 rwkv::StateUpdateCall part_of(rwkv::StateUpdateCall call, int first, int sequences, std::int64_t rows,
                               const TensorView& token_starts) {

@@ -12,6 +12,11 @@
 
 namespace halfbyte::models {
 
+/// A float16 state is rounded wherever a step ends, and that depends on the other requests.
+inline DType state_dtype(const ModelOptions& options) {
+  return options.batch_invariant ? DType::float32 : options.state_dtype.value_or(DType::float32);
+}
+
 /// The memory of one sequence's state.
 std::size_t slot_bytes(const RwkvConfig& config, const ModelOptions& options);
 

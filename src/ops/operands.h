@@ -1,7 +1,6 @@
 // Checks for operators with many tensors. Each throws an ArgumentError.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -71,11 +70,6 @@ inline void check_extent(std::string_view name, const TensorView& matrix) {
     fail(name, ": expected at most ", kMaxRows, " rows of 1 to ", layouts::kMaxSize, " values, found shape ",
          shape_text(matrix));
   }
-}
-
-inline void check_epsilon(float epsilon) {
-  if (!std::isfinite(epsilon) || epsilon < 0)
-    fail("epsilon: expected a number of at least 0, found ", epsilon);
 }
 
 }  // namespace halfbyte::ops

@@ -18,13 +18,6 @@ constexpr std::array<std::int64_t, 3> kGroupSizes{128, 64, 32};
 
 constexpr std::int64_t kMxfp4Group = 32;
 
-void check_weight(const TensorView& weight) {
-  check_shape("weight", weight, {kAnySize, kAnySize});
-  check_dtype("weight", weight, {DType::float32, DType::float16, DType::bfloat16});
-  check_device("weight", weight, Device::cpu());
-  check_contiguous("weight", weight);
-}
-
 /// Calls `round(row, values)` for each row, and refuses values that are not finite.
 template <class Round>
 void visit_rows(const TensorView& weight, const Round& round) {
@@ -46,7 +39,7 @@ void visit_rows(const TensorView& weight, const Round& round) {
 /// Calls `round(matrix, row, values)` for each row of a matrix that has room for the rule's codes.
 template <class Round>
 QuantizedMatrix round_rows(const TensorView& weight, const GridRule& rule, const Round& round) {
-  check_weight(weight);
+  ops::check_host_floats("weight", weight, {kAnySize, kAnySize});
   QuantizedMatrix matrix = blank_matrix(weight.shape[0], weight.shape[1], rule);
   visit_rows(weight, [&](std::int64_t row, std::span<const float> values) { round(matrix, row, values); });
   return matrix;
@@ -113,7 +106,7 @@ QuantizedMatrix round_to_fp8(const TensorView& weight, bool bfloat16_scales) {
 }
 
 void round_to_mxfp4(const TensorView& weight, const TensorView& blocks, const TensorView& scales) {
-  check_weight(weight);
+  ops::check_host_floats("weight", weight, {kAnySize, kAnySize});
   if (weight.shape[1] % kMxfp4Group != 0)
     fail("weight: expected whole groups of ", kMxfp4Group, " inputs, found ", weight.shape[1]);
   const std::int64_t groups = weight.shape[1] / kMxfp4Group;

@@ -241,7 +241,7 @@ def test_no_rows_give_no_rows():
         (lambda x, v, s: rwkv_ops.layer_norm(x, None, v), "weight: expected shape"),
         (
             lambda x, v, s: rwkv_ops.layer_norm(x, v, v, epsilon=-1),
-            "epsilon: expected a number of at least 0",
+            "epsilon: expected a finite value of at least 0",
         ),
         (
             lambda x, v, s: rwkv_ops.layer_norm(s, v, v, indices=np.array([2], np.int32)),

@@ -109,7 +109,6 @@ def _rwkv_summary(name: str, source: RwkvSource, layers: list[_core.PlannedLayer
     config, options = source.config, source.options
     ranks = f"w {config.decay_rank}, a {config.rate_rank}, v {config.value_rank}, g {config.gate_rank}"
     others = source.other_weights()
-    state = None if options.batch_invariant else options.state_dtype
     per_sequence = terminal.size_text(_core.rwkv_state_bytes(config, options))
     return {
         "Model": f"{name} (rwkv7{', with a tuned state' if source.is_tuned else ''})",
@@ -117,7 +116,7 @@ def _rwkv_summary(name: str, source: RwkvSource, layers: list[_core.PlannedLayer
         f"vocabulary {config.vocabulary_size}",
         **_device_and_weights(source, layers, *map(sum, zip(*others.values(), strict=True))),
         "Of these": ", ".join(f"{kind} {terminal.size_text(size)}" for kind, (_, size) in others.items()),
-        "State": f"{(state or _core.DType.float32).name}, {per_sequence} a sequence",
+        "State": f"{_core.rwkv_state_dtype(options).name}, {per_sequence} a sequence",
     }
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/check_number.h"
 #include "core/workspace.h"
 #include "ops/gemm/backends.h"
 #include "ops/moe/kernels.h"
@@ -198,7 +199,7 @@ void Experts::check(const ExpertsCall& call) const {
   check_dtype("y", call.y, {call.x.dtype});
   if (call.norm_weight) {
     check_tensor("norm_weight", call.norm_weight, {hidden_size_}, DType::float32, device_);
-    check_epsilon(call.norm_epsilon);
+    check_not_negative("norm_epsilon", call.norm_epsilon);
   }
   if (call.router_norm_weight)
     check_tensor("router_norm_weight", call.router_norm_weight, {hidden_size_}, DType::float32, device_);

@@ -14,7 +14,7 @@ void check_norm(const Norm& norm, std::int64_t out_rows, Operands& operands) {
   operands.input("weight", norm.weight, {width});
   operands.input("bias", norm.bias, {width});
   if (norm.sum) operands.output("sum", norm.sum, {out_rows, width});
-  check_epsilon(norm.epsilon);
+  check_not_negative("epsilon", norm.epsilon);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include "ops/recurrence/recurrence.h"
+#include "core/check_number.h"
 #include "ops/operands.h"
 
 namespace halfbyte::rwkv {
@@ -62,7 +63,7 @@ void update_state(const StateUpdateCall& call) {
     operands.input(name, tensor, {width});
     check_dtype(name, tensor, {DType::float32});
   }
-  check_epsilon(call.epsilon);
+  check_not_negative("epsilon", call.epsilon);
   check_state(call, width / kHeadSize, operands);
   check_batch(call.batch, rows, call.state.shape[0], operands.device());
   check_workspace(call.workspace);

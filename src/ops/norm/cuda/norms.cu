@@ -273,20 +273,20 @@ Arguments norm_arguments(const rwkv::Norm& norm, const rwkv::Batch& batch, std::
 
 template <bool kShifted>
 void launch_norm(const Queue& queue, Arguments a) {
+  const auto in_fours = [](const FloatRows& rows) { return rows.in_units_of(4); };
+  const bool whole =
+      std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, in_fours) &&
+      std::ranges::all_of(a.mixes, in_fours) && std::ranges::all_of(a.outs, in_fours);
   const int multiprocessors = gpu_info(queue.device).multiprocessors;
   a.run_rows = std::clamp(ceil_div(a.rows, 4 * multiprocessors), 1, kMaxRunRows);
   const int room_rows = kMaxStagedBytes / static_cast<int>(sizeof(float)) / a.x.width - 1;
-  a.staged = kShifted && a.x.dtype == DType::float32 && a.run_rows > 1 && room_rows > 1;
+  a.staged = whole && kShifted && a.x.dtype == DType::float32 && a.run_rows > 1 && room_rows > 1;
   if (a.staged) a.run_rows = std::min(a.run_rows, room_rows);
   const int runs = ceil_div(a.rows, a.run_rows);
   const int passes = ceil_div(a.x.width, 4 * kThreads);
   const Grid grid{dim3(runs, std::min(passes, ceil_div(multiprocessors, runs))), kThreads,
                   a.staged ? (a.run_rows + 1) * a.x.width * 4 : 0};
-  const auto whole = [](const FloatRows& rows) { return rows.in_units_of(4); };
-  if (std::ranges::all_of(std::array{a.x, a.residual, a.weight, a.bias, a.sum, a.shift}, whole) &&
-      std::ranges::all_of(a.mixes, whole) && std::ranges::all_of(a.outs, whole)) {
-    return launch<norm_kernel<true, kShifted>>(queue, grid, a);
-  }
+  if (whole) return launch<norm_kernel<true, kShifted>>(queue, grid, a);
   launch<norm_kernel<false, kShifted>>(queue, grid, a);
 }
 
