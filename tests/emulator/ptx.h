@@ -151,6 +151,7 @@ void mma_m16n8k64(int* d, const std::uint32_t (&a)[4], std::uint32_t b0, std::ui
 }
 inline void ldmatrix_x4(std::uint32_t (&to)[4], const void* row) { emulator::ldmatrix(to, row, false); }
 inline void ldmatrix_x4_trans(std::uint32_t (&to)[4], const void* row) { emulator::ldmatrix(to, row, true); }
+inline void stmatrix_x4(void* row, const std::uint32_t (&from)[4]) { emulator::stmatrix(row, from); }
 
 inline void wgmma_fence() {}
 inline void wgmma_commit_group() { emulator::wgmma_commit(); }
@@ -181,9 +182,8 @@ template <class T, int kCount>
 void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
   emulator::wgmma(element_of<T>(), 2 * kCount, d, a, 0, b, b >> 32);
 }
-template <bool kAdds, int kCount>
+template <int kCount>
 void wgmma_e4m3(float (&d)[kCount], const std::uint32_t (&a)[4], std::uint64_t b) {
-  if (!kAdds) std::fill_n(d, kCount, 0.0F);
   emulator::wgmma(emulator::Element::e4m3, 2 * kCount, d, a, 0, b);
 }
 template <class T, int kColumns, bool kAdds = true, class Sum, int kCount>

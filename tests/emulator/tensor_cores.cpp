@@ -181,6 +181,21 @@ void ldmatrix(std::uint32_t* to, const void* row,
   });
 }
 
+void stmatrix(void* row, const std::uint32_t* from) {
+  if (shared_address(row) % 16 != 0) fault("a row of stmatrix is misaligned");
+  struct Operands {
+    std::uint32_t* row;
+    const std::uint32_t* from;
+  } mine{static_cast<std::uint32_t*>(row), from};
+  across_warp(mine, [&](Operands* const* lanes) {
+    check_whole_warp(lanes);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int matrix = 0; matrix < 4; ++matrix)
+        lanes[matrix * 8 + lane / 4]->row[lane % 4] = lanes[lane]->from[matrix];
+    }
+  });
+}
+
 void wgmma(Element type, int columns, void* d, const std::uint32_t* a, std::uint32_t a_address,
            std::uint32_t b_address, std::uint32_t b_slab_bytes) {
   struct Operands {

@@ -12,6 +12,7 @@ enum class Element { f16, bf16, e4m3, s8, s4, u4 };
 void mma(Element a_type, Element b_type, void* d, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1);
 
 void ldmatrix(std::uint32_t* to, const void* row, bool transposed);
+void stmatrix(void* row, const std::uint32_t* from);
 
 /// One m64 instruction over 32 bytes of K. A is `a`, or lies at `a_address` if that is null; B lies at
 /// `b_address`, transposed if it has `b_slab_bytes`. Shared memory is read, and `d` written, only when the

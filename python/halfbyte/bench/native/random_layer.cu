@@ -34,7 +34,7 @@ __device__ std::uint32_t centred_codes(int bits, std::uint64_t random) {
 __device__ std::uint32_t float_tile_word(int bits, bool scales, std::uint32_t random) {
   // No E4M3 code with an even mantissa is NaN.
   if (!scales) return bits == 4 ? random : random & ~0x00110011U;
-  return bits == 4 ? 0xF0F0F0F0U | (random & 0x07070707U) : 0x5C005C00U | (random & 0x03FF03FFU);
+  return bits == 4 ? 0xF0F0F0F0U | (random & 0x07070707U) : (0x5C00U | (random & 0x03FFU)) * 0x10001U;
 }
 
 /// One block takes one tile.
@@ -44,6 +44,9 @@ __global__ void randomize_weights_kernel(const __grid_constant__ Arguments argum
   const TileLayout& layout = arguments.layout;
   const int bits = layout.bits;
   const std::int64_t first_word = std::int64_t{blockIdx.x} * layout.tile_bytes() / 4;
+  const int fp8_block =
+      blockIdx.x / layout.k_blocks * kTileChannels / reference::kFp8BlockChannels * layout.k_blocks +
+      blockIdx.x % layout.k_blocks;
   for (int i = threadIdx.x; i < layout.tile_bytes() / 4; i += kThreads) {
     const std::uint64_t counter = 2 * (first_word + i);
     const float first = random_unit(arguments.seed, counter);
@@ -53,7 +56,10 @@ __global__ void randomize_weights_kernel(const __grid_constant__ Arguments argum
       const float width = sqrtf(12) * arguments.deviation;
       word = pack_pair<T>((first - 0.5F) * width, (second - 0.5F) * width);
     } else if (layout.float_codes) {
-      word = float_tile_word(bits, 4 * i >= code_bytes(bits), random_bits(arguments.seed, counter));
+      const bool scales = 4 * i >= code_bytes(bits);
+      word = float_tile_word(bits, scales,
+                             scales && bits == 8 ? random_bits(~arguments.seed, fp8_block)
+                                                 : random_bits(arguments.seed, counter));
     } else if (4 * i < code_bytes(bits)) {
       word = centred_codes(bits, random_bits(arguments.seed, counter));
     } else if (const auto plane = Plane((4 * i - code_bytes(bits)) / kPlaneBytes % layout.planes);

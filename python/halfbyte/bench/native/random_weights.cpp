@@ -43,8 +43,10 @@ void add_float_scales(QuantizedMatrix& matrix, std::uint64_t seed) {
   const float step =
       1 / (random_code_deviation(matrix.bits) * std::sqrt(static_cast<float>(matrix.in_features)));
   const bool nvfp4 = e2m1 && matrix.group_size == 16;
+  const int shared_by = matrix.fp8_inputs ? kFp8BlockChannels : 1;
   for (std::int64_t i = 0; i < matrix.out_features * matrix.groups(); ++i) {
-    const float size = 0.5F + random_unit(random_bits(seed, 2), i);
+    const std::int64_t block = i / matrix.groups() / shared_by * matrix.groups() + i % matrix.groups();
+    const float size = 0.5F + random_unit(random_bits(seed, 2), block);
     if (nvfp4) {
       matrix.scales.push_back(from_e4m3(to_e4m3(256 * size)));
     } else {
@@ -66,8 +68,8 @@ QuantizedMatrix random_matrix(const WeightFormat& format, std::uint64_t seed) {
   matrix.codes = random_codes(matrix.out_features * matrix.columns(), format.bits(), random_bits(seed, 1));
 
   if (format.float_codes()) {
-    add_float_scales(matrix, seed);
     matrix.fp8_inputs = format.fp8_inputs;
+    add_float_scales(matrix, seed);
     return matrix;
   }
   const std::int64_t groups = matrix.out_features * matrix.groups();

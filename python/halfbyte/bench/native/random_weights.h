@@ -11,6 +11,9 @@
 
 namespace halfbyte::reference {
 
+/// The channels that share their scales in a checkpoint that prescribes FP8 inputs.
+inline constexpr int kFp8BlockChannels = 128;
+
 /// The standard deviation of evenly drawn E2M1 or E4M3 codes.
 constexpr float random_code_deviation(int bits) { return bits == 4 ? 2.9F : 100; }
 

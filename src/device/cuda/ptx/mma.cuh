@@ -68,4 +68,11 @@ __device__ inline void ldmatrix_x4_trans(std::uint32_t (&to)[4], const void* row
                : "memory");
 }
 
+/// The inverse of `ldmatrix_x4` (sm_90).
+__device__ inline void stmatrix_x4(void* row, const std::uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 }  // namespace halfbyte::cuda::ptx

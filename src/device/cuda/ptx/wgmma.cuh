@@ -143,17 +143,15 @@ __device__ void wgmma_transposed(float (&d)[kCount], const std::uint32_t (&a)[4]
 }
 
 #define HALFBYTE_WGMMA_E4M3(N, INPUTS, ...)                                                              \
-  template <bool kAdds>                                                                                  \
-  __device__ void wgmma_e4m3(float (&d)[N / 2], const std::uint32_t (&a)[4], std::uint64_t b) {          \
+  __device__ inline void wgmma_e4m3(float (&d)[N / 2], const std::uint32_t (&a)[4], std::uint64_t b) {   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" HALFBYTE_NAMES_##N "}, "   \
-                 INPUTS ", 1, 1;"                                                                        \
-                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}));   \
+                 INPUTS ", 1, 1, 1;"                                                                     \
+                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                    \
   }
 
-// wgmma_e4m3<kAdds>(d, a, b) starts d[64, N] = a[64, 32] * b[32, N] in E4M3, or with `kAdds` adds that to d.
-HALFBYTE_WGMMA_E4M3(64, "{%32, %33, %34, %35}, %36, %37", HALFBYTE_D32(0))
-HALFBYTE_WGMMA_E4M3(128, "{%64, %65, %66, %67}, %68, %69", HALFBYTE_D64(0))
-HALFBYTE_WGMMA_E4M3(256, "{%128, %129, %130, %131}, %132, %133", HALFBYTE_D64(0), HALFBYTE_D64(64))
+// wgmma_e4m3(d, a, b) starts d[64, N] += a[64, 32] * b[32, N] in E4M3.
+HALFBYTE_WGMMA_E4M3(128, "{%64, %65, %66, %67}, %68", HALFBYTE_D64(0))
+HALFBYTE_WGMMA_E4M3(256, "{%128, %129, %130, %131}, %132", HALFBYTE_D64(0), HALFBYTE_D64(64))
 
 #define HALFBYTE_WGMMA_SHARED_ASM(N, FORM, INPUTS, ...)                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N FORM " {" HALFBYTE_NAMES_##N "}, " INPUTS ";" \

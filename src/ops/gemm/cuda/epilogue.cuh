@@ -1,6 +1,6 @@
 // What happens to accumulators on their way to memory.
 //
-// The GEMMs are computed transposed, with channels as tensor core rows, and rows g and g + 8 are packed to
+// Most GEMMs are computed transposed, with channels as tensor core rows, and rows g and g + 8 are packed to
 // be neighbouring channels. So a thread holds pairs: channels 2g and 2g + 1 of one token. A pair is one
 // 32-bit store, and holds both inputs of a gated activation.
 //
@@ -55,13 +55,15 @@ class WordAccess {
       return unpack_pair<T>(word);
     }
   }
-  __device__ void write_pair(int row, float2 pair) const {
-    Word& word = *reinterpret_cast<Word*>(y_ + channel_ + row * out_.y_stride);
+  static __device__ Word narrow(float2 pair) {
     if constexpr (std::is_same_v<T, float>) {
-      word = pair;
+      return pair;
     } else {
-      word = pack_pair<T>(pair.x, pair.y);
+      return pack_pair<T>(pair.x, pair.y);
     }
+  }
+  __device__ void write_pair(int row, float2 pair) const {
+    *reinterpret_cast<Word*>(y_ + channel_ + row * out_.y_stride) = narrow(pair);
   }
   __device__ void write_product(int row, float value) const {
     (y_ + channel_ / 2)[row * out_.y_stride] = T(value);

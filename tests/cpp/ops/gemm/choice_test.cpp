@@ -104,6 +104,10 @@ TEST(KernelChoiceTest, FollowsTheShapeOnAnH100) {
   const KernelConfig prefill = best_config(problem(28672, 4096, 4096), h100());
   EXPECT_EQ(prefill.family, Family::wgmma);
   EXPECT_GE(prefill.tile.tokens, 128);
+  for (const int tokens : {512, 2048}) {
+    for (const int outputs : {4096, 6144, 28672})
+      EXPECT_EQ(best(problem(outputs, 4096, tokens, 8), h100()).name, "wgmma-c128-t128-k1-b1") << outputs;
+  }
 }
 
 TEST(KernelChoiceTest, RefusesWhatCannotRun) {

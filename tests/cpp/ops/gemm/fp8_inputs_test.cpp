@@ -88,6 +88,29 @@ TEST_P(Fp8Inputs, SmallRaggedTilesAndFusedForms) {
   check(layer, {.rows = 3, .x = {1, 1}, .row_scales = true, .combine = Combine::residual, .in_place = true});
 }
 
+TEST_P(Fp8Inputs, SmallEveryEpilogueInVectorsAndInElements) {
+  for (const int channels : {136, 134}) {
+    const Layer layer = layer_of(fp8_matrix(channels, 128));
+    for (const Combine combine : {Combine::none, Combine::residual, Combine::swiglu, Combine::gate}) {
+      for (const bool float32 : {false, true})
+        check(layer, {.rows = 203, .combine = combine, .float32_y = float32});
+    }
+  }
+}
+
+TEST_P(Fp8Inputs, SmallScalesThatDifferWithinABlock) {
+  // In turn: alike, by the channel's parity, different in the last channel alone, and all different.
+  QuantizedMatrix matrix = fp8_matrix(128, 512);
+  for (int channel = 0; channel < 128; ++channel) {
+    float* scales = &matrix.scales[4 * channel];
+    scales[0] = 0x1.8p-10F;  // The largest, which decides how a channel's are stored.
+    scales[1] = channel % 2 == 0 ? 0x1p-10F : 0x1p-12F;
+    scales[2] = channel < 127 ? 0x1p-13F : 0x1p-10F;
+    scales[3] = static_cast<float>(channel + 1) * 0x1p-17F;
+  }
+  check(layer_of(matrix), {.rows = 77});
+}
+
 TEST_P(Fp8Inputs, ManyTilesAndLongRows) {
   check(layer_of(fp8_matrix(4200, 256)), {.rows = 1300});
   const Layer layer = layer_of(fp8_matrix(40, 8320));

@@ -70,7 +70,8 @@ bool can_run(const KernelConfig& config, const CudaProblem& problem, const GpuIn
            cuda::GemvMemory(config, problem.layout, problem.tokens).fits();
   }
   constexpr int kMaxClusters = 65535;
-  return config.splits <= ceil_div(problem.layout.k_blocks, cuda::warps_along_k(config.tile)) &&
+  return cuda::has_wgmma_tile(problem.layout.bits, config.tile) &&
+         config.splits <= ceil_div(problem.layout.k_blocks, cuda::warps_along_k(config.tile)) &&
          cuda::WgmmaMemory(config, problem.layout).fits() &&
          (config.splits * cuda::warps_along_k(config.tile) == 1 ||
           output_tiles(config, problem) <= kMaxClusters);

@@ -16,6 +16,17 @@ double memory_time(const CudaProblem& problem, const GpuInfo& gpu) {
          (kReachedShare * gpu.memory_bytes_per_second) * 1e6;
 }
 
+constexpr double kReread = 0.74;
+
+/// Further tiles of tokens read the weights again, though more and more of that from L2. Those of a grouped
+/// GEMM's matrix run side by side.
+double tiled_memory_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu,
+                         double reread) {
+  const int rereads =
+      problem.matrices > 1 ? 0 : std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
+  return memory_time(problem, gpu) * (1 + reread * rereads);
+}
+
 /// In a grouped GEMM it is the expected number, if each row draws its matrix at random.
 std::int64_t token_tiles(const CudaProblem& problem, int tile_tokens) {
   if (problem.matrices == 1) return ceil_div(problem.tokens, tile_tokens);
@@ -31,6 +42,8 @@ double gemv_time(const KernelConfig& config, const CudaProblem& problem, const G
   constexpr double kEightTiles = 0.092;
   constexpr double kActivation = 4.5e-5;  // Every block reads all of them.
   constexpr double kScatteredActivation = 6e-5;
+  constexpr double kSecondToken = 0.9;
+  constexpr double kFourthToken = 0.6;  // Fitted to whole models, whose norms take the tokens in turn.
   constexpr double kShallowRingFactor = 1.16;
   constexpr int kDeepRingBytes = 48 * 1024;
 
@@ -40,7 +53,8 @@ double gemv_time(const KernelConfig& config, const CudaProblem& problem, const G
   const int tokens = problem.tokens / gemms;
   const cuda::GemvMemory memory(config, layout, tokens);
   const bool shallow = memory.stages * memory.stage_bytes < kDeepRingBytes;
-  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (tokens > 1 ? 0.9 : 0);
+  const double fixed = (config.blocks_per_sm == 2 ? 1.4 : 2.1) + (tokens > 1 ? kSecondToken : 0) +
+                       (tokens > 3 ? kFourthToken : 0);
   const double input =
       (kActivation + (problem.reordered ? kScatteredActivation : 0)) * tokens * layout.columns();
   const int rounds = ceil_div(layout.channel_tiles, std::max(gpu.multiprocessors / gemms, 1)) *
@@ -57,19 +71,29 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
   constexpr double kTokenAtPeak = 0.0044;
   constexpr double kUnpackToFp8Stage = 0.21;
   constexpr double kFp8Token = 0.0023;
+  constexpr double kByteFromL2 = 12e-6;  // It limits only 8-bit weights, whose blocks share no copies.
+  constexpr double kShallowRingFactor = 1.06;
   constexpr double kTile = 0.27;
   constexpr double kExtraWave = 3.2;  // Of blocks that are not persistent.
 
   // A cluster must lie within one group of multiprocessors, and those do not divide evenly by three or more.
   const int usable = config.splits <= 2 ? gpu.multiprocessors : std::max(gpu.multiprocessors * 7 / 8, 1);
   const std::int64_t blocks = output_tiles(config, problem) * config.splits;
-  const std::int64_t busiest = ceil_div(blocks, usable);
   const int parts = config.splits * cuda::warps_along_k(config.tile);
   const bool halves = config.blocks_per_sm == 2;
+  const bool shares_weights = problem.matrices == 1 && problem.tokens > config.tile.tokens;
+  std::int64_t busiest = ceil_div(blocks, usable);
+  // Both blocks of some multiprocessor get a tile of the last lap.
+  if (halves && shares_weights && busiest > 2) busiest = round_up(busiest, 2);
 
   double stage = std::max(kUnpackStage + kTokenBesideUnpacking * config.tile.tokens,
                           kUnpackAtPeak + kTokenAtPeak * config.tile.tokens);
   if (config.fp8_operands) stage = kUnpackToFp8Stage + kFp8Token * config.tile.tokens;
+  if (shares_weights && problem.layout.bits == 8) {
+    const cuda::WgmmaMemory memory(config, problem.layout);
+    stage = std::max(stage, kByteFromL2 * (memory.activation_bytes + memory.weight_bytes));
+    if (memory.stages <= 3) stage *= kShallowRingFactor;
+  }
   // Two half-size blocks may land on one multiprocessor while another idles, more often the fuller the grid
   // is.
   if (halves && busiest == 1) stage *= 1 + static_cast<double>(blocks) / gpu.multiprocessors;
@@ -80,24 +104,21 @@ double wgmma_time(const KernelConfig& config, const CudaProblem& problem, const 
     block += 0.082 + 0.012 * config.tile.tokens * std::log2(parts);
     waves = kExtraWave * static_cast<double>(ceil_div(busiest, config.blocks_per_sm) - 1);
   }
-  // Further tiles of tokens read the weights again, though more and more of that from L2. Dense weights are
-  // slow enough to arrive that blocks which run at the same time stay in step.
-  const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : 0.74;
-  // The tiles of a grouped GEMM's matrix run side by side.
-  const int rereads =
-      problem.matrices > 1 ? 0 : std::min(ceil_div(problem.tokens, config.tile.tokens) - 1, 3);
-  return (halves ? 1.9 : 3.5) + std::hypot(memory_time(problem, gpu) * (1 + reread * rereads),
+  // Dense weights are slow enough to arrive that blocks which run at the same time stay in step.
+  const double reread = problem.layout.bits == 16 && busiest == 1 ? 0.3 : kReread;
+  return (halves ? 1.9 : 3.5) + std::hypot(tiled_memory_time(config, problem, gpu, reread),
                                            static_cast<double>(busiest) * block + waves);
 }
 
 double fp8_time(const KernelConfig& config, const CudaProblem& problem, const GpuInfo& gpu) {
-  constexpr double kStage = 0.66;
-  constexpr double kTile = 3;
+  constexpr double kStage = 0.88;
+  constexpr double kTile = 2;
   const double rounding =
       3 + 3.0 * problem.tokens * problem.layout.columns() / gpu.memory_bytes_per_second * 1e6;
   const auto busiest = static_cast<double>(ceil_div(output_tiles(config, problem), gpu.multiprocessors));
   return 3.5 + rounding +
-         std::hypot(memory_time(problem, gpu), busiest * (problem.layout.k_blocks * kStage + kTile));
+         std::hypot(tiled_memory_time(config, problem, gpu, kReread),
+                    busiest * (problem.layout.k_blocks * kStage + kTile));
 }
 
 /// Not fitted to any card. A round of eight weight tiles costs their unpacking, and more for each token.

@@ -18,7 +18,7 @@ HALFBYTE_HOST_DEVICE constexpr int fp8_place(int index) {
 }
 
 /// For FP8 weights: a scale for each 128 inputs of a token. The scales are [blocks of 128 inputs, tokens
-/// rounded up to a tile], and each 16 are in the order in which a lane's accumulators have their tokens.
+/// rounded up to a tile].
 struct Fp8Input {
   static constexpr int kTileTokens = 256;
 

@@ -52,6 +52,9 @@ inline constexpr std::array<TileShape, 13> kWgmmaTiles{{
     {128, 256}}};
 // clang-format on
 
+/// With 8-bit weights the widest tiles would have a ring of two stages, which takes a third longer.
+constexpr bool has_wgmma_tile(int bits, TileShape tile) { return bits != 8 || tile.tokens <= 192; }
+
 inline constexpr TileShape kFp8Tile{128, Fp8Input::kTileTokens};
 
 /// Those of the wgmma tiles that also take `fp8_operands`.

@@ -68,9 +68,9 @@ void launch_float_mma(const Queue& queue, const Gemm& gemm, const KernelConfig& 
 void launch_e2m1_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
 void launch_e4m3_wgmma(const Queue& queue, const Gemm& gemm, const KernelConfig& config);
 
-/// Writes an input that has no order as `Fp8Input` describes it, normalized. The GEMM takes that in its
-/// place.
-void round_input(const Queue& queue, const Input& input, DType dtype, void* rounded);
+/// Writes an input that has no order as `Fp8Input` describes it, normalized and with the output's row scales
+/// in its own. The GEMM takes that in its place.
+void round_input(const Queue& queue, const Gemm& gemm, void* rounded);
 void launch_fp8(const Queue& queue, const Gemm& gemm, const void* rounded);
 
 /// Writes any input as `Fp8Rows` describes it, with the output's row scales in its own. The GEMM then takes

@@ -200,7 +200,7 @@ class WeightOnlyLinear final : public ops::Linear {
 
   void run_in_fp8(const Queue& queue, Gemm gemm, const KernelConfig& config, std::byte* rounded) const {
     if (config.family == Family::fp8) {
-      round_input(queue, gemm.input, gemm.dtype, rounded);
+      round_input(queue, gemm, rounded);
       return launch_fp8(queue, gemm, rounded);
     }
     const Fp8Rows rows = fp8_rows(gemm.input.tokens);

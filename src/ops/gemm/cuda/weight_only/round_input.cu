@@ -17,6 +17,9 @@ constexpr float kLeastMagnitude = 0x1p-100F;  ///< Its reciprocal stays finite.
 struct Arguments {
   Input input;
   std::byte* rounded;
+  const float* row_scales;
+
+  __device__ float row_scale() const { return row_scales != nullptr ? row_scales[blockIdx.x] : 1; }
 };
 
 struct alignas(16) Inputs {
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(kThreads) round_input_kernel(const __grid_cons
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();
   // The norm's factor changes no code, so it joins the scale.
-  const float factor = input.norm_weight != nullptr ? inverse_rms<T>(input) : 1;
+  const float factor = arguments.row_scale() * (input.norm_weight != nullptr ? inverse_rms<T>(input) : 1);
 #pragma unroll 2
   for (int start = 0; start < input.features; start += kThreads * kThreadInputs) {
     const int first = start + threadIdx.x * kThreadInputs;
@@ -119,14 +122,13 @@ __global__ void __launch_bounds__(kThreads) round_input_kernel(const __grid_cons
         codes_of(values, kLargestCode / largest);
     if (first % kTileColumns != 0) continue;
     auto* scales = reinterpret_cast<float*>(arguments.rounded + layout.scales_byte());
-    scales[std::int64_t{first / kTileColumns} * layout.scale_pitch() + fp8_place(blockIdx.x)] =
+    scales[std::int64_t{first / kTileColumns} * layout.scale_pitch() + blockIdx.x] =
         largest * (1 / kLargestCode) * factor;
   }
 }
 
 struct RowArguments : Arguments {
   int columns;
-  const float* row_scales;
 };
 
 /// The row is staged in shared memory, as the 16-bit kernels would have it.
@@ -159,25 +161,26 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 4 : 3)
     *reinterpret_cast<uint4*>(codes + first) = codes_of(load_aligned(row + first), kLargestCode / largest);
   if (threadIdx.x > 0) return;
   reinterpret_cast<float*>(arguments.rounded + layout.scales_byte())[blockIdx.x] =
-      largest * (1 / kLargestCode) * (arguments.row_scales != nullptr ? arguments.row_scales[blockIdx.x] : 1);
+      largest * (1 / kLargestCode) * arguments.row_scale();
 }
 
 }  // namespace
 
 void round_rows(const Queue& queue, const Gemm& gemm, int columns, void* rounded) {
   const Grid grid{dim3(gemm.input.tokens), kThreads, 2 * columns};
-  const RowArguments arguments{
-      {gemm.input, static_cast<std::byte*>(rounded)}, columns, gemm.output.row_scales};
+  const RowArguments arguments{{gemm.input, static_cast<std::byte*>(rounded), gemm.output.row_scales},
+                               columns};
   with_type(gemm.dtype, [&]<class T>() {
     if (gemm.input.norm_weight != nullptr) return launch<round_rows_kernel<T, true>>(queue, grid, arguments);
     launch<round_rows_kernel<T, false>>(queue, grid, arguments);
   });
 }
 
-void round_input(const Queue& queue, const Input& input, DType dtype, void* rounded) {
-  with_type(dtype, [&]<class T>() {
-    launch<round_input_kernel<T>>(queue, {dim3(input.tokens), kThreads},
-                                  Arguments{input, static_cast<std::byte*>(rounded)});
+void round_input(const Queue& queue, const Gemm& gemm, void* rounded) {
+  with_type(gemm.dtype, [&]<class T>() {
+    launch<round_input_kernel<T>>(
+        queue, {dim3(gemm.input.tokens), kThreads},
+        Arguments{gemm.input, static_cast<std::byte*>(rounded), gemm.output.row_scales});
   });
 }
 

@@ -262,8 +262,7 @@ class WgmmaBlock {
 #pragma unroll
     for (int step = 0; step < sizeof operands / sizeof operands[0]; ++step) {
       if constexpr (kFp8) {
-        ptx::wgmma_e4m3<true>(accumulators, operands[step],
-                              ptx::advance_descriptor(stage, half * 64 + step * 32));
+        ptx::wgmma_e4m3(accumulators, operands[step], ptx::advance_descriptor(stage, half * 64 + step * 32));
       } else {
         ptx::wgmma<T>(accumulators, operands[step],
                       ptx::advance_descriptor(stage, half * kBoxBytes + step * 32));
@@ -399,10 +398,12 @@ void launch_wgmma_as(const Queue& queue, const Gemm& gemm, const KernelConfig& c
                     config.splits * warps_along_k(config.tile) > 1 ? tiles : std::min(tiles, resident));
   with_type(gemm.dtype, [&]<class T>() {
     with_tile<kTiles>(config.tile, [&]<int kChannels, int kTokens>() {
-      using Block = WgmmaBlock<T, kBits, kCodes, kChannels, kTokens, kForm>;
-      launch<wgmma_kernel<Block>>(
-          queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster, config.blocks_per_sm == 2},
-          arguments);
+      if constexpr (has_wgmma_tile(kBits, {kChannels, kTokens})) {
+        using Block = WgmmaBlock<T, kBits, kCodes, kChannels, kTokens, kForm>;
+        launch<wgmma_kernel<Block>>(
+            queue, {blocks, Block::kThreads, arguments.memory.bytes(), cluster, config.blocks_per_sm == 2},
+            arguments);
+      }
     });
   });
 }
