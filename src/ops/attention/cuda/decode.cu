@@ -43,7 +43,6 @@ class DecodeBlock {
   static constexpr int kKeyParts = kAttentionWarps / channel_parts(kHeadSize);
   static constexpr int kPageParts = kTeamWarps / channel_parts(kHeadSize);
   static constexpr int kWarpKeys = kPageTokens / kPageParts;
-  static constexpr int kPrefetchedPages = kAttentionWarps / kTeamWarps;
   using Stream = PageStream<kHeadSize, kBufferedPages, kTeamWarps>;
   using Queries = QueryRows<T, kHeadSize>;
   using Merge = ClusterMerge<kHeadSize>;
@@ -157,12 +156,12 @@ class DecodeBlock {
       ptx::prefetch_l2(arguments_.rope_frequencies + lane_index() * 8);
   }
 
-  /// Asks L2 for the first pages. Earlier kernels may still be writing the tables, so this is only a guess.
+  /// Asks L2 for each team's first page. Earlier kernels may still be writing the tables, so it is a guess.
   __device__ void prefetch_pages() const {
     const int length = ptx::ld_relaxed(arguments_.lengths + task_.sequence);
     const PageRun run = run_of(max(min(length, arguments_.page_table_width * kPageTokens), 1));
     const int page = run.first_page + threadIdx.x / 2;
-    if (threadIdx.x < 2 * kPrefetchedPages && page < run.end_page) {
+    if (threadIdx.x < 2 * Stream::kTeams && page < run.end_page) {
       const int place = ptx::ld_relaxed(arguments_.pages_of(task_.sequence) + page);
       const bool keys = threadIdx.x % 2 == 0;
       const PagedHeads pages = keys ? PagedHeads(arguments_.key_pages) : PagedHeads(arguments_.value_pages);
