@@ -1,6 +1,6 @@
 // A cache page in shared memory, and the order in which the tensor cores meet its channels.
 //
-// Codes go from ldmatrix straight into B operands, by masking. A 16-bit unit holds 16 / bits codes, and a
+// Codes go from ldmatrix straight into operands, by masking. A 16-bit unit holds 16 / bits codes, and a
 // mask picks the same one from two units. That visits the channels out of order, which costs nothing: queries
 // are stored in the order of the keys, and outputs are put back when they are written.
 #pragma once

@@ -3,9 +3,9 @@
 // The tensor cores sum one block of 128 columns, in fewer bits than float32 has. That sum is then scaled and
 // added to the accumulators in float32, by one warpgroup while the other has the tensor cores.
 //
-// Unlike in the other GEMMs, tokens are the tensor cores' rows. A lane then needs four tokens' scales and not
-// 64, whose loads would take half of shared memory's time. So weights are read from shared memory, where
-// three warps turn each tile's codes into rows of bytes.
+// Unlike in wgmma_sm90.cuh, tokens are the tensor cores' rows. A lane then needs four tokens' scales and not
+// 64, whose loads would compete with the operands'. So weights are read from shared memory, where three warps
+// turn each tile's codes into rows of bytes.
 //
 // A tile is 128 channels by 256 tokens. L2 could not feed such tiles one by one, so blocks come in pairs,
 // each of which copies half of their activations into both.
